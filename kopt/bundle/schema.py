@@ -1,0 +1,192 @@
+"""The content of a bundle, format version 1. docs/bundle-format.md is its specification."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+FORMAT_VERSION = 1
+
+Setting = bool | int | float | str | None
+
+
+class Manifest(Struct, frozen=True):
+    """manifest.json: the format version, the release that wrote it, and every other member's SHA-256."""
+
+    format: int
+    kopt: str
+    members: dict[str, str]
+
+
+class TensorType(Struct, frozen=True):
+    """A tensor argument. A string in `shape` or `stride` is an expression over the call's bounds."""
+
+    shape: tuple[int | str, ...]
+    stride: tuple[int | str, ...]
+    dtype: str
+    device: str
+
+
+class Argument(Struct, frozen=True, omit_defaults=True):
+    """One leaf of a call's arguments, such as `0` or `mask`: a tensor, or the description of another value."""
+
+    path: str
+    tensor: TensorType | None = None
+    value: str | None = None
+
+
+class Bound(Struct, frozen=True):
+    """The inclusive range of a named dimension."""
+
+    name: str
+    min: int
+    max: int
+
+
+class Launch(Struct, frozen=True):
+    """One call in Inductor's output: a generated kernel (`triton`, or `cpp` on a CPU) or a library call."""
+
+    name: str
+    kind: Literal["triton", "cpp", "vendor"]
+    ms: float
+    nodes: tuple[int, ...]
+    ops: tuple[str, ...]
+
+
+class Placement(Struct, frozen=True):
+    """Where one replacement goes in a graph, by node number, and the launches that computed those nodes."""
+
+    replacement: str
+    nodes: tuple[int, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    displaces: tuple[Launch, ...] = ()
+
+
+class StitchedGraph(Struct, frozen=True):
+    """One ATen graph of a call. Without placements, it is compiled as torch.compile would."""
+
+    fingerprint: str
+    placements: tuple[Placement, ...] = ()
+
+
+class CoveredCall(Struct, frozen=True):
+    """A call that the evidence covers. A model with graph breaks has several graphs."""
+
+    arguments: tuple[Argument, ...]
+    graphs: tuple[StitchedGraph, ...]
+    bounds: tuple[Bound, ...] = ()
+
+
+class Replacement(Struct, frozen=True):
+    """The source in kernels/<id>.py, and how it is called.
+
+    `region` is the fingerprint of the region that it stands in for. `origin` is `rule:NAME`, `agent:NAME` or
+    `file:NAME`. `config` holds the keywords for `run`; `autotune` maps each `@triton.autotune` kernel to the index of
+    its frozen config.
+    """
+
+    id: str
+    region: str
+    origin: str
+    summary: str
+    config: dict[str, Setting] = {}
+    autotune: dict[str, int] = {}
+
+
+class Stitch(Struct, frozen=True):
+    """stitch.json: the stitch map. `compile` holds the arguments for torch.compile."""
+
+    model: str
+    compile: dict[str, Any]
+    calls: tuple[CoveredCall, ...]
+    replacements: tuple[Replacement, ...]
+
+
+class Environment(Struct, frozen=True):
+    """Where gates ran. `arch` is `sm_90` or the like for a GPU, and the machine type for a CPU."""
+
+    device: Literal["cpu", "cuda"]
+    name: str
+    arch: str
+    torch: str
+    triton: str
+    precision: dict[str, str]
+
+
+class DrawResult(Struct, frozen=True, omit_defaults=True):
+    """The worst error ratios on one draw of inputs. A ratio is absent where its rule does not apply."""
+
+    name: str
+    seed: int
+    passed: bool
+    rho: float | None = None
+    group_rho: float | None = None
+    rms_ratio: float | None = None
+
+
+class Timing(Struct, frozen=True):
+    """Paired samples. `speedup` is the median of their ratios, and `low` to `high` is its 95% interval."""
+
+    baseline_ms: tuple[float, ...]
+    kopt_ms: tuple[float, ...]
+    speedup: float
+    low: float
+    high: float
+    baseline_peak_bytes: int | None = None
+    kopt_peak_bytes: int | None = None
+    prepared_bytes: int = 0
+
+
+class GateResult(Struct, frozen=True, omit_defaults=True):
+    """One gate's verdict: on a replacement (`static`, `region`) or on a call, by index (`model`, `speed`).
+
+    `blind` means that zeros, or another input's answer, would have passed too. `sliced` means that float64 covered
+    slices of the inputs only.
+    """
+
+    gate: Literal["static", "region", "model", "speed"]
+    status: Literal["passed", "failed", "skipped"]
+    detail: str = ""
+    replacement: str | None = None
+    call: int | None = None
+    draws: tuple[DrawResult, ...] = ()
+    blind: bool = False
+    sliced: bool = False
+    timing: Timing | None = None
+
+
+class Evidence(Struct, frozen=True):
+    """evidence/<n>.json: the gates' results in one environment. `tolerance` is set where the looser rule judged."""
+
+    environment: Environment
+    seed: int
+    gates: tuple[GateResult, ...]
+    tolerance: float | None = None
+
+
+class Decision(Struct, frozen=True):
+    """What became of a region, and why. `ms` and `floor_ms` are sums over the `count` places where it occurs."""
+
+    region: str
+    ops: tuple[str, ...]
+    count: int
+    ms: float
+    floor_ms: float
+    reason: str
+    replacement: str | None = None
+
+
+class BuildRecord(Struct, frozen=True):
+    """evidence/build.json: what the build considered. `notes` hold what applies to the whole model."""
+
+    decisions: tuple[Decision, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+class Bundle(Struct, frozen=True):
+    """A whole bundle in memory. `sources` is keyed by replacement id."""
+
+    stitch: Stitch
+    sources: dict[str, str]
+    evidence: tuple[Evidence, ...]
+    build: BuildRecord

@@ -1,0 +1,1 @@
+"""ATen graphs: tracing them, cutting regions from them and stitching replacements in."""

@@ -1,0 +1,109 @@
+"""Cutting convex regions out of a graph."""
+
+import graphlib
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct, structs
+
+from kopt.graph.ir import Arg, Atom, Graph, Node, Ref
+
+
+class Site(Struct, frozen=True):
+    """Where a region lies in a graph. `inputs` are in `run`'s order: data, then weights.
+
+    A node that is inside but is no output stays in the graph if something else reads it, so that regions can share a
+    view or a weight's transform.
+    """
+
+    nodes: tuple[int, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+class Cutter:
+    """Cuts sites from one graph."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.users = graph.users()
+        self.weight_only = graph.weight_only()
+
+    def cut(self, nodes: Iterable[int]) -> Site | None:
+        """The site of these nodes and the weight-only nodes that feed them; None if it is not a valid region."""
+        graph = self.graph
+        inside = self._closed(nodes)
+        if any(graph.nodes[i].kind == "fixed" for i in inside):
+            return None
+        order = sorted(inside)
+        reads = dict.fromkeys(read for i in order for read in graph.nodes[i].reads() if read not in inside)
+        inputs = sorted(reads, key=lambda i: graph.nodes[i].kind == "weight")
+        outputs = [i for i in order if self._escapes(i, inside)]
+        if not outputs or any(graph.nodes[i].tensor is None for i in (*inputs, *outputs)):
+            return None
+        return Site(tuple(order), tuple(inputs), tuple(outputs)) if self._convex(inside, inputs) else None
+
+    def core(self, site: Site) -> set[int]:
+        """The nodes that a site cannot share with another."""
+        own = {i for i in site.nodes if i not in self.weight_only and self.graph.nodes[i].kind != "view"}
+        return own | set(site.outputs)
+
+    def compatible(self, sites: Sequence[Site]) -> bool:
+        """Whether all can be replaced together. Two convex regions can still each need the other's result."""
+        cores = [self.core(site) for site in sites]
+        if sum(map(len, cores)) != len(set().union(*cores)):
+            return False
+        needs = {i: tuple(node.reads()) for i, node in enumerate(self.graph.nodes)}
+        needs |= {output: site.inputs for site in sites for output in site.outputs}
+        try:
+            graphlib.TopologicalSorter(needs).prepare()
+        except graphlib.CycleError:
+            return False
+        return True
+
+    def _closed(self, nodes: Iterable[int]) -> set[int]:
+        inside: set[int] = set()
+        todo = list(nodes)
+        while todo:
+            i = todo.pop()
+            node = self.graph.nodes[i]
+            if i in inside or node.is_input:
+                continue
+            inside.add(i)
+            todo += [read for read in node.reads() if read in self.weight_only or node.op == "getitem"]
+            if node.tensor is None:
+                todo += [user for user in self.users[i] if self.graph.nodes[user].op == "getitem"]
+        return inside
+
+    def _escapes(self, i: int, inside: set[int]) -> bool:
+        if i in self.weight_only or self.graph.base(i) not in inside:
+            return False
+        return i in self.graph.outputs or any(user not in inside for user in self.users[i])
+
+    def _convex(self, inside: set[int], inputs: Sequence[int]) -> bool:
+        own = inside - self.weight_only
+        first, seen, todo = min(own), set(inputs), list(inputs)
+        while todo:
+            for read in self.graph.nodes[todo.pop()].reads():
+                if read in own:
+                    return False
+                if read > first and read not in seen:
+                    seen.add(read)
+                    todo.append(read)
+        return True
+
+
+def extract(graph: Graph, site: Site) -> Graph:
+    """The region as a graph of its own, whose inputs and outputs are those of its replacement."""
+    numbers = {old: new for new, old in enumerate((*site.inputs, *site.nodes))}
+
+    def atom(value: Atom) -> Atom:
+        return Ref(numbers[value.node]) if isinstance(value, Ref) else value
+
+    def arg(value: Arg) -> Arg:
+        return tuple(map(atom, value)) if isinstance(value, tuple) else atom(value)
+
+    nodes = [Node("input", "weight" if graph.nodes[i].kind == "weight" else "data", graph.tensor(i)) for i in site.inputs]
+    for node in (graph.nodes[i] for i in site.nodes):
+        kwargs = {name: arg(value) for name, value in node.kwargs.items()}
+        nodes.append(structs.replace(node, args=tuple(map(arg, node.args)), kwargs=kwargs))
+    return Graph(tuple(nodes), tuple(numbers[i] for i in site.outputs))

@@ -1,0 +1,52 @@
+"""The options of a build, checked before any long work."""
+
+import difflib
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from kopt.errors import UsageError
+
+COMPILE_ARGUMENTS = ("mode", "options", "fullgraph", "dynamic")
+
+
+class Options(Struct, frozen=True, kw_only=True):
+    """docs/reference.md describes each."""
+
+    compile: dict[str, Any] = {}
+    seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
+    vendor: Literal["keep", "auto", "all"] = "auto"
+    speed_gate: bool = True
+    tolerance: Annotated[float, Meta(gt=0, lt=1)] | None = None
+    require_speedup: Annotated[float, Meta(gt=0)] | None = None
+    work_dir: str | None = None
+    workers: Annotated[int, Meta(ge=1)] | None = None
+    job_timeout: Annotated[float, Meta(gt=0)] = 300.0
+    quiet: bool = False
+
+
+def parse_options(given: dict[str, Any]) -> Options:
+    """Options from keywords. None means the default."""
+    _known(given, Options.__struct_fields__, "option")
+    values = {name: value for name, value in given.items() if value is not None}
+    if "work_dir" in values:
+        values["work_dir"] = str(values["work_dir"])
+    try:
+        options = msgspec.convert(values, Options)
+        stored = msgspec.json.decode(msgspec.json.encode(options.compile))
+    except (msgspec.ValidationError, TypeError) as error:
+        raise UsageError(f"Bad option: {error}. See docs/reference.md for each option's values.") from None
+    _known(options.compile, COMPILE_ARGUMENTS, "compile argument")
+    if stored != options.compile:
+        raise UsageError(f"compile={options.compile!r} cannot be stored in a bundle. Use only JSON values in it.")
+    if options.require_speedup and not options.speed_gate:
+        raise UsageError("require_speedup needs the speed gate, which is turned off. Drop one of the two.")
+    return options
+
+
+def _known(given: dict[str, Any], names: tuple[str, ...], what: str) -> None:
+    for name in given.keys() - set(names):
+        nearest = difflib.get_close_matches(name, names, n=1)
+        remedy = f"Did you mean {nearest[0]!r}?" if nearest else f"Known: {', '.join(names)}."
+        raise UsageError(f"Unknown {what} {name!r}. {remedy}")

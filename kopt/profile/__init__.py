@@ -1,0 +1,1 @@
+"""Where the time goes: Inductor's launches, timing and the roofline."""

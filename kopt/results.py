@@ -1,0 +1,66 @@
+"""What the library's functions return. Each is also a command's `--json` output."""
+
+from msgspec import Struct
+
+from kopt.bundle.schema import BuildRecord, Environment, Evidence, GateResult, Launch, Stitch
+
+
+class Inspection(Struct, frozen=True):
+    """A bundle's content, less its sources. `sha256` is the file's digest."""
+
+    path: str
+    sha256: str
+    format: int
+    stitch: Stitch
+    evidence: tuple[Evidence, ...]
+    build: BuildRecord
+
+
+class Verification(Struct, frozen=True):
+    """The gates' results on this machine. `passed` means that none failed."""
+
+    passed: bool
+    evidence: Evidence
+
+
+class RegionProfile(Struct, frozen=True):
+    """A region's time against its floor, summed over `count` places, and the rules that a build would try on it.
+
+    `source` is the region as a replacement of plain ATen ops. `note` says why a build would try nothing, if so.
+    """
+
+    id: str
+    ops: tuple[str, ...]
+    count: int
+    ms: float
+    floor_ms: float
+    rules: tuple[str, ...]
+    note: str
+    source: str
+
+
+class GraphLaunches(Struct, frozen=True):
+    """Inductor's launches for one graph of one example call, in order."""
+
+    call: int
+    fingerprint: str
+    launches: tuple[Launch, ...]
+
+
+class Explanation(Struct, frozen=True):
+    """Where a model's time goes. Regions are ranked by time above their floor."""
+
+    model: str
+    environment: Environment
+    graphs: tuple[GraphLaunches, ...]
+    regions: tuple[RegionProfile, ...]
+
+
+class CheckResult(Struct, frozen=True):
+    """The gates' results for one replacement, up to the first that failed."""
+
+    passed: bool
+    region: str
+    config: dict[str, bool | int | float | str | None]
+    environment: Environment
+    gates: tuple[GateResult, ...]

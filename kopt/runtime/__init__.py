@@ -1,0 +1,1 @@
+"""What runs in production. Imports only `bundle` and `graph`."""

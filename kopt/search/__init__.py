@@ -1,0 +1,1 @@
+"""Choosing regions and candidates, and the journal that lets a build resume."""

@@ -1,0 +1,1 @@
+"""Device work, and the replaceable processes that run it."""
