@@ -1,0 +1,177 @@
+"""Between torch.fx graphs and the plain-data form in `ir`."""
+
+import functools
+import hashlib
+import math
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import fx
+
+from kopt.graph import internals
+from kopt.graph.ir import Arg, Atom, Const, Graph, Kind, Node, Ref, Tensor
+
+aten = torch.ops.aten
+_COPIES = (aten.clone.default, aten.detach.default, aten.alias.default)
+_UNDECLARED_VIEWS = (aten._unsafe_view.default,)
+_UNREPEATABLE = (torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
+
+
+def tensor_type(value: Any) -> Tensor | None:
+    """None for anything but a dense tensor of a fixed shape."""
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        return None
+    if not all(isinstance(n, int) for n in (*value.shape, *value.stride())):
+        return None
+    return Tensor(tuple(value.shape), value.stride(), str(value.dtype).removeprefix("torch."), value.device.type)
+
+
+def allocate(tensor: Tensor, device: torch.device | str | None = None) -> torch.Tensor:
+    dtype = getattr(torch, tensor.dtype)
+    return torch.empty_strided(tensor.shape, tensor.stride, dtype=dtype, device=device or tensor.device)
+
+
+def from_module(module: fx.GraphModule, weights: Collection[int]) -> tuple[Graph, list[fx.Node]]:
+    """The graph, and the fx node behind each of its nodes. `weights` holds positions among the inputs.
+
+    Copies that change nothing get no number, because torch versions differ in which of them they leave.
+    """
+    numbers: dict[fx.Node, int] = {}
+    nodes: list[Node] = []
+    origins: list[fx.Node] = []
+    written = {node.args[0] for node in module.graph.nodes if _writes(node)}
+    for node in module.graph.nodes:
+        tensor = tensor_type(node.meta.get("val"))
+        if node.op == "output":
+            continue
+        if node.target in _COPIES and _same_layout(tensor, nodes[numbers[node.args[0]]].tensor):
+            numbers[node] = numbers[node.args[0]]
+            continue
+        if node.op == "placeholder":
+            is_weight = len(nodes) in weights and node not in written and tensor is not None
+            nodes.append(Node("input", "weight" if is_weight else "data", tensor))
+        else:
+            nodes.append(_node(module, node, tensor, numbers, nodes))
+        numbers[node] = len(origins)
+        origins.append(node)
+    results = internals.tree_leaves(module.graph.output_node().args[0])
+    return Graph(tuple(nodes), tuple(numbers[x] for x in results if isinstance(x, fx.Node))), origins
+
+
+def to_module(graph: Graph) -> fx.GraphModule:
+    """A module that runs a region. Its nodes are in the region's order, and it returns a tuple."""
+    built = fx.Graph()
+    made: list[fx.Node] = []
+
+    def value(arg: Arg) -> Any:
+        if isinstance(arg, tuple):
+            return [value(atom) for atom in arg]
+        if isinstance(arg, Const):
+            forms: dict[str, Any] = {"torch": functools.partial(getattr, torch), "device": torch.device, "float": float}
+            return forms[arg.kind](arg.value)
+        return made[arg.node] if isinstance(arg, Ref) else arg
+
+    for number, node in enumerate(graph.nodes):
+        if node.is_input:
+            made.append(built.placeholder(f"input{number}"))
+            continue
+        target: Any = operator.getitem if node.op == "getitem" else operator.attrgetter(node.op)(torch.ops)
+        kwargs = {name: value(arg) for name, arg in node.kwargs.items()}
+        made.append(built.call_function(target, tuple(map(value, node.args)), kwargs))
+    built.output(tuple(made[i] for i in graph.outputs))
+    return fx.GraphModule(torch.nn.Module(), built)
+
+
+def _same_layout(a: Tensor | None, b: Tensor | None) -> bool:
+    if a is None or b is None:
+        return False
+    return all(size < 2 or x == y for size, x, y in zip(a.shape, a.stride, b.stride, strict=True))
+
+
+def _writes(node: fx.Node) -> bool:
+    return isinstance(node.target, internals.OpOverload) and internals.schema_of(node.target).is_mutable
+
+
+def _node(
+    module: fx.GraphModule, node: fx.Node, tensor: Tensor | None, numbers: dict[fx.Node, int], nodes: list[Node]
+) -> Node:
+    target: Any = node.target
+    if node.op == "get_attr":
+        return Node("constant", "fixed", tensor, (_digest(operator.attrgetter(target)(module)),))
+    if target is operator.getitem:
+        source = nodes[numbers[node.all_input_nodes[0]]]
+        kind: Kind = source.kind if tensor and not source.is_input else "fixed"
+        return Node("getitem", kind, tensor, tuple(_arg(arg, numbers) for arg in node.args))
+    if not isinstance(target, internals.OpOverload):
+        # A higher-order op's other arguments hold table indices, which differ from process to process.
+        return Node(target.__name__, "fixed", tensor, tuple(Ref(numbers[x]) for x in node.all_input_nodes))
+    args, kwargs = _by_schema(node, numbers)
+    made = Node(str(target), "compute", tensor, args, kwargs)
+    atoms = [atom for arg in (*args, *kwargs.values()) for atom in (arg if isinstance(arg, tuple) else (arg,))]
+    results = internals.tree_leaves(node.meta.get("val"))
+    movable = (
+        target.namespace == "aten"
+        and not _writes(node)
+        and not _unrepeatable(target, made)
+        and not any(isinstance(atom, Const) and atom.kind == "opaque" for atom in atoms)
+        and any(tensor_type(result) for result in results)
+        and all(tensor_type(result) for result in results if isinstance(result, torch.Tensor))
+    )
+    kind = "pointwise" if torch.Tag.pointwise in target.tags else "compute"
+    kind = "view" if target.is_view or target in _UNDECLARED_VIEWS else kind
+    return Node(made.op, kind if movable else "fixed", tensor, args, kwargs)
+
+
+def _unrepeatable(target: Any, node: Node) -> bool:
+    if "scaled_dot_product" in node.op:  # tagged as random for the sake of its dropout
+        return bool(node.kwargs.get("dropout_p"))
+    if node.op == "aten.index.Tensor":  # tagged for the sake of boolean masks, whose results have no fixed shape
+        return False
+    return any(tag in target.tags for tag in _UNREPEATABLE)
+
+
+def _by_schema(node: fx.Node, numbers: dict[fx.Node, int]) -> tuple[tuple[Arg, ...], dict[str, Arg]]:
+    """One spelling for a call, however its caller mixed positions, keywords and defaults."""
+    args: list[Arg] = []
+    kwargs: dict[str, Arg] = {}
+    for position, formal in enumerate(internals.schema_of(node.target).arguments):
+        if position >= len(node.args) and formal.name not in node.kwargs:
+            continue
+        value = _arg(node.args[position] if position < len(node.args) else node.kwargs[formal.name], numbers)
+        if not formal.has_default_value() and not formal.kwarg_only and not kwargs:
+            args.append(value)
+        elif not formal.has_default_value() or value != _arg(formal.default_value, numbers):
+            kwargs[formal.name] = value
+    return tuple(args), kwargs
+
+
+def _arg(value: Any, numbers: dict[fx.Node, int]) -> Arg:
+    if isinstance(value, list | tuple):
+        return tuple(_atom(item, numbers) for item in value)
+    return _atom(value, numbers)
+
+
+def _atom(value: Any, numbers: dict[fx.Node, int]) -> Atom:
+    if isinstance(value, fx.Node):
+        return Ref(numbers[value])
+    if isinstance(value, float) and not math.isfinite(value):
+        return Const("float", repr(value))
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+        return Const("torch", str(value).removeprefix("torch."))
+    if isinstance(value, torch.device):
+        return Const("device", value.type)
+    return Const("opaque", repr(value) if isinstance(value, complex) else type(value).__name__)
+
+
+def _digest(constant: Any) -> Const:
+    content = type(constant).__name__.encode()
+    if isinstance(constant, fx.GraphModule):
+        content = " ".join(str(n.target) for n in constant.graph.nodes if isinstance(n.target, internals.OpOverload))
+        content = content.encode()
+    elif type(constant) is torch.Tensor and constant.layout == torch.strided:
+        content = constant.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+    return Const("opaque", hashlib.sha256(content).hexdigest()[:16])

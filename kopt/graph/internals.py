@@ -1,0 +1,274 @@
+"""Every use of torch's private APIs, so that a new torch version is checked in one place."""
+
+import contextlib
+import itertools
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._dynamo
+import torch._inductor.config
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.source import ConstantSource
+from torch._dynamo.types import ConvertFrameReturn
+from torch._higher_order_ops import triton_kernel_wrap
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree
+
+Backend = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
+OpOverload = torch._ops.OpOverload
+tree_leaves = _pytree.tree_leaves
+tree_map_only = _pytree.tree_map_only
+
+# Static compilation needs one entry for each shape that a shared frame meets, so Dynamo's 8 would be too few.
+_STATIC_COMPILE_LIMIT = 64
+_serial = itertools.count()
+
+
+def compile_apart(
+    model: Callable[..., Any], backend: Backend, dynamic: bool | None = None, fullgraph: bool = False
+) -> Callable[..., Any]:
+    """Like torch.compile, with a limit on recompilation and a history of shapes that no other caller shares."""
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return model(*args, **kwargs)
+
+    code = forward.__code__.replace(co_name=f"forward_{next(_serial)}")
+    own = types.FunctionType(code, forward.__globals__, closure=forward.__closure__)
+    context: Any = torch._dynamo.optimize(backend, nopython=fullgraph, dynamic=dynamic or None)
+    if hasattr(context, "callback"):  # absent under TORCHDYNAMO_DISABLE
+        callback = context.callback
+        callback._torchdynamo_orig_backend = _OwnLimit(callback._torchdynamo_orig_backend, static=dynamic is False)
+    return context(own)
+
+
+class _OwnLimit:
+    """Stands in front of Dynamo's frame compiler, where patching its config costs nothing on a cache hit.
+
+    Dynamo counts compilations per code object, across models. Past its limit a frame runs any cached graph whose
+    guards pass, whichever backend made it.
+    """
+
+    def __init__(self, compile_frame: Any, static: bool) -> None:
+        self._torchdynamo_orig_backend = compile_frame
+        self.static = static
+        self.counts: weakref.WeakKeyDictionary[types.CodeType, int] = weakref.WeakKeyDictionary()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._torchdynamo_orig_backend, name)
+
+    def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
+        count = self.counts.get(frame.f_code, 0)
+        if count >= max(torch._dynamo.config.recompile_limit, _STATIC_COMPILE_LIMIT if self.static else 0):
+            return ConvertFrameReturn(apply_to_code=False)
+        patch: dict[str, Any] = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
+        if self.static:
+            patch |= {"automatic_dynamic_shapes": False, "assume_static_by_default": True}
+        with torch._dynamo.config.patch(patch):
+            result = self._torchdynamo_orig_backend(frame, *args, **kwargs)
+        self.counts[frame.f_code] = count + 1
+        return result
+
+
+def untraced(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, hidden from a Dynamo trace that encloses it."""
+    return torch._dynamo.disable(fn)
+
+
+def inductor_config(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Inductor's settings for these torch.compile arguments. Raises RuntimeError for an unknown mode or option."""
+    wrapper = torch._TorchCompileInductorWrapper(arguments.get("mode"), arguments.get("options"), None)
+    return dict(wrapper.config)
+
+
+def inductor(module: fx.GraphModule, inputs: Sequence[Any], config: Mapping[str, Any]) -> Callable[..., Any]:
+    from torch._inductor import compile_fx
+
+    compiled: Any = compile_fx.compile_fx(module, list(inputs), config_patches=dict(config))
+    return compiled
+
+
+def inductor_for_aten(
+    module: fx.GraphModule, inputs: Sequence[Any], static: Iterable[int], config: Mapping[str, Any]
+) -> Callable[..., Any]:
+    """Compiles an ATen graph. CUDA graphs would copy every input that is not marked static on each call."""
+    static = set(static)
+    module.meta["dynamo_compile_id"] = torch._guards.CompileContext.current_compile_id()
+    constants = itertools.chain(module.named_parameters(), module.named_buffers())
+    module._param_name_to_source = {name: ConstantSource(name) for name, _ in constants}  # type: ignore[assignment]
+    for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
+        node._dynamo_source = None
+        if position in static:
+            node.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
+    if _passes_floats(module) and hasattr(torch._inductor.config, "_use_fp64_for_unbacked_floats"):
+        # Triton passes a Python float as float32. Inductor's float64 would change the kernel that was gated.
+        config = {**config, "_use_fp64_for_unbacked_floats": False}
+    with autocast_off():
+        return inductor(module, inputs, config)
+
+
+def _passes_floats(module: fx.GraphModule) -> bool:
+    launches = module.graph.find_nodes(op="call_function", target=triton_kernel_wrap.triton_kernel_wrapper_mutation)
+    return any(isinstance(value, float) for node in launches for value in node.kwargs["kwargs"].values())
+
+
+def autocast_off() -> contextlib.AbstractContextManager[Any]:
+    return torch._C._DisableAutocast()
+
+
+def autocast_on() -> bool:
+    return torch._C._is_any_autocast_enabled()
+
+
+@dataclass
+class Functionalized:
+    """AOTAutograd's view of a Dynamo graph. `wrapper` runs `slot[0]` with whatever the ATen graph leaves out."""
+
+    module: fx.GraphModule
+    fakes: list[Any]
+    static: list[int]
+    plain: bool  # the ATen graph takes and returns exactly what Dynamo's does, so `wrapper` adds nothing
+    wrapper: Callable[..., Any]
+    slot: list[Callable[..., Any]]
+
+
+def functionalize(module: fx.GraphModule, inputs: Sequence[Any]) -> Functionalized:
+    slot: list[Callable[..., Any]] = []
+    seen: list[Any] = []
+
+    def keep(aten: fx.GraphModule, fakes: list[Any]) -> Callable[..., Any]:
+        seen.extend([aten, list(fakes), torch._guards.TracingContext.get().fw_metadata])
+
+        def boxed(args: list[Any]) -> Any:
+            return slot[0](*args)
+
+        boxed._boxed_call = True  # type: ignore[attr-defined]
+        return boxed
+
+    wrapper = aot_autograd(fw_compiler=keep, keep_inference_input_mutations=True)(module, list(inputs))
+    aten, fakes, meta = seen
+    plain = (
+        len(fakes) == len(inputs)
+        and all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in inputs if isinstance(x, torch.Tensor))
+        and len(aten.graph.output_node().args[0]) == len(module.graph.output_node().args[0])
+        and not (meta.num_mutated_inp_runtime_indices or meta.num_outputs_aliased or meta.tokens)
+        and meta.grad_enabled_mutation is None
+    )
+    return Functionalized(aten, fakes, list(meta.static_input_indices), plain, wrapper, slot)
+
+
+def as_fakes(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Inside a backend, stand-ins that belong to its trace; elsewhere the tensors themselves."""
+    context = torch._guards.TracingContext.try_get()
+    if context is None or context.fake_mode is None:
+        return list(tensors)
+    return [context.fake_mode.from_tensor(tensor, static_shapes=True) for tensor in tensors]
+
+
+def trace_ops(fn: Callable[..., Any], likes: Sequence[torch.Tensor | Callable[[], torch.Tensor]]) -> fx.GraphModule:
+    """The ATen ops that `fn` runs, on stand-ins for tensors, or for what tensor factories would make."""
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    with torch._guards.tracing(None), torch.inference_mode(False), torch.no_grad(), autocast_off(), mode:
+        fakes = [x() if callable(x) else torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+                 for x in likes]  # fmt: skip
+        return make_fx(lambda *args: fn(*args))(*fakes)
+
+
+def record_launch(
+    kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any], descriptors: dict[str, list[int]]
+) -> None:
+    """Adds a Triton launch to the trace in progress. This is `wrap_triton`'s last step, which drops descriptors."""
+    in_graph = {name: value for name, value in arguments.items() if isinstance(value, fx.node.base_types)}
+    others = {name: value for name, value in arguments.items() if name not in in_graph}
+    table = triton_kernel_wrap.kernel_side_table
+    triton_kernel_wrap.triton_kernel_wrapper_mutation(
+        kernel_idx=table.add_kernel(kernel),
+        constant_args_idx=table.add_constant_args(others),
+        grid=[grid],  # type: ignore[list-item]
+        tma_descriptor_metadata={
+            name: triton_kernel_wrap.create_tma_stable_metadata(list(block)) for name, block in descriptors.items()
+        },
+        kwargs=in_graph,
+    )
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share memory, fake ones included."""
+    return tensor.untyped_storage()._cdata
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts in-place writes. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+@dataclass
+class InductorOutput:
+    """The Python module that Inductor wrote, and the `stack_trace` of the nodes behind each provenance handle."""
+
+    module: types.ModuleType
+    origins: dict[str, list[str]]
+
+
+@contextlib.contextmanager
+def recording_output() -> Iterator[list[InductorOutput]]:
+    """Collects what Inductor generates inside the block; the last entry is the graph that was asked for."""
+    from torch._inductor import debug
+    from torch._inductor.graph import GraphLowering
+
+    outputs: list[InductorOutput] = []
+    generate = GraphLowering.compile_to_module
+
+    def record(lowering: GraphLowering) -> Any:
+        module: Any = generate(lowering)
+        outputs.append(InductorOutput(module, dict(debug._inductor_kernel_stack_trace)))
+        return module
+
+    settings = {"trace.provenance_tracking_level": 1, "fx_graph_cache": False, "fx_graph_remote_cache": False}
+    with (
+        mock.patch.object(GraphLowering, "compile_to_module", record),
+        torch._inductor.config.patch(settings),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield outputs
+
+
+@contextlib.contextmanager
+def around_compiler(
+    compiling: Callable[[], contextlib.AbstractContextManager[Any]],
+    timing: Callable[[], contextlib.AbstractContextManager[Any]],
+) -> Iterator[None]:
+    """Inside the block, Dynamo, Inductor and Triton compile within `compiling()`, and autotune within `timing()`."""
+    import triton
+    from torch._dynamo import convert_frame
+    from torch._inductor import compile_fx
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    def within(context: Callable[[], Any], fn: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with context():
+                return fn(*args, **kwargs)
+
+        return call
+
+    hooks = [(compiling, convert_frame, "_compile"), (compiling, compile_fx, "compile_fx")]
+    hooks += [(compiling, triton, "compile"), (compiling, triton.compiler, "compile")]
+    with contextlib.ExitStack() as stack:
+        for context, owner, name in [*hooks, (timing, benchmarker, "benchmark_gpu")]:
+            stack.enter_context(mock.patch.object(owner, name, within(context, getattr(owner, name))))
+        yield
+
+
+def keep_gpu_busy(cycles: int) -> None:
+    torch.cuda._sleep(cycles)

@@ -1,0 +1,163 @@
+"""The ways to carry out a replacement's Triton launch: run it, interpret it, record it, or only compile it."""
+
+import functools
+import hashlib
+import inspect
+import threading
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.autotuner import Autotuner, Heuristics
+from triton.runtime.jit import JITFunction, create_function_from_signature
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from kopt.errors import ReplacementError
+from kopt.graph import internals
+
+# Inductor drops every other launch option, so the kernel that served would not be the one that was gated.
+_OPTIONS = {"num_warps": 4, "num_stages": 3}
+_interpreter_lock = threading.RLock()
+_interpreted: dict[str, Callable[[list[torch.Tensor], list[torch.Tensor]], None]] = {}
+
+
+@dataclass(frozen=True)
+class KernelCall:
+    """A launch with nothing left to decide: every argument by name, a grid of three numbers, and its options."""
+
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: dict[str, Any]
+    options: dict[str, int]
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        values = {name: x.base if isinstance(x, TensorDescriptor) else x for name, x in self.arguments.items()}
+        return {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
+
+    def descriptors(self) -> dict[str, list[int]]:
+        return {name: x.block_shape for name, x in self.arguments.items() if isinstance(x, TensorDescriptor)}
+
+
+def is_kernel(value: Any) -> bool:
+    return isinstance(value, JITFunction | Autotuner | Heuristics)
+
+
+def autotune_choices(kernel: Any) -> int:
+    """How many configs `@triton.autotune` lists for the kernel; 0 without it."""
+    while isinstance(kernel, Heuristics):
+        kernel = kernel.fn
+    return len(kernel.configs) if isinstance(kernel, Autotuner) else 0
+
+
+class Launcher:
+    """Stands in for a kernel in `run`. It applies the frozen autotune config and the heuristics itself."""
+
+    def __init__(self, kernel: Any, choice: int, launch: Callable[[KernelCall], None]) -> None:
+        self.kernel, self.choice, self.launch = kernel, choice, launch
+
+    def __getitem__(self, grid: Any) -> Callable[..., None]:
+        return lambda *args, **kwargs: self.launch(self._resolve(grid, args, kwargs))
+
+    def _resolve(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> KernelCall:
+        kernel = self.kernel
+        while not isinstance(kernel, JITFunction):
+            if isinstance(kernel, Heuristics):
+                for name, rule in kernel.values.items():
+                    kwargs[name] = rule(dict(zip(kernel.arg_names, args, strict=False)) | kwargs)
+            else:
+                config = kernel.configs[self.choice]
+                if kernel.reset_to_zero or kernel.restore_value or config.pre_hook:
+                    raise ReplacementError("Autotune hooks never run, as tuning is frozen. Zero buffers in `run`.")
+                kwargs |= config.kwargs | {"num_warps": config.num_warps, "num_stages": config.num_stages}
+            kernel = kernel.fn
+        options = {name: kwargs.get(name, default) for name, default in _OPTIONS.items()}
+        kwargs = {name: value for name, value in kwargs.items() if name in kernel.arg_names or name not in options}
+        try:
+            bound = inspect.signature(kernel.fn).bind(*args, **kwargs)
+        except TypeError as error:
+            raise ReplacementError(
+                f"The launch of {kernel.__name__} does not fit its parameters: {error}. "
+                "The only launch options are num_warps and num_stages."
+            ) from None
+        bound.apply_defaults()
+        sizes = tuple(grid(bound.arguments | options) if callable(grid) else grid)
+        call = KernelCall(kernel, (*sizes, 1, 1)[:3], dict(bound.arguments), options)
+        for name in call.descriptors():
+            given = call.arguments[name]
+            if (tuple(given.shape), tuple(given.strides)) != (given.base.shape, given.base.stride()):
+                raise ReplacementError(f"Descriptor {name} is not its tensor's. Use TensorDescriptor.from_tensor.")
+        return call
+
+
+def launch_now(call: KernelCall) -> None:
+    gpus = [tensor.device for tensor in call.tensors().values() if tensor.is_cuda]
+    if not gpus:
+        _interpret(call.kernel, call.grid, call.arguments)
+        return
+    with torch.cuda.device(gpus[0]):
+        call.kernel[call.grid](**(call.options | call.arguments))
+
+
+def record(call: KernelCall, source: str, read_only: Collection[int]) -> None:
+    """Adds the launch to the trace in progress. `read_only` holds the storage ids of the replacement's inputs."""
+    tensors, descriptors = call.tensors(), call.descriptors()
+    if any(tensor.is_cuda for tensor in tensors.values()):
+        kernel = triton.autotune([triton.Config({}, **call.options)], key=[])(call.kernel)
+        internals.record_launch(kernel, call.grid, call.arguments | tensors, descriptors)
+        return
+    # The interpreter cannot be traced, so a custom op calls it. Inductor's caches see the source through the key.
+    written = [name for name, tensor in tensors.items() if internals.storage_id(tensor) not in read_only]
+    read = [name for name in tensors if name not in written]
+    scalars = {name: value for name, value in call.arguments.items() if name not in tensors}
+    kernel, grid = call.kernel, call.grid
+    key = hashlib.sha256(repr((source, kernel.__name__, grid, scalars, descriptors, written)).encode()).hexdigest()
+
+    def launch(outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> None:
+        given: dict[str, Any] = dict(zip(written + read, outputs + inputs, strict=True))
+        given |= {name: TensorDescriptor.from_tensor(given[name], block) for name, block in descriptors.items()}
+        _interpret(kernel, grid, scalars | given)
+
+    _interpreted[key] = launch
+    _interpret_op(key, [tensors[name] for name in written], [tensors[name] for name in read])
+
+
+@torch.library.custom_op("kopt::interpret", mutates_args=("written",))
+def _interpret_op(key: str, written: list[torch.Tensor], read: list[torch.Tensor]) -> None:
+    _interpreted[key](list(written), list(read))
+
+
+def _interpret(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
+    """Runs a kernel on the CPU without TRITON_INTERPRET, which would stop this process from compiling for a GPU."""
+    from triton.runtime import interpreter
+
+    def call_helper(helper: Any, *args: Any, **kwargs: Any) -> Any:
+        scope = interpreter._patch_lang(helper.fn)
+        try:
+            return _for_interpreter(helper.fn).rewrite()(*args, **kwargs)
+        finally:
+            scope.restore()
+
+    with _interpreter_lock, mock.patch.object(JITFunction, "__call__", call_helper):
+        _for_interpreter(kernel.fn)[grid](**arguments)
+
+
+@functools.lru_cache(maxsize=256)
+def _for_interpreter(fn: Callable[..., Any]) -> Any:
+    from triton.runtime import interpreter
+
+    return interpreter.InterpretedFunction(fn)
+
+
+def compile_for(call: KernelCall, arch: int) -> Any:
+    """The launch's kernel compiled for a CUDA architecture such as 90. Needs no GPU."""
+    target = GPUTarget("cuda", arch, 32)
+    backend = triton.compiler.make_backend(target)
+    kernel, keywords = call.kernel, call.options | call.arguments
+    bound, specialization, extra = create_function_from_signature(kernel.signature, kernel.params, backend)(**keywords)
+    options, signature, constants, attributes = kernel._pack_args(backend, call.options, bound, specialization, extra)
+    source = triton.compiler.ASTSource(kernel, signature, constants, attributes)
+    return triton.compile(source, target=target, options=options.__dict__)

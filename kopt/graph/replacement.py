@@ -1,0 +1,144 @@
+"""A replacement's source, loaded: `prepare` and `run`, to be called or traced."""
+
+import functools
+import hashlib
+import linecache
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from kopt.bundle.allowlist import check_source
+from kopt.bundle.schema import Setting
+from kopt.errors import ReplacementError
+from kopt.graph import internals, kernels
+from kopt.graph.convert import allocate, tensor_type
+from kopt.graph.ir import Tensor
+from kopt.graph.printing import describe
+
+FILE_PREFIX = "<replacement "
+
+Tensors = tuple[torch.Tensor, ...]
+
+
+class Program:
+    """A source with one config, and one choice for each autotuned kernel (by default its first)."""
+
+    def __init__(
+        self, source: str, config: Mapping[str, Setting] | None = None, autotune: Mapping[str, int] | None = None
+    ) -> None:
+        self.source = source
+        self._module = _load(source)
+        self.configs = _configs(self._module)
+        self.config = dict(config or self.configs[0])
+        self._kernels = {name: value for name, value in self._module.items() if kernels.is_kernel(value)}
+        self.choices = {name: n for name, kernel in self._kernels.items() if (n := kernels.autotune_choices(kernel))}
+        self.autotune = dict.fromkeys(self.choices, 0) | dict(autotune or {})
+        self._eager = self._bound(kernels.launch_now)
+
+    @property
+    def prepares(self) -> bool:
+        return "prepare" in self._module
+
+    @property
+    def uses_triton(self) -> bool:
+        return bool(self._kernels)
+
+    def prepare(self, weights: Sequence[torch.Tensor]) -> Tensors:
+        with torch.inference_mode(False), torch.no_grad(), internals.autocast_off():
+            return _prepare(self._eager, [weight.detach() for weight in weights])
+
+    def run(self, data: Sequence[torch.Tensor], prepared: Sequence[torch.Tensor]) -> Tensors:
+        """Runs it outside any compiler, as the gates do. Serving uses `trace`."""
+        with torch.no_grad(), internals.autocast_off():
+            return _tensors(self._eager["run"](*data, *prepared, **self.config), "run")
+
+    def trace(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> fx.GraphModule:
+        """`run` as a graph from data and prepared tensors to the region's outputs, with the region's strides."""
+
+        def run(*args: torch.Tensor) -> Tensors:
+            read_only = {internals.storage_id(arg) for arg in args}
+            module = self._bound(functools.partial(kernels.record, source=self.source, read_only=read_only))
+            results = _tensors(module["run"](*args, **self.config), "run")
+            if any(internals.version(arg) for arg in args):
+                raise ReplacementError("`run` writes to one of its inputs. Write to a new tensor.")
+            if any(internals.storage_id(result) in read_only for result in results):
+                raise ReplacementError("`run` returns an input or a view of one. Return a new tensor.")
+            if len(results) != len(outputs):
+                raise ReplacementError(f"`run` returns {len(results)} tensors, and the region has {len(outputs)}.")
+            return tuple(_conform(i, *pair) for i, pair in enumerate(zip(results, outputs, strict=True)))
+
+        return internals.trace_ops(run, [functools.partial(allocate, tensor) for tensor in inputs])
+
+    def cross_compile(self, data: Sequence[torch.Tensor], weights: Sequence[torch.Tensor], arch: int = 90) -> list[Any]:
+        """Each launch's kernel, compiled for `arch` and not run."""
+        calls: list[kernels.KernelCall] = []
+        module = self._bound(calls.append)
+        data, weights = (
+            [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in group]
+            for group in (data, weights)
+        )
+        module["run"](*data, *_prepare(module, weights), **self.config)
+        return [kernels.compile_for(call, arch) for call in calls]
+
+    def _bound(self, launch: Callable[[kernels.KernelCall], None]) -> dict[str, Any]:
+        """A copy of the module whose launches go to `launch`. Kernels keep the original, to find their helpers."""
+        copy = dict(self._module)
+        for name, value in self._module.items():
+            if name in self._kernels:
+                copy[name] = kernels.Launcher(value, self.autotune.get(name, 0), launch)
+            elif isinstance(value, types.FunctionType) and value.__globals__ is self._module:
+                copy[name] = types.FunctionType(value.__code__, copy, name, value.__defaults__, value.__closure__)
+                copy[name].__kwdefaults__ = value.__kwdefaults__
+        return copy
+
+
+@functools.lru_cache(maxsize=128)
+def _load(source: str) -> dict[str, Any]:
+    check_source(source)
+    digest = hashlib.sha256(source.encode()).hexdigest()[:16]
+    filename = f"{FILE_PREFIX}{digest}>"
+    # Triton reads a kernel's text back through `inspect`, and this way no file is written.
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    module: dict[str, Any] = {"__name__": f"replacement_{digest}"}
+    exec(compile(source, filename, "exec", dont_inherit=True), module)
+    return module
+
+
+def _configs(module: dict[str, Any]) -> list[dict[str, Setting]]:
+    configs = module.get("CONFIGS") or [{}]
+    if not isinstance(configs, list | tuple) or not all(
+        isinstance(config, dict) and all(isinstance(k, str) and isinstance(v, Setting) for k, v in config.items())
+        for config in configs
+    ):
+        raise ReplacementError("CONFIGS must be a list of dicts from `run`'s keywords to numbers, strings or booleans.")
+    return list(configs)
+
+
+def _prepare(module: dict[str, Any], weights: Sequence[torch.Tensor]) -> Tensors:
+    return _tensors(module["prepare"](*weights), "prepare") if "prepare" in module else tuple(weights)
+
+
+def _tensors(result: Any, name: str) -> Tensors:
+    values = tuple(result) if isinstance(result, list | tuple) else (result,)
+    for value in values:
+        if not isinstance(value, torch.Tensor):
+            raise ReplacementError(f"`{name}` returned a {type(value).__name__}. Return a tensor or a tuple of them.")
+    return values
+
+
+def _conform(position: int, result: torch.Tensor, expected: Tensor) -> torch.Tensor:
+    found = tensor_type(result)
+    if found is None or (found.shape, found.dtype, found.device) != (expected.shape, expected.dtype, expected.device):
+        raise ReplacementError(
+            f"Output {position} is {f'{describe(found)} on {found.device}' if found else 'not a dense tensor'}, "
+            f"and the region's is {describe(expected)} on {expected.device}."
+        )
+    steps = list(zip(expected.shape, expected.stride, found.stride, strict=True))
+    if all(size < 2 or wanted == step for size, wanted, step in steps):
+        return result
+    # Later views rely on eager's strides. Inductor is free to fuse this copy away.
+    distinct = result[tuple(slice(None) if wanted else slice(1) for _, wanted, _ in steps)]
+    return distinct.new_empty_strided(distinct.shape, expected.stride).copy_(distinct).expand(expected.shape)

@@ -1,0 +1,61 @@
+"""From the graph that Dynamo hands a backend to a functional, non-decomposed ATen graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from kopt.graph import internals
+from kopt.graph.convert import from_module
+from kopt.graph.ir import Graph
+from kopt.graph.weights import owned_tensors
+
+
+class Traced:
+    """One graph of a model. Writes to its inputs are `copy_` nodes at the end of `module`."""
+
+    def __init__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+        self._inputs = inputs
+        self._aot = internals.functionalize(module, inputs)
+        self.module = self._aot.module
+        self.fakes = self._aot.fakes
+        self.static = self._aot.static
+
+    def convert(self, model: Any) -> tuple[Graph, list[fx.Node]]:
+        """The graph as data, and the fx node behind each of its nodes."""
+        weights: set[int] = set()
+        if len(self._inputs) == len(self.fakes):
+            owned = {id(tensor) for tensor in owned_tensors(model)}
+            weights = {i for i in self.static if id(self._inputs[i]) in owned}
+        return from_module(self.module, weights)
+
+    def bind(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """What a backend returns to have `fn` run in place of `module`."""
+        if not self._aot.plain:
+            self._aot.slot.append(fn)
+            return self._aot.wrapper
+        # `fn` comes from Inductor with a wrapper of its own, and a second one would cost time on every call.
+        if not internals.autocast_on():
+            return fn
+
+        def without_autocast(*args: Any) -> Any:
+            with internals.autocast_off():
+                return fn(*args)
+
+        return without_autocast
+
+
+def trace(module: fx.GraphModule, inputs: Sequence[Any]) -> Traced:
+    return Traced(module, inputs)
+
+
+def needs_gradients(inputs: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
+
+
+def trace_function(fn: Callable[..., Any], tensors: Sequence[torch.Tensor], weights: int = 0) -> Graph:
+    """The graph of a function without side effects, whose last `weights` arguments are weights."""
+    module = internals.trace_ops(fn, tensors)
+    module.graph.eliminate_dead_code()
+    return from_module(module, range(len(tensors) - weights, len(tensors)))[0]

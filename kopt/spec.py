@@ -1,0 +1,60 @@
+"""A model with its example inputs, as the caller gives it. Imports no torch."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Struct
+
+from kopt.errors import SpecError
+
+
+class Call:
+    """The arguments of one call of a model."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        self.args = args
+        self.kwargs = kwargs
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What a SPEC factory may return.
+
+    `context` returns a context manager for each call to run in, such as autocast. `draw` returns fresh, valid inputs
+    in the form of `inputs`.
+    """
+
+    model: Callable[..., Any]
+    inputs: Any
+    context: Callable[[], contextlib.AbstractContextManager[Any]] | None = None
+    draw: Callable[[], Any] | None = None
+
+
+class SpecRef(Struct, frozen=True):
+    """A SPEC as the command line names it, for a worker to load."""
+
+    text: str
+    device: str | None = None
+    args: dict[str, Any] = {}
+
+
+def as_calls(inputs: Any) -> list[Call]:
+    examples = inputs if isinstance(inputs, list) else [inputs]
+    if not examples:
+        raise SpecError("The list of example inputs is empty. Give at least one call.")
+    return [_as_call(example) for example in examples]
+
+
+def _as_call(example: Any) -> Call:
+    if isinstance(example, Call):
+        return example
+    if isinstance(example, tuple):
+        return Call(*example)
+    if isinstance(example, dict) and all(isinstance(name, str) for name in example):
+        return Call(**example)
+    raise SpecError(
+        f"An example call is a {type(example).__name__}. Give a tuple of arguments such as `(x,)`, a dict of keyword "
+        "arguments, a kopt.Call, or a list of those for several calls."
+    )
