@@ -1,0 +1,131 @@
+"""The operators that a replacement may call. Part of the format: add names, and never remove one.
+
+ATEN leaves out what is random, reads a value on the host, has a data-dependent shape, touches files or storage, or
+serves autograd, sparse or quantised tensors.
+"""
+
+_ATEN = """
+__and__ __lshift__ __or__ __rshift__ __xor__ _adaptive_avg_pool2d _adaptive_avg_pool3d _addmm_activation
+_assert_tensor_metadata _batch_norm_no_update _cdist_forward _chunk_cat _conj _conj_physical _convolution _cudnn_rnn
+_efficient_attention_forward _embedding_bag _embedding_bag_forward_only _euclidean_dist _fft_c2c _fft_c2r _fft_r2c
+_flash_attention_forward _fused_rms_norm _grouped_mm _int_mm _linalg_det _linalg_eigh _linalg_slogdet _linalg_solve_ex
+_linalg_svd _log_softmax _logcumsumexp _masked_softmax _native_batch_norm_legit _native_batch_norm_legit_functional
+_native_batch_norm_legit_no_training _native_multi_head_attention _neg_view _pdist_forward _prelu_kernel _reshape_alias
+_safe_softmax _scaled_dot_product_attention_math _scaled_dot_product_cudnn_attention
+_scaled_dot_product_efficient_attention _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
+_scaled_grouped_mm _scaled_mm _softmax _thnn_fused_gru_cell _thnn_fused_lstm_cell _to_copy _transform_bias_rescale_qkv
+_transformer_encoder_layer_fwd _trilinear _unsafe_index _unsafe_index_put _unsafe_masked_index _unsafe_view
+_upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_nearest_exact1d _upsample_nearest_exact2d
+_upsample_nearest_exact3d _weight_int4pack_mm _weight_int8pack_mm _weight_norm _weight_norm_interface abs absolute acos
+acosh adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d adaptive_max_pool2d
+adaptive_max_pool3d add addbmm addcdiv addcmul addmm addmv addr adjoint affine_grid_generator alias alias_copy all amax
+amin aminmax angle any arange arccos arccosh arcsin arcsinh arctan arctan2 arctanh argmax argmin argsort as_strided
+as_strided_copy as_strided_scatter asin asinh atan atan2 atanh atleast_1d atleast_2d atleast_3d avg_pool1d avg_pool2d
+avg_pool3d baddbmm bartlett_window batch_norm bilinear binary_cross_entropy binary_cross_entropy_with_logits bitwise_and
+bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor blackman_window block_diag bmm
+broadcast_tensors broadcast_to bucketize can_cast cartesian_prod cat cdist ceil celu chain_matmul chalf channel_shuffle
+cholesky cholesky_inverse cholesky_solve chunk clamp clamp_max clamp_min clip clone col2im column_stack combinations
+complex concat concatenate conj conj_physical constant_pad_nd contiguous conv1d conv2d conv3d conv_depthwise3d conv_tbc
+conv_transpose1d conv_transpose2d conv_transpose3d convolution copy copysign corrcoef cos cosh cosine_embedding_loss
+cosine_similarity count_nonzero cov cross cross_entropy_loss ctc_loss cudnn_affine_grid_generator cudnn_batch_norm
+cudnn_convolution cudnn_convolution_add_relu cudnn_convolution_relu cudnn_convolution_transpose cudnn_grid_sampler
+cummax cummin cumprod cumsum cumulative_trapezoid deg2rad det detach detach_copy diag diag_embed diagflat diagonal
+diagonal_copy diagonal_scatter diff digamma dim dist div divide dot dsplit dstack einsum elu embedding embedding_bag
+empty empty_like empty_permuted empty_strided eq erf erfc erfinv exp exp2 expand expand_as expand_copy expm1 eye fft_fft
+fft_fft2 fft_fftfreq fft_fftn fft_fftshift fft_hfft fft_hfft2 fft_hfftn fft_ifft fft_ifft2 fft_ifftn fft_ifftshift
+fft_ihfft fft_ihfft2 fft_ihfftn fft_irfft fft_irfft2 fft_irfftn fft_rfft fft_rfft2 fft_rfftfreq fft_rfftn fill fix
+flatten flatten_dense_tensors flip fliplr flipud float_power floor floor_divide fmax fmin fmod frac
+fractional_max_pool2d fractional_max_pool3d frexp frobenius_norm full full_like gather gcd ge gelu geqrf ger get_device
+glu gradient greater greater_equal grid_sampler grid_sampler_2d grid_sampler_3d group_norm gru gru_cell gt
+hamming_window hann_window hardshrink hardsigmoid hardswish hardtanh hash_tensor heaviside hinge_embedding_loss histc
+histogram histogramdd hsplit hstack huber_loss hypot i0 igamma igammac im2col imag index index_add index_copy index_fill
+index_put index_reduce index_select inner instance_norm inverse is_complex is_conj is_contiguous is_floating_point
+is_neg is_same_size is_signed isclose isfinite isin isinf isnan isneginf isposinf isreal istft kaiser_window kl_div kron
+kthvalue l1_loss layer_norm lcm ldexp le leaky_relu lerp less less_equal lgamma lift_fresh lift_fresh_copy
+linalg__powsum linalg_cholesky linalg_cholesky_ex linalg_cond linalg_cross linalg_det linalg_diagonal linalg_eig
+linalg_eigh linalg_eigvals linalg_eigvalsh linalg_householder_product linalg_inv linalg_inv_ex linalg_ldl_factor
+linalg_ldl_factor_ex linalg_ldl_solve linalg_lu linalg_lu_factor linalg_lu_factor_ex linalg_lu_solve linalg_matmul
+linalg_matrix_exp linalg_matrix_norm linalg_matrix_power linalg_matrix_rank linalg_matrix_sqrth linalg_multi_dot
+linalg_norm linalg_pinv linalg_polar linalg_qr linalg_slogdet linalg_solve linalg_solve_ex linalg_solve_triangular
+linalg_svd linalg_svdvals linalg_tensorinv linalg_tensorsolve linalg_vander linalg_vecdot linalg_vector_norm linear
+linspace log log10 log1p log2 log_sigmoid log_sigmoid_forward log_softmax logaddexp logaddexp2 logcumsumexp logdet
+logical_and logical_not logical_or logical_xor logit logspace logsumexp lstm lstm_cell lt lu_solve lu_unpack mH mT
+margin_ranking_loss masked_fill masked_scatter matmul matrix_H matrix_exp matrix_power max max_pool1d
+max_pool1d_with_indices max_pool2d max_pool2d_with_indices max_pool3d max_pool3d_with_indices max_unpool2d max_unpool3d
+maximum mean median meshgrid min minimum mish mkldnn_rnn_layer mm mode moveaxis movedim mse_loss msort mul
+multi_margin_loss multilabel_margin_loss multilabel_margin_loss_forward multiply mv mvlgamma nan_to_num nanmean
+nanmedian nanquantile nansum narrow narrow_copy native_batch_norm native_channel_shuffle native_group_norm
+native_layer_norm native_norm ne neg negative new_empty new_empty_strided new_full new_ones new_zeros nextafter nll_loss
+nll_loss2d nll_loss2d_forward nll_loss_forward nll_loss_nd nonzero_static norm norm_except_dim not_equal nuclear_norm
+numel numpy_T one_hot ones ones_like orgqr ormqr outer pad pad_sequence pairwise_distance pdist permute permute_copy
+pinverse pixel_shuffle pixel_unshuffle poisson_nll_loss polar polygamma positive pow prelu prod promote_types put qr
+quantile rad2deg range ravel real reciprocal reflection_pad1d reflection_pad2d reflection_pad3d relu relu6 remainder
+renorm repeat repeat_interleave replication_pad1d replication_pad2d replication_pad3d reshape reshape_as resolve_conj
+resolve_neg result_type rms_norm rnn_relu rnn_relu_cell rnn_tanh rnn_tanh_cell roll rot90 round row_stack rsqrt rsub
+scalar_tensor scaled_dot_product_attention scatter scatter_add scatter_reduce searchsorted segment_reduce select
+select_copy select_scatter selu sgn sigmoid sign signbit silu sin sinc sinh size slice slice_copy slice_inverse
+slice_scatter slogdet smooth_l1_loss soft_margin_loss softmax softplus softshrink sort special_airy_ai special_bessel_j0
+special_bessel_j1 special_bessel_y0 special_bessel_y1 special_chebyshev_polynomial_t special_chebyshev_polynomial_u
+special_chebyshev_polynomial_v special_chebyshev_polynomial_w special_digamma special_entr special_erf special_erfc
+special_erfcx special_erfinv special_exp2 special_expit special_expm1 special_gammainc special_gammaincc special_gammaln
+special_hermite_polynomial_h special_hermite_polynomial_he special_i0 special_i0e special_i1 special_i1e
+special_laguerre_polynomial_l special_legendre_polynomial_p special_log1p special_log_ndtr special_log_softmax
+special_logit special_logsumexp special_modified_bessel_i0 special_modified_bessel_i1 special_modified_bessel_k0
+special_modified_bessel_k1 special_multigammaln special_ndtr special_ndtri special_polygamma special_psi special_round
+special_scaled_modified_bessel_k0 special_scaled_modified_bessel_k1 special_shifted_chebyshev_polynomial_t
+special_shifted_chebyshev_polynomial_u special_shifted_chebyshev_polynomial_v special_shifted_chebyshev_polynomial_w
+special_sinc special_softmax special_spherical_bessel_j0 special_xlog1py special_xlogy special_zeta split split_copy
+split_with_sizes split_with_sizes_copy sqrt square squeeze squeeze_copy stack std std_mean stft storage_offset stride
+sub subtract sum sum_to_size svd swapaxes swapdims t t_copy take take_along_dim tan tanh tensor_split tensordot
+threshold tile to topk trace transpose transpose_copy trapezoid trapz triangular_solve tril tril_indices
+triplet_margin_loss triu triu_indices true_divide trunc type_as unbind unbind_copy unflatten unflatten_dense_tensors
+unfold unfold_copy unsafe_chunk unsafe_split unsafe_split_with_sizes unsqueeze unsqueeze_copy upsample_bicubic2d
+upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
+values values_copy vander var var_mean vdot view view_as view_as_complex view_as_complex_copy view_as_real
+view_as_real_copy view_copy vsplit vstack where xlogy zero zeros zeros_like
+"""
+
+_OVERLOADS = """
+Dimname DimnameList DimnameList_out Dimname_Scalar Dimname_Tensor Dimname_out IntList IntList_out L OutScalar_Other
+OutScalar_Self OutTensor Q Scalar ScalarOpt_dim ScalarOpt_dim_dtype ScalarOpt_dim_dtype_out ScalarOpt_dtype
+ScalarOpt_dtype_out ScalarOther ScalarSelf Scalar_Other Scalar_Scalar Scalar_Self Scalar_Tensor Scalar_Tensor_out
+Scalar_mode Scalar_mode_out Scalar_out Sequence Tensor TensorList_bins Tensor_Scalar Tensor_Scalar_out Tensor_Tensor
+Tensor_Tensor_out Tensor_mode Tensor_out U X a all_out array atol_rtol_float atol_rtol_float_out atol_rtol_tensor
+atol_rtol_tensor_out beta beta_out bin_ct bin_ct_out bins_tensor bins_tensor_out center correction correction_names
+correction_names_out correction_out data decimals decimals_out default device dim dim_Dimname dim_DimnameList
+dim_IntList dim_IntList_out dim_int dim_max dim_min dim_out dim_values dimname dimname_out dimname_src dimname_stable
+dimname_value dimname_values dimname_values_stable dims dims_out dtype dtype_layout dtype_out dx eigenvalues eigvals
+indexing indices input int int_Scalar int_Scalar_out int_Tensor int_Tensor_out int_bins int_out intlist inverse m m_out
+memory_format n_scalar n_scalar_out named_out_dim names names_ScalarOpt_dim names_ScalarOpt_dim_dtype names_dim
+names_dim_max names_dim_min names_dim_values names_dtype_out names_out no_stats no_stats_out ord_str ord_str_out other
+other_scalar other_scalar_out out out_ out_mode out_rcond_tensor out_tol_tensor output p_str p_str_out padding
+padding_idx periodic periodic_alpha periodic_alpha_beta periodic_alpha_beta_out periodic_alpha_out periodic_out
+rcond_tensor reduce reduce_out result scalar scalar_out scalararray scalarint scalarrayarray scalarrayint sections self
+self_Tensor self_int self_out self_scalar self_scalar_out sign sizes src src_out stable stable_out start start_out
+start_step step str_ord str_ord_out tensor_indices_or_sections tensorarray tensorarrayint tol_tensor two two_out
+unary_out using_ints using_names value value_out value_reduce value_reduce_out values values_stable vec vec_out x
+x_scalar x_scalar_out
+"""
+
+_LIBDEVICE = """
+abs acos acosh add_rd add_rn add_ru add_rz asin asinh atan atan2 atanh brev byte_perm cbrt ceil clz copysign cos cosh
+cospi cyl_bessel_i0 cyl_bessel_i1 div_rd div_rn div_ru div_rz double2float_rd double2float_rn double2float_ru
+double2float_rz double2hiint double2int_rd double2int_rn double2int_ru double2int_rz double2ll_rd double2ll_rn
+double2ll_ru double2ll_rz double2loint double2uint_rd double2uint_rn double2uint_ru double2uint_rz double2ull_rd
+double2ull_rn double2ull_ru double2ull_rz double_as_longlong erf erfc erfcinv erfcx erfinv exp exp10 exp2 expm1
+fast_cosf fast_dividef fast_exp10f fast_expf fast_log10f fast_log2f fast_logf fast_powf fast_sinf fast_tanf fast_tanhf
+fdim ffs finitef float2int_rd float2int_rn float2int_ru float2int_rz float2ll_rd float2ll_rn float2ll_ru float2ll_rz
+float2uint_rd float2uint_rn float2uint_ru float2uint_rz float2ull_rd float2ull_rn float2ull_ru float2ull_rz float_as_int
+float_as_uint floor fma fma_rd fma_rn fma_ru fma_rz fmod hadd hiloint2double hypot ilogb int2double_rn int2float_rd
+int2float_rn int2float_ru int2float_rz int_as_float isfinited isinf isnan j0 j1 jn ldexp lgamma ll2double_rd
+ll2double_rn ll2double_ru ll2double_rz ll2float_rd ll2float_rn ll2float_ru ll2float_rz llrint llround log log10 log1p
+log2 logb longlong_as_double mul24 mul_rd mul_rn mul_ru mul_rz mulhi nearbyint nextafter norm3d norm4d normcdf
+normcdfinv popc pow rcbrt rcp64h rcp_rd rcp_rn rcp_ru rcp_rz remainder rhadd rhypot rint rnorm3d rnorm4d round rsqrt
+rsqrt_rn sad saturatef scalbn signbit sin sinh sinpi sqrt sqrt_rd sqrt_rn sqrt_ru sqrt_rz sub_rd sub_rn sub_ru sub_rz
+tan tanh tgamma trunc uint2double_rn uint2float_rd uint2float_rn uint2float_ru uint2float_rz uint_as_float ull2double_rd
+ull2double_rn ull2double_ru ull2double_rz ull2float_rd ull2float_rn ull2float_ru ull2float_rz y0 y1 yn
+"""
+
+ATEN = frozenset(_ATEN.split())
+OVERLOADS = frozenset(_OVERLOADS.split())
+LIBDEVICE = frozenset(_LIBDEVICE.split())
