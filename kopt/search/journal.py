@@ -27,7 +27,9 @@ _MISSING: Any = object()
 def journal_key(*parts: Any) -> str:
     """A digest of msgspec values. A part that is a struct counts with its class's name, as jobs may share fields."""
     named = [(type(part).__qualname__ if isinstance(part, msgspec.Struct) else "", part) for part in parts]
-    return hashlib.sha256(msgspec.msgpack.encode(named, order="deterministic")).hexdigest()
+    # The encoder alone would refuse to sort a dict whose keys are not strings.
+    plain = msgspec.to_builtins(named, builtin_types=(bytes,), str_keys=True, order="deterministic")
+    return hashlib.sha256(msgspec.msgpack.encode(plain)).hexdigest()
 
 
 class _Record(NamedTuple):

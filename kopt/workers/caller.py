@@ -56,7 +56,7 @@ class Caller:
             raise
         except BaseException as error:  # noqa: BLE001 - raised again where the call is awaited
             outcome = None, error
-        self._soon(lambda: answer.done() or answer.set_result(outcome))
+        self._soon(lambda: None if answer.done() else answer.set_result(outcome))
 
     def _interrupt(self, task: asyncio.Task[Any]) -> None:
         """Cancel the task, and the calls made so far: none of those may start while the loop gets round to it."""

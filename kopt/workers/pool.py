@@ -133,7 +133,7 @@ class Pool:
             if self._keep_credentials or not (_CREDENTIAL_NAME.search(name) or _URL_WITH_PASSWORD.search(value))
         }
         # kopt's own folder comes last, in case it was found through a working folder that has since changed.
-        folders = [*sys.path, Path(__file__).parents[2]]
+        folders = [*sys.path, str(Path(__file__).parents[2])]
         env["PYTHONPATH"] = os.pathsep.join(os.path.abspath(folder) for folder in folders)
         return {name: value for name, value in (env | self._env).items() if name not in _LLM_KEYS}
 

@@ -1,0 +1,150 @@
+import fcntl
+import itertools
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+from worker_jobs import is_dead, python
+
+from kopt.errors import ResourceError
+from kopt.workers.lock import DeviceLock, device_lock
+
+PRELUDE = "import os, time\nfrom kopt.workers.lock import device_lock\nlock = device_lock('GPU-1')\n"
+
+
+@pytest.fixture
+def lock(tmp_path, monkeypatch):
+    monkeypatch.setenv("KOPT_LOCK_DIR", str(tmp_path / "locks"))
+    return DeviceLock("GPU-1")
+
+
+def is_free(lock):
+    with lock.path.open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+
+def test_there_is_one_lock_a_name(lock):
+    assert device_lock("MIG-a/1") is device_lock("MIG-a/1")
+    with lock.held(), device_lock("MIG-a/1").held():
+        assert len(list(lock.path.parent.iterdir())) == 2
+
+
+def test_held_and_released_nest_in_any_order(lock):
+    with lock.held():
+        pass
+    for order in itertools.product([True, False], repeat=4):
+        stacks = []
+        for hold in order:
+            stacks.append((ExitStack(), is_free(lock)))
+            stacks[-1][0].enter_context(lock.held() if hold else lock.released())
+            assert lock.is_held == hold != is_free(lock)
+        for stack, was_free in reversed(stacks):
+            stack.close()
+            assert is_free(lock) == was_free
+
+
+def test_before_release_runs_under_the_lock_at_each_real_release(lock):
+    seen = []
+    lock.before_release = lambda: seen.append(is_free(lock))
+    with lock.held():
+        with lock.held():
+            pass
+        assert seen == []
+        with lock.released(), lock.released():
+            assert seen == [False]
+    assert seen == [False, False]
+
+
+def test_a_failing_before_release_leaves_the_lock_in_order(lock):
+    lock.before_release = lambda: 1 / 0
+    with pytest.raises(ZeroDivisionError), lock.held():
+        with pytest.raises(ZeroDivisionError), lock.released():
+            pass
+        assert lock.is_held
+    assert is_free(lock)
+
+
+def test_seconds_count_only_the_time_held(lock, monkeypatch):
+    now = 0.0
+    monkeypatch.setattr(time, "monotonic", lambda: now)
+    with lock.held():
+        now += 1
+        with lock.released():
+            now += 10
+        with lock.held():
+            now += 2
+        assert lock.seconds == 3
+    now += 10
+    assert lock.seconds == 3
+
+
+def test_another_thread_cannot_release_the_lock(lock):
+    def other():
+        with lock.released():
+            return lock.is_held, is_free(lock)
+
+    with lock.held(), ThreadPoolExecutor() as threads:
+        assert threads.submit(other).result() == (False, False)
+
+
+def test_threads_and_processes_exclude_each_other(lock, tmp_path):
+    counter = tmp_path / "counter"
+    counter.write_text("0")
+    script = f"""{PRELUDE}
+import pathlib, threading
+counter = pathlib.Path({str(counter)!r})
+def count():
+    for _ in range(25):
+        with lock.held():
+            value = int(counter.read_text())
+            time.sleep(0.002)
+            counter.write_text(str(value + 1))
+threading.Thread(target=count).start()
+count()
+"""
+    for process in [python(script) for _ in range(3)]:
+        process.communicate()
+    assert counter.read_text() == "150"
+
+
+def test_a_forked_child_neither_holds_nor_frees_nor_keeps_the_lock(lock):
+    script = f"""{PRELUDE}
+with lock.held():
+    if os.fork():
+        time.sleep(60)
+    believed = lock.is_held
+print(os.getpid(), believed)
+time.sleep(60)
+"""
+    with python(script) as holder:
+        child, believed = holder.stdout.readline().split()
+        try:
+            assert believed == "False" and not is_free(lock)
+            holder.kill()
+            holder.wait()
+            assert is_free(lock) and not is_dead(child)
+        finally:
+            holder.kill()
+            os.kill(int(child), signal.SIGKILL)
+
+
+def test_any_user_may_open_the_file_whatever_the_umask(lock):
+    before = os.umask(0o077)
+    try:
+        with lock.held():
+            assert lock.path.stat().st_mode & 0o777 == 0o666
+    finally:
+        os.umask(before)
+
+
+def test_an_unusable_folder_is_a_resource_error(lock):
+    lock.path.parent.touch()
+    with pytest.raises(ResourceError, match="KOPT_LOCK_DIR"), lock.held():
+        pass
