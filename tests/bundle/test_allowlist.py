@@ -159,7 +159,7 @@ def test_code_outside_the_list_is_refused_by_name(code, cause):
         ("COUNTER = (i for i in range(9))", "iterator"),
         ("def f(seen=[]):\n    pass", "mutable default"),
         ("def f(*, seen=(dict(),)):\n    pass", "mutable default"),
-        ("@torch.compile\ndef f():\n    pass", "decorator"),
+        ("@math.sqrt\ndef f():\n    pass", "decorator"),
         ("prepare = 1", "no plain function `prepare`"),
     ],
 )

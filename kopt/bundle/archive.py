@@ -1,0 +1,128 @@
+"""Reading and writing .kopt files. Reading runs nothing from the bundle."""
+
+import contextlib
+import hashlib
+import os
+import secrets
+import stat
+
+from msgspec import Struct
+
+from kopt.bundle.container import MAX_BYTES, Container, check_limit, pack
+from kopt.bundle.members import from_members, to_members
+from kopt.bundle.schema import Bundle
+from kopt.errors import BundleError, ResourceError, UsageError
+
+Path = str | os.PathLike[str]
+
+
+class Opened(Struct, frozen=True):
+    """A bundle, with the digest and format version of the file that it came from."""
+
+    bundle: Bundle
+    sha256: str
+    format: int
+    path: str
+
+
+def read_bundle(path: Path, sha256: str | None = None) -> Opened:
+    """Raises BundleError unless the file is sound and, if `sha256` is given, has that digest."""
+    path = os.fspath(path)
+    try:
+        # Read once, so that the bytes that are parsed are the bytes that were hashed.
+        data = _read(path)
+        digest = hashlib.sha256(data).hexdigest()
+        if sha256 is not None and digest != sha256.strip().lower():
+            raise BundleError(f"its SHA-256 digest is {digest}, not the pinned {sha256!r}. Check the file or the pin.")
+        bundle, version = from_members(Container(data))
+    except BundleError as error:
+        raise BundleError(f"Cannot open the bundle {path}: {error}") from None
+    return Opened(bundle, digest, version, path)
+
+
+def write_bundle(bundle: Bundle, path: Path) -> str:
+    """Returns the file's SHA-256. Whatever happens, `path` holds either all of the old file or all of the new."""
+    path = os.fspath(path)
+    try:
+        data = pack(to_members(bundle))
+        stored, _ = from_members(Container(data))
+        for given, kept in zip(bundle.stitch.replacements, stored.stitch.replacements, strict=True):
+            if given.config != kept.config:
+                raise BundleError(f"JSON cannot hold the config {given.config} of {given.id!r}. Use finite numbers.")
+    except BundleError as error:
+        raise BundleError(f"Cannot write the bundle {path}: {error}") from None
+    try:
+        _replace(os.path.realpath(path), data)
+    except OSError as error:
+        raise ResourceError(f"Cannot write the bundle {path}: {_cause(error)}. Check the disk and folder.") from None
+    return hashlib.sha256(data).hexdigest()
+
+
+def check_writable(path: Path) -> None:
+    """Raises UsageError if a bundle could not be written there, so that a build fails before its long work."""
+    path = os.fspath(path)
+    try:
+        target = os.path.realpath(path)
+        with contextlib.suppress(FileNotFoundError):
+            _check_replaceable(target)
+        if path.endswith(os.sep):
+            raise OSError("it names a directory")
+        if not os.path.isdir(folder := os.path.dirname(target)):
+            raise OSError(f"the folder {folder} does not exist")
+        # Permission bits do not show a read-only mount or a quota; making a file does.
+        probe = _temporary(target)
+        open(probe, "xb").close()
+        os.unlink(probe)
+    except (OSError, ValueError) as error:
+        remedy = "Name a file in a folder that you can write to."
+        raise UsageError(f"Cannot write the bundle {path}: {_cause(error)}. {remedy}") from None
+
+
+def _read(path: str) -> bytes:
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            raise BundleError("it is a directory or a special file. Name a file that `kopt build` wrote.")
+        check_limit("its size in bytes", status.st_size, MAX_BYTES)
+        with open(path, "rb") as file:
+            return file.read()
+    except FileNotFoundError:
+        raise BundleError("the file does not exist. Check the path, or make it with `kopt build`.") from None
+    except (OSError, ValueError) as error:
+        raise BundleError(f"{_cause(error)}. Check the path and its permissions.") from None
+
+
+def _replace(target: str, data: bytes) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        _check_replaceable(target)
+    temporary = _temporary(target)
+    try:
+        with open(temporary, "xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, target)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(temporary)
+    # The new file is in place by now, and some file systems cannot sync a folder.
+    with contextlib.suppress(OSError):
+        folder = os.open(os.path.dirname(target), os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def _check_replaceable(target: str) -> None:
+    mode = os.stat(target).st_mode
+    if not stat.S_ISREG(mode):
+        raise OSError("it is a directory" if stat.S_ISDIR(mode) else "it is a special file")
+
+
+def _temporary(target: str) -> str:
+    return os.path.join(os.path.dirname(target), f".kopt-{secrets.token_hex(8)}.tmp")
+
+
+def _cause(error: Exception) -> str:
+    return error.strerror.lower() if isinstance(error, OSError) and error.strerror else str(error)

@@ -1,0 +1,40 @@
+"""Whether a bundle's evidence covers a machine."""
+
+from collections.abc import Sequence
+
+from kopt.bundle.schema import Environment, Evidence
+
+
+def mismatch(evidence: Sequence[Evidence], here: Environment) -> str | None:
+    """None if some evidence with no failed gate covers `here`; else how the nearest differs, as a clause."""
+    if not evidence:
+        return "the bundle holds no evidence"
+    nearest = min((_reasons(each, here) for each in evidence), key=lambda found: (_distance(found), len(found)))
+    return "; ".join(nearest.values()) or None
+
+
+def _reasons(evidence: Evidence, here: Environment) -> dict[str, str]:
+    there = evidence.environment
+    pairs = {
+        "the device": (here.device, there.device),
+        "the architecture": (here.arch, there.arch),
+        "torch": (minor(here.torch), minor(there.torch)),
+        "Triton": (minor(here.triton), minor(there.triton)),
+    }
+    # Each device has flags of its own, so between two devices they would all differ.
+    if here.device == there.device:
+        for flag in sorted(here.precision.keys() | there.precision.keys()):
+            pairs[f"the flag {flag}"] = (here.precision.get(flag, "unset"), there.precision.get(flag, "unset"))
+    reasons = {what: f"{what} is {a} here and {b} in the evidence" for what, (a, b) in pairs.items() if a != b}
+    if failed := next((gate for gate in evidence.gates if gate.status == "failed"), None):
+        reasons["a gate"] = f"the {failed.gate} gate failed on {there.name}"
+    return reasons
+
+
+def _distance(reasons: dict[str, str]) -> tuple[bool, bool]:
+    return "the device" in reasons, "the architecture" in reasons
+
+
+def minor(version: str) -> str:
+    """`2.11` for `2.11.0+cu128`."""
+    return ".".join(version.split("+")[0].split(".")[:2])

@@ -1,0 +1,142 @@
+"""A bundle as named members, and the rules that tie them together."""
+
+import hashlib
+import re
+from collections import Counter
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from kopt.bundle.container import REBUILD, Container
+from kopt.bundle.schema import FORMAT_VERSION, BuildRecord, Bundle, Evidence, Manifest, Stitch
+from kopt.bundle.syntax import MAX_SOURCE_BYTES
+from kopt.errors import BundleError
+from kopt.version import VERSION
+
+MAX_MANIFEST_BYTES = 8 << 20
+REPLACEMENT_ID = "[a-z0-9_-]{1,128}"
+
+_T = TypeVar("_T")
+_EVIDENCE = re.compile(r"evidence/[0-9]+\.json")
+
+
+class CompileArguments(Struct, frozen=True, forbid_unknown_fields=True):
+    """The arguments that a bundle may give torch.compile."""
+
+    mode: str | None = None
+    options: dict[str, Any] | None = None
+    fullgraph: bool | None = None
+    dynamic: bool | None = None
+
+
+class _Version(Struct, frozen=True):
+    """All that every format's manifest has in common."""
+
+    format: int
+
+
+def to_members(bundle: Bundle) -> dict[str, bytes]:
+    """The manifest first, then the rest by name."""
+    _check_ids(list(bundle.sources))
+    try:
+        members = {"stitch.json": _encode(bundle.stitch), "evidence/build.json": _encode(bundle.build)}
+        members |= {f"evidence/{n}.json": _encode(evidence) for n, evidence in enumerate(bundle.evidence)}
+        members |= {f"kernels/{name}.py": source.encode() for name, source in bundle.sources.items()}
+    except (TypeError, UnicodeEncodeError) as error:
+        raise BundleError(f"it holds a value that cannot be stored ({error}). Use JSON values and UTF-8.") from None
+    digests = {name: hashlib.sha256(content).hexdigest() for name, content in members.items()}
+    return {"manifest.json": _encode(Manifest(FORMAT_VERSION, VERSION, digests)), **dict(sorted(members.items()))}
+
+
+def from_members(container: Container) -> tuple[Bundle, int]:
+    """The bundle and its format version."""
+    manifest = _manifest(container)
+    container.check_entries()
+    if unlisted := container.members.keys() - manifest.members.keys() - {"manifest.json", "signature"}:
+        raise BundleError(f"member {min(unlisted)!r} is not listed in the manifest. {REBUILD}")
+    members = {name: _verified(container, name, digest) for name, digest in manifest.members.items()}
+
+    def take(name: str) -> bytearray:
+        if name not in members:
+            raise BundleError(f"member {name!r} is missing. {REBUILD}")
+        return members.pop(name)
+
+    stitch = _decode("stitch.json", take("stitch.json"), Stitch)
+    build = _decode("evidence/build.json", take("evidence/build.json"), BuildRecord)
+    numbered = [f"evidence/{n}.json" for n in range(sum(1 for name in members if _EVIDENCE.fullmatch(name)))]
+    evidence = tuple(_decode(name, take(name), Evidence) for name in numbered)
+    ids = [replacement.id for replacement in stitch.replacements]
+    _check_ids(ids)
+    sources = {name: _text(name, take(f"kernels/{name}.py")) for name in ids}
+    if unused := [name for name in members if not name.startswith("precompiled/")]:
+        raise BundleError(f"member {unused[0]!r} is not one that the stitch map or the format names. {REBUILD}")
+    _check_stitch(stitch)
+    _check_evidence(evidence, len(stitch.calls))
+    return Bundle(stitch, sources, evidence, build), manifest.format
+
+
+def _manifest(container: Container) -> Manifest:
+    content = container.read("manifest.json", MAX_MANIFEST_BYTES)
+    version = _decode("manifest.json", content, _Version).format
+    if version > FORMAT_VERSION:
+        found = f"it has the newer format {version}, and kopt {VERSION} reads up to {FORMAT_VERSION}"
+        raise BundleError(f"{found}. Upgrade kopt.")
+    if version < 1:
+        raise BundleError(f"its format is {version}, and formats start at 1. {REBUILD}")
+    return _decode("manifest.json", content, Manifest)
+
+
+def _verified(container: Container, name: str, expected: str) -> bytearray:
+    content = container.read(name, MAX_SOURCE_BYTES) if name.startswith("kernels/") else container.read(name)
+    if (found := hashlib.sha256(content).hexdigest()) != expected:
+        mismatch = f"its SHA-256 digest is {found}, and the manifest says {expected[:64]!r}"
+        raise BundleError(f"member {name!r} was altered: {mismatch}. {REBUILD}")
+    return content
+
+
+def _encode(value: Struct) -> bytes:
+    return msgspec.json.encode(value, order="deterministic") + b"\n"
+
+
+def _decode(name: str, content: bytearray, kind: type[_T]) -> _T:
+    try:
+        return msgspec.json.decode(content, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise BundleError(f"member {name!r} does not fit the schema ({error}). {REBUILD}") from None
+
+
+def _text(replacement: str, content: bytearray) -> str:
+    try:
+        return content.decode()
+    except UnicodeDecodeError as error:
+        raise BundleError(f"the source of {replacement!r} is not UTF-8 ({error}). {REBUILD}") from None
+
+
+def _check_ids(ids: list[str]) -> None:
+    for name, count in Counter(ids).items():
+        if not re.fullmatch(REPLACEMENT_ID, name):
+            raise BundleError(f"the replacement id {name[:200]!r} does not match {REPLACEMENT_ID}. {REBUILD}")
+        if count > 1:
+            raise BundleError(f"{count} replacements have the id {name!r}, which must be unique. {REBUILD}")
+
+
+def _check_stitch(stitch: Stitch) -> None:
+    try:
+        msgspec.convert(stitch.compile, CompileArguments)
+    except msgspec.ValidationError as error:
+        allowed = ", ".join(CompileArguments.__struct_fields__)
+        raise BundleError(f"a compile argument is not allowed ({error}); the known are {allowed}. {REBUILD}") from None
+    ids = {replacement.id for replacement in stitch.replacements}
+    for placement in (each for call in stitch.calls for graph in call.graphs for each in graph.placements):
+        if placement.replacement not in ids:
+            raise BundleError(f"a placement names {placement.replacement!r}, which is no replacement. {REBUILD}")
+        if (lowest := min((0, *placement.nodes, *placement.inputs, *placement.outputs))) < 0:
+            found = f"a placement of {placement.replacement!r} names node {lowest}"
+            raise BundleError(f"{found}, and nodes count from 0. {REBUILD}")
+
+
+def _check_evidence(evidence: tuple[Evidence, ...], calls: int) -> None:
+    for gate in (gate for each in evidence for gate in each.gates):
+        if gate.call is not None and not 0 <= gate.call < calls:
+            raise BundleError(f"a {gate.gate} gate names call {gate.call}, and there are {calls} calls. {REBUILD}")

@@ -1,0 +1,43 @@
+import pytest
+from bundles import ENVIRONMENT
+from msgspec.structs import replace
+
+from kopt.bundle.compat import mismatch
+from kopt.bundle.schema import Evidence, GateResult
+
+
+def evidence(status="passed", **changes):
+    return Evidence(replace(ENVIRONMENT, **changes), 0, (GateResult("speed", status, call=0),))
+
+
+def test_patch_versions_and_the_gpu_name_do_not_matter():
+    assert mismatch([evidence(name="NVIDIA H200", torch="2.11.2", triton="3.6.1+git1a2b")], ENVIRONMENT) is None
+
+
+@pytest.mark.parametrize(
+    ("change", "values"),
+    [
+        ({"device": "cpu"}, "cuda here and cpu"),
+        ({"arch": "sm_80"}, "sm_90 here and sm_80"),
+        ({"torch": "2.1.1"}, "torch is 2.11 here and 2.1 "),
+        ({"triton": "3.8.0"}, "Triton is 3.6 here and 3.8"),
+        ({"precision": {"matmul_tf32": "True"}}, "matmul_tf32 is False here and True"),
+        ({"precision": {}}, "matmul_tf32 is False here and unset"),
+    ],
+)
+def test_a_mismatch_names_both_values(change, values):
+    assert values in mismatch([evidence(**change)], ENVIRONMENT)
+
+
+def test_any_one_evidence_covers():
+    assert mismatch([evidence(arch="sm_80"), evidence("failed"), evidence("skipped")], ENVIRONMENT) is None
+
+
+def test_failed_or_absent_evidence_covers_nothing():
+    assert "speed gate failed" in mismatch([evidence("failed")], ENVIRONMENT)
+    assert "no evidence" in mismatch([], ENVIRONMENT)
+
+
+def test_the_reason_is_against_the_nearest_evidence():
+    others = [evidence(arch="sm_80"), evidence(torch="2.14.1", triton="3.8.0"), evidence(torch="2.12.0")]
+    assert mismatch(others, ENVIRONMENT) == "torch is 2.11 here and 2.12 in the evidence"
