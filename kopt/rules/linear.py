@@ -1,0 +1,45 @@
+"""mm, addmm and bmm in one form, for the rules that match them."""
+
+from msgspec import Struct
+
+from kopt.graph.ir import Graph
+from kopt.graph.regions import Cutter
+
+RESHAPES = ("aten.view.default", "aten._unsafe_view.default", "aten.reshape.default")
+
+
+class Linear(Struct, frozen=True):
+    """node = alpha * left @ right + beta * bias, by node number. Like ATen, it ignores the bias where beta is 0."""
+
+    node: int
+    left: int
+    right: int
+    bias: int | None = None
+    alpha: float = 1
+    beta: float = 1
+
+    def sizes(self, graph: Graph) -> tuple[int, int, int, int]:
+        """Batch, M, N and K."""
+        *batch, m, n = graph.tensor(self.node).shape
+        return batch[0] if batch else 1, m, n, graph.tensor(self.left).shape[-1]
+
+
+def as_linear(graph: Graph, number: int) -> Linear | None:
+    node = graph.nodes[number]
+    if node.kind == "fixed" or any(graph.nodes[i].tensor is None for i in node.reads()):
+        return None
+    if node.op in ("aten.mm.default", "aten.bmm.default"):
+        left, right = node.reads()
+        return Linear(number, left, right)
+    alpha, beta = node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)
+    # With alpha = 0, BLAS does not read the operands, so their NaNs do not spread.
+    if node.op == "aten.addmm.default" and isinstance(alpha, int | float) and isinstance(beta, int | float) and alpha:
+        bias, left, right = node.reads()
+        return Linear(number, left, right, bias if beta else None, alpha, beta)
+    return None
+
+
+def only_user(cutter: Cutter, number: int) -> int | None:
+    """The node that reads this one, if nothing else needs its value."""
+    users = cutter.users[number]
+    return users[0] if len(users) == 1 and number not in cutter.graph.outputs else None

@@ -1,0 +1,62 @@
+"""Runs a rule's proposal for a small function."""
+
+import torch
+
+from kopt.bundle.schema import Environment
+from kopt.graph.convert import to_module
+from kopt.graph.ir import Graph
+from kopt.graph.regions import Cutter, extract
+from kopt.graph.replacement import Program
+from kopt.graph.trace import trace_function
+from kopt.rules import propose
+
+
+def environment(arch, matmul="ieee"):
+    device = "cuda" if arch.startswith("sm_") else "cpu"
+    return Environment(device, "test", arch, "2.11", "3.6", {"matmul": matmul, "conv": "tf32"})
+
+
+H100 = environment("sm_90")
+
+
+def scattered(rng, *shape, dtype=torch.float32):
+    """Normal values in a random layout: permuted, sliced, and now and then broadcast."""
+    order = rng.sample(range(len(shape)), len(shape))
+    steps = [rng.choice([1, 1, 2]) for _ in shape]
+    generator = torch.Generator().manual_seed(rng.randrange(2**32))
+    x = torch.randn([shape[i] * steps[i] + 1 for i in order], generator=generator).to(dtype)
+    x = x.permute([order.index(i) for i in range(len(shape))])
+    x = x[tuple(slice(1, 2 if rng.random() < 0.1 else None, step) for step in steps)]
+    return x.expand(shape)
+
+
+class Case:
+    """A rule's proposals for `fn(*tensors)`. The other attributes describe the first."""
+
+    def __init__(self, rule, fn, tensors, weights=0, where=None):
+        self.fn, self.tensors = fn, tensors
+        self.graph = trace_function(fn, tensors, weights)
+        found = propose(Cutter(self.graph), where or environment("x86_64"))
+        self.proposals = [proposal for proposal in found if proposal.rule == rule]
+        if self.proposals:
+            self.proposal = self.proposals[0]
+            self.region = extract(self.graph, self.proposal.site)
+            values = to_module(Graph(self.graph.nodes, self.proposal.site.inputs))(*tensors)
+            count = sum(node.kind == "data" for node in self.region.nodes)
+            self.data, self.weights = values[:count], values[count:]
+            self.configs = self.program().configs
+
+    def program(self, config=None):
+        return Program(self.proposal.source, config)
+
+    def run(self, config=None):
+        """The function's result, where the region gives it or a reshaped form of it."""
+        program = self.program(config)
+        (result,) = program.run(self.data, program.prepare(self.weights))
+        expected = self.region.tensor(self.region.outputs[0])
+        assert (result.shape, result.dtype) == (expected.shape, getattr(torch, expected.dtype))
+        assert all(n < 2 or x == y for n, x, y in zip(result.shape, result.stride(), expected.stride, strict=True))
+        return result.reshape(self.graph.tensor(self.graph.outputs[0]).shape)
+
+    def exact(self):
+        return self.fn(*(x.double() for x in self.tensors))
