@@ -107,7 +107,7 @@ def inductor_for_aten(
         node._dynamo_source = None
         if position in static:
             node.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
-    if _passes_floats(module) and hasattr(torch._inductor.config, "_use_fp64_for_unbacked_floats"):
+    if _passes_floats(module):
         # Triton passes a Python float as float32. Inductor's float64 would change the kernel that was gated.
         config = {**config, "_use_fp64_for_unbacked_floats": False}
     with autocast_off():
@@ -211,6 +211,14 @@ def storage_id(tensor: torch.Tensor) -> int:
 def version(tensor: torch.Tensor) -> int:
     """Counts in-place writes. Inference tensors keep no count."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """`version` of each, quickly enough for every call."""
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:
+        return [version(tensor) for tensor in tensors]
 
 
 @dataclass

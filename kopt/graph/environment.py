@@ -1,0 +1,46 @@
+"""The facts about this process that evidence depends on."""
+
+import platform
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import triton
+
+from kopt.bundle.schema import Environment
+
+_CUDA_SWITCHES = {
+    "fp16_reduction": "allow_fp16_reduced_precision_reduction",
+    "bf16_reduction": "allow_bf16_reduced_precision_reduction",
+    "fp16_accumulation": "allow_fp16_accumulation",
+}
+
+
+def environment(device: torch.device) -> Environment:
+    backends: Any = torch.backends
+    versions = (str(torch.__version__), triton.__version__)
+    if device.type != "cuda":
+        precision = {"matmul": _float32(backends.mkldnn.matmul), "conv": _float32(backends.mkldnn.conv)}
+        return Environment("cpu", "CPU", platform.machine(), *versions, precision)
+    precision = {"matmul": _float32(backends.cuda.matmul), "conv": _float32(backends.cudnn.conv)}
+    precision |= {key: "on" if getattr(backends.cuda.matmul, flag) else "off" for key, flag in _CUDA_SWITCHES.items()}
+    gpu = torch.cuda.get_device_properties(device)
+    return Environment("cuda", gpu.name, f"sm_{gpu.major}{gpu.minor}", *versions, precision)
+
+
+def set_precision(device: str, precision: Mapping[str, str]) -> None:
+    """Gives a worker the flags that the model runs under."""
+    backends: Any = torch.backends
+    if device == "cpu":
+        backends.mkldnn.matmul.fp32_precision = precision["matmul"]
+        backends.mkldnn.conv.fp32_precision = precision["conv"]
+        return
+    # Parts of torch still read these older switches, which raise once the newer ones have been set apart from them.
+    backends.cuda.matmul.allow_tf32 = precision["matmul"] == "tf32"
+    backends.cudnn.allow_tf32 = precision["conv"] == "tf32"
+    for key, flag in _CUDA_SWITCHES.items():
+        setattr(backends.cuda.matmul, flag, precision[key] == "on")
+
+
+def _float32(backend: Any) -> str:
+    return "ieee" if backend.fp32_precision == "none" else backend.fp32_precision

@@ -1,0 +1,78 @@
+"""Splicing traced replacements into an ATen graph."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+
+@dataclass(frozen=True)
+class Patch:
+    """`module` computes `outputs` from `inputs` followed by `extra` new inputs of the graph: the prepared weights."""
+
+    module: fx.GraphModule
+    inputs: Sequence[fx.Node]
+    outputs: Sequence[fx.Node]
+    extra: int
+
+
+def stitch(module: fx.GraphModule, patches: Sequence[Patch]) -> fx.GraphModule:
+    """A copy of `module` with the patches in and what they made dead left out. Extra inputs come last, in order."""
+    graph = fx.Graph()
+    constants: dict[str, Any] = {}
+    made: dict[fx.Node, Any] = {node: graph.node_copy(node) for node in module.graph.find_nodes(op="placeholder")}
+    extras = [[graph.placeholder(f"prepared_{i}_{j}") for j in range(p.extra)] for i, p in enumerate(patches)]
+    owner = {output: i for i, patch in enumerate(patches) for output in patch.outputs}
+
+    def needs(node: fx.Node) -> Sequence[fx.Node]:
+        return patches[owner[node]].inputs if node in owner else node.all_input_nodes
+
+    def copy(node: fx.Node, values: dict[fx.Node, Any], source: fx.GraphModule) -> fx.Node:
+        new = graph.node_copy(node, values.__getitem__)
+        if node.op == "get_attr":
+            new.target = f"constant_{len(constants)}"
+            constants[new.target] = operator.attrgetter(str(node.target))(source)
+        return new
+
+    def splice(index: int) -> None:
+        patch = patches[index]
+        given = [*(made[node] for node in patch.inputs), *extras[index]]
+        values = dict(zip(patch.module.graph.find_nodes(op="placeholder"), given, strict=True))
+        for node in patch.module.graph.nodes:
+            if node.op == "output":
+                made.update(zip(patch.outputs, (values[result] for result in node.args[0]), strict=True))
+            elif node.op != "placeholder":
+                values[node] = copy(node, values, patch.module)
+                values[node].meta = {}
+
+    live = _reachable([node for node in module.graph.nodes if node.is_impure()], needs)
+    for root in module.graph.nodes:
+        todo = [root] if root in live else []
+        while todo:  # a patch's first output can come before its last input, which is then pulled forward
+            node = todo[-1]
+            if node in made:
+                todo.pop()
+            elif waiting := [need for need in needs(node) if need not in made]:
+                if len(todo) > len(live):
+                    raise ValueError("the replacements depend on each other in a cycle")
+                todo.append(waiting[0])
+            elif node in owner:
+                splice(owner[node])
+            else:
+                made[node] = copy(node, made, module)
+    root_module = torch.nn.Module()
+    for name, value in constants.items():
+        setattr(root_module, name, value)
+    return fx.GraphModule(root_module, graph)
+
+
+def _reachable(roots: list[fx.Node], needs: Any) -> set[fx.Node]:
+    seen = set(roots)
+    while roots:
+        fresh = [node for node in needs(roots.pop()) if node not in seen]
+        seen.update(fresh)
+        roots += fresh
+    return seen

@@ -1,0 +1,65 @@
+"""Compiling one graph with its replacements stitched in."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from kopt.graph import internals
+from kopt.graph.convert import tensor_type
+from kopt.graph.ir import Graph, Tensor
+from kopt.graph.replacement import Program
+from kopt.graph.stitch import Patch, stitch
+from kopt.runtime.prepared import Feed, WeightStore
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A program, and the numbers of the nodes that it reads (data, then weights) and replaces."""
+
+    program: Program
+    inputs: Sequence[int]
+    outputs: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Source:
+    """An ATen graph in both forms, with real inputs, the inputs to compile for, and which of them stay in place."""
+
+    module: fx.GraphModule
+    graph: Graph
+    origins: Sequence[fx.Node]
+    inputs: Sequence[Any]
+    examples: Sequence[Any]
+    static: Sequence[int]
+
+
+def compile_stitched(
+    source: Source, placed: Sequence[Placed], store: WeightStore, config: Mapping[str, Any]
+) -> Callable[..., Any]:
+    """A function of the graph's own inputs. Prepared tensors are looked up on each call, never bound."""
+    graph = source.graph
+    preparing = [piece for piece in placed if piece.program.prepares]
+    needs = [(piece.program, [i for i in piece.inputs if graph.nodes[i].kind == "weight"]) for piece in preparing]
+    feed = Feed(store, needs)
+    groups = feed.groups(source.inputs)
+    remaining = iter(groups)
+    traces: dict[tuple[Program, tuple[Tensor, ...]], fx.GraphModule] = {}
+    patches = []
+    for piece in placed:
+        extra = next(remaining) if piece.program.prepares else ()
+        direct = [i for i in piece.inputs if not (piece.program.prepares and graph.nodes[i].kind == "weight")]
+        key = (piece.program, (*map(graph.tensor, direct), *filter(None, map(tensor_type, extra))))
+        if key not in traces:
+            traces[key] = piece.program.trace(key[1], [graph.tensor(i) for i in piece.outputs])
+        inputs, outputs = ([source.origins[i] for i in numbers] for numbers in (direct, piece.outputs))
+        patches.append(Patch(traces[key], inputs, outputs, len(extra)))
+    prepared: list[torch.Tensor] = [tensor for group in groups for tensor in group]
+    examples = [*source.examples, *internals.as_fakes(prepared)]
+    static = [*source.static, *range(len(source.examples), len(examples))]
+    compiled = internals.inductor_for_aten(stitch(source.module, patches), examples, static, config)
+    if not prepared:
+        return compiled
+    return lambda *args: compiled(*args, *feed(args))

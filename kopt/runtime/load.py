@@ -1,0 +1,165 @@
+"""`load`, `warmup`, `status` and `refresh`."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, get_args
+
+import torch
+from msgspec import Struct
+
+from kopt.bundle.archive import read_bundle
+from kopt.bundle.compat import mismatch
+from kopt.bundle.schema import Bundle
+from kopt.errors import BundleError, IncompatibleBundle, ReplacementError, UsageError
+from kopt.graph import internals
+from kopt.graph.environment import environment
+from kopt.graph.replacement import Program
+from kopt.graph.weights import owned_tensors
+from kopt.runtime.server import OnMiss, Server
+from kopt.spec import as_calls
+
+PathLike = str | os.PathLike[str]
+
+
+class Status(Struct, frozen=True):
+    """`applied` holds the ids of the replacements compiled in so far, and `calls` counts calls by path."""
+
+    applied: tuple[str, ...]
+    fallbacks: tuple[str, ...]
+    calls: dict[str, int]
+    sha256: str | None
+
+
+class Loaded(torch.nn.Module):
+    """Like torch.compile's result: it holds the model as `_orig_mod`, and passes attributes on to it."""
+
+    def __init__(self, model: Callable[..., Any], server: Server, sha256: str | None, strict: bool) -> None:
+        super().__init__()
+        self.training = getattr(model, "training", False)
+        self._orig_mod = model
+        vars(self).update(_kopt_server=server, _kopt_sha256=sha256, _kopt_strict=strict)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # inside the user's own torch.compile
+            return internals.untraced(self._kopt_server.serve)(args, kwargs)
+        return self._kopt_server.serve(args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_orig_mod":
+            return super().__getattr__(name)
+        return getattr(self._orig_mod, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_kopt_server" in vars(self) and name not in vars(self) and not hasattr(type(self), name):
+            setattr(self._orig_mod, name, value)
+        else:
+            super().__setattr__(name, value)
+
+
+def load(
+    model: Callable[..., Any],
+    path: PathLike | Sequence[PathLike],
+    *,
+    strict: bool = False,
+    on_miss: OnMiss = "compile",
+    exclude: Iterable[str] = (),
+    sha256: str | Sequence[str] | None = None,
+    disable: bool = False,
+) -> Loaded:
+    """The model, compiled with a bundle's replacements. `model` is left unchanged. A bundle is code: trust its source.
+
+    Of several paths, the first whose evidence covers this machine is used; `sha256` then gives a digest for each.
+    """
+    if not callable(model):
+        raise UsageError(f"The model is a {type(model).__name__}. Call kopt.load(model, path), in that order.")
+    if on_miss not in get_args(OnMiss):
+        raise UsageError(f"on_miss is {on_miss!r}. Use one of {', '.join(map(repr, get_args(OnMiss)))}.")
+    if disable or os.environ.get("KOPT_DISABLE", "").lower() in ("1", "true", "yes"):
+        return Loaded(model, Server(model, {}), None, strict=False)
+    paths = [path] if isinstance(path, str | os.PathLike) else list(path)
+    digests = [None] * len(paths) if sha256 is None else [sha256] if isinstance(sha256, str) else list(sha256)
+    if not paths or len(digests) != len(paths):
+        raise UsageError(f"There are {len(paths)} paths and {len(digests)} digests. Give at least one, and as many.")
+    excluded = {exclude} if isinstance(exclude, str) else set(exclude)
+    bundles = [read_bundle(one, digest) for one, digest in zip(paths, digests, strict=True)]
+    if unknown := excluded - {name for opened in bundles for name in opened.bundle.sources}:
+        raise UsageError(f"exclude names {sorted(unknown)}, which the bundle lacks. `kopt inspect` lists its ids.")
+    reasons = []
+    for opened in bundles:
+        bundle = opened.bundle
+        reason = mismatch(bundle.evidence, environment(_device(model, bundle)))
+        # With nothing to apply a bundle fits anywhere, but a later one that was built here is the better choice.
+        if reason is None or (len(bundles) == 1 and not bundle.stitch.replacements):
+            server = Server(model, _usable(bundle), bundle, _programs(bundle, excluded), on_miss)
+            return Loaded(model, server, opened.sha256, strict)
+        reasons.append(
+            f"{opened.path}: {reason.rstrip('.')}. To prove it here: kopt verify {opened.path} SPEC --stamp -o NEW.kopt"
+        )
+    if strict:
+        raise IncompatibleBundle("\n".join(reasons))
+    server = Server(model, _usable(bundles[0].bundle, or_defaults=True))
+    server.report("\n".join(reasons) + "\nUsing plain torch.compile.")
+    return Loaded(model, server, None, strict)
+
+
+def warmup(fast: Loaded, inputs: Any) -> Status:
+    """Compiles now, by calling the model on `inputs` without gradients. Under `strict`, raises if one is not covered."""
+    server = _server(fast)
+    for call in as_calls(inputs):
+        with torch.no_grad():
+            for _ in range(3 if server.uses_cuda_graphs else 1):  # CUDA graphs warm up, record, then replay
+                fast(*call.args, **call.kwargs)
+        if fast._kopt_strict and server.current.miss:
+            raise IncompatibleBundle(server.current.miss)
+    return status(fast)
+
+
+def status(fast: Loaded) -> Status:
+    """What is in use, why anything fell back, and how many calls took each path."""
+    server = _server(fast)
+    return Status(tuple(server.applied), tuple(server.fallbacks), dict(server.calls), fast._kopt_sha256)
+
+
+def refresh(fast: Loaded) -> None:
+    """Prepares weights again. Needed after writes that torch does not version, such as those through `.data`."""
+    _server(fast).store.refresh()
+
+
+def prepared_bytes(fast: Loaded) -> int:
+    return _server(fast).store.nbytes
+
+
+def _server(fast: Any) -> Server:
+    if not isinstance(fast, Loaded):
+        raise UsageError(f"This is a {type(fast).__name__}. Pass what kopt.load returned.")
+    return fast._kopt_server
+
+
+def _device(model: Any, bundle: Bundle) -> torch.device:
+    """Where the model will run. Its weights may still be on their way to the GPU."""
+    gpus = [tensor.device for tensor in owned_tensors(model) if tensor.is_cuda]
+    wants_gpu = any(evidence.environment.device == "cuda" for evidence in bundle.evidence)
+    return gpus[0] if gpus else torch.device("cuda" if wants_gpu and torch.cuda.is_available() else "cpu")
+
+
+def _usable(bundle: Bundle, or_defaults: bool = False) -> dict[str, Any]:
+    """The bundle's compile arguments. Another torch version may not know them, which must not stop a fallback."""
+    try:
+        internals.inductor_config(bundle.stitch.compile)
+    except RuntimeError as error:
+        if or_defaults:
+            return {}
+        cause = str(error).split(", known options")[0]
+        raise IncompatibleBundle(f"This torch refuses the bundle's compile arguments: {cause}. Build again.") from None
+    return bundle.stitch.compile
+
+
+def _programs(bundle: Bundle, excluded: set[str]) -> dict[str, Program]:
+    programs = {}
+    for one in bundle.stitch.replacements:
+        if one.id not in excluded:
+            try:
+                programs[one.id] = Program(bundle.sources[one.id], one.config, one.autotune)
+            except ReplacementError as error:
+                raise BundleError(f"Replacement {one.id} is not allowed to run: {error}") from None
+    return programs

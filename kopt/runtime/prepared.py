@@ -1,0 +1,113 @@
+"""Prepared weights, kept in step with the weights that each call really passes."""
+
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kopt.graph import internals
+from kopt.graph.replacement import Program
+from kopt.graph.weights import owned_tensors
+
+_pointer = torch.Tensor.data_ptr
+
+
+@dataclass
+class _Slot:
+    # Holding the storage stops a new tensor from coming back at the same address with the same version.
+    weights: list[torch.Tensor]
+    versions: list[int]
+    tensors: tuple[torch.Tensor, ...]
+
+
+class WeightStore:
+    """The prepared tensors of one loaded model, shared by all its graphs."""
+
+    def __init__(self, model: Any = None) -> None:
+        self._model = model
+        self._slots: dict[tuple[Program, tuple[int, ...]], _Slot] = {}
+        self.feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
+        self.lock = threading.RLock()
+
+    @property
+    def nbytes(self) -> int:
+        """Memory held beyond the weights themselves."""
+        slots = list(self._slots.values())
+        weights = {internals.storage_id(weight) for slot in slots for weight in slot.weights}
+        sizes = {internals.storage_id(x): x.untyped_storage().nbytes() for slot in slots for x in slot.tensors}
+        return sum(size for storage, size in sizes.items() if storage not in weights)
+
+    def get(self, program: Program, weights: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        key = (program, tuple(map(_pointer, weights)))
+        versions = [internals.version(weight) for weight in weights]
+        slot = self._slots.get(key)
+        if slot is None:
+            slot = self._slots[key] = _Slot([w.detach() for w in weights], versions, program.prepare(weights))
+        elif slot.versions != versions:
+            _overwrite(slot.tensors, program.prepare(weights))
+            slot.versions = versions
+        return slot.tensors
+
+    def drop_unused(self, in_use: Sequence[torch.Tensor] = ()) -> None:
+        """Frees what was prepared from weights that the model has let go of."""
+        live = {internals.storage_id(tensor) for tensor in (*owned_tensors(self._model), *in_use)}
+        dead = [key for key, slot in self._slots.items() if not live.issuperset(map(internals.storage_id, slot.weights))]
+        for key in dead:
+            del self._slots[key]
+        if dead:
+            for feed in self.feeds:
+                feed.ready.clear()
+
+    def refresh(self) -> None:
+        with self.lock:
+            self.drop_unused()
+            for (program, _), slot in self._slots.items():
+                _overwrite(slot.tensors, program.prepare(slot.weights))
+                _settle(slot.tensors)
+
+
+class Feed:
+    """Finds the prepared tensors for one compiled graph. Layers that share the graph each bring their own weights."""
+
+    def __init__(self, store: WeightStore, needs: Sequence[tuple[Program, Sequence[int]]]) -> None:
+        self._store = store
+        self._needs = needs
+        self._positions = sorted({position for _, positions in needs for position in positions})
+        self.ready: dict[tuple[int, ...], tuple[list[int], list[torch.Tensor]]] = {}
+        with store.lock:
+            store.feeds.add(self)
+
+    def __call__(self, args: Sequence[Any]) -> list[torch.Tensor]:
+        weights = [args[position] for position in self._positions]
+        key = tuple(map(_pointer, weights))
+        versions = internals.versions(weights)
+        known = self.ready.get(key)
+        if known is not None and known[0] == versions:
+            return known[1]
+        with self._store.lock:
+            self._store.drop_unused(weights)
+            tensors = [tensor for group in self.groups(args) for tensor in group]
+            _settle(tensors)
+            self.ready[key] = (versions, tensors)
+        return tensors
+
+    def groups(self, args: Sequence[Any]) -> list[tuple[torch.Tensor, ...]]:
+        with self._store.lock:
+            return [self._store.get(program, [args[i] for i in positions]) for program, positions in self._needs]
+
+
+def _overwrite(old: Sequence[torch.Tensor], new: Sequence[torch.Tensor]) -> None:
+    """Keeps addresses, so that recorded CUDA graphs stay valid."""
+    for target, source in zip(old, new, strict=True):
+        if internals.storage_id(target) != internals.storage_id(source):
+            target.untyped_storage().copy_(source.untyped_storage())
+
+
+def _settle(tensors: Sequence[torch.Tensor]) -> None:
+    """Another thread may read these on another stream. This runs only after weights change."""
+    for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
+        if not torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_stream(device).synchronize()

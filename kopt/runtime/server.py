@@ -1,0 +1,168 @@
+"""Routing each call of a loaded model: to the bundle's graphs where evidence covers it, and elsewhere if not."""
+
+import functools
+import logging
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import torch
+from torch import fx
+
+from kopt.bundle.compat import mismatch
+from kopt.bundle.schema import Bundle, CoveredCall, Evidence
+from kopt.errors import FallbackWarning, IncompatibleBundle
+from kopt.graph import internals
+from kopt.graph.environment import environment
+from kopt.graph.fingerprint import fingerprint
+from kopt.graph.replacement import Program
+from kopt.graph.trace import needs_gradients, trace
+from kopt.runtime.compiled import Placed, Source, compile_stitched
+from kopt.runtime.prepared import WeightStore
+from kopt.runtime.signature import arguments_of, describe_call, quick_key
+
+OnMiss = Literal["compile", "eager", "raise"]
+Route = Callable[..., Any]
+
+_MAX_REASONS = 100
+_MAX_ROUTES = 4096
+_log = logging.getLogger("kopt")
+
+
+class _Current(threading.local):
+    """How the call in progress on this thread is being served."""
+
+    path = "eager"
+    miss: str | None = None
+
+
+class Server:
+    """Serves one model. With no bundle, or one with nothing to apply, it is plain torch.compile."""
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        arguments: Mapping[str, Any],
+        bundle: Bundle | None = None,
+        programs: Mapping[str, Program] | None = None,
+        on_miss: OnMiss = "compile",
+    ) -> None:
+        self.store = WeightStore(model)
+        self.applied: dict[str, None] = {}
+        self.fallbacks: dict[str, None] = {}
+        self.calls = {"optimised": 0, "compiled": 0, "eager": 0}
+        self.current = _Current()
+        self._model = model
+        self._programs = programs or {}
+        self._on_miss = on_miss
+        self._config = internals.inductor_config(arguments)
+        self._evidence: tuple[Evidence, ...] = bundle.evidence if bundle else ()
+        self._warned = False
+        self._routes: dict[Any, tuple[Route, str | None]] = {}
+        apart = functools.partial(internals.compile_apart, model, fullgraph=bool(arguments.get("fullgraph")))
+        self._plain = apart(self._compile_plain, arguments.get("dynamic"))
+        self._covered = {
+            call.arguments: apart(functools.partial(self._compile_covered, call), dynamic=False)
+            if any(p.replacement in self._programs for graph in call.graphs for p in graph.placements)
+            else self._plain
+            for call in (bundle.stitch.calls if bundle and self._programs else ())
+        }
+
+    @property
+    def uses_cuda_graphs(self) -> bool:
+        return bool(self._config.get("triton.cudagraphs"))
+
+    def serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        key = (quick_key(args), quick_key(kwargs)) if kwargs else (quick_key(args),)
+        route, miss = self._routes.get(key) or self._route(key, args, kwargs)
+        current = self.current
+        current.path = "eager"
+        current.miss = None
+        if miss:
+            self._missed(miss)
+        result = route(*args, **kwargs)
+        self.calls[current.path] += 1
+        return result
+
+    def report(self, reason: str) -> None:
+        """Records a fallback. Only the first is a warning; `status` and the log have them all."""
+        if reason not in self.fallbacks and len(self.fallbacks) < _MAX_REASONS:
+            self.fallbacks[reason] = None
+            _log.info("%s", reason)
+        if not self._warned:
+            self._warned = True
+            warnings.warn(f"{reason} kopt.status() lists further fallbacks.", FallbackWarning, stacklevel=2)
+
+    def _route(self, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Route, str | None]:
+        arguments = arguments_of(args, kwargs)
+        found: tuple[Route, str | None] = (self._covered.get(arguments, self._plain), None)
+        if self._covered and arguments not in self._covered:
+            covered = " or ".join(map(describe_call, list(self._covered)[:3]))
+            reason = (
+                f"No evidence covers the call {describe_call(arguments)}; the bundle covers {covered}. "
+                "Add this call to the build's example inputs."
+            )
+            found = (self._model if self._on_miss == "eager" else self._plain, reason)
+        if len(self._routes) >= _MAX_ROUTES:
+            self._routes.clear()
+        self._routes[key] = found
+        return found
+
+    def _missed(self, reason: str) -> None:
+        if self._on_miss == "raise":
+            raise IncompatibleBundle(reason)
+        self.current.miss = reason
+        self.report(reason)
+
+    def _compile_plain(self, module: fx.GraphModule, inputs: list[Any]) -> Route:
+        compiled, current = internals.inductor(module, inputs, self._config), self.current
+
+        def run(*args: Any) -> Any:
+            current.path = "compiled"
+            return compiled(*args)
+
+        return run
+
+    def _compile_covered(self, call: CoveredCall, module: fx.GraphModule, inputs: list[Any]) -> Route:
+        if needs_gradients(inputs):
+            reason = "Gradients are on, and a bundle is for inference. Call the model under torch.no_grad()."
+            return self._compile_miss(reason, module, inputs)
+        gpus = [x.device for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda]
+        on_gpu = any(evidence.environment.device == "cuda" for evidence in self._evidence)
+        # Dynamo compiles again when precision flags or the device change, so the check at load is repeated here.
+        if (gpus or not on_gpu) and (reason := mismatch(self._evidence, environment([*gpus, torch.device("cpu")][0]))):
+            return self._compile_miss(reason, module, inputs)
+        traced = trace(module, inputs)
+        graph, origins = traced.convert(self._model)
+        found = fingerprint(graph)
+        stitched = next((known for known in call.graphs if known.fingerprint == found), None)
+        if stitched is None:
+            reason = (
+                f"The model's graph {found[:8]} is not among the bundle's "
+                f"({', '.join(known.fingerprint[:8] for known in call.graphs[:5])}): its code, mode, weight types or "
+                "autocast differ from the build's. Call it as it was built, in eval mode, or build it again."
+            )
+            return self._compile_miss(reason, module, inputs)
+        placements = [p for p in stitched.placements if p.replacement in self._programs]
+        placed = [Placed(self._programs[p.replacement], p.inputs, p.outputs) for p in placements]
+        source = Source(traced.module, graph, origins, inputs, traced.fakes, traced.static)
+        compiled, current = traced.bind(compile_stitched(source, placed, self.store, self._config)), self.current
+        self.applied |= dict.fromkeys(p.replacement for p in placements)
+
+        def run(*args: Any) -> Any:
+            if current.miss is None:
+                current.path = "optimised"
+            return compiled(*args)
+
+        return run
+
+    def _compile_miss(self, reason: str, module: fx.GraphModule, inputs: list[Any]) -> Route:
+        fallback = self._compile_plain(module, inputs) if self._on_miss == "compile" else module.forward
+
+        def run(*args: Any) -> Any:
+            self._missed(reason)
+            self.current.path = "eager"
+            return fallback(*args)
+
+        return run
