@@ -1,0 +1,134 @@
+"""Whether this machine can build, found by trying each tool. torch is imported late: its failure is a finding too."""
+
+import importlib
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from typing import Literal
+
+from msgspec import Struct
+
+from kopt.version import VERSION
+
+SUPPORTED = {"torch": ((2, 11), (2, 14)), "triton": ((3, 6), None)}
+
+_TIMEOUT_S = 120
+_METRIC = "sm__cycles_elapsed.max"
+_ONE_LAUNCH = "import torch; torch.ones(1024, device='cuda'); torch.cuda.synchronize()"
+_WITHOUT_NCU = "Builds work without it."
+
+
+class Finding(Struct, frozen=True):
+    """A `problem` stops a build; a `warning` does not."""
+
+    name: str
+    status: Literal["ok", "warning", "problem"]
+    detail: str
+
+
+class Diagnosis(Struct, frozen=True):
+    """`usable` means that no finding is a problem."""
+
+    usable: bool
+    findings: tuple[Finding, ...]
+
+
+def diagnose() -> Diagnosis:
+    findings = [Finding("kopt", "ok", f"{VERSION} on Python {platform.python_version()}"), *map(_package, SUPPORTED)]
+    gpus, lock = _gpus() if sys.modules.get("torch") else ([], None)
+    findings += [*gpus, compiler(), nsight_compute(lock)]
+    return Diagnosis(all(finding.status != "problem" for finding in findings), tuple(findings))
+
+
+def version_finding(name: str, version: str) -> Finding:
+    low, high = SUPPORTED[name]
+    found = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    if low <= found and (high is None or found <= high):
+        return Finding(name, "ok", f"{version}, supported")
+    wanted = f"{low[0]}.{low[1]} " + (f"to {high[0]}.{high[1]}" if high else "or later")
+    return Finding(name, "problem", f"{version} is not supported. Install {name} {wanted}.")
+
+
+def compiler() -> Finding:
+    """Inductor's CPU kernels and Triton's launchers are both compiled against Python's headers."""
+    name, command = "C++ compiler", os.environ.get("CXX") or "g++"
+    if not (path := shutil.which(command)):
+        return Finding(name, "problem", f"{command} was not found. Install g++, or name a compiler in CXX.")
+    headers = [
+        f"-I{sysconfig.get_path('include', scheme)}" for scheme in (sysconfig.get_default_scheme(), "posix_prefix")
+    ]
+    worked, output = _run([path, "-std=c++17", "-fsyntax-only", *headers, "-x", "c++", "-"], "#include <Python.h>\n")
+    if not worked:
+        remedy = "Install a C++17 compiler and Python's headers (python3-dev)."
+        return Finding(name, "problem", f"{path} cannot compile Python.h: {_gist(output)}. {remedy}")
+    return Finding(name, "ok", _run([path, "--version"])[1].partition("\n")[0])
+
+
+def nsight_compute(gpu_lock: str | None) -> Finding:
+    """With a GPU, whose lock is named, it reads one counter of one launch: only that shows whether it is permitted."""
+    folders = (os.environ.get("PATH", ""), os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin"))
+    if not (path := shutil.which("ncu", path=os.pathsep.join(folders))):
+        return Finding("ncu", "warning", f"Nsight Compute was not found. {_WITHOUT_NCU}")
+    if gpu_lock is None:
+        return Finding("ncu", "warning", f"{path} was found, but there is no GPU to try its counters on.")
+    from kopt.workers.lock import device_lock
+
+    flags = ["--metrics", _METRIC, "--clock-control", "none", "--launch-count", "1", "--csv"]
+    with device_lock(gpu_lock).held():
+        worked, output = _run([path, *flags, sys.executable, "-c", _ONE_LAUNCH])
+    if "ERR_NVGPUCTRPERM" in output:
+        remedy = "Allow them with the driver option NVreg_RestrictProfilingToAdminUsers=0."
+        return Finding("ncu", "warning", f"The counters are not permitted (ERR_NVGPUCTRPERM). {remedy} {_WITHOUT_NCU}")
+    if not worked or f'"{_METRIC}"' not in output:
+        return Finding("ncu", "warning", f"{path} read no counter: {_gist(output)}. {_WITHOUT_NCU}")
+    return Finding("ncu", "ok", f"{path}, counters permitted")
+
+
+def _package(name: str) -> Finding:
+    try:
+        module = importlib.import_module(name)
+    except (ImportError, OSError) as error:
+        return Finding(name, "problem", f"It cannot be imported: {error}. Install it again.")
+    return version_finding(name, str(module.__version__))
+
+
+def _gpus() -> tuple[list[Finding], str | None]:
+    """The findings, and the name of the first GPU's lock."""
+    import torch
+
+    if not torch.cuda.is_available():
+        cause = f"torch (CUDA {torch.version.cuda}) sees none" if torch.version.cuda else "This torch is for CPUs only"
+        return [Finding("GPU", "warning", f"{cause}, so builds will target the CPU.")], None
+    try:
+        gpus = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
+    except RuntimeError as error:
+        return [Finding("GPU", "problem", f"CUDA does not start: {_gist(str(error))}. Check the driver.")], None
+    details = [f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB" for gpu in gpus]
+    findings = [Finding(f"GPU {i}", "ok", f"{text}, CUDA {torch.version.cuda}") for i, text in enumerate(details)]
+    return findings, str(gpus[0].uuid)
+
+
+def _run(command: list[str], given: str = "") -> tuple[bool, str]:
+    try:
+        done = subprocess.run(
+            command,
+            input=given.encode(),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            timeout=_TIMEOUT_S,
+            env=os.environ | {"LC_ALL": "C"},
+        )
+    except subprocess.TimeoutExpired:
+        return False, f"no answer in {_TIMEOUT_S} s"
+    except OSError as error:
+        return False, str(error)
+    return done.returncode == 0, done.stdout.decode(errors="replace")
+
+
+def _gist(output: str) -> str:
+    lines = output.strip().splitlines() or ["no output"]
+    return next((line for line in lines if "error" in line.lower()), lines[-1])[:200].rstrip(".")

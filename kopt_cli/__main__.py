@@ -1,0 +1,4 @@
+from kopt_cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""The flags that commands share, and their translation into the library's arguments."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+import msgspec
+
+from kopt.options import Options, parse_options
+from kopt.spec import SpecRef
+
+Decorator = Callable[[Any], Any]
+
+SPEC_HELP = """SPEC is file.py with Model, get_inputs and get_init_inputs; or example:NAME; or file.py:factory or
+package.module:factory, which returns (model, inputs) or a kopt.Spec."""
+
+
+def _pairs(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
+    pairs: dict[str, Any] = {}
+    for pair in given:
+        key, equals, text = pair.partition("=")
+        if not key or not equals:
+            raise click.BadParameter(f"{pair!r} is not of the form KEY=VALUE.")
+        try:
+            pairs[key] = msgspec.json.decode(text)
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            pairs[key] = text
+    return pairs
+
+
+def _together(*decorators: Decorator) -> Decorator:
+    def apply(function: Any) -> Any:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+_PAIRS: dict[str, Any] = {"multiple": True, "metavar": "KEY=VALUE", "callback": _pairs}
+
+# A flag that is not given is None, which leaves each default in one place: kopt.options.
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+spec = _together(
+    click.argument("spec"),
+    click.option("--device", type=click.Choice(["cpu", "cuda"]), help="Where to run. Default: the GPU, if any."),
+    click.option("--arg", "args", **_PAIRS, help="A keyword for SPEC's factory. VALUE is JSON, or else a string."),
+    click.option("--seed", type=int, help="Seeds the gates' draws. Default: 0."),
+    click.option("--work-dir", metavar="DIR", help="Holds the journal, from which a build resumes. Default: .kopt."),
+    click.option("--workers", type=int, help="The most worker processes to use."),
+    click.option("--job-timeout", type=float, metavar="SECONDS", help="The time limit of a job. Default: 300."),
+    click.option("--quiet", is_flag=True, default=None, help="Print no progress."),
+)
+compiling = _together(
+    click.option("--mode", help="torch.compile's mode, for the baseline and the bundle alike."),
+    click.option("--compile-option", "compile_options", **_PAIRS, help="One of torch.compile's options."),
+)
+vendor = click.option(
+    "--vendor",
+    type=click.Choice(["keep", "auto", "all"]),
+    help="Which library calls to try replacing: none, those far from their floor (the default), or all.",
+)
+gates = _together(
+    click.option("--tolerance", type=float, help="Also pass what is allclose within this tolerance: a looser rule."),
+    click.option("--no-speed-gate", is_flag=True, help="Keep what is accurate, even if it is not faster."),
+)
+
+
+def arguments(flags: dict[str, Any]) -> tuple[SpecRef, Options]:
+    rest = dict(flags)
+    reference = SpecRef(rest.pop("spec"), rest.pop("device"), rest.pop("args"))
+    compile_arguments = {"mode": rest.pop("mode", None), "options": rest.pop("compile_options", None)}
+    rest["compile"] = {name: value for name, value in compile_arguments.items() if value} or None
+    rest["speed_gate"] = False if rest.pop("no_speed_gate", False) else None
+    return reference, parse_options(rest)

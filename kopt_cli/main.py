@@ -1,0 +1,161 @@
+"""The commands. Each imports its part of the library when it runs, so that `--help` and `inspect` need no torch."""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar
+
+import click
+
+from kopt import inspection
+from kopt.bundle.schema import GateResult
+from kopt.doctor import diagnose
+from kopt.errors import KoptError, ResourceError, SpeedupNotReached, UsageError
+from kopt.results import Explanation, RegionProfile
+from kopt.version import VERSION
+from kopt_cli import bundles, flags, reports
+from kopt_cli.text import as_json_text, printable
+
+INTERRUPTED = 130
+
+_T = TypeVar("_T")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(VERSION, prog_name="kopt")
+def cli() -> None:
+    """Makes a PyTorch model faster than torch.compile does, and proves it."""
+
+
+@cli.command(epilog=flags.SPEC_HELP)
+@click.option("-o", "output", default="model.kopt", metavar="FILE", help="The bundle to write. Default: model.kopt.")
+@flags.spec
+@flags.compiling
+@flags.vendor
+@flags.gates
+@click.option("--require-speedup", type=float, metavar="X", help="Below this speedup, write nothing and exit with 4.")
+@flags.as_json
+def build(output: str, as_json: bool, **given: Any) -> int:
+    """Optimise a model and write its bundle."""
+    spec, options = flags.arguments(given)
+    from kopt.build import build_bundle
+
+    _report(lambda: build_bundle(spec, output, options), bundles.built, as_json)
+    return 0
+
+
+@cli.command(epilog=flags.SPEC_HELP)
+@click.argument("bundle")
+@flags.spec
+@click.option("--accuracy-only", is_flag=True, help="Skip the speed gate.")
+@click.option("--stamp", is_flag=True, help="Add this machine's evidence to a copy of the bundle. Needs -o.")
+@click.option("-o", "output", metavar="NEW", help="Where --stamp writes the copy.")
+@flags.as_json
+def verify(bundle: str, accuracy_only: bool, stamp: bool, output: str | None, as_json: bool, **given: Any) -> int:
+    """Run a bundle's gates again on this machine."""
+    if stamp != (output is not None):
+        raise UsageError("--stamp and -o NEW go together: --stamp writes a copy of the bundle to NEW.")
+    spec, options = flags.arguments(given)
+    from kopt.verify import verify_bundle
+
+    result = _report(lambda: verify_bundle(spec, bundle, options, accuracy_only, output), reports.verified, as_json)
+    return _verdict(result.passed, result.evidence.gates)
+
+
+@cli.command()
+@click.argument("bundle")
+@flags.as_json
+def inspect(bundle: str, as_json: bool) -> int:
+    """Show a bundle's stitch map and evidence. Runs none of it."""
+    _report(lambda: inspection.inspect(bundle), bundles.inspected, as_json)
+    return 0
+
+
+@cli.command(epilog=flags.SPEC_HELP)
+@flags.spec
+@flags.compiling
+@flags.vendor
+@click.option("--region", metavar="ID", help="Print this region's source, as a starting point for a replacement.")
+@flags.as_json
+def explain(region: str | None, as_json: bool, **given: Any) -> int:
+    """Show where a model's time goes, and what a build would try."""
+    spec, options = flags.arguments(given)
+    from kopt.explain import explain
+
+    if region is None:
+        _report(lambda: explain(spec, options), reports.explained, as_json)
+    else:
+        _report(lambda: _region(explain(spec, options), region), lambda found: found.source.splitlines(), as_json)
+    return 0
+
+
+@cli.command(epilog=flags.SPEC_HELP)
+@flags.spec
+@click.argument("candidate")
+@flags.compiling
+@flags.gates
+@click.option("--region", metavar="ID", help="The region that CANDIDATE replaces. Default: the whole graph.")
+@flags.as_json
+def check(candidate: str, region: str | None, as_json: bool, **given: Any) -> int:
+    """Run the gates on one replacement, the Python file CANDIDATE."""
+    spec, options = flags.arguments(given)
+    from kopt.check import check
+
+    render = functools.partial(reports.checked, tolerance=options.tolerance)
+    result = _report(lambda: check(spec, candidate, region, options), render, as_json)
+    return _verdict(result.passed, result.gates)
+
+
+@cli.command()
+@flags.as_json
+def doctor(as_json: bool) -> int:
+    """Check this machine's GPU, versions and tools."""
+    return 0 if _report(diagnose, reports.diagnosed, as_json).usable else ResourceError.exit_code
+
+
+def main(args: Sequence[str] | None = None) -> NoReturn:
+    try:
+        sys.exit(cli.main(args, prog_name="kopt", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "kopt"
+        _fail(f"{error.format_message()} See `{command} --help`.", UsageError.exit_code)
+    except KoptError as error:
+        _fail(str(error), error.exit_code)
+    except OSError as error:
+        _fail(f"{error}. Check the disk and the paths.", ResourceError.exit_code)
+    except (click.Abort, KeyboardInterrupt):
+        _fail("Interrupted.", INTERRUPTED)
+
+
+def _report(work: Callable[[], _T], render: Callable[[_T], list[str]], as_json: bool) -> _T:
+    # Whatever a model or a library prints must not mix with the result.
+    with contextlib.redirect_stdout(sys.stderr):
+        result = work()
+    try:
+        click.echo(as_json_text(result) if as_json else "\n".join(map(printable, render(result))))
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. That must not change the exit code, or fail the flush at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return result
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    click.echo("kopt: " + "\n  ".join(map(printable, message.split("\n"))), err=True)
+    sys.exit(code)
+
+
+def _verdict(passed: bool, gates: Sequence[GateResult]) -> int:
+    failed = {gate.gate for gate in gates if gate.status == "failed"}
+    return 0 if passed else SpeedupNotReached.exit_code if failed == {"speed"} else 1
+
+
+def _region(explanation: Explanation, prefix: str) -> RegionProfile:
+    found = [region for region in explanation.regions if region.id.startswith(prefix)]
+    if len(found) != 1:
+        raise UsageError(f"{len(found)} region ids start with {prefix!r}. Leave out --region to list them all.")
+    return found[0]
