@@ -3,11 +3,13 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
 from kopt.errors import SpecError
+from kopt.examples import EXAMPLES
 
 
 class Call:
@@ -58,3 +60,20 @@ def _as_call(example: Any) -> Call:
         f"An example call is a {type(example).__name__}. Give a tuple of arguments such as `(x,)`, a dict of keyword "
         "arguments, a kopt.Call, or a list of those for several calls."
     )
+
+
+def split_spec(text: str) -> tuple[str, str]:
+    """A SPEC's file, module or the word `example`, and the name after its colon. Checks what needs no import."""
+    where, colon, name = text.rpartition(":")
+    if not colon or text.endswith(".py"):
+        where, name = text, ""
+    if where == "example" and name not in EXAMPLES:
+        raise SpecError(f"There is no example {name!r}. Known: {', '.join(f'example:{known}' for known in EXAMPLES)}.")
+    if where.endswith(".py"):
+        if not Path(where).is_file():
+            raise SpecError(f"The SPEC file {where} does not exist. Check the path.")
+    elif not name or not all(part.isidentifier() for part in where.split(".")):
+        raise SpecError(
+            f"{text!r} is not a SPEC. Give file.py, file.py:factory, package.module:factory or example:NAME."
+        )
+    return where, name

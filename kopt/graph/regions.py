@@ -102,7 +102,9 @@ def extract(graph: Graph, site: Site) -> Graph:
     def arg(value: Arg) -> Arg:
         return tuple(map(atom, value)) if isinstance(value, tuple) else atom(value)
 
-    nodes = [Node("input", "weight" if graph.nodes[i].kind == "weight" else "data", graph.tensor(i)) for i in site.inputs]
+    nodes = [
+        Node("input", "weight" if graph.nodes[i].kind == "weight" else "data", graph.tensor(i)) for i in site.inputs
+    ]
     for node in (graph.nodes[i] for i in site.nodes):
         kwargs = {name: arg(value) for name, value in node.kwargs.items()}
         nodes.append(structs.replace(node, args=tuple(map(arg, node.args)), kwargs=kwargs))

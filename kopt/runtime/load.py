@@ -103,7 +103,7 @@ def load(
 
 
 def warmup(fast: Loaded, inputs: Any) -> Status:
-    """Compiles now, by calling the model on `inputs` without gradients. Under `strict`, raises if one is not covered."""
+    """Compiles now, by calling the model on `inputs` without gradients. Under `strict`, a miss raises."""
     server = _server(fast)
     for call in as_calls(inputs):
         with torch.no_grad():

@@ -54,7 +54,9 @@ class WeightStore:
     def drop_unused(self, in_use: Sequence[torch.Tensor] = ()) -> None:
         """Frees what was prepared from weights that the model has let go of."""
         live = {internals.storage_id(tensor) for tensor in (*owned_tensors(self._model), *in_use)}
-        dead = [key for key, slot in self._slots.items() if not live.issuperset(map(internals.storage_id, slot.weights))]
+        dead = [
+            key for key, slot in self._slots.items() if not live.issuperset(map(internals.storage_id, slot.weights))
+        ]
         for key in dead:
             del self._slots[key]
         if dead:

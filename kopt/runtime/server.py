@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import fx
 
+from kopt.bundle.calls import describe_call
 from kopt.bundle.compat import mismatch
 from kopt.bundle.schema import Bundle, CoveredCall, Evidence
 from kopt.errors import FallbackWarning, IncompatibleBundle
@@ -20,7 +21,7 @@ from kopt.graph.replacement import Program
 from kopt.graph.trace import needs_gradients, trace
 from kopt.runtime.compiled import Placed, Source, compile_stitched
 from kopt.runtime.prepared import WeightStore
-from kopt.runtime.signature import arguments_of, describe_call, quick_key
+from kopt.runtime.signature import arguments_of, quick_key
 
 OnMiss = Literal["compile", "eager", "raise"]
 Route = Callable[..., Any]

@@ -44,19 +44,10 @@ def quick_key(value: Any) -> Any:
             return value.shape, value.stride(), value.dtype, value.device
         except RuntimeError:  # sparse and nested tensors
             return type(value)
-    if isinstance(value, (tuple, list)):  # noqa: UP038
+    if isinstance(value, (tuple, list)):
         return tuple([quick_key(item) for item in value])
     if isinstance(value, dict):
         return tuple([(name, quick_key(item)) for name, item in value.items()])
-    if value is None or isinstance(value, (int, float, str)):  # noqa: UP038
+    if value is None or isinstance(value, (int, float, str)):
         return type(value), value
     return type(value)
-
-
-def describe_call(arguments: Sequence[Argument]) -> str:
-    def one(argument: Argument) -> str:
-        if tensor := argument.tensor:
-            return f"{argument.path}={tensor.dtype}{list(tensor.shape)} stride {list(tensor.stride)} on {tensor.device}"
-        return f"{argument.path}={argument.value}"
-
-    return "(" + ", ".join(map(one, arguments)) + ")"

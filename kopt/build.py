@@ -1,0 +1,61 @@
+"""model -> capture -> regions -> candidates -> gates 1-2 -> stitch -> gates 3-4 -> bundle"""
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+from kopt.bundle.archive import check_writable, write_bundle
+from kopt.bundle.schema import Bundle
+from kopt.errors import SpeedupNotReached
+from kopt.inspection import inspect
+from kopt.options import Options, parse_options
+from kopt.results import Inspection
+from kopt.search.assemble import assemble
+from kopt.search.candidates import contenders, try_rules
+from kopt.search.proof import Proof, prove
+from kopt.search.record import build_record
+from kopt.search.session import Session, run_session
+from kopt.search.survey import Survey
+from kopt.spec import Spec, SpecRef
+
+
+def build(
+    model: Callable[..., Any],
+    inputs: Any,
+    path: str | os.PathLike[str],
+    *,
+    context: Callable[[], contextlib.AbstractContextManager[Any]] | None = None,
+    draw: Callable[[], Any] | None = None,
+    **options: Any,
+) -> Inspection:
+    """Finds and proves replacements for `model` on the example `inputs`, and writes them to a bundle at `path`."""
+    return build_bundle(Spec(model, inputs, context, draw), os.fspath(path), parse_options(options))
+
+
+def build_bundle(spec: Spec | SpecRef, path: str, options: Options) -> Inspection:
+    check_writable(path)
+    write_bundle(run_session(spec, options, _build, journalled=True), path)
+    return inspect(path)
+
+
+async def _build(session: Session) -> Bundle:
+    options, calls = session.options, range(len(session.trace.calls))
+    survey = Survey(session.trace, await session.profile(), options)
+    candidates = await try_rules(session, survey)
+    proofs = [await prove(session, survey, call, contenders(candidates, options.speed_gate)) for call in calls]
+    if session.reused:
+        session.progress.say(f"{session.reused} results came from the journal; a new --work-dir measures afresh")
+    _require(proofs, options.require_speedup)
+    chosen = {call: proofs[call].kept for call in calls}
+    gates = [gate for proof in proofs for gate in proof.gates]
+    return assemble(session, chosen, gates, build_record(survey, candidates, proofs))
+
+
+def _require(proofs: list[Proof], speedup: float | None) -> None:
+    for call, proof in enumerate(proofs):
+        if speedup and proof.speedup < speedup:
+            raise SpeedupNotReached(
+                f"Example call {call} reached {proof.speedup:.2f}x, and {speedup}x is required, so no bundle was "
+                "written. Lower --require-speedup, or see what is left to gain with `kopt explain`."
+            )

@@ -1,0 +1,28 @@
+"""An exception as a gate's evidence, which is also feedback for whoever wrote the candidate."""
+
+import re
+import traceback
+
+from kopt.errors import KoptError
+
+_REPLACEMENT = "<replacement "
+_FOLDERS = re.compile(r"(?<![\w.)\]])(?:/[\w.+@-]+){2,}/")
+_LIMIT = 1500
+
+
+def explain_error(error: BaseException) -> str:
+    """Names the line of the replacement where it can. Folders are left out: the text may go into a bundle."""
+    chain = [error]
+    while (cause := chain[-1].__cause__) is not None and len(chain) < 4:
+        chain.append(cause)
+    frames = [frame for link in chain for frame in traceback.extract_tb(link.__traceback__)]
+    own = [frame for frame in frames if frame.filename.startswith(_REPLACEMENT)]
+    place = f"Line {own[-1].lineno}, in {own[-1].name}: " if own else ""
+    texts = [str(link) if isinstance(link, KoptError) else f"{type(link).__name__}: {link}" for link in chain]
+    distinct = [text.strip() for i, text in enumerate(texts) if not any(str(chain[i]) in seen for seen in texts[:i])]
+    return place + shorten("\n".join(distinct))
+
+
+def shorten(text: str) -> str:
+    text = _FOLDERS.sub("", text)
+    return text if len(text) <= _LIMIT else f"{text[: _LIMIT // 2]}\n...\n{text[-_LIMIT // 2 :]}"

@@ -1,0 +1,72 @@
+"""Gate 4's measurement: two compiled models, timed in turn as a caller would see them. `verdicts` judges it."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from msgspec import structs
+
+from kopt.bundle.schema import GateResult
+from kopt.gates.state import Snapshot
+from kopt.graph import internals
+from kopt.profile.timing import Clock, compare, interleave
+
+_SECONDS = 0.75
+_LEAST_ROUNDS = 21
+_CHECKED_RUNS = (0, _LEAST_ROUNDS - 1)
+
+
+@dataclass(frozen=True)
+class Contender:
+    """A compiled model that is ready to be timed, and the GPU memory that its call needs besides prepared weights."""
+
+    fn: Callable[..., Any]
+    peak_bytes: int | None
+
+    @classmethod
+    def warmed(cls, fn: Callable[..., Any], state: Snapshot, device: torch.device) -> Self:
+        def run() -> int:
+            fn(*state.call.args, **state.call.kwargs)
+            peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else 0
+            state.restore()
+            return peak
+
+        run()
+        if device.type != "cuda":
+            return cls(fn, None)
+        # The second run, because the first holds autotuning's buffers and a replayed CUDA graph allocates nothing.
+        before = torch.cuda.memory_allocated(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        working = run() - before
+        run()
+        given = {internals.storage_id(x): x.nbytes for x in state.tensors.values() if x.is_cuda}
+        return cls(fn, working + sum(given.values()))
+
+
+def time_models(
+    baseline: Contender, ours: Contender, state: Snapshot, device: torch.device, check: Callable[[Any], str | None]
+) -> GateResult:
+    """Passed here means only that the timed runs that were checked gave right answers."""
+    clock, call = Clock(device), state.call
+    wrong: list[str] = []
+
+    def sampler(contender: Contender) -> Callable[[], float]:
+        runs = itertools.count()
+
+        def sample() -> float:
+            outputs = []
+            ms = clock.call_ms(lambda: outputs.append(contender.fn(*call.args, **call.kwargs)))
+            if contender is ours and next(runs) in _CHECKED_RUNS and (fault := check(outputs[0])):
+                wrong.append(fault)
+            state.restore()
+            return ms
+
+        return sample
+
+    timing = compare(*interleave([sampler(baseline), sampler(ours)], _SECONDS, _LEAST_ROUNDS))
+    if wrong:
+        return GateResult("speed", "failed", f"A timed run gave a wrong answer. {wrong[0]}")
+    peaks = {"baseline_peak_bytes": baseline.peak_bytes, "kopt_peak_bytes": ours.peak_bytes}
+    return GateResult("speed", "passed", timing=structs.replace(timing, **peaks))

@@ -1,0 +1,70 @@
+"""Compiling a graph with Inductor, and timing each launch of the result in place."""
+
+import statistics
+import types
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from kopt.bundle.schema import Launch
+from kopt.graph import internals
+from kopt.graph.printing import op_names
+from kopt.graph.stitch import stitch
+from kopt.profile import wrapper
+from kopt.profile.timing import Clock
+from kopt.runtime.compiled import Source
+
+_TAG = "kopt node "
+_RUNS = 5
+
+
+def profile_launches(
+    source: Source, config: Mapping[str, Any], device: torch.device
+) -> tuple[tuple[Launch, ...], dict[str, str]]:
+    """The graph's launches with their median times, and the source of each by name."""
+    # Inductor carries `stack_trace` through its passes and reports it for each launch, so it serves as a label.
+    for node in source.module.graph.nodes:
+        node.meta["stack_trace"] = ""
+    for number, node in enumerate(source.origins):
+        node.meta["stack_trace"] = f"{_TAG}{number}"
+    with internals.recording_output() as outputs:
+        settings = {**config, "triton.cudagraphs": False, "graph_partition": False}
+        compiled = internals.inductor_for_aten(stitch(source.module, []), source.examples, source.static, settings)
+    if not outputs:  # Inductor generates nothing for a graph that calls no op
+        return (), {}
+    output = outputs[-1]
+    statements, marked = wrapper.instrument(Path(str(output.module.__file__)).read_text())
+    code = next(c for c in compile(marked, "<launches>", "exec").co_consts if isinstance(c, types.CodeType))
+    times = _time(output.module, code, lambda: compiled(*source.inputs), Clock(device))
+    launches = []
+    for statement, ms in zip(statements, times, strict=True):
+        nodes = _numbers(output.origins.get(statement.handle, []))
+        nodes = tuple(i for i in nodes if not source.graph.nodes[i].is_input)
+        launches.append(Launch(statement.name, statement.kind, round(ms, 5), nodes, op_names(source.graph, nodes)))
+    return tuple(launches), {statement.name: statement.source for statement in statements}
+
+
+def _time(module: types.ModuleType, code: types.CodeType, run: Callable[[], object], clock: Clock) -> list[float]:
+    run()  # autotunes
+    marks: list[Any] = []
+    runs = []
+    call = module.call.__func__ if isinstance(module.call, types.MethodType) else module.call
+    original, call.__code__ = call.__code__, code
+    try:
+        with mock.patch.object(module, wrapper.MARK, lambda: marks.append(clock.mark()), create=True):
+            host_ms = clock.host_ms(run)
+            for _ in range(_RUNS):
+                marks.clear()
+                clock.device_ms(run, host_ms)
+                runs.append([clock.between(start, end) for start, end in zip(marks[::2], marks[1::2], strict=True)])
+    finally:
+        call.__code__ = original
+    return [statistics.median(samples) for samples in zip(*runs, strict=True)]
+
+
+def _numbers(traces: Sequence[str]) -> tuple[int, ...]:
+    lines = (line for trace in traces for line in trace.splitlines())
+    return tuple(sorted({int(line.removeprefix(_TAG)) for line in lines if line.startswith(_TAG)}))

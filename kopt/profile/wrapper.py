@@ -1,0 +1,87 @@
+"""Reading the Python module that Inductor writes: its kernels, and the statements that launch them."""
+
+import ast
+import io
+import tokenize
+from dataclasses import dataclass
+from typing import Literal
+
+_HANDLE = "[Provenance debug handles]"
+MARK = "_kopt_mark"
+
+
+@dataclass(frozen=True)
+class Statement:
+    """One launch in `call`. `handle` is its key in Inductor's provenance data."""
+
+    name: str
+    kind: Literal["triton", "cpp", "vendor"]
+    handle: str
+    source: str
+
+
+def instrument(text: str) -> tuple[list[Statement], ast.Module]:
+    """The launches in order, and a module that defines `call` with `_kopt_mark()` before and after each."""
+    tree = ast.parse(text)
+    call = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.name == "call")
+    tokens = tokenize.generate_tokens(io.StringIO(text).readline)
+    handles = [
+        (token.start[0], token.string.partition(_HANDLE)[2].strip())
+        for token in tokens
+        if token.type == tokenize.COMMENT and _HANDLE in token.string and token.start[0] > call.lineno
+    ]
+    kernels = _kernels(tree)
+    found: list[Statement] = []
+
+    def visit(body: list[ast.stmt]) -> list[ast.stmt]:
+        marked: list[ast.stmt] = []
+        for statement in body:
+            if isinstance(statement, ast.With):
+                statement.body = visit(statement.body)
+            launch = _launch(statement, handles, kernels)
+            found.extend([launch] if launch else [])
+            mark = ast.parse(f"{MARK}()").body
+            marked += [*mark, statement, *mark] if launch else [statement]
+        return marked
+
+    call.body = visit(call.body)
+    return found, ast.fix_missing_locations(ast.Module([call], []))
+
+
+def _launch(
+    statement: ast.stmt, handles: list[tuple[int, str]], kernels: dict[str, tuple[Literal["triton", "cpp"], str]]
+) -> Statement | None:
+    if not isinstance(statement, ast.Expr | ast.Assign) or not isinstance(statement.value, ast.Call):
+        return None
+    name = ast.unparse(statement.value.func).removesuffix(".run")
+    earlier = [entry for entry in handles if entry[0] < statement.lineno and entry[1].rpartition(":")[0] == name]
+    if not earlier and name not in kernels:
+        return None
+    if earlier:
+        handles.remove(earlier[-1])
+    kind, source = kernels.get(name) or ("vendor", ast.unparse(statement.value))
+    short = name.removeprefix("torch.ops.").removeprefix("extern_kernels.").removesuffix(".default")
+    return Statement(short, kind, earlier[-1][1] if earlier else "", source)  # type: ignore[arg-type]
+
+
+def _kernels(tree: ast.Module) -> dict[str, tuple[Literal["triton", "cpp"], str]]:
+    """The source of each `name = async_compile.…(…)`."""
+    kernels: dict[str, tuple[Literal["triton", "cpp"], str]] = {}
+    for node in tree.body:
+        if not (isinstance(node, ast.Assign) and isinstance(node.value, ast.Call)):
+            continue
+        owner, _, method = ast.unparse(node.value.func).partition(".")
+        if owner == "async_compile":
+            texts = [arg.value for arg in node.value.args if isinstance(arg, ast.Constant)]
+            text = str(texts[-1]) if texts else ""
+            source = _without_decorators(text) if method == "triton" else text.strip()
+            kernels[ast.unparse(node.targets[0])] = ("cpp" if method.startswith("cpp") else "triton", source)
+    return kernels
+
+
+def _without_decorators(text: str) -> str:
+    """Inductor's decorators hold pages of metadata, and paths."""
+    functions = [node for node in ast.parse(text).body if isinstance(node, ast.FunctionDef)]
+    for function in functions:
+        function.decorator_list = []
+    return "\n\n".join(map(ast.unparse, functions))

@@ -1,0 +1,98 @@
+"""Gates 3 and 4 for one example call: which of the candidates the whole model is right and faster with."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from kopt.bundle.schema import Bundle, GateResult, Timing
+from kopt.gates.verdicts import judge_gain, summary
+from kopt.search.assemble import assemble
+from kopt.search.candidates import Candidate, Choice, choose
+from kopt.search.session import Session
+from kopt.search.survey import Survey
+
+_SLACK = 0.01
+
+
+@dataclass
+class Proof:
+    """What a call keeps, with the evidence, and the gate that each dropped candidate fell at."""
+
+    kept: list[Choice] = field(default_factory=list)
+    gates: tuple[GateResult, ...] = ()
+    dropped: dict[Candidate, GateResult] = field(default_factory=dict)
+
+    @property
+    def speedup(self) -> float:
+        return next((gate.timing.speedup for gate in self.gates if gate.timing and self.kept), 1.0)
+
+
+async def prove(session: Session, survey: Survey, call: int, candidates: Sequence[Candidate]) -> Proof:
+    """Each round drops at least one candidate or ends. A dropped one's place goes to the next best."""
+    proof = Proof()
+    while choices := choose(survey, call, [c for c in candidates if c not in proof.dropped]):
+        session.progress.say(f"Call {call}: checking the whole model with {len(choices)} replacements")
+        accuracy = await session.gate_model(call, _staged(session, call, choices))
+        if accuracy.status == "failed":
+            culprit, failure = await _at_fault(session, call, choices, accuracy)
+            session.progress.say(f"Call {call}: {culprit.id} failed the model gate: {failure.detail}")
+            proof.dropped[culprit] = failure
+            continue
+        if not session.options.speed_gate:
+            skipped = GateResult("speed", "skipped", "The speed gate was turned off.", call=call)
+            return Proof(choices, (accuracy, skipped), proof.dropped)
+        speed = await session.gate_speed(call, _staged(session, call, choices))
+        session.progress.say(f"Call {call}: {summary(speed.timing) if speed.timing else speed.detail}")
+        if speed.timing and (useless := await _useless(session, call, choices, speed.timing)):
+            proof.dropped |= useless
+            continue
+        verdict = judge_gain(speed)
+        if verdict.status == "passed":
+            return Proof(choices, (accuracy, verdict), proof.dropped)
+        proof.dropped |= {choice.candidate: verdict for choice in choices}
+    reason = "The baseline is kept, so there is nothing to check."
+    proof.gates = (GateResult("model", "skipped", reason, call=call), GateResult("speed", "skipped", reason, call=call))
+    return proof
+
+
+def _staged(session: Session, call: int, choices: Sequence[Choice]) -> Bundle:
+    return assemble(session, {call: choices})
+
+
+async def _at_fault(
+    session: Session, call: int, choices: Sequence[Choice], failure: GateResult
+) -> tuple[Candidate, GateResult]:
+    """Bisects for the first choice, in order of gain, that the model cannot take on top of those before it."""
+    passing, failing = 0, len(choices)
+    while failing - passing > 1:
+        middle = (passing + failing) // 2
+        result = await session.gate_model(call, _staged(session, call, choices[:middle]))
+        if result.status == "failed":
+            failing, failure = middle, result
+        else:
+            passing = middle
+    return choices[failing - 1].candidate, failure
+
+
+async def _useless(
+    session: Session, call: int, choices: Sequence[Choice], timing: Timing
+) -> dict[Candidate, GateResult]:
+    """The choices that the model is no slower without.
+
+    Leaving one out costs a compilation. A choice is spared that if the gain on its own region exceeds all that the
+    model fell short of the regions' sum by, twice over.
+    """
+    baseline_ms = statistics.median(timing.baseline_ms)
+    shortfall = max(0.0, sum(choice.gain_ms for choice in choices) - baseline_ms * (1 - 1 / timing.speedup))
+    kept, useless = list(choices), {}
+    for choice in sorted(choices, key=lambda choice: choice.gain_ms):
+        if len(kept) == 1 or choice.gain_ms > 2 * shortfall + _SLACK * baseline_ms / timing.speedup:
+            break
+        session.progress.say(f"Call {call}: timing the model without {choice.candidate.id}")
+        others = [other for other in kept if other is not choice]
+        result = await session.gate_speed(call, _staged(session, call, kept), _staged(session, call, others))
+        if result.timing is None or result.timing.low <= 1:
+            detail = result.detail or "The model is no slower without it."
+            useless[choice.candidate] = GateResult("speed", "failed", detail, call=call, timing=result.timing)
+            kept = others
+    return useless

@@ -1,0 +1,148 @@
+"""Running a bundle's gates again, on this machine and these weights. No journal is read."""
+
+import asyncio
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import structs
+
+from kopt.bundle.archive import check_writable, read_bundle, write_bundle
+from kopt.bundle.calls import describe_call
+from kopt.bundle.schema import BuildRecord, Bundle, CoveredCall, Evidence, GateResult
+from kopt.errors import IncompatibleBundle, UsageError
+from kopt.gates.verdicts import judge_no_loss, summary
+from kopt.graph.fingerprint import fingerprint
+from kopt.graph.regions import Site, extract
+from kopt.options import Options, parse_options
+from kopt.results import Verification
+from kopt.search.assemble import evidence
+from kopt.search.session import Session, run_session
+from kopt.search.survey import Occurrence, Region
+from kopt.spec import Spec, SpecRef
+
+_OPTIONS = ("seed", "work_dir", "workers", "job_timeout", "quiet")
+
+
+def verify(
+    model: Callable[..., Any],
+    inputs: Any,
+    path: str | os.PathLike[str],
+    *,
+    context: Callable[[], contextlib.AbstractContextManager[Any]] | None = None,
+    draw: Callable[[], Any] | None = None,
+    accuracy_only: bool = False,
+    stamp_to: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Verification:
+    """All gates again. If they pass, `stamp_to` gets a copy of the bundle with the new evidence added."""
+    if refused := sorted(options.keys() - set(_OPTIONS)):
+        raise UsageError(
+            f"verify has no option {refused[0]!r}; the bundle's own are used. Known: {', '.join(_OPTIONS)}."
+        )
+    stamp = None if stamp_to is None else os.fspath(stamp_to)
+    spec = Spec(model, inputs, context, draw)
+    return verify_bundle(spec, os.fspath(path), parse_options(options), accuracy_only, stamp)
+
+
+def verify_bundle(
+    spec: Spec | SpecRef, path: str, options: Options, accuracy_only: bool, stamp_to: str | None
+) -> Verification:
+    bundle = read_bundle(path).bundle
+    if stamp_to is not None:
+        check_writable(stamp_to)
+    tolerance = bundle.evidence[0].tolerance if bundle.evidence else None
+    options = structs.replace(options, compile=bundle.stitch.compile, tolerance=tolerance, speed_gate=not accuracy_only)
+    found = run_session(spec, options, functools.partial(_verify, bundle))
+    passed = all(gate.status != "failed" for gate in found.gates)
+    if passed and stamp_to is not None:
+        write_bundle(structs.replace(bundle, evidence=(*bundle.evidence, found)), stamp_to)
+    return Verification(passed, found)
+
+
+async def _verify(bundle: Bundle, session: Session) -> Evidence:
+    matches = _match_calls(bundle, session)
+    regions = _regions(bundle, session, matches)
+    session.progress.say(f"Checking {len(regions)} replacements on their regions")
+    replacements = [one for one in bundle.stitch.replacements if one.id in regions]
+    trials = await asyncio.gather(
+        *(session.trial(regions[one.id], bundle.sources[one.id], (one.config, one.autotune)) for one in replacements)
+    )
+    gates = [
+        structs.replace(gate, replacement=one.id, timing=trial.timing if gate.gate == "region" else None)
+        for one, trial in zip(replacements, trials, strict=True)
+        for gate in trial.gates
+    ]
+    # A replacement that failed in a worker may crash whatever runs it, so the model never does.
+    blocked = "A replacement failed an earlier gate." if any(trial.failure for trial in trials) else None
+    for index, covered in enumerate(bundle.stitch.calls):
+        skip = blocked or (None if index in matches else "The baseline is kept, so there is nothing to check.")
+        results = await _model_gates(session, bundle, covered, matches.get(index, 0), skip)
+        gates += [structs.replace(result, call=index) for result in results]
+    return evidence(session, gates)
+
+
+async def _model_gates(
+    session: Session, bundle: Bundle, covered: CoveredCall, call: int, skip: str | None
+) -> tuple[GateResult, GateResult]:
+    if skip:
+        return GateResult("model", "skipped", skip), GateResult("speed", "skipped", skip)
+    used = {placement.replacement for graph in covered.graphs for placement in graph.placements}
+    replacements = tuple(one for one in bundle.stitch.replacements if one.id in used)
+    stitch = structs.replace(bundle.stitch, calls=(covered,), replacements=replacements)
+    staged = Bundle(stitch, {name: bundle.sources[name] for name in used}, (evidence(session, ()),), BuildRecord())
+    session.progress.say(f"Call {call}: checking the whole model")
+    accuracy = await session.gate_model(call, staged)
+    if accuracy.status == "failed" or not session.options.speed_gate:
+        why = "The model gate failed." if session.options.speed_gate else "Only accuracy was asked for."
+        return accuracy, GateResult("speed", "skipped", why)
+    speed = await session.gate_speed(call, staged)
+    session.progress.say(f"Call {call}: {summary(speed.timing) if speed.timing else speed.detail}")
+    return accuracy, judge_no_loss(speed)
+
+
+def _match_calls(bundle: Bundle, session: Session) -> dict[int, int]:
+    """For each of the bundle's calls that has replacements, the example call that is the same."""
+    examples = {call.arguments: index for index, call in enumerate(session.trace.calls)}
+    matches = {}
+    for index, covered in enumerate(bundle.stitch.calls):
+        if not any(graph.placements for graph in covered.graphs):
+            continue
+        if covered.arguments not in examples:
+            raise IncompatibleBundle(
+                f"The bundle covers the call {describe_call(covered.arguments)}, and the example inputs are "
+                f"{' and '.join(map(describe_call, examples))}. Verify with the inputs and device of its build."
+            )
+        matches[index] = examples[covered.arguments]
+        ours = sorted(graph.fingerprint[:8] for graph in session.trace.calls[matches[index]].graphs)
+        theirs = sorted(graph.fingerprint[:8] for graph in covered.graphs)
+        if ours != theirs:
+            raise IncompatibleBundle(
+                f"The model's graphs are {', '.join(ours)}, and the bundle's are {', '.join(theirs)}: its code, mode, "
+                "weight types or autocast differ from the build's. Build it again."
+            )
+    return matches
+
+
+def _regions(bundle: Bundle, session: Session, matches: dict[int, int]) -> dict[str, Region]:
+    """Each replacement's region, cut from the model as it is now."""
+    claimed = {one.id: one.region for one in bundle.stitch.replacements}
+    regions: dict[str, Region] = {}
+    for index, call in matches.items():
+        stitched = {graph.fingerprint: graph for graph in bundle.stitch.calls[index].graphs}
+        for number, traced in enumerate(session.trace.calls[call].graphs):
+            for placement in stitched[traced.fingerprint].placements:
+                site = Site(placement.nodes, placement.inputs, placement.outputs)
+                try:
+                    content = extract(traced.graph, site)
+                except (LookupError, ValueError):
+                    content = None
+                if content is None or fingerprint(content) != claimed[placement.replacement]:
+                    raise IncompatibleBundle(
+                        f"The stitch map puts {placement.replacement} where its region is not. Build the bundle again."
+                    )
+                region = Region(claimed[placement.replacement], content, [Occurrence(call, number, site)])
+                regions.setdefault(placement.replacement, region)
+    return regions

@@ -1,0 +1,32 @@
+"""Taking turns on a device."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from kopt.graph import internals
+from kopt.workers.lock import DeviceLock, device_lock
+
+
+def lock_for(device: torch.device) -> DeviceLock:
+    if device.type != "cuda":
+        return device_lock("cpu")
+    lock = device_lock(str(torch.cuda.get_device_properties(device).uuid))
+
+    def hand_over() -> None:
+        torch.cuda.synchronize(device)
+        if torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device) > 2**30:
+            torch.cuda.empty_cache()  # the next holder may need all of it
+
+    lock.before_release = hand_over
+    return lock
+
+
+@contextlib.contextmanager
+def using(device: torch.device) -> Iterator[None]:
+    """Holds the device's lock, without gradients. Others get the device whenever this process is only compiling."""
+    lock = lock_for(device)
+    current = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    with current, torch.no_grad(), internals.around_compiler(lock.released, lock.held), lock.held():
+        yield

@@ -1,0 +1,162 @@
+"""Every kind of device work, and its result. Imports no torch until a job runs."""
+
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from kopt.bundle.schema import Argument, Bundle, Environment, GateResult, Launch, Setting, Timing
+from kopt.graph.ir import Graph
+from kopt.profile.roofline import Ceilings
+from kopt.spec import SpecRef
+from kopt.workers.job import Job
+
+if TYPE_CHECKING:
+    from kopt.workers.host import Host
+
+
+class Settings(Struct, frozen=True):
+    """The options that a job's result depends on."""
+
+    compile: dict[str, Any]
+    seed: int
+    tolerance: float | None
+
+
+class Target(Struct, frozen=True):
+    environment: Environment
+    index: int
+
+
+class TracedGraph(Struct, frozen=True):
+    """`runs` counts how often one call of the model runs the graph."""
+
+    fingerprint: str
+    graph: Graph
+    runs: int
+
+
+class TracedCall(Struct, frozen=True):
+    arguments: tuple[Argument, ...]
+    graphs: tuple[TracedGraph, ...]
+
+
+class Trace(Struct, frozen=True):
+    """A model as jobs know it. `digest` covers its graphs and the content of its inputs and weights."""
+
+    name: str
+    target: Target
+    calls: tuple[TracedCall, ...]
+    digest: str
+    warnings: tuple[str, ...]
+
+
+class Profile(Struct, frozen=True):
+    """Launches by call and graph, and their sources by name, likewise."""
+
+    launches: tuple[tuple[tuple[Launch, ...], ...], ...]
+    sources: tuple[tuple[dict[str, str], ...], ...]
+    ceilings: Ceilings
+
+
+class Trial(Struct, frozen=True):
+    """Gates 1 and 2 on a candidate's best config. If it passed, `timing` compares it with Inductor's code."""
+
+    gates: tuple[GateResult, ...]
+    config: dict[str, Setting] = {}
+    autotune: dict[str, int] = {}
+    timing: Timing | None = None
+
+    @property
+    def failure(self) -> GateResult | None:
+        return next((gate for gate in self.gates if gate.status == "failed"), None)
+
+
+class Subject(Struct, frozen=True):
+    """Which model a job is for: a SPEC for a worker to load, or the token of a live one in this process."""
+
+    spec: SpecRef | str
+    settings: Settings
+
+    def host(self) -> "Host":
+        from kopt.workers.host import host_for
+
+        return host_for(self)
+
+
+class TraceModel(Job[Trace], frozen=True):
+    subject: Subject
+
+    def execute(self) -> Trace:
+        return self.subject.host().trace()
+
+
+class ProfileModel(Job[Profile], frozen=True):
+    subject: Subject
+
+    def execute(self) -> Profile:
+        return self.subject.host().profile()
+
+
+class ExportTensors(Job[None], frozen=True):
+    """Writes the values of these nodes to files."""
+
+    subject: Subject
+    call: int
+    graph: int
+    files: dict[int, str]
+
+    def execute(self) -> None:
+        self.subject.host().export(self.call, self.graph, self.files)
+
+
+class CompileBaseline(Job[None], frozen=True):
+    """Gets work that gates 3 and 4 will need done while candidates are tried."""
+
+    subject: Subject
+    call: int
+
+    def execute(self) -> None:
+        self.subject.host().prover(self.call).warm()
+
+
+class GateModel(Job[GateResult], frozen=True):
+    subject: Subject
+    call: int
+    staged: Bundle
+
+    def execute(self) -> GateResult:
+        return self.subject.host().prover(self.call).accuracy(self.staged)
+
+
+class GateSpeed(Job[GateResult], frozen=True):
+    """Times `staged` against another bundle, or else against torch.compile. The caller judges the timing."""
+
+    subject: Subject
+    call: int
+    staged: Bundle
+    against: Bundle | None = None
+
+    def execute(self) -> GateResult:
+        return self.subject.host().prover(self.call).speed(self.staged, self.against)
+
+
+class RegionInputs(Struct, frozen=True):
+    """A region, and the files that hold its captured inputs."""
+
+    target: Target
+    settings: Settings
+    graph: Graph
+    files: tuple[str, ...]
+
+
+class TryCandidate(Job[Trial], frozen=True):
+    """`frozen` holds a bundle's config and autotune choices; without it the fastest right ones are found."""
+
+    region: RegionInputs
+    source: str
+    frozen: tuple[dict[str, Setting], dict[str, int]] | None = None
+
+    def execute(self) -> Trial:
+        from kopt.workers.trial import try_candidate
+
+        return try_candidate(self)

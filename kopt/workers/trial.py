@@ -1,0 +1,166 @@
+"""Trying one candidate on one region: its configs are screened, and the fastest right one is gated in full."""
+
+import functools
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from msgspec import structs
+
+from kopt.bundle.schema import GateResult
+from kopt.errors import ResourceError
+from kopt.gates.errors import explain_error
+from kopt.gates.region import RegionGate
+from kopt.gates.static import check_static, split_inputs
+from kopt.graph import internals
+from kopt.graph.convert import to_module
+from kopt.graph.environment import set_precision
+from kopt.graph.replacement import Program
+from kopt.profile.timing import compare, device_times
+from kopt.runtime.compiled import Placed, Source, compile_stitched
+from kopt.runtime.prepared import WeightStore
+from kopt.workers import tensors
+from kopt.workers.device import lock_for, using
+from kopt.workers.job import retire, stage
+from kopt.workers.jobs import RegionInputs, Trial, TryCandidate
+
+_STATIC = GateResult("static", "passed")
+_MAX_CONFIGS = 16
+
+
+class Bench:
+    """A region on its device, with Inductor's code for it and its references."""
+
+    def __init__(self, region: RegionInputs, device: torch.device) -> None:
+        self.region, self.graph, self.device = region, region.graph, device
+        with lock_for(device).released():
+            contents = [tensors.read(path) for path in region.files]
+        self.inputs = [tensors.restore(raw, self.graph.tensor(i), device) for i, raw in enumerate(contents)]
+        # A region is timed on the device alone, which CUDA graphs would not change.
+        self._config = internals.inductor_config(region.settings.compile) | {"triton.cudagraphs": False}
+
+    @functools.cached_property
+    def baseline(self) -> Callable[..., Any]:
+        return self.compile(None)
+
+    @functools.cached_property
+    def gate(self) -> RegionGate:
+        settings = self.region.settings
+        return RegionGate(self.graph, self.inputs, self.baseline, settings.seed, settings.tolerance)
+
+    def compile(self, program: Program | None) -> Callable[..., Any]:
+        module = to_module(self.graph)
+        source = Source(module, self.graph, list(module.graph.nodes), self.inputs, self.inputs, ())
+        placed = [Placed(program, self.graph.inputs, self.graph.outputs)] if program else []
+        compiled = compile_stitched(source, placed, WeightStore(), self._config)
+        compiled(*self.inputs)  # autotunes
+        return compiled
+
+    def eager_ms(self, program: Program) -> float:
+        data, weights = split_inputs(self.graph, self.inputs)
+        run = functools.partial(program.run, data, program.prepare(weights))
+        return statistics.median(device_times(self.device, [run], seconds=0.02, least=3)[0])
+
+
+_bench: Bench | None = None
+
+
+def bench_for(region: RegionInputs, device: torch.device) -> Bench:
+    global _bench
+    if _bench is None or _bench.region != region:
+        _bench = None  # frees the last region before this one is loaded
+        _bench = Bench(region, device)
+    return _bench
+
+
+def device_of(region: RegionInputs) -> torch.device:
+    """The region's device, with this process set to the model's precision flags."""
+    environment = region.target.environment
+    set_precision(environment.device, environment.precision)
+    return torch.device("cuda", region.target.index) if environment.device == "cuda" else torch.device("cpu")
+
+
+def try_candidate(job: TryCandidate) -> Trial:
+    global _bench
+    device = device_of(job.region)
+    passed: list[GateResult] = []
+    try:
+        stage("static")
+        first = Program(job.source, *(job.frozen or ()))
+        with using(device):
+            trial = _try(bench_for(job.region, device), first, search=job.frozen is None, passed=passed)
+            if device.type == "cuda" and torch.cuda.memory_allocated() > torch.cuda.mem_get_info()[1] // 16:
+                _bench = None  # other workers need the room
+        return trial
+    except ResourceError:
+        raise
+    except Exception as error:  # noqa: BLE001 - a gate that throws has failed
+        if device.type == "cuda" and not _healthy(device):
+            retire()
+        _bench = None
+        return Trial((*passed, GateResult("region" if passed else "static", "failed", explain_error(error))))
+
+
+def _try(bench: Bench, first: Program, search: bool, passed: list[GateResult]) -> Trial:
+    program = _choose(bench, first) if search else _screened(bench, [first])
+    if isinstance(program, GateResult):
+        return Trial((program,) if program.gate == "static" else (_STATIC, program))
+    stage("static")
+    stitched = bench.compile(program)
+    passed.append(_STATIC)
+    stage("region")
+    verdict = bench.gate.judge(program, stitched)
+    trial = Trial((_STATIC, verdict), program.config, program.autotune)
+    if verdict.status != "passed":
+        return trial
+    fns = [functools.partial(fn, *bench.inputs) for fn in (bench.baseline, stitched)]
+    fns[1]()  # prepares the real weights again
+    return structs.replace(trial, timing=compare(*device_times(bench.device, fns, seconds=0.1, least=7)))
+
+
+def _choose(bench: Bench, first: Program) -> Program | GateResult:
+    """The best of CONFIGS, then the best config of each autotuned kernel in turn."""
+    best = _screened(bench, [Program(first.source, config) for config in first.configs[:_MAX_CONFIGS]])
+    for name, count in first.choices.items():
+        start = first if isinstance(best, GateResult) else best
+        options = [start.autotune | {name: i} for i in range(min(count, _MAX_CONFIGS))]
+        best = _screened(bench, [Program(first.source, start.config, option) for option in options])
+    return best
+
+
+def _screened(bench: Bench, programs: Sequence[Program]) -> Program | GateResult:
+    """The fastest that is right on one draw; or else the failure that got furthest."""
+    runnable: list[Program] = []
+    failures: list[GateResult] = []
+
+    def fail(gate: Any, program: Program, detail: str) -> None:
+        label = f"With {program.config | program.autotune}: " if len(programs) > 1 else ""
+        failures.append(GateResult(gate, "failed", label + detail))
+
+    stage("static")
+    for program in programs:
+        try:
+            check_static(program, bench.graph, bench.inputs)
+            runnable.append(program)
+        except Exception as error:
+            if not _healthy(bench.device):
+                raise
+            fail("static", program, explain_error(error))
+        if runnable and program.uses_triton and bench.device.type == "cpu":
+            break  # the interpreter's times say nothing about a config
+    stage("region")
+    for program in sorted(runnable, key=bench.eager_ms) if len(runnable) > 1 else runnable:
+        if (fault := bench.gate.screen(program)) is None:
+            return program
+        fail("region", program, fault)
+    return max(failures, key=lambda failure: failure.gate == "region")
+
+
+def _healthy(device: torch.device) -> bool:
+    """After an illegal address, every later CUDA call of the process fails."""
+    try:
+        torch.zeros(1, device=device).item()
+    except RuntimeError:
+        return False
+    return True
