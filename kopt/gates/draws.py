@@ -1,0 +1,126 @@
+"""The inputs that gate 2 tries. Each is made on the device from a seed, with the real input's strides."""
+
+import functools
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from kopt.gates import tensors
+from kopt.gates.domains import Domain, domain
+from kopt.graph.ir import Graph
+
+REAL, RANDOM, UNEVEN, PLANTED = "real inputs", "random 2", "uneven rows", "planted NaN"
+WEIGHTS, TIES = "redrawn weights", "ties"
+
+# A draw's strength: in full, milder, and then within the range of the real values.
+STRENGTHS = (1.0, 0.5, 0.0)
+
+# The powers of two by which each dtype is scaled up, scaled down, shifted (in spreads), and by which rows differ.
+_POWERS = {torch.float16: (5, -6, 4, 4), torch.bfloat16: (8, -13, 4, 10)}
+_WIDE_POWERS = (8, -13, 8, 10)
+_OVERFLOWS_EXP = 128
+
+Position = tuple[int, ...]
+
+
+def derive(seed: int, *names: object) -> int:
+    """A seed for one purpose, from which the build's cannot be guessed."""
+    return int.from_bytes(hashlib.sha256(repr((seed, *names)).encode()).digest()[:4])
+
+
+class Draws:
+    """The draws of one region. Weights stay real in all but one."""
+
+    def __init__(self, graph: Graph, real: Sequence[Tensor]) -> None:
+        self.graph, self.real = graph, list(real)
+        self.data = sum(graph.nodes[i].kind == "data" for i in graph.inputs)
+
+    @functools.cached_property
+    def domains(self) -> list[Domain]:
+        return [domain(self.graph, i, x) for i, x in zip(self.graph.inputs, self.real, strict=True)]
+
+    def names(self) -> list[str]:
+        names = [REAL, "random 1", RANDOM, "random 3"]
+        if any(found.kind == "numbers" for found in self.domains[: self.data]):
+            names += ["negated", "scaled up", "scaled down", "shifted", UNEVEN, PLANTED]
+            if not all("float" in self.graph.tensor(i).dtype for i in self.graph.outputs):
+                names.append(TIES)
+        return [*names, WEIGHTS] if self.data < len(self.real) else names
+
+    def make(self, name: str, seed: int, strength: float = 1.0) -> list[Tensor]:
+        """The inputs of a draw. Those that it leaves alone are the real tensors themselves."""
+        drawn = list(self.real)
+        for i in range(0 if name == REAL else len(drawn) if name == WEIGHTS else self.data):
+            drawn[i] = _redraw(drawn[i], self.domains[i], name, derive(seed, i), strength)
+        return drawn
+
+    def plant(self, inputs: Sequence[Tensor], seed: int) -> dict[int, Position]:
+        """Puts one NaN in each data input of a draw, in its last slice, which is always checked."""
+        planted = {}
+        for i, (tensor, found) in enumerate(zip(inputs[: self.data], self.domains, strict=False)):
+            if found.kind == "numbers":
+                sizes = enumerate(tensor.shape)
+                planted[i] = tuple(derive(seed, i, dim) % size if dim else -1 for dim, size in sizes)
+                tensor[planted[i]] = math.nan
+        return planted
+
+
+def _redraw(real: Tensor, found: Domain, name: str, seed: int, strength: float) -> Tensor:
+    reorders = name.startswith("random") or name == WEIGHTS
+    if found.kind == "fixed" or (found.kind != "numbers" and not (reorders and strength and real.dim())):
+        return real
+    made = tensors.blank(real)
+    values, old = tensors.as_real(tensors.distinct(made)), tensors.as_real(tensors.distinct(real))
+    generator = tensors.generator(seed, real.device)
+    if found.kind == "indices" or (found.kind == "mask" and name == "random 1"):
+        values.copy_(old.flip(-1))
+    elif found.kind == "mask":
+        values.fill_(found.low).masked_fill_(_mask(values, generator, name == "random 3"), found.high)
+    else:
+        _numbers(values, old, found, name, strength, generator)
+        if found.positive:
+            values.abs_()
+        if not strength and found.low < found.high:
+            values.clamp_(found.low, found.high)
+        if found.blocked is not None:
+            values.masked_fill_(old <= found.blocked, found.blocked)
+    return made
+
+
+def _numbers(values: Tensor, old: Tensor, found: Domain, name: str, strength: float, source: torch.Generator) -> None:
+    up, down, shift, uneven = (power * strength for power in _POWERS.get(values.dtype, _WIDE_POWERS))
+    normal: Callable[[float, float], Tensor] = functools.partial(values.normal_, generator=source)
+    if not strength or name == "random 1":
+        normal(found.mean, found.spread)
+    elif name == "negated":
+        values.copy_(old).neg_()
+    elif name == "random 3":
+        values.uniform_(-2 * found.size, 2 * found.size, generator=source)
+    elif name == "scaled up":
+        normal(0, 2**up * max(found.size, 1))
+    elif name == "scaled down":
+        normal(0, 2**down * min(found.size, 1))
+    elif name == "shifted":
+        mean = max(2**shift * found.spread, _OVERFLOWS_EXP**strength)
+        normal(mean, mean / 2**shift)
+    elif name == UNEVEN:
+        rows = values.shape if values.dim() < 2 else (*values.shape[:-1], 1)
+        powers = torch.empty(rows, device=values.device).uniform_(-uneven, uneven, generator=source)
+        normal(0, found.size).mul_(powers.exp2_())
+    elif name == TIES:
+        normal(0, 1).clamp_(-1, 1).round_().mul_(2 ** round(math.log2(found.size)))
+    else:
+        normal(0, found.size)
+
+
+def _mask(like: Tensor, source: torch.Generator, opens_high: bool) -> Tensor:
+    """Random, with both values in every row. Every other row opens with a long run, as left padding does."""
+    width = like.shape[-1]
+    mask = torch.empty(like.numel() // width, width, dtype=torch.bool, device=like.device).bernoulli_(generator=source)
+    mask[::2, : width * 3 // 4] = opens_high
+    if width > 1:
+        mask[:, -2], mask[:, -1] = False, True
+    return mask.view(like.shape)

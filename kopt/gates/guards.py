@@ -1,0 +1,108 @@
+"""Runs a replacement on poisoned memory between guard bands, and reports what it touched that is not its own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kopt.gates import tensors
+from kopt.graph import internals
+from kopt.graph.replacement import Program
+
+_ALIGNMENT = 256
+_LEAST_BAND = 2**16
+_LARGE = 0x7B  # as every byte of a float or an integer: a very large finite number
+_UNWRITTEN = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+_WRITTEN = {"zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "full", "full_like", "new_full"}
+
+
+class Banded:
+    """A poisoned tensor with the type of `like`, and a band on each side.
+
+    The poison is a small negative integer, whose bits are a NaN in every float type. It differs from buffer to
+    buffer, so that copying one band over another shows.
+    """
+
+    def __init__(self, like: Tensor, device: torch.device, serial: int, offset: int = 0) -> None:
+        nbytes = (offset + tensors.span(like)) * like.itemsize
+        band = (_LEAST_BAND + nbytes // 64) // _ALIGNMENT * _ALIGNMENT
+        word = tensors.word(like.dtype)
+        self.poison = -1 - serial % 63
+        memory = torch.full(((2 * band + nbytes) // word.itemsize,), self.poison, dtype=word, device=device)
+        self.bands = memory[: band // word.itemsize], memory[(band + nbytes) // word.itemsize :]
+        self.body = memory[band // word.itemsize : (band + nbytes) // word.itemsize]
+        # A storage of its own keeps the band out of `storage_offset` and `as_strided`.
+        storage = memory.untyped_storage()[band : band + nbytes]
+        self.tensor = torch.empty(0, dtype=like.dtype, device=device).set_(storage, offset, like.shape, like.stride())
+
+    def breach(self) -> str | None:
+        before, after = torch.stack([(band != self.poison).any() for band in self.bands]).tolist()
+        return "past the end" if after else "before the start" if before else None
+
+
+class _Allocator(tensors.Watcher):
+    """Hands out banded tensors in place of new ones. With `large`, unwritten memory is huge where it would be NaN."""
+
+    def __init__(self, serial: int, large: bool) -> None:
+        super().__init__()
+        self.serial, self.large = serial, large
+        self.buffers: list[Banded] = []
+
+    def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        made = op(*args, **kwargs)
+        name = op.overloadpacket.__name__ if isinstance(op, internals.OpOverload) else None
+        if name not in _UNWRITTEN | _WRITTEN or "out" in kwargs or not made.numel() or made.is_meta:
+            return made
+        like, device = _type_of(made), made.device
+        if name in _UNWRITTEN:
+            made = None  # its memory can serve the banded one
+        buffer = Banded(like, device, self.serial + len(self.buffers))
+        self.buffers.append(buffer)
+        if made is not None:
+            tensors.fill(buffer.tensor, made)
+        elif like.dtype == torch.bool:
+            buffer.body.fill_(not self.large)
+        elif self.large:
+            buffer.body.view(torch.uint8).fill_(_LARGE)
+        return buffer.tensor
+
+
+class Guarded:
+    """A replacement with banded copies of its inputs. From draw to draw, their values change and not their place."""
+
+    def __init__(self, program: Program, inputs: Sequence[Tensor], data: int) -> None:
+        self.program, self.data = program, data
+        self._copies = [Banded(x, x.device, i, int(x.storage_offset()) % 16) for i, x in enumerate(inputs)]
+
+    def run(self, inputs: Sequence[Tensor], large: bool = False) -> tuple[list[Tensor], str | None]:
+        """The outputs, and what the replacement did wrong other than compute them."""
+        copies = [tensors.fill(buffer.tensor, x) for buffer, x in zip(self._copies, inputs, strict=True)]
+        with _Allocator(len(copies), large) as allocator:
+            prepared = self.program.prepare(copies[self.data :])
+        before = [tensors.copy(x) for x in prepared] if self.program.prepares else []
+        with allocator:
+            outputs = list(self.program.run(copies[: self.data], prepared))
+
+        for i, (buffer, given) in enumerate(zip(self._copies, inputs, strict=True)):
+            if not tensors.same_bits(buffer.tensor, given):
+                return outputs, f"it wrote to input {i}"
+            if side := buffer.breach():
+                return outputs, f"it wrote {side} of input {i}"
+        for i, (now, then) in enumerate(zip(prepared, before, strict=False)):
+            if not tensors.same_bits(now, then):
+                return outputs, f"`run` wrote to prepared tensor {i}"
+        for buffer in allocator.buffers:
+            if side := buffer.breach():
+                return outputs, f"it wrote {side} of a tensor of shape {tuple(buffer.tensor.shape)} that it allocated"
+        read_only = {internals.storage_id(x) for x in (*copies, *prepared)}
+        for i, output in enumerate(outputs):
+            if type(output) is not Tensor:
+                return outputs, f"output {i} is a {type(output).__name__}, and must be a plain tensor"
+            if internals.storage_id(output) in read_only:
+                return outputs, f"output {i} shares memory with an input or a prepared tensor"
+        return outputs, None
+
+
+def _type_of(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")

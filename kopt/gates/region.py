@@ -1,0 +1,120 @@
+"""Gate 2: a replacement is as accurate as its region, on real inputs and on hostile ones."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
+
+from torch import Tensor
+
+from kopt.bundle.schema import GateResult
+from kopt.gates import draws, slices, tensors
+from kopt.gates.accuracy import Draw, Exam, Examiner
+from kopt.gates.float64 import Float64, widen
+from kopt.gates.guards import Guarded
+from kopt.gates.measure import Verdict
+from kopt.graph import internals
+from kopt.graph.convert import allocate, to_module
+from kopt.graph.ir import Graph
+from kopt.graph.replacement import Program
+
+Compiled = Callable[..., Sequence[Tensor]]
+
+_RUN_SECONDS = 0.02  # for one float64 run, of which the gate makes about sixty
+
+
+class _Runs:
+    """The region in eager mode, through Inductor, and in float64."""
+
+    def __init__(self, graph: Graph, compiled: Compiled) -> None:
+        self._graph, self._compiled = graph, compiled
+        self._module = to_module(graph)
+        for made, node in zip(self._module.graph.nodes, graph.nodes, strict=False):
+            if node.tensor:
+                made.meta["val"] = allocate(node.tensor, "meta")
+
+    def eager(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        with internals.autocast_off():
+            return list(self._module(*inputs))
+
+    def compiled(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return list(self._compiled(*inputs))
+
+    def exact(
+        self, inputs: Sequence[Tensor], promote: Callable[[Tensor], Tensor] = widen, leaky: bool = False
+    ) -> list[Tensor]:
+        traced = (self._graph.tensor(i).shape for i in self._graph.inputs)
+        shares = (Fraction(len(x), shape[0]) for x, shape in zip(inputs, traced, strict=True) if x.shape != shape)
+        return Float64(self._module, promote, next(shares, Fraction(1)), leaky)(*inputs)
+
+    def label(self, output: int) -> str:
+        return f"output {output}"
+
+
+class RegionGate:
+    """Judges candidates for one region. `inputs` are its real data and weights, and `compiled` is Inductor's version.
+
+    What a candidate raises passes through, since the caller must decide whether the device survived.
+    """
+
+    def __init__(
+        self, graph: Graph, inputs: Sequence[Tensor], compiled: Compiled, seed: int, tolerance: float | None
+    ) -> None:
+        self._seed, self._tolerance = seed, tolerance
+        self._device = next((x.device for x in inputs if x.is_cuda), inputs[0].device)
+        self._draws = draws.Draws(graph, inputs)
+        self._runs = _Runs(graph, compiled)
+
+    def screen(self, program: Program) -> str | None:
+        """What is wrong on the real inputs, if anything. It is for choosing among configs, and proves nothing."""
+        exam = self._examiner.exam(next(self._series(draws.REAL)))
+        outputs, fault = Guarded(program, exam.draw.inputs, self._draws.data).run(exam.draw.inputs)
+        fault = fault or exam.check(outputs).fault
+        return f'On the draw "{exam.draw.name}", {fault}.' if fault else None
+
+    def judge(self, program: Program, stitched: Compiled) -> GateResult:
+        """Takes `program`, and `stitched`, which is the same through Inductor, through every draw."""
+        examiner = self._examiner
+        guarded = Guarded(program, self._draws.real, self._draws.data)
+        return examiner.judge("region", map(self._series, self._draws.names()), lambda x: _sit(x, guarded, stitched))
+
+    @functools.cached_property
+    def _examiner(self) -> Examiner:
+        data = self._draws.data
+        with slices.Meter(self._draws.real[:data]) as meter:
+            self._runs.eager(self._draws.real)
+        share, slicing = meter.share(self._device, _RUN_SECONDS), None
+        if share < 1:
+            # Real rows may all be alike, and would then seem independent.
+            inputs = self._draws.make("random 1", self._seed)
+            slicing = slices.find(inputs, data, self._runs.eager(inputs), self._runs.exact, share)
+        return Examiner(self._device, self._tolerance, slicing)
+
+    def _series(self, name: str) -> Iterator[Draw]:
+        strengths = (1.0,) if name == draws.REAL else (1.0, 0.0) if name == "negated" else draws.STRENGTHS
+        for strength in strengths:
+            seed = draws.derive(self._seed, name, strength)
+            inputs = self._draws.make(name, seed, strength)
+            planted = self._draws.plant(inputs, seed) if name == draws.PLANTED else {}
+            last = bool(planted) or strength == strengths[-1]
+            yield Draw(name, seed, inputs, self._runs, last, name == draws.UNEVEN and strength > 0, planted)
+
+
+def _sit(exam: Exam, guarded: Guarded, stitched: Compiled) -> Verdict:
+    inputs = exam.draw.inputs
+    first, fault = guarded.run(inputs)
+    verdict = Verdict(fault) if fault else exam.check(first)
+    reruns = {
+        "on a second run, which suggests a race or a read of unwritten memory": lambda: guarded.run(inputs, large=True),
+        "once compiled by Inductor, though right when run directly": lambda: (list(stitched(*inputs)), None),
+    }
+    for occasion, rerun in reruns.items():
+        if verdict.fault:
+            break
+        outputs, fault = rerun()
+        # Atomics may reorder a sum, so other bits are judged and not refused.
+        if fault or len(outputs) != len(first) or not all(map(tensors.same_bits, outputs, first)):
+            again = Verdict(fault) if fault else exam.check(outputs)
+            verdict = verdict.then(dataclasses.replace(again, fault=again.fault and f"{occasion}, {again.fault}"))
+        del outputs
+    return verdict

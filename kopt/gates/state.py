@@ -1,0 +1,182 @@
+"""Leaves a model and a call's arguments as they were found, whatever a run writes or rebinds."""
+
+import contextlib
+import logging
+import types
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kopt.errors import SpecError
+from kopt.gates import tensors
+from kopt.graph import internals
+from kopt.spec import Call
+
+_COPIED_BYTES = 2**28
+_DEPTH = 6  # of containers and objects below a module or an argument
+_SHARED = (type, types.ModuleType, types.FunctionType, types.MethodType, logging.Logger)
+_SLOTS = ("_parameters", "_buffers", "_modules")
+
+
+class Reachable:
+    """The tensors, by name, and the dicts and lists that a model and a call's arguments hold."""
+
+    def __init__(self, model: Any, call: Call) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self.containers: list[dict[Any, Any] | list[Any]] = []
+        self._seen: set[int] = set()
+        for name, value in (*enumerate(call.args), *call.kwargs.items()):
+            self._visit(f"argument {name}", value, _DEPTH, True)
+        self._visit("model", getattr(model, "__self__", model), _DEPTH, False)
+        for name, value in _closure(model).items():
+            self._visit(name, value, _DEPTH, False)
+
+    def _visit(self, name: str, value: Any, depth: int, whole: bool) -> None:
+        """Other threads may share a model's helper objects, so unless `whole` those count only if they hold tensors."""
+        if isinstance(value, Tensor):
+            if value.layout == torch.strided and not value.is_meta:
+                self.tensors[name] = value
+            return
+        if not depth or id(value) in self._seen or isinstance(value, _SHARED):
+            return
+        is_module = isinstance(value, torch.nn.Module)
+        content = value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", None)
+        if not isinstance(content, dict | list | tuple):
+            return
+        self._seen.add(id(value))
+        found, held = len(self.tensors), len(self.containers)
+        if not isinstance(content, tuple):
+            self.containers.append(content)
+        for key, item in list(content.items() if isinstance(content, dict) else enumerate(content)):
+            inner = name if is_module and key in _SLOTS else f"{name}.{key}"
+            self._visit(inner, item, _DEPTH if is_module else depth - 1, whole)
+        if content is not value and not (whole or is_module) and found == len(self.tensors):
+            del self.containers[held:]
+
+
+def _closure(model: Any) -> dict[str, Any]:
+    """What a plain function closes over or names among its globals."""
+    if not isinstance(model, types.FunctionType):
+        return {}
+    found = {name: model.__globals__[name] for name in model.__code__.co_names if name in model.__globals__}
+    for name, cell in zip(model.__code__.co_freevars, model.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # a variable that is not yet assigned
+            found[name] = cell.cell_contents
+    return found
+
+
+class _CopyOnWrite(tensors.Watcher):
+    """Calls `save` with each tensor that an op is about to write."""
+
+    def __init__(self, save: Callable[[Tensor], None]) -> None:
+        super().__init__()
+        self.save = save
+
+    def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if isinstance(op, internals.OpOverload) and internals.schema_of(op).is_mutable:
+            for i, formal in enumerate(internals.schema_of(op).arguments):
+                if formal.alias_info and formal.alias_info.is_write:
+                    for tensor in internals.tree_leaves(args[i] if i < len(args) else kwargs.get(formal.name)):
+                        if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
+                            self.save(tensor)
+        return op(*args, **kwargs)
+
+
+class Snapshot:
+    """The state of a model and a call. It copies small tensors, and the large ones named in `written`."""
+
+    def __init__(self, model: Any, call: Call, written: Collection[str] = ()) -> None:
+        self.model, self.call = model, call
+        found = Reachable(model, call)
+        self.tensors = found.tensors
+        self.gpus = sorted({tensor.device.index for tensor in self.tensors.values() if tensor.is_cuda})
+        self.versions = {name: internals.version(tensor) for name, tensor in self.tensors.items()}
+        self.contents = [(held, list(held.items() if isinstance(held, dict) else held)) for held in found.containers]
+        self.copies: dict[str, Tensor] = {}
+        room = _COPIED_BYTES
+        # Some ops write without saying so (batch norm's statistics), so small tensors are copied in any case.
+        for name, tensor in sorted(
+            self.tensors.items(), key=lambda x: (isinstance(x[1], torch.nn.Parameter), x[1].nbytes)
+        ):
+            if name in written or (room := room - tensor.nbytes) >= 0:
+                self.copies[name] = tensor.detach().clone()
+
+    def probe(self) -> set[str]:
+        """Runs the model once to learn which tensors it writes or rebinds, and copies those before it does."""
+        names: dict[int, list[str]] = {}
+        for name, tensor in self.tensors.items():
+            names.setdefault(internals.storage_id(tensor), []).append(name)
+        written: set[str] = set()
+
+        def save(tensor: Tensor) -> None:
+            for name in names.pop(internals.storage_id(tensor), ()):
+                written.add(name)
+                if name not in self.copies:
+                    self.copies[name] = self.tensors[name].detach().clone()
+
+        try:
+            with self.same_randomness(), torch.no_grad(), _CopyOnWrite(save):
+                self.model(*self.call.args, **self.call.kwargs)
+            return written | self.changed().keys()
+        finally:
+            self.restore()
+
+    def same_randomness(self) -> contextlib.AbstractContextManager[None]:
+        return torch.random.fork_rng(self.gpus)
+
+    def changed(self) -> dict[str, Tensor]:
+        """The tensors that are new, or hold other values."""
+        now = Reachable(self.model, self.call).tensors
+        return {name: x for name, x in now.items() if self.tensors.get(name) is not x or self._differs(name)}
+
+    def restore(self) -> None:
+        for held, items in self.contents:
+            _refill(held, items)
+        for name in filter(self._differs, self.tensors):
+            tensor = self.tensors[name]
+            if name not in self.copies:
+                raise SpecError(
+                    f"`{name}` was written, though the model's first run left it alone, and it was too large to "
+                    "copy in advance. Its values are now changed. Make each run of the model write the same tensors."
+                )
+            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                tensors.fill(tensor.detach(), self.copies[name])
+        self.versions = {name: internals.version(tensor) for name, tensor in self.tensors.items()}
+
+    def _differs(self, name: str) -> bool:
+        if name in self.copies:
+            return not tensors.same_bits(self.tensors[name].detach(), self.copies[name])
+        return internals.version(self.tensors[name]) != self.versions[name]
+
+
+def _refill(held: dict[Any, Any] | list[Any], items: list[Any]) -> None:
+    """Touches only a container that changed, so that compiled code's guards keep their fast path."""
+    if isinstance(held, list):
+        if len(held) != len(items) or any(a is not b for a, b in zip(held, items, strict=True)):
+            held[:] = items
+        return
+    for key in held.keys() - {key for key, _ in items}:
+        del held[key]
+    for key, value in items:
+        if key not in held or held[key] is not value:
+            held[key] = value
+
+
+@contextlib.contextmanager
+def preserved(model: Any, call: Call) -> Iterator[Snapshot]:
+    """Restores the model, the arguments and the random generators on leaving; `restore()` does the first two sooner.
+
+    Where their tensors are too large to copy, the model first runs once, to learn which of them it writes.
+    """
+    snapshot = Snapshot(model, call)
+    if len(snapshot.copies) < len(snapshot.tensors):
+        # A model that raises will do so again inside the block, where the caller can explain it.
+        with contextlib.suppress(Exception):
+            snapshot.probe()
+    try:
+        with snapshot.same_randomness():
+            yield snapshot
+    finally:
+        snapshot.restore()

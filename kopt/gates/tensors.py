@@ -1,0 +1,110 @@
+"""Copying and comparing tensors whatever their strides, and watching the ops that make them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Watcher(TorchDispatchMode):
+    """Sees each ATen op that runs inside its block."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        return self.call(func, args, kwargs or {})
+
+    def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+def is_real(tensor: Tensor) -> bool:
+    """Whether it holds rounded numbers, as opposed to integers or booleans."""
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def span(tensor: Tensor) -> int:
+    """The number of elements from its first to its last, gaps included."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * step for size, step in steps) if tensor.numel() else 0
+
+
+def distinct(tensor: Tensor) -> Tensor:
+    """A view that holds each element once, so that it can be written."""
+    shape = [size if step else min(size, 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
+    reach = 0
+    for step, size in sorted(zip(tensor.stride(), shape, strict=True)):
+        if size > 1 and step <= reach:  # overlapping windows
+            return tensor.as_strided((span(tensor),), (1,))
+        reach += max(size - 1, 0) * step
+    return tensor.as_strided(shape, tensor.stride())
+
+
+def blank(tensor: Tensor) -> Tensor:
+    """Unwritten memory with its strides and alignment, so that the same compiled kernels serve both."""
+    offset = int(tensor.storage_offset()) % 16
+    memory = torch.empty(offset + span(tensor), dtype=tensor.dtype, device=tensor.device)
+    return memory.as_strided(tensor.shape, tensor.stride(), offset).detach()
+
+
+def fill(target: Tensor, source: Tensor) -> Tensor:
+    """Copies between tensors of one shape, where `target` may be expanded or overlap itself."""
+    if target.stride() == source.stride():
+        distinct(target).copy_(distinct(source))
+    else:
+        once = tuple(slice(None) if step else slice(1) for step in target.stride())
+        target[once].copy_(source[once])
+    return target
+
+
+def copy(tensor: Tensor) -> Tensor:
+    return fill(blank(tensor), tensor.detach())
+
+
+def word(dtype: torch.dtype) -> torch.dtype:
+    """The integer type as wide as one element, or as half of a complex128."""
+    return _WORDS[min(dtype.itemsize, 8)]
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    """Equality under which NaN equals itself."""
+    if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
+        return False
+    if a.stride() == b.stride():
+        a, b = distinct(a), distinct(b)
+    a, b = as_real(a), as_real(b)
+    return torch.equal(a.view(word(a.dtype)), b.view(word(b.dtype)))
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """A complex tensor as pairs of floats; any other as it is."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def generator(seed: int, device: torch.device | str = "cpu") -> torch.Generator:
+    return torch.Generator(device).manual_seed(seed)
+
+
+def spots(tensor: Tensor, count: int) -> Tensor:
+    """Flat positions for `take`: all, or `count` scattered ones that depend on its size alone."""
+    if tensor.numel() <= count:
+        return torch.arange(tensor.numel(), device=tensor.device)
+    # Floats, because CUDA's randint is uneven over ranges near 2^32.
+    unit = torch.rand(count, generator=generator(0, tensor.device), dtype=torch.float64, device=tensor.device)
+    return (unit * tensor.numel()).long().clamp_(max=tensor.numel() - 1)
+
+
+def is_whole(tensor: Tensor) -> bool:
+    """Whether a float tensor holds a mask, labels or counts, which were never rounded."""
+    values = distinct(tensor)
+    if tensor.is_complex() or not tensor.numel():
+        return False
+    first = values[(slice(8),) * values.dim()]
+    if not torch.equal(first, first.round()):
+        return False
+    # Large floats are whole numbers whatever they measure.
+    return torch.equal(values, values.round()) and bool(values.abs().min() < 1 / 16 / torch.finfo(tensor.dtype).eps)

@@ -1,0 +1,73 @@
+"""Runs a whole model in float64, one graph at a time. Between graphs its tensors keep their own dtypes."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from kopt.gates import tensors
+from kopt.gates.float64 import WIDER, Float64, conform, widen
+from kopt.graph import internals
+from kopt.graph.trace import trace
+
+
+class Float64Model:
+    """Each tensor that leaves a graph has a float64 twin, which later graphs and the final comparison use.
+
+    A twin mirrors a whole storage, so that views find it, and counts only where it still rounds to the tensor's
+    value, so that writes between graphs are seen.
+    """
+
+    def __init__(self, model: Callable[..., Any]) -> None:
+        self._twins: weakref.WeakKeyDictionary[Any, tuple[torch.dtype, Tensor]] = weakref.WeakKeyDictionary()
+        self._promote: Callable[[Tensor], Tensor] = widen
+        self.run = internals.compile_apart(model, self._backend, dynamic=False)
+
+    def start(self, promote: Callable[[Tensor], Tensor] = widen) -> None:
+        """Forgets the last run. From now on, `promote` widens the tensors that have no twin."""
+        self._twins.clear()
+        self._promote = promote
+
+    def twin(self, tensor: Tensor, otherwise: Callable[[Tensor], Tensor] = widen) -> Tensor:
+        if tensor.dtype not in WIDER:
+            return tensor.clone()
+        dtype, mirror = self._twins.get(tensor.untyped_storage(), (None, tensor))
+        if dtype != tensor.dtype:
+            return otherwise(tensor)
+        twin = _view(mirror, tensor)
+        return twin.where(twin.to(dtype) == tensor, tensor)
+
+    def _remember(self, tensor: Tensor, twin: Tensor) -> None:
+        if tensor.dtype not in WIDER or twin.dtype != WIDER[tensor.dtype] or not tensor.numel():
+            return
+        storage = tensor.untyped_storage()
+        dtype, mirror = self._twins.get(storage, (None, twin))
+        if dtype != tensor.dtype:
+            mirror = twin.new_zeros(storage.nbytes() // tensor.itemsize)
+            self._twins[storage] = tensor.dtype, mirror
+        tensors.fill(_view(mirror, tensor), twin.expand(tensor.shape))
+
+    def _backend(self, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        traced = trace(module, inputs)
+        results = traced.module.graph.output_node().args[0]
+        likes = [node.meta.get("val") if isinstance(node, fx.Node) else None for node in results]
+
+        def run(*args: Any) -> list[Any]:
+            interpreter = Float64(traced.module, lambda tensor: self.twin(tensor, self._promote))
+            wide = interpreter(*args)
+            outputs = [
+                interpreter.given[node] if node in interpreter.given else conform(value, like)
+                for node, value, like in zip(results, wide, likes, strict=True)
+            ]
+            for tensor, twin in (*interpreter.writes, *zip(outputs, wide, strict=True)):
+                if isinstance(tensor, Tensor) and tensor is not twin:
+                    self._remember(tensor, twin)
+            return outputs
+
+        return traced.bind(run)
+
+
+def _view(mirror: Tensor, tensor: Tensor) -> Tensor:
+    return mirror.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
