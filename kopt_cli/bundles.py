@@ -10,10 +10,10 @@ from kopt_cli.text import counted, indented, milliseconds, ops, section, setting
 
 
 def built(bundle: Inspection) -> list[str]:
-    lines = [*_outcome(bundle)]
+    lines = _outcome(bundle)
     for each in bundle.evidence:
         lines += section(f"Speed against torch.compile on {evidence.machine(each.environment)}", _speed(bundle, each))
-        warnings = evidence.caveats(each.gates, each.tolerance)
+        warnings = evidence.caveats(each.gates, each.tolerance, bool(bundle.stitch.replacements))
         lines += ["", *warnings] if warnings else []
     return [*lines, "", f"Wrote {bundle.path} (sha256 {bundle.sha256})"]
 
@@ -24,7 +24,8 @@ def inspected(bundle: Inspection) -> list[str]:
     lines += section("Covered calls", [f"{i}: {_call(call)}" for i, call in enumerate(stitch.calls)])
     lines += section("Stitch map", _stitch_map(stitch))
     for each in bundle.evidence:
-        lines += section(f"Evidence on {evidence.machine(each.environment)}", evidence.in_full(each))
+        title = f"Evidence on {evidence.machine(each.environment)}"
+        lines += section(title, evidence.in_full(each, bool(stitch.replacements)))
     return lines if bundle.evidence else [*lines, "", "Warning: The bundle holds no evidence."]
 
 

@@ -19,9 +19,9 @@ def median(samples: Sequence[float]) -> str:
     return milliseconds(statistics.median(samples)) if samples else "-"
 
 
-def in_full(evidence: Evidence) -> list[str]:
+def in_full(evidence: Evidence, replaces: bool = True) -> list[str]:
     conditions = f"seed {evidence.seed}; precision: {settings(evidence.environment.precision) or 'no flags'}"
-    return [conditions, *gate_table(evidence.gates), *caveats(evidence.gates, evidence.tolerance)]
+    return [conditions, *gate_table(evidence.gates), *caveats(evidence.gates, evidence.tolerance, replaces)]
 
 
 def gate_table(gates: Sequence[GateResult]) -> list[str]:
@@ -34,15 +34,9 @@ def gate_table(gates: Sequence[GateResult]) -> list[str]:
     return lines
 
 
-def caveats(gates: Sequence[GateResult], tolerance: float | None) -> list[str]:
-    """Every way in which this evidence proves less than a default build's does."""
-    found = []
-    speed = [gate for gate in gates if gate.gate == "speed"]
-    skipped = [gate for gate in speed if gate.status == "skipped"]
-    if skipped and skipped == speed:
-        found.append("The speed gate was skipped: nothing here shows that the model is faster.")
-    else:
-        found += [f"{_name(gate)} was skipped." for gate in skipped]
+def caveats(gates: Sequence[GateResult], tolerance: float | None, replaces: bool = True) -> list[str]:
+    """Every way in which this evidence proves less than a default build's. A kept baseline claims no speed."""
+    found = _unmeasured(gates) if replaces else []
     if tolerance is not None:
         found.append(f"Accuracy was judged by the looser rule, with tolerance {tolerance:g}.")
     for gate in gates:
@@ -51,6 +45,16 @@ def caveats(gates: Sequence[GateResult], tolerance: float | None) -> list[str]:
         if gate.sliced:
             found.append(f"{_name(gate)} is sliced: float64 covered only slices of the inputs.")
     return [f"Warning: {text}" for text in found]
+
+
+def _unmeasured(gates: Sequence[GateResult]) -> list[str]:
+    if any(gate.status == "failed" for gate in gates):
+        return []
+    speed = [gate for gate in gates if gate.gate == "speed"]
+    skipped = [gate for gate in speed if gate.status == "skipped"]
+    if skipped == speed:
+        return ["The speed gate was skipped: nothing here shows that the model is faster."]
+    return [f"{_name(gate)} was skipped." for gate in skipped]
 
 
 def _subject(gate: GateResult) -> str:

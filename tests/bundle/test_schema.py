@@ -1,3 +1,4 @@
+import hashlib
 import json
 import zipfile
 from pathlib import Path
@@ -8,6 +9,8 @@ from bundles import sample_bundle
 
 from kopt.bundle.archive import write_bundle
 from kopt.bundle.json_schema import json_schema
+from kopt.graph.fingerprint import fingerprint
+from kopt.graph.ir import Graph, Node, Ref, Tensor
 
 ARTIFACTS = Path(__file__).parents[2] / "artifacts"
 SCHEMA = json.loads((ARTIFACTS / "bundle-v1.schema.json").read_text())
@@ -40,3 +43,11 @@ def test_real_members_fit_the_schema_and_wrong_ones_do_not(tmp_path):
     members["evidence/0.json"]["gates"][0]["status"] = "fine"
     with pytest.raises(jsonschema.ValidationError, match="'fine'"):
         jsonschema.validate(members, SCHEMA)
+
+
+def test_the_specification_s_example_gives_the_real_fingerprint():
+    specification = (ARTIFACTS.parent / "docs/bundle-format.md").read_text()
+    text = specification.split("```json\n")[1].split("\n")[0]
+    vector = Tensor((4,), (1,), "float32", "cpu")
+    graph = Graph((Node("input", "data", vector), Node("aten.relu.default", "pointwise", vector, (Ref(0),))), (1,))
+    assert fingerprint(graph) == hashlib.sha256(text.encode()).hexdigest()[:32]

@@ -1,0 +1,108 @@
+"""The import directions, read from the sources and observed in fresh processes."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from bundles import sample_bundle
+
+from kopt.bundle.archive import write_bundle
+
+ROOT = Path(__file__).parents[1]
+SOURCES = sorted(path for package in ("kopt", "kopt_cli") for path in (ROOT / package).rglob("*.py"))
+
+# What each part of kopt may import, besides itself and these.
+SHARED = {"errors", "version"}
+LAYERS = {
+    "errors": set(),
+    "bundle": set(),
+    "options": set(),
+    "examples": set(),
+    "spec": {"examples"},
+    "results": {"bundle"},
+    "inspection": {"bundle", "results"},
+    "graph": {"bundle"},
+    "runtime": {"bundle", "graph", "spec"},
+    "profile": {"bundle", "graph", "runtime", "spec"},
+    "rules": {"bundle", "graph"},
+    "gates": {"bundle", "graph", "runtime", "profile", "spec"},
+    "workers": {"bundle", "graph", "runtime", "profile", "gates", "rules", "spec", "options", "results"},
+}
+
+
+def imports(path):
+    """Every dotted name that the file imports, inside functions too."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def part(path):
+    package, name, *_ = path.relative_to(ROOT).with_suffix("").parts
+    return name if package == "kopt" else package
+
+
+EDGES = [
+    (part(path), name.split("."), f"{path.relative_to(ROOT)}: {name}") for path in SOURCES for name in imports(path)
+]
+
+
+def test_each_layer_imports_only_those_below_it():
+    allowed = {layer: below | SHARED | {layer} for layer, below in LAYERS.items()}
+    inner = [(layer, name[1:2], edge) for layer, name, edge in EDGES if layer in allowed and name[0] == "kopt"]
+    assert [edge for layer, target, edge in inner if not allowed[layer].intersection(target)] == []
+
+
+def test_each_package_is_imported_only_where_it_belongs():
+    def allowed(layer):
+        packages = {"kopt", "msgspec", *sys.stdlib_module_names}
+        if layer == "kopt_cli":
+            return packages | {"kopt_cli", "click"}
+        if layer in ("bundle", "errors", "inspection", "options", "results", "spec"):
+            return packages
+        return packages | {"torch", "triton", "numpy"} | ({"httpx"} if layer == "agents" else set())
+
+    assert [edge for layer, name, edge in EDGES if name[0] not in allowed(layer)] == []
+
+
+def test_private_torch_modules_are_used_in_one_file():
+    def private(path):
+        names = [name.split(".") for name in imports(path)]
+        attributes = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Attribute)]
+        names += [[node.value.id, node.attr] for node in attributes if isinstance(node.value, ast.Name)]
+        return any(name[0] == "torch" and any(x[0] == "_" and x[1] != "_" for x in name) for name in names)
+
+    assert list(filter(private, SOURCES)) == [ROOT / "kopt/graph/internals.py"]
+
+
+def imported_by(*arguments):
+    command = [sys.executable, "-X", "importtime", *arguments]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    return {line.rpartition("|")[2].strip().split(".")[0] for line in done.stderr.splitlines()}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("-c", "import kopt; kopt.inspect({bundle!r})"),
+        ("-m", "kopt_cli", "--help"),
+        ("-m", "kopt_cli", "inspect", "{bundle}"),
+    ],
+)
+def test_help_and_inspect_need_no_torch(tmp_path, arguments):
+    bundle = str(tmp_path / "model.kopt")
+    write_bundle(sample_bundle(), bundle)
+    found = imported_by(*(argument.format(bundle=bundle) for argument in arguments))
+    assert "kopt" in found
+    assert not found & {"torch", "triton", "numpy", "httpx"}
+
+
+def test_the_runtime_needs_neither_httpx_nor_click():
+    found = imported_by("-c", "import kopt; kopt.load")
+    assert "torch" in found
+    assert not found & {"httpx", "click", "kopt_cli"}
