@@ -2,6 +2,7 @@
 
 import statistics
 from collections import defaultdict
+from typing import Any
 
 from kopt.bundle.schema import CoveredCall, Evidence, Placement, Stitch
 from kopt.results import Inspection
@@ -90,7 +91,7 @@ def _stitch_map(stitch: Stitch) -> list[str]:
     lines = []
     for replacement in stitch.replacements:
         lines.append(f"{replacement.id} ({replacement.origin}), region {replacement.region[:8]}: {replacement.summary}")
-        chosen = {"config": replacement.config, "autotune": replacement.autotune}
+        chosen: dict[str, dict[str, Any]] = {"config": replacement.config, "autotune": replacement.autotune}
         lines += indented(f"{name}: {settings(values)}" for name, values in chosen.items() if values)
         for (i, graph_id, _), equal in places[replacement.id].items():
             title = f"call {i}, graph {graph_id[:8]}, {counted(len(equal), 'place')}"

@@ -12,7 +12,9 @@ from kopt_cli.text import indented, milliseconds, ops, section, settings, table
 
 def verified(result: Verification) -> list[str]:
     title = f"Gates on {evidence.machine(result.evidence.environment)}"
-    return [title, *indented(evidence.in_full(result.evidence)), "", _verdict(result.passed, result.evidence.gates)]
+    gates = result.evidence.gates
+    lines = evidence.in_full(result.evidence, replaces=any(gate.replacement for gate in gates))
+    return [title, *indented(lines), "", _verdict(result.passed, gates)]
 
 
 def checked(result: CheckResult, tolerance: float | None) -> list[str]:
