@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from kopt.bundle.schema import Environment
 from kopt.graph.regions import Cutter
-from kopt.rules import split_matmul
+from kopt.rules import reduce_first, split_matmul
 from kopt.rules.proposal import Proposal, Rule
 
 __all__ = ["RULES", "Proposal", "propose"]
 
-RULES: tuple[Rule, ...] = (split_matmul.propose,)
+RULES: tuple[Rule, ...] = (reduce_first.propose, split_matmul.propose)
 
 
 def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from kopt.bundle.schema import Environment
-from kopt.graph.ir import Graph
+from kopt.graph.ir import Graph, Tensor
 from kopt.graph.printing import variable
 from kopt.graph.regions import Cutter, extract
 from kopt.rules import source
@@ -78,6 +78,14 @@ def _copy_chain(cutter: Cutter, operand: int, user: int) -> list[int]:
     return [*chain, strided] if graph.nodes[strided].name == "expand" else chain
 
 
+def _rows_in_order(tensor: Tensor, k_axis: int) -> bool:
+    """Whether the rows along `k_axis` lie one after another. Inductor splits any other layout in several passes."""
+    axes = list(zip(tensor.shape, tensor.stride, strict=True))
+    axes.append(axes.pop(k_axis))
+    steps = [step for size, step in axes if size > 1]
+    return steps[-1] == 1 and steps == sorted(steps, reverse=True)
+
+
 def _write(region: Graph, arch: int) -> tuple[str, str]:
     linear = as_linear(region, region.outputs[0])
     assert linear is not None
@@ -96,7 +104,7 @@ def _write(region: Graph, arch: int) -> tuple[str, str]:
             prepared += halves
             arguments.append(f"({', '.join(halves)})")
         else:
-            fusible = region.tensor(number).stride[k_axis] == 1 and k % 32 == 0
+            fusible = k % 32 == 0 and _rows_in_order(region.tensor(number), k_axis)
             arguments.append(f"{'split_fused' if fusible else 'split'}({rows})")
     arguments += [str((batch, m, n)), f"alpha={float(linear.alpha)}"]
     if linear.bias is not None:

@@ -190,4 +190,4 @@ def test_every_config_is_accurate_on_a_gpu(sizes):
     made = case(torch.bmm, a, b, where=environment(f"sm_{major}{minor}"))
     assert made.configs == split_matmul.configs(*sizes, 10 * major + minor)
     for config in made.configs:
-        assert_float32_accurate(made.run(config), made.exact(), made.exact())
+        torch.testing.assert_close(made.run(config).double(), made.exact(), rtol=2e-6, atol=0)

@@ -7,7 +7,7 @@ within 2**27 of its peak is kept to 2**-22 of itself, and a smaller one to 2**-4
 into `lo` alone: in both halves it would meet the other operand's `lo`, whose sign is arbitrary.
 """
 
-# ruff: noqa: ANN
+# ruff: noqa: ANN001, ANN201
 # mypy: allow-untyped-defs
 import torch
 import triton

@@ -6,7 +6,7 @@ The error is that of a float32 sum of K / BK terms, plus about 2**-20 * sum(|a| 
 and `b` spans less than 2**27.
 """
 
-# ruff: noqa: ANN
+# ruff: noqa: ANN001, ANN201
 # mypy: allow-untyped-defs
 import triton
 import triton.language as tl

@@ -1,0 +1,120 @@
+"""Following a linear op's result through reshapes, scales and offsets to a sum or mean."""
+
+import math
+from typing import Literal
+
+from msgspec import Struct
+
+from kopt.graph.ir import Arg, Graph, Node, Ref
+from kopt.graph.regions import Cutter
+from kopt.rules.linear import RESHAPES, Linear, only_user
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+_REDUCTIONS = ("aten.sum.default", "aten.sum.dim_IntList", "aten.mean.default", "aten.mean.dim")
+_ARITHMETIC = {f"aten.{op}.{form}" for op in ("add", "sub", "rsub", "mul", "div") for form in ("Tensor", "Scalar")}
+
+# A shape, cut into the sizes that the linear op's batch, rows and columns have become.
+Groups = tuple[tuple[int, ...], ...]
+
+
+class Step(Struct, frozen=True):
+    """Applies `number`, times the weight-only `node` if there is one. That broadcasts against `groups`."""
+
+    op: Literal["+", "*", "/"]
+    number: float = 1
+    node: int | None = None
+    groups: Groups = ()
+
+    def varies(self, graph: Graph, group: int) -> bool:
+        """Whether it differs along the batch (0), the rows (1) or the columns (2)."""
+        if self.node is None:
+            return False
+        owners = [i for i, sizes in enumerate(self.groups) for _ in sizes]
+        shape = graph.tensor(self.node).shape
+        return any(size > 1 and owner == group for size, owner in zip(shape[::-1], owners[::-1], strict=False))
+
+
+class Chain(Struct, frozen=True):
+    """From a linear op to a reduction. `summed` numbers the reduced sizes within each of `groups`."""
+
+    nodes: tuple[int, ...]
+    steps: tuple[Step, ...]
+    groups: Groups
+    summed: Groups
+
+    def count(self, group: int) -> int:
+        """How many of the group's positions go into one result."""
+        return math.prod(self.groups[group][i] for i in self.summed[group])
+
+
+def follow(cutter: Cutter, linear: Linear) -> Chain | None:
+    """None unless each value on the way has one user and is affine in the product."""
+    graph, nodes = cutter.graph, [linear.node]
+    sizes = linear.sizes(graph)[:3]
+    steps = [Step("*", linear.alpha)]
+    while graph.tensor(nodes[-1]).dtype in FLOATS and (groups := _cut(graph.tensor(nodes[-1]).shape, sizes)):
+        if len(nodes) == 1 and linear.bias is not None:
+            steps.append(Step("+", linear.beta, linear.bias, groups))
+        user = only_user(cutter, nodes[-1])
+        if user is None or graph.nodes[user].tensor is None:
+            return None
+        node = graph.nodes[user]
+        if node.op in _REDUCTIONS:
+            usable = all(step.node is None or step.node in cutter.weight_only for step in steps)
+            chain = Chain((*nodes, user), tuple(steps), groups, _summed(node, groups))
+            return chain if usable and graph.tensor(user).dtype in FLOATS else None
+        more = _steps(graph, user, nodes[-1], groups)
+        if more is None:
+            return None
+        steps += more
+        nodes.append(user)
+    return None
+
+
+def _cut(shape: tuple[int, ...], sizes: tuple[int, ...]) -> Groups | None:
+    """None where a reshape has mixed the batch, rows and columns."""
+    products = [math.prod(shape[:i]) for i in range(len(shape) + 1)]
+    if sizes[0] not in products or sizes[0] * sizes[1] not in products:
+        return None
+    rows, columns = products.index(sizes[0]), products.index(sizes[0] * sizes[1])
+    return shape[:rows], shape[rows:columns], shape[columns:]
+
+
+def _summed(node: Node, groups: Groups) -> Groups:
+    rank = sum(map(len, groups))
+    given = node.args[1] if len(node.args) > 1 else None
+    dims = {dim % max(rank, 1) for dim in given if isinstance(dim, int)} if isinstance(given, tuple) else set()
+    starts = (0, len(groups[0]), len(groups[0]) + len(groups[1]))
+    return tuple(
+        tuple(i for i, size in enumerate(sizes) if size > 1 and (start + i in dims or not dims))
+        for start, sizes in zip(starts, groups, strict=True)
+    )
+
+
+def _steps(graph: Graph, number: int, value: int, groups: Groups) -> list[Step] | None:
+    """What a node does to `value`; None if that is not affine."""
+    node = graph.nodes[number]
+    if node.op in RESHAPES or node.name in ("squeeze", "unsqueeze"):
+        return []
+    if graph.tensor(number).shape != graph.tensor(value).shape:
+        return None
+    if node.op == "aten._to_copy.default":
+        return [] if graph.tensor(number).device == graph.tensor(value).device else None
+    if node.op == "aten.neg.default":
+        return [Step("*", -1)]
+    if node.op not in _ARITHMETIC:
+        return None
+    first, second = node.args[::-1] if node.name == "rsub" else node.args
+    alpha, leads = node.kwargs.get("alpha", 1), first == Ref(value)
+    other: Arg = second if leads else first
+    if not isinstance(alpha, int | float) or not isinstance(other, Ref | int | float):
+        return None
+    amount, operand = (1, other.node) if isinstance(other, Ref) else (other, None)
+    if node.name == "mul":
+        return [Step("*", amount, operand, groups)]
+    if node.name == "div":
+        return [Step("/", amount, operand, groups)] if leads and amount else None
+    alpha = alpha if node.name == "add" else -alpha
+    if leads:
+        return [Step("+", alpha * amount, operand, groups)]
+    return [Step("*", alpha), Step("+", amount, operand, groups)]

@@ -1,0 +1,139 @@
+"""A sum or mean of a linear op's result, taken over its operands instead: sum(a @ b) = sum(a) @ sum(b)."""
+
+import math
+from collections.abc import Iterator
+
+from kopt.bundle.schema import Environment
+from kopt.graph.ir import Graph
+from kopt.graph.printing import variable
+from kopt.graph.regions import Cutter, extract
+from kopt.rules import source
+from kopt.rules.affine import Chain, Step, follow
+from kopt.rules.linear import Linear, as_linear
+from kopt.rules.proposal import Proposal
+
+_BATCH, _ROWS, _COLUMNS = range(3)
+# Up to this many rows or columns, a product is bound by memory, and multiply-and-sum needs no widened copy.
+_THIN = 4
+
+
+def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
+    graph = cutter.graph
+    for number in range(len(graph.nodes)):
+        linear = as_linear(graph, number)
+        if linear is None or number in cutter.weight_only or min(linear.sizes(graph)) == 0:
+            continue
+        chain = follow(cutter, linear)
+        if chain and _movable(graph, chain) and (site := cutter.cut(chain.nodes)):
+            text, summary = _write(extract(graph, site), len(site.inputs) + site.nodes.index(number))
+            yield Proposal("reduce_first", site, text, summary, uses_triton=False, beats_floor=True)
+
+
+def _movable(graph: Graph, chain: Chain) -> bool:
+    """It saves work, and each scale belongs to one operand."""
+    mixed = any(s.op != "+" and s.varies(graph, _ROWS) and s.varies(graph, _COLUMNS) for s in chain.steps)
+    return chain.count(_ROWS) * chain.count(_COLUMNS) > 1 and not mixed
+
+
+class _Writer:
+    """Collects `prepare` and `run` for: result = gain * (a * scales) @ (b * scales).T + offset + constant."""
+
+    def __init__(self, region: Graph, linear: Linear, chain: Chain) -> None:
+        self.region, self.linear, self.chain = region, linear, chain
+        self.weight_only = region.weight_only()
+        narrow = region.tensor(linear.node).dtype in ("float16", "bfloat16")
+        self.wide = "torch.float32" if narrow else "torch.float64"
+        sizes = linear.sizes(region)
+        self.thin = min(sizes[group] // chain.count(group) for group in (_ROWS, _COLUMNS)) <= _THIN
+        needed = [linear.left, linear.right, *(step.node for step in chain.steps if step.node is not None)]
+        self.prepare = source.replay(region, [i for i in needed if i in self.weight_only])
+        self.prepared: list[str] = []
+        self.run: list[str] = []
+        self.scales: dict[int, list[str]] = {_ROWS: [], _COLUMNS: []}
+        self.gain, self.constant, self.has_offset = 1.0, 0.0, False
+
+    def apply(self, step: Step) -> None:
+        if step.node is None and step.op == "+":
+            self.constant += step.number
+        elif step.node is None:
+            factor = step.number if step.op == "*" else 1 / step.number
+            self.gain, self.constant = self.gain * factor, self.constant * factor
+            self.prepare += [f"offset = offset * {factor!r}"] if self.has_offset else []
+        else:
+            value = f"spread({variable(self.region, step.node)}, {step.groups})"
+            if step.op == "+":
+                self._add(value if step.number == 1 else f"{step.number!r} * {value}")
+            else:
+                self._scale(step, value if step.op == "*" else f"1 / {value}")
+
+    def _add(self, term: str) -> None:
+        self.prepare.append(f"offset = offset + {term}" if self.has_offset else f"offset = {term}")
+        self.has_offset = True
+
+    def _scale(self, step: Step, value: str) -> None:
+        name = f"scale{sum(map(len, self.scales.values()))}"
+        self.prepare.append(f"{name} = {value}")
+        self.prepare += [f"offset = offset * {name}"] if self.has_offset else []
+        if self.constant:
+            self._add(f"{self.constant!r} * {name}")
+            self.constant = 0.0
+        sides = [group for group in (_ROWS, _COLUMNS) if step.varies(self.region, group)]
+        side = sides[0] if sides else max((_ROWS, _COLUMNS), key=self.chain.count)
+        self.scales[side].append(name if side == _ROWS else f"{name}.mT")
+
+    def fold(self, value: str, group: int, axis: int, dtype: str) -> str:
+        if not self.chain.summed[group]:
+            return value
+        return f"fold({value}, {axis}, {self.chain.groups[group]}, {self.chain.summed[group]}, {dtype})"
+
+    def operand(self, name: str, number: int, group: int) -> None:
+        """Sets `name` to the operand as [batch, rows or columns, K], scaled and summed."""
+        value = variable(self.region, number) + ("" if group == _ROWS else ".mT")
+        value += "[None]" if len(self.region.tensor(number).shape) == 2 else ""
+        scale = " * ".join(self.scales[group])
+        if number in self.weight_only:
+            changed = self.fold(f"({value} * {scale})" if scale else value, group, 1, "torch.float64")
+            self._keep(name, value if self.thin and changed == value else f"{changed}.to({self.wide})")
+            return
+        if scale:
+            self._keep(f"{name}_scale", f"({scale}).to({self.wide})")
+            value = f"{value} * {name}_scale"
+        self.run.append(f"{name} = {self.fold(value, group, 1, self.wide)}")
+
+    def finish(self) -> None:
+        last = self.chain.nodes[-1]
+        count = math.prod(map(self.chain.count, range(3)))
+        divisor = count if self.region.nodes[last].name == "mean" else 1
+        product = f"thin_product(a, b, {self.wide})" if self.thin else f"a.to({self.wide}) @ b.to({self.wide}).mT"
+        self.run.append(f"y = {self.fold(product, _BATCH, 0, self.wide)}")
+        self.run += [f"y = y * {self.gain / divisor!r}"] if self.gain != divisor else []
+        self.run += [f"y = y + {self.constant * count / divisor!r}"] if self.constant else []
+        if self.has_offset:
+            self.prepare += [
+                f"offset = {self.fold('offset', i, i, 'torch.float64')}" for i in range(3) if self.chain.summed[i]
+            ]
+            self._keep("offset", f"(offset / {divisor}).to({self.wide})")
+            self.run.append("y = y + offset")
+        result = self.region.tensor(last)
+        self.run.append(f"return y.to(torch.{result.dtype}).contiguous().view({result.shape})")
+
+    def _keep(self, name: str, value: str) -> None:
+        self.prepare.append(f"{name} = {value}")
+        self.prepared.append(name)
+
+
+def _write(region: Graph, number: int) -> tuple[str, str]:
+    linear = as_linear(region, number)
+    chain = follow(Cutter(region), linear) if linear else None
+    assert linear is not None and chain is not None
+    writer = _Writer(region, linear, chain)
+    for step in chain.steps:
+        writer.apply(step)
+    writer.operand("a", linear.left, _ROWS)
+    writer.operand("b", linear.right, _COLUMNS)
+    writer.finish()
+    names = ((_ROWS, "rows"), (_COLUMNS, "columns"))
+    over = " and ".join(f"{chain.count(group)} {name}" for group, name in names if chain.summed[group])
+    summary = f"{region.nodes[chain.nodes[-1]].name} over {over} taken before the {region.nodes[number].name}"
+    parts = source.entry_points(region, writer.prepare, writer.prepared, writer.run)
+    return source.module(f"The {summary}.", parts, kernels=("sums",)), summary
