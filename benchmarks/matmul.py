@@ -54,7 +54,7 @@ def compare(sizes: list[int], both_data: bool, draw: str) -> None:
 
 def compiled(program: Program, data: list[torch.Tensor], weights: list[torch.Tensor]) -> Callable[..., Any]:
     """`run` through Inductor, as it is served."""
-    inputs = [*data, *program.prepare(weights)]
+    inputs: list[Any] = [*data, *program.prepare(weights)]
     outputs = program.run(data, inputs[len(data) :])
     module = program.trace(*([t for x in group if (t := tensor_type(x))] for group in (inputs, outputs)))
     return torch._inductor.compile(module, inputs)
