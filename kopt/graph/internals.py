@@ -20,10 +20,11 @@ from torch._dynamo.types import ConvertFrameReturn
 from torch._higher_order_ops import triton_kernel_wrap
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 Backend = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
 OpOverload = torch._ops.OpOverload
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
 
@@ -107,16 +108,20 @@ def inductor_for_aten(
         node._dynamo_source = None
         if position in static:
             node.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
-    if _passes_floats(module):
-        # Triton passes a Python float as float32. Inductor's float64 would change the kernel that was gated.
-        config = {**config, "_use_fp64_for_unbacked_floats": False}
     with autocast_off():
-        return inductor(module, inputs, config)
+        return inductor(module, inputs, _launch_settings(module) | dict(config))
 
 
-def _passes_floats(module: fx.GraphModule) -> bool:
+def _launch_settings(module: fx.GraphModule) -> dict[str, Any]:
     launches = module.graph.find_nodes(op="call_function", target=triton_kernel_wrap.triton_kernel_wrapper_mutation)
-    return any(isinstance(value, float) for node in launches for value in node.kwargs["kwargs"].values())
+    settings: dict[str, Any] = {}
+    if any(isinstance(value, float) for node in launches for value in node.kwargs["kwargs"].values()):
+        # Triton passes a Python float as float32. Inductor's float64 would change the kernel that was gated.
+        settings["_use_fp64_for_unbacked_floats"] = False
+    if launches and not any(node.kwargs["tma_descriptor_metadata"] for node in launches):
+        # The quick launcher that Inductor uses for its own kernels. It cannot pass descriptors.
+        settings["static_launch_user_defined_triton_kernels"] = True
+    return settings
 
 
 def autocast_off() -> contextlib.AbstractContextManager[Any]:

@@ -9,10 +9,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from kopt.bundle.schema import Replacement
-from kopt.graph.regions import Site
+from kopt.graph.regions import Cutter, Site
+from kopt.rules import propose
 from kopt.search.session import Session
 from kopt.search.survey import Occurrence, Region, Survey
-from kopt.workers.jobs import Trial
+from kopt.workers.jobs import Trace, Trial
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +44,7 @@ class Candidate:
     def outcome(self) -> str:
         if failure := self.trial.failure:
             return f"failed the {failure.gate} gate: {failure.detail}"
-        return f"{self.trial.timing.speedup:.2f}x on the region" if self.trial.timing else "passed"
+        return f"{self.trial.timing.speedup:.2f}x on the region alone" if self.trial.timing else "passed"
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +63,12 @@ async def try_source(session: Session, region: Region, source: str, origin: str,
     candidate = Candidate(region, source, origin, summary, await session.trial(region, source))
     session.progress.say(f"{region.label}, {origin}: {candidate.outcome}")
     return candidate
+
+
+def count_proposals(trace: Trace) -> int:
+    """At most this many candidates will come from the rules. Known before the profile is."""
+    cutters = (Cutter(graph.graph) for call in trace.calls for graph in call.graphs)
+    return len({proposal.source for cutter in cutters for proposal in propose(cutter, trace.target.environment)})
 
 
 async def try_rules(session: Session, survey: Survey) -> list[Candidate]:

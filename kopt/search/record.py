@@ -28,7 +28,7 @@ def _outcome(
 ) -> tuple[str | None, str]:
     kept = [choice for proof in proofs for choice in proof.kept]
     if winner := next((choice.candidate for choice in kept if choice.candidate.region is region), None):
-        return winner.id, f"{winner.summary}: {winner.outcome}"
+        return winner.id, winner.outcome
     for candidate in sorted(tried, key=lambda c: -c.gain_ms):
         if failure := next((proof.dropped[candidate] for proof in proofs if candidate in proof.dropped), None):
             return None, f"{candidate.origin} failed the {failure.gate} gate: {failure.detail}"

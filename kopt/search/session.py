@@ -62,6 +62,10 @@ class Session:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
+    def expect_trials(self, count: int) -> None:
+        """Starts workers now, so that their imports overlap other work."""
+        self._pool.warm(count)
+
     async def profile(self) -> jobs.Profile:
         self.progress.say(f"Compiling with Inductor and timing its launches on {self.trace.target.environment.name}")
         return await self._once("profile", (), jobs.Profile, lambda: self._on_model(jobs.ProfileModel(self._subject)))
@@ -150,7 +154,6 @@ def run_session(
                 session = Session(options, subject, on_model, pool, journal, tensors, progress)
                 try:
                     await session.start()
-                    pool.warm(min(pool.size, _cores() // 2))
                     return await work(session)
                 finally:
                     await session.close()

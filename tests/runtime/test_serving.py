@@ -1,0 +1,217 @@
+import copy
+import threading
+import warnings
+
+import pytest
+import torch
+from msgspec import structs
+from stitching import MARKED_LINEAR, OFFSET, bundle_for, saved
+from torch import nn
+from torch.testing import assert_close
+
+import kopt
+from kopt.graph import internals
+from kopt.runtime.load import prepared_bytes
+
+
+@pytest.fixture(autouse=True)
+def without_code_generation(monkeypatch):
+    """Routing and weights do not depend on Inductor's C++, which takes seconds a graph."""
+    monkeypatch.setattr(internals, "inductor", lambda module, inputs, config: module.forward)
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def model():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(6, 4), nn.Dropout()).eval()
+
+
+@pytest.fixture
+def x():
+    return torch.randn(3, 6)
+
+
+@pytest.fixture
+def path(model, x, tmp_path):
+    return saved(bundle_for(model, (x,)), tmp_path)
+
+
+def test_a_covered_call_runs_the_replacement_and_leaves_the_model_alone(model, x, path):
+    before = model(x)
+    fast = kopt.load(model, path)
+    assert_close(fast(x), before + OFFSET)
+    assert torch.equal(model(x), before)
+    status = kopt.status(fast)
+    assert (status.applied, status.fallbacks) == (("r0",), ())
+    assert status.calls == {"optimised": 1, "compiled": 0, "eager": 0}
+    assert status.sha256 == kopt.inspect(path).sha256
+
+
+@pytest.mark.parametrize(("on_miss", "route"), [("compile", "compiled"), ("eager", "eager")])
+def test_other_shapes_and_strides_fall_back_with_one_warning(model, x, path, on_miss, route):
+    fast = kopt.load(model, path, on_miss=on_miss)
+    others = [torch.randn(6, 3).T, torch.randn(1, 6).expand(3, 6), *(torch.randn(n, 6) for n in (0, 1, *range(4, 24)))]
+    with pytest.warns(kopt.FallbackWarning, match="No evidence covers") as caught:
+        for other in others:
+            assert_close(fast(other), model(other))
+    assert len(caught) == 1
+    assert_close(fast(x), model(x) + OFFSET)
+    assert kopt.status(fast).calls == {"compiled": 0, "eager": 0, "optimised": 1} | {route: len(others)}
+
+
+def test_a_miss_can_raise(model, x, path):
+    fast = kopt.load(model, path, on_miss="raise")
+    with pytest.raises(kopt.IncompatibleBundle, match=r"float32\[5, 6\].*float32\[3, 6\]"):
+        fast(torch.randn(5, 6))
+    model.train()
+    with pytest.raises(kopt.IncompatibleBundle, match="eval mode"):
+        fast(x)
+
+
+@pytest.mark.filterwarnings("ignore::kopt.FallbackWarning")
+def test_strict_fails_the_warmup_and_not_live_traffic(model, x, path):
+    fast, other = kopt.load(model, path, strict=True), torch.randn(5, 6)
+    assert kopt.warmup(fast, (x,)).applied == ("r0",)
+    assert_close(fast(other), model(other))
+    with pytest.raises(kopt.IncompatibleBundle):
+        kopt.warmup(fast, (other,))
+
+
+def test_gradients_come_from_the_fallback(model, x, path):
+    fast = kopt.load(model, path)
+    with torch.enable_grad(), pytest.warns(kopt.FallbackWarning, match="Gradients are on"):
+        fast(x).sum().backward()
+    assert_close(model[0].bias.grad, torch.full((4,), 3.0))
+
+
+def test_inference_mode_is_covered(model, x, path):
+    with torch.inference_mode():
+        made_inside = copy.deepcopy(model)
+        assert_close(kopt.load(made_inside, path)(x.clone()), model(x) + OFFSET)
+
+
+def test_new_weights_are_seen_and_old_ones_freed(model, x, path):
+    fast = kopt.load(model, path)
+    fast(x)
+    held = prepared_bytes(fast)
+    for assign in (False, True, True, False):
+        model.load_state_dict({k: torch.randn_like(v) for k, v in model.state_dict().items()}, assign=assign)
+        assert_close(fast(x), model(x) + OFFSET)
+        assert prepared_bytes(fast) == held > 0
+    assert kopt.status(fast).calls["optimised"] == 5
+
+
+def test_refresh_sees_writes_that_torch_does_not_version(model, x, path):
+    fast = kopt.load(model, path)
+    stale = fast(x)
+    model[0].weight.data.mul_(2)
+    assert torch.equal(fast(x), stale)
+    kopt.refresh(fast)
+    assert_close(fast(x), model(x) + OFFSET)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(6, 6)
+
+    def forward(self, x):
+        x = self.linear(x) - OFFSET
+        torch._dynamo.graph_break()
+        return x.tanh()
+
+
+class Broken(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(Block() for _ in range(3))
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x, *, scale=None, shift=None):
+        self.calls.add_(1)
+        for block in self.blocks:
+            x = block(x)
+        return {"y": x * scale, "shift": shift}
+
+
+def test_layers_that_share_a_graph_each_get_their_own_weights(x, tmp_path):
+    scale = torch.tensor(2.0)
+    path = saved(bundle_for(Broken().eval(), kopt.Call(x, scale=scale, shift=None)), tmp_path)
+    for _ in range(10):  # more instances than Dynamo compiles one function for
+        model = Broken().eval()
+        fast, expected = kopt.load(model, path, on_miss="raise"), x
+        for block in model.blocks:
+            expected = block.linear(expected).tanh()
+        assert_close(fast(x, shift=None, scale=scale), {"y": expected * 2, "shift": None}, atol=1e-4, rtol=0)
+        assert (model.calls, kopt.status(fast).calls["optimised"]) == (1, 1)
+
+
+def test_two_bundles_and_two_threads_keep_apart(model, x, path, tmp_path):
+    other = saved(bundle_for(model, (x,), source=MARKED_LINEAR.replace("bias +", "bias -")), tmp_path, "other.kopt")
+    fasts, results = [kopt.load(model, path), kopt.load(model, other)] * 2, {}
+
+    def call(i):
+        with torch.no_grad():
+            results[i] = fasts[i](x)
+
+    threads = [threading.Thread(target=call, args=(i,)) for i in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert_close(results, {i: model(x) + OFFSET * (-1) ** i for i in range(4)})
+
+
+def test_autocast_is_part_of_the_graph(model, x, path, tmp_path):
+    def autocast():
+        return torch.autocast("cpu", torch.bfloat16)
+
+    source = "import torch\ndef run(x, bias, weight):\n    return torch.full((3, 4), 7, dtype=x.dtype)"
+    cast = saved(bundle_for(model, (x,), source=source, context=autocast), tmp_path, "cast.kopt")
+    with autocast():
+        assert_close(kopt.load(model, cast)(x), torch.full((3, 4), 7, dtype=torch.bfloat16))
+        with pytest.warns(kopt.FallbackWarning, match="autocast"):
+            assert_close(kopt.load(model, path)(x), model(x))
+
+
+def test_another_environment_falls_back_or_raises(model, x, path, tmp_path):
+    bundle = bundle_for(model, (x,))
+    old = structs.replace(bundle.evidence[0].environment, torch="2.1.0")
+    elsewhere = structs.replace(bundle, evidence=(structs.replace(bundle.evidence[0], environment=old),))
+    other = saved(elsewhere, tmp_path, "other.kopt")
+    with pytest.warns(kopt.FallbackWarning, match=r"2\.1.*--stamp"):
+        fast = kopt.load(model, other)
+    assert_close(fast(x), model(x))
+    with pytest.raises(kopt.IncompatibleBundle, match=r"2\.1"):
+        kopt.load(model, other, strict=True)
+    assert_close(kopt.load(model, [other, path], strict=True)(x), model(x) + OFFSET)
+
+
+def test_exclude_and_disable_give_plain_compile_quietly(model, x, path, monkeypatch):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", kopt.FallbackWarning)
+        assert_close(kopt.load(model, path, exclude=["r0"])(x), model(x))
+        assert_close(kopt.load(model, "absent.kopt", disable=True)(x), model(x))
+        with pytest.raises(kopt.UsageError, match="r9"):
+            kopt.load(model, path, exclude=["r9"])
+        monkeypatch.setenv("KOPT_DISABLE", "1")
+        assert kopt.warmup(kopt.load(model, "absent.kopt"), (x,)).calls["compiled"] == 1
+
+
+def test_load_applies_the_allow_list_and_the_digest(model, x, path, tmp_path):
+    hostile = saved(bundle_for(model, (x,), source="import os\ndef run(x):\n    return x"), tmp_path, "os.kopt")
+    with pytest.raises(kopt.BundleError, match="not allowed"):
+        kopt.load(model, hostile)
+    with pytest.raises(kopt.BundleError):
+        kopt.load(model, path, sha256="0" * 64)
+
+
+def test_the_result_passes_for_the_model(model, x, path):
+    fast = kopt.load(model, path)
+    fast.note = "set through the wrapper"
+    assert model.note == fast.note
+    assert list(fast.parameters()) == list(model.parameters())
+    assert list(fast.state_dict()) == list(torch.compile(model).state_dict())
+    assert fast.train() is fast and model.training
