@@ -20,6 +20,7 @@ JITTERS = 4
 # A ratio that rests on a few values is noisy, so a miss by less than NARROW times its bound is measured again.
 MORE_JITTERS, NARROW = 16, 8.0
 _CACHE_SHARE = 1 / 16
+_FEW_ROWS = 16
 _HOPELESS = 0.1  # a yardstick of this share of the largest value says that rounding decides the output
 
 
@@ -67,12 +68,21 @@ class Answer:
             for this, that in zip(self._floats(), real._floats(), strict=False)
         )
 
+    def is_uneven(self, real: "Answer") -> bool:
+        """Whether a few rows dwarf the others' yardsticks, as near ties do in a saturated softmax."""
+        pairs = zip(self._floats(), real._floats(), strict=False)
+        return any(this.carriers < min(_FEW_ROWS, that.carriers / 4) for this, that in pairs)
+
 
 class Exam:
-    """Judges outputs on one draw. With `finite_only`, a milder draw will judge the values."""
+    """Judges outputs on one draw. If `partial`, some rules cannot apply to it, and a milder draw must follow."""
 
-    def __init__(self, examiner: "Examiner", draw: Draw, answer: Answer, finite_only: bool = False) -> None:
-        self.examiner, self.draw, self.answer, self.finite_only = examiner, draw, answer, finite_only
+    def __init__(self, examiner: "Examiner", draw: Draw, answer: Answer, real: Answer | None) -> None:
+        self.examiner, self.draw, self.answer = examiner, draw, answer
+        self.finite_only, self.uneven = False, draw.uneven
+        if real and not draw.last:
+            self.finite_only, self.uneven = answer.says_little(real), draw.uneven or answer.is_uneven(real)
+        self.partial = self.finite_only or self.uneven != draw.uneven
 
     def check(self, outputs: Sequence[Tensor]) -> Verdict:
         if fault := self._mismatch(outputs):
@@ -81,8 +91,8 @@ class Exam:
         verdict = self.compare(parts)
         if verdict.fault and verdict.excess < NARROW:
             verdict = self.compare(parts, self._thorough)
-        for i, rest in self.answer.rests.items():
-            if not verdict.fault and (fault := rest.fault(self.answer.references[i], outputs[i], self.draw.uneven)):
+        for i, rest in () if self.finite_only else self.answer.rests.items():
+            if not verdict.fault and (fault := rest.fault(self.answer.references[i], outputs[i], self.uneven)):
                 verdict = verdict.then(Verdict(f"{self.draw.runs.label(i)} {fault}"))
         return verdict
 
@@ -92,7 +102,7 @@ class Exam:
             if self.finite_only:
                 found = Verdict(finiteness(reference, parts[i]))
             else:
-                found = measure(reference, parts[i], self.draw.uneven, self.examiner.tolerance)
+                found = measure(reference, parts[i], self.uneven, self.examiner.tolerance)
             if found.fault:
                 name = self.draw.runs.label(i) + (", in the slices checked," if self.examiner.slicing else "")
                 return Verdict(f"{name} {found.fault}", excess=found.excess).then(verdict.then(found))
@@ -121,14 +131,14 @@ class Examiner:
         self._room = slices.device_memory(device) * _CACHE_SHARE
         self._kept: dict[tuple[str, int], Answer] = {}
 
-    def exam(self, draw: Draw) -> Exam:
+    def exam(self, draw: Draw, real: Answer | None = None) -> Exam:
         key = draw.name, draw.seed
         answer = self._kept.get(key) or self.work_out(draw)
         nbytes = sum(reference.nbytes for reference in answer.references.values())
         if key not in self._kept and nbytes <= self._room:
             self._kept[key] = answer
             self._room -= nbytes
-        return Exam(self, draw, answer)
+        return Exam(self, draw, answer, real)
 
     def judge(
         self, gate: Literal["region", "model"], series: Iterable[Iterable[Draw]], sit: Callable[[Exam], Verdict]
@@ -139,10 +149,9 @@ class Examiner:
         zeros_pass = stale_passes = True
         for draws in series:
             for draw in draws:
-                exam = self.exam(draw)
-                exam.finite_only = not draw.last and real is not None and exam.answer.says_little(real)
+                exam = self.exam(draw, real)
                 verdict = sit(exam)
-                if verdict.fault or not exam.finite_only:
+                if verdict.fault or not exam.partial:
                     break
             ratios = verdict.rho, verdict.group_rho, verdict.rms_ratio
             results.append(DrawResult(draw.name, draw.seed, not verdict.fault, *ratios))

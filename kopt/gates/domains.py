@@ -107,7 +107,7 @@ def _computes_index(graph: Graph, number: int) -> bool:
         return _named(graph, readers, _ORDERED)
     boundaries = {"searchsorted": 0, "bucketize": 1}
     nodes = (graph.nodes[i] for i in readers if graph.nodes[i].name in boundaries)
-    return any(node.args[boundaries[node.name]] in map(Ref, views) for node in nodes)
+    return any(node.args[boundaries[node.name]] in [Ref(i) for i in views] for node in nodes)
 
 
 def _under_root(graph: Graph, number: int) -> bool:

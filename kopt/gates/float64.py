@@ -1,9 +1,10 @@
 """Runs an ATen graph in float64: the reference of gates 2 and 3."""
 
+import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -77,21 +78,15 @@ class Float64(fx.Interpreter):
 
     def __call__(self, *inputs: Any) -> list[Any]:
         self.given = dict(zip(self.graph.find_nodes(op="placeholder"), inputs, strict=True))
-        default = torch.get_default_dtype()
-        # Factories without a dtype, and arithmetic on integers, give the default type.
-        torch.set_default_dtype(torch.float64)
-        try:
-            with torch.no_grad(), internals.autocast_off():
-                return list(self.run(*inputs))
-        finally:
-            torch.set_default_dtype(default)
+        with torch.no_grad(), internals.autocast_off():
+            return list(self.run(*inputs))
 
     def run_node(self, node: fx.Node) -> Any:
         op: Any = node.target
         if node.op != "call_function" or op is operator.getitem:
             return super().run_node(node)
         if op is aten.copy_.default and node.args[0] in self.given:
-            target, value = self.given[node.all_input_nodes[0]], fx.map_arg(node.args[1], self._wide)
+            target, value = self.given[node.all_input_nodes[0]], self._wide(node.all_input_nodes[-1])
             self.writes.append((target, value))
             return target.copy_(value)
         if not _has_wide_form(node):
@@ -101,7 +96,8 @@ class Float64(fx.Interpreter):
             (args, kwargs), lambda x: WIDER.get(x, x) if isinstance(x, torch.dtype) else x
         )
         try:
-            return self._call(node, list(args), dict(kwargs))
+            with _float64_by_default():
+                return self._call(node, list(args), dict(kwargs))
         except (torch.OutOfMemoryError, torch.AcceleratorError):
             raise
         except RuntimeError:  # how ATen says that an op has no float64 kernel; any other fault recurs below
@@ -129,7 +125,7 @@ class Float64(fx.Interpreter):
         if op in _RESHAPES:  # the math form of attention, for one, has other strides than the traced kernel
             return args[0].reshape(self._reshaped(args[0], node))
         if op is aten.expand.default and self.share != 1:
-            return args[0].expand(_expanded(args[0], node))
+            return args[0].expand(_expanded(args[0], node, self.share))
         if _is_attention(op):
             return _attention(self.leaky, **_named(op, args, kwargs)), *[None] * 8
         if packet in (aten.as_strided, aten.as_strided_scatter):
@@ -148,7 +144,7 @@ class Float64(fx.Interpreter):
     def _reshaped(self, value: Tensor, node: fx.Node) -> list[int]:
         traced, shape = node.all_input_nodes[0].meta["val"].shape, node.meta["val"].shape
         if self.share == 1 or value.shape == traced:
-            return list(fx.map_arg(node.args[1], self.env.__getitem__))
+            return list(self.fetch_args_kwargs_from_env(node)[0][1])
         cut = next(dim for dim, size in enumerate(traced) if value.shape[dim] != size)
         outer = math.prod(traced[:cut])
         rows = next(dim for dim in range(len(shape)) if math.prod(shape[: dim + 1]) > outer)
@@ -160,10 +156,24 @@ def conform(value: Any, traced: Any, dtype: torch.dtype | None = None) -> Any:
     if not isinstance(value, Tensor) or not isinstance(traced, Tensor) or value.layout != torch.strided:
         return value
     dtype = dtype or traced.dtype
-    fixed = all(isinstance(n, int) for n in (*traced.shape, *traced.stride()))
-    if not fixed or value.shape != traced.shape or (value.stride(), value.dtype) == (traced.stride(), dtype):
+    layout = traced.shape, traced.stride(), traced.storage_offset()
+    if not all(isinstance(n, int) for n in (*layout[0], *layout[1], layout[2])) or value.shape != traced.shape:
         return value.to(dtype)
-    return tensors.fill(torch.empty_strided(traced.shape, traced.stride(), dtype=dtype, device=value.device), value)
+    if (value.shape, value.stride(), value.storage_offset()) == layout and value.dtype == dtype:
+        return value
+    memory = value.new_empty(layout[2] + tensors.span(traced), dtype=dtype)
+    return tensors.fill(memory.as_strided(*layout).detach(), value)
+
+
+@contextlib.contextmanager
+def _float64_by_default() -> Iterator[None]:
+    """Factories without a dtype, and arithmetic on integers, give the default type."""
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(default)
 
 
 def _has_wide_form(node: fx.Node) -> bool:
@@ -193,8 +203,10 @@ def _with_limits(given: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
     return given | {name: value for name, value in defaults.items() if given.get(name) is None}
 
 
-def _expanded(value: Tensor, node: fx.Node) -> list[int]:
+def _expanded(value: Tensor, node: fx.Node, share: Fraction) -> list[int]:
     traced, shape = node.all_input_nodes[0].meta["val"].shape, list(node.meta["val"].shape)
+    if value.shape == traced and shape and (len(traced) < len(shape) or traced[0] == 1):
+        shape[0] = max(1, int(shape[0] * share))  # a weight or a mask, repeated for each row
     for dim in range(-value.dim(), 0):
         if value.shape[dim] != traced[dim]:
             shape[dim] = value.shape[dim]

@@ -18,7 +18,7 @@ from kopt.gates.draws import derive
 from kopt.gates.float64 import widen
 from kopt.gates.leaves import Leaves, leaves
 from kopt.gates.measure import Verdict
-from kopt.gates.state import Reachable, Snapshot
+from kopt.gates.state import Snapshot
 from kopt.gates.twins import Float64Model
 from kopt.graph import internals
 from kopt.spec import Call
@@ -39,9 +39,9 @@ class _Runs:
         arguments = internals.tree_leaves((call.args, call.kwargs))
         self.inputs = list({id(x): x for x in arguments if isinstance(x, Tensor)}.values())
         self.written = sorted(Snapshot(gate.model, call).probe())
-        self.expected = self.run(gate.model, self.inputs)
-        self.names = [name for name, leaf in self.expected.items() if isinstance(leaf, Tensor)]
-        self.expected = {name: _describe(leaf) for name, leaf in self.expected.items()}
+        found = self.run(gate.model, self.inputs, Tensor.detach)
+        self.names = [name for name, leaf in found.items() if isinstance(leaf, Tensor)]
+        self.expected = {name: _describe(leaf) for name, leaf in found.items()}
 
     def run(
         self, fn: Callable[..., Any], inputs: Sequence[Tensor], keep: Callable[[Tensor], Tensor] = torch.clone
@@ -55,8 +55,7 @@ class _Runs:
         try:
             with _seeded(self._gate.seed, snapshot):
                 found = leaves(fn(*call.args, **call.kwargs))
-            now = Reachable(self._gate.model, call).tensors
-            found |= {name: now[name] for name in self.written if name in now} | snapshot.changed()
+            found |= snapshot.changed()
             # CUDA graphs reuse an output's memory, and the state is about to be restored.
             return {name: keep(leaf.detach()) if isinstance(leaf, Tensor) else leaf for name, leaf in found.items()}
         finally:
@@ -98,7 +97,10 @@ class _Runs:
 
 
 class ModelGate:
-    """Judges stitched versions of a model on one example call. `baseline` is the model under torch.compile."""
+    """Judges stitched versions of a model on one example call. `baseline` is the model under torch.compile.
+
+    Make it and call it inside the user's autocast context, if any: making it runs the model.
+    """
 
     def __init__(
         self,
@@ -112,6 +114,8 @@ class ModelGate:
         self.model, self.baseline, self.seed = model, baseline, seed
         self.wide = Float64Model(model)
         self._call, self._tolerance, self._draw = call, tolerance, draw
+        self._runs = _Runs(self, call)
+        self._start = Snapshot(model, call, self._runs.written)
 
     def judge(self, fast: Callable[..., Any]) -> GateResult:
         def sit(exam: Exam) -> Verdict:
@@ -124,18 +128,15 @@ class ModelGate:
         return self._examiner.judge("model", self._series(), sit)
 
     def check_output(self, output: Any) -> str | None:
-        """What is wrong with an output for the user's inputs, from the state in which the gate finds the model."""
+        """What is wrong with the output of a run on the user's inputs. What that run wrote is restored."""
         found = {name: leaf.clone() if isinstance(leaf, Tensor) else leaf for name, leaf in leaves(output).items()}
+        self._start.restore()
         runs = self._runs
         fault = runs.difference(found, [*found, *(name for name in runs.expected if name not in runs.written)])
         if not fault:
             state = runs.run(self.model, runs.inputs) if runs.written else {}
             fault = self._examiner.exam(self._users()).check(runs.results(state | found)).fault
-        return f"In a timed run, {fault}." if fault else None
-
-    @functools.cached_property
-    def _runs(self) -> _Runs:
-        return _Runs(self, self._call)
+        return f"{fault}." if fault else None
 
     @functools.cached_property
     def _examiner(self) -> Examiner:
@@ -186,8 +187,10 @@ def _blend(real: Tensor, seed: int) -> Tensor:
         return real
     old = tensors.distinct(real.detach())
     dim = next((dim for dim, size in enumerate(old.shape) if size > 1), None)
-    low, high = torch.aminmax(old) if old.numel() else (0, 0)
-    if dim is None or not torch.isfinite(high - low):  # an additive mask
+    if dim is None or not old.numel():
+        return real
+    low, high = torch.aminmax(old)
+    if not torch.isfinite(high - low):  # an additive mask
         return real
     made, source = tensors.blank(real), tensors.generator(seed, real.device)
     order = torch.randperm(old.shape[dim], generator=source, device=real.device)

@@ -85,10 +85,10 @@ class _CopyOnWrite(tensors.Watcher):
 
 
 class Snapshot:
-    """The state of a model and a call. It copies small tensors, and the large ones named in `written`."""
+    """The state of a model and a call. It copies small tensors, and large ones that `probe` once found `written`."""
 
-    def __init__(self, model: Any, call: Call, written: Collection[str] = ()) -> None:
-        self.model, self.call = model, call
+    def __init__(self, model: Any, call: Call, written: Collection[str] | None = None) -> None:
+        self.model, self.call, self.written = model, call, written
         found = Reachable(model, call)
         self.tensors = found.tensors
         self.gpus = sorted({tensor.device.index for tensor in self.tensors.values() if tensor.is_cuda})
@@ -100,7 +100,7 @@ class Snapshot:
         for name, tensor in sorted(
             self.tensors.items(), key=lambda x: (isinstance(x[1], torch.nn.Parameter), x[1].nbytes)
         ):
-            if name in written or (room := room - tensor.nbytes) >= 0:
+            if name in (written or ()) or (room := room - tensor.nbytes) >= 0:
                 self.copies[name] = tensor.detach().clone()
 
     def probe(self) -> set[str]:
@@ -127,9 +127,10 @@ class Snapshot:
         return torch.random.fork_rng(self.gpus)
 
     def changed(self) -> dict[str, Tensor]:
-        """The tensors that are new, or hold other values."""
+        """The tensors that are new, hold other values, or are known to be written."""
         now = Reachable(self.model, self.call).tensors
-        return {name: x for name, x in now.items() if self.tensors.get(name) is not x or self._differs(name)}
+        kept = {name for name, x in now.items() if self.tensors.get(name) is x} - set(self.written or ())
+        return {name: x for name, x in now.items() if name not in kept or self._differs(name)}
 
     def restore(self) -> None:
         for held, items in self.contents:
@@ -146,9 +147,13 @@ class Snapshot:
         self.versions = {name: internals.version(tensor) for name, tensor in self.tensors.items()}
 
     def _differs(self, name: str) -> bool:
-        if name in self.copies:
-            return not tensors.same_bits(self.tensors[name].detach(), self.copies[name])
-        return internals.version(self.tensors[name]) != self.versions[name]
+        tensor = self.tensors[name]
+        touched = internals.version(tensor) != self.versions[name]
+        # Each comparison waits for the device, so a parameter that the probe saw unwritten is taken at its version.
+        trusted = self.written is not None and name not in self.written and isinstance(tensor, torch.nn.Parameter)
+        if name not in self.copies or (trusted and not touched):
+            return touched
+        return not tensors.same_bits(tensor.detach(), self.copies[name])
 
 
 def _refill(held: dict[Any, Any] | list[Any], items: list[Any]) -> None:

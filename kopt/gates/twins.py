@@ -51,7 +51,7 @@ class Float64Model:
 
     def _backend(self, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         traced = trace(module, inputs)
-        results = traced.module.graph.output_node().args[0]
+        results: Any = traced.module.graph.output_node().args[0]
         likes = [node.meta.get("val") if isinstance(node, fx.Node) else None for node in results]
 
         def run(*args: Any) -> list[Any]:

@@ -28,6 +28,7 @@ class Reference:
     peak: float = 0.0  # the largest of them
     worst: float = 0.0  # the largest yardstick
     norm: float = 0.0  # the largest 2-norm among the yardstick's sources
+    carriers: float = 0.0  # how many rows, in effect, make up that norm
     order: Tensor | None = None  # the rows, sorted
     pooled: int = 1  # rows in a group
     groups: Tensor | None = None  # each group's yardstick
@@ -110,12 +111,13 @@ class Yardstick:
         # Sorting by eager's and torch.compile's errors too would gather the rows where both were right by luck.
         order = rows[conditioning[rows].argsort(stable=True)]
         pooled = -(-GROUP_VALUES * len(rows) // self.count)
-        groups = pool(torch.maximum(conditioning, self.errors)[order], pooled)
-        peak, worst, *norms = torch.stack([self.peaks.max(), groups.max(), *self.norms]).tolist()
-        norm = max(*norms, least * math.sqrt(self.count))
-        return Reference(
-            self.exact, self.free, self.skipped, self.agreed, self.count, peak, worst, norm, order, pooled, groups
-        )
+        yardsticks = torch.maximum(conditioning, self.errors)[order]
+        groups = pool(yardsticks, pooled)
+        squares = (yardsticks / groups.max()).square_()
+        carriers = squares.sum().square() / squares.square().sum()
+        peak, worst, carried, *norms = torch.stack([self.peaks.max(), groups.max(), carriers, *self.norms]).tolist()
+        sizes = self.count, peak, worst, max(*norms, least * math.sqrt(self.count)), carried
+        return Reference(self.exact, self.free, self.skipped, self.agreed, *sizes, order, pooled, groups)
 
     def _set_aside(self, eager: Tensor, compiled: Tensor, reached: Tensor | None) -> None:
         finite = self.exact.isfinite()

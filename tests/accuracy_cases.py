@@ -1,0 +1,228 @@
+"""Kernels that gate 2 must pass, and kernels that it must fail. Run this file to count verdicts over many seeds."""
+
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from stand_ins import judge, rand, randn, split_matmul, tf32
+
+BF16 = torch.bfloat16
+
+
+@dataclass(frozen=True)
+class Case:
+    region: Callable
+    candidate: Callable
+    inputs: Callable  # from a seed
+    weights: int = 0
+    prepare: Callable | None = None
+
+    def judge(self, seed, **options):
+        return judge(self.region, self.candidate, self.inputs(seed), self.weights, self.prepare, seed=seed, **options)
+
+
+def one(*shape, make=randn, dtype=torch.float32):
+    return lambda seed: [make(*shape, seed=seed, dtype=dtype)]
+
+
+def layer(rows, width, outputs, dtype=torch.float32):
+    def inputs(seed):
+        made = rand(rows, width, seed=seed), randn(outputs, width, seed=seed + 1) / width**0.5, randn(outputs) / 10
+        return [x.to(dtype) for x in made]
+
+    return inputs
+
+
+def heads(dtype):
+    return lambda seed: [randn(2, 2, 32, 16, seed=3 * seed + i, dtype=dtype) for i in range(3)]
+
+
+def norm_inputs(seed):
+    return [randn(32, 128, seed=seed), torch.ones(128), torch.zeros(128)]
+
+
+def summed_weights(w, b):
+    return w.double().sum(0).to(w.dtype), b.double().sum().to(b.dtype)
+
+
+def in_chunks(x):
+    return sum(part.sum(-1) for part in x.flip(-1).chunk(8, -1))
+
+
+def layer_norm(x, gain, bias):
+    return F.layer_norm(x, x.shape[-1:], gain, bias)
+
+
+def two_pass_norm(x, gain, bias, lost=0, eps=1e-5):
+    centred = x - x.mean(-1, keepdim=True)
+    return centred * torch.rsqrt(centred.square().sum(-1, keepdim=True) / (x.shape[-1] - lost) + eps) * gain + bias
+
+
+def one_pass_norm(x, gain, bias):
+    mean = x.mean(-1, keepdim=True)
+    return (x - mean) * torch.rsqrt(x.square().mean(-1, keepdim=True) - mean.square() + 1e-5) * gain + bias
+
+
+def batch_norm_inputs(seed):
+    made = randn(64, 32, seed=seed), randn(48, 32, seed=seed) / 6, randn(48) / 4, rand(48) + 0.5, rand(48, seed=1) + 0.5
+    return [x.to(BF16) for x in made]
+
+
+def fold(w, mean, variance, gain):
+    scale = gain.float() * torch.rsqrt(variance.float() + 1e-5)
+    return (w.float() * scale[:, None]).to(w.dtype), -mean.float() * scale
+
+
+def causal_attention(q, k, v):
+    future = torch.ones(32, 32, dtype=torch.bool).triu(1)
+    return (q @ k.mT / 4).masked_fill(future, -math.inf).softmax(-1) @ v
+
+
+def blockwise_attention(q, k, v):
+    """Never reads the blocks above the diagonal, and multiplies by way of split halves."""
+    rows = []
+    for end in range(8, 33, 8):
+        scores = split_matmul(q[..., end - 8 : end, :].float(), k[..., :end, :].mT.float()) / 4
+        scores = scores + torch.full((8, end), -math.inf).triu(end - 7)
+        rows.append(scores.softmax(-1).to(v.dtype).float() @ v[..., :end, :].float())
+    return torch.cat(rows, -2).to(v.dtype)
+
+
+def masked_softmax(x, keep):
+    return x.masked_fill(~keep, -math.inf).softmax(-1)
+
+
+def online_softmax(x, keep):
+    """Takes -inf from -inf where a row's first block is all masked."""
+    x = x.masked_fill(~keep, -math.inf)
+    first, peak = x[:, :16].amax(-1, keepdim=True), x.amax(-1, keepdim=True)
+    total = (x[:, :16] - first).exp().sum(-1, keepdim=True) * (first - peak).exp()
+    return (x - peak).exp() / (total + (x[:, 16:] - peak).exp().sum(-1, keepdim=True))
+
+
+def with_mask(seed):
+    return [randn(16, 64, seed=seed), torch.ones(16, 64, dtype=torch.bool)]
+
+
+def bf16_accumulator(x, w, b):
+    total = b.expand(len(x), -1)
+    for k in range(0, x.shape[1], 16):
+        total = (total.float() + x[:, k : k + 16].float() @ w[:, k : k + 16].float().T).to(BF16)
+    return total
+
+
+def one_scale_for_all_rows(x):
+    step = x.nan_to_num(0).abs().max() * 2.0**-26
+    return (x / step).round() * step * 3
+
+
+def linear_sum(x, w, b):
+    return F.linear(x, w, b).sum(1, keepdim=True)
+
+
+def moved_sum(x, w, b):
+    return ((x.float() * w.float()).sum(1, keepdim=True) + b.float()).to(x.dtype)
+
+
+def split_linear(x, w, b):
+    return split_matmul(x, w.T) + b
+
+
+def reversed_linear(x, w, b):
+    return F.linear(x.flip(1), w.flip(1), b)
+
+
+CORRECT = {
+    "split matmul": Case(F.linear, split_linear, layer(32, 256, 48), 2),
+    "short split matmul": Case(F.linear, split_linear, layer(32, 16, 48), 2),
+    "split matmul of two inputs": Case(
+        torch.mm, split_matmul, lambda s: [rand(40, 128, seed=s), rand(128, 24, seed=s)]
+    ),
+    "split matmul, one column": Case(F.linear, split_linear, layer(512, 64, 1), 2),
+    "split matmul, one value": Case(F.linear, split_linear, layer(1, 256, 1), 2),
+    "sum through a linear op": Case(linear_sum, moved_sum, layer(128, 128, 96), 2, summed_weights),
+    "sum through a linear op, bf16": Case(linear_sum, moved_sum, layer(300, 64, 96, BF16), 2, summed_weights),
+    "sum through a linear op, one value": Case(linear_sum, moved_sum, layer(1, 128, 96), 2, summed_weights),
+    "reordered sum": Case(lambda x: x.sum(-1), in_chunks, one(300, 128)),
+    "reordered sum, one value": Case(lambda x: x.sum(-1), in_chunks, one(4096)),
+    "reordered matmul, many rows of one column": Case(F.linear, reversed_linear, layer(2048, 32, 1), 2),
+    "mixed precision, many rows of one column": Case(
+        lambda x, w, b: F.linear(x.to(BF16), w.to(BF16)).float() + b,
+        lambda x, w, b: F.linear((x * 1.1).to(BF16), (w / 1.1).to(BF16)).float() + b,
+        layer(2048, 32, 1),
+        2,
+    ),
+    "argmax of a reordered matmul": Case(
+        lambda *a: F.linear(*a).argmax(1), lambda *a: reversed_linear(*a).argmax(1), layer(64, 32, 16), 2
+    ),
+    "argmax of an unrounded matmul, bf16": Case(
+        lambda *a: F.linear(*a).argmax(1),
+        lambda *a: F.linear(*(x.float() for x in a)).argmax(1),
+        layer(64, 32, 16, BF16),
+        2,
+    ),
+    "two-pass layer norm": Case(layer_norm, two_pass_norm, norm_inputs, 2),
+    "batch-norm fold, bf16": Case(
+        lambda x, w, mean, variance, gain: F.batch_norm(x @ w.T, mean, variance, gain),
+        lambda x, w, b: (x.float() @ w.float().T + b).to(BF16),
+        batch_norm_inputs,
+        4,
+        fold,
+    ),
+    "blockwise attention": Case(causal_attention, blockwise_attention, heads(torch.float32)),
+    "blockwise attention, bf16": Case(
+        lambda *a: F.scaled_dot_product_attention(*a, is_causal=True), blockwise_attention, heads(BF16)
+    ),
+    "masked softmax by addition": Case(masked_softmax, lambda x, keep: (x + keep.float().log()).softmax(-1), with_mask),
+    "log by way of log2": Case(torch.log, lambda x: x.log2() * math.log(2), one(16, 64, make=rand)),
+    "float16 matmul and ReLU": Case(
+        lambda *a: F.linear(*a).relu(),
+        lambda *a: F.linear(*(x.float() for x in a)).relu().half(),
+        layer(32, 64, 48, torch.float16),
+        2,
+    ),
+}
+
+WRONG = {
+    "ReLU as identity": Case(torch.relu, torch.clone, one(16, 64, make=rand)),
+    "softmax without the maximum": Case(
+        lambda x: x.softmax(-1), lambda x: x.exp() / x.exp().sum(-1, True), one(16, 64)
+    ),
+    "softmax without the maximum, bf16": Case(
+        lambda x: x.softmax(-1),
+        lambda x: (x.float().exp() / x.float().exp().sum(-1, True)).to(BF16),
+        one(16, 64, dtype=BF16),
+    ),
+    "zeros for a wide softmax": Case(lambda x: x.softmax(-1), torch.zeros_like, one(2, 8192, make=rand)),
+    "a constant for a wide softmax": Case(lambda x: x.softmax(-1), lambda x: x * 0 + 2**-13, one(2, 8192, make=rand)),
+    "variance as E[x^2] - E[x]^2": Case(layer_norm, one_pass_norm, norm_inputs, 2),
+    "n - 1 in a variance": Case(layer_norm, lambda *a: two_pass_norm(*a, lost=1), norm_inputs, 2),
+    "dropped epsilon": Case(
+        layer_norm, lambda *a: two_pass_norm(*a, eps=0), lambda s: [100 * x for x in norm_inputs(s)], 2
+    ),
+    "ignored bias of zeros": Case(layer_norm, lambda x, gain, bias: two_pass_norm(x, gain, 0), norm_inputs, 2),
+    "ignored scale of ones": Case(layer_norm, lambda x, gain, bias: two_pass_norm(x, 1, bias), norm_inputs, 2),
+    "ignored mask that hides nothing": Case(masked_softmax, lambda x, keep: x.softmax(-1), with_mask),
+    "-inf minus -inf": Case(masked_softmax, online_softmax, with_mask),
+    "tanh-GELU": Case(F.gelu, lambda x: F.gelu(x, approximate="tanh"), one(16, 64)),
+    "TF32": Case(F.linear, lambda x, w, b: F.linear(tf32(x), tf32(w), b), layer(32, 256, 48), 2),
+    "TF32, one value": Case(F.linear, lambda x, w, b: F.linear(tf32(x), tf32(w), b), layer(1, 256, 1), 2),
+    "float16 for float32": Case(F.linear, lambda x, w, b: F.linear(x.half().float(), w, b), layer(32, 256, 48), 2),
+    "bf16 accumulator": Case(F.linear, bf16_accumulator, layer(32, 512, 48, BF16), 2),
+    "small rows wrong beside a huge row": Case(lambda x: x * 3, one_scale_for_all_rows, one(32, 64, make=rand)),
+    "a maximum that drops NaN": Case(lambda x: x.amax(-1), lambda x: x.nan_to_num(-math.inf).amax(-1), one(16, 64)),
+    "a ReLU that drops NaN": Case(torch.relu, lambda x: torch.where(x > 0, x, 0), one(16, 64)),
+    "last index on a tie": Case(lambda x: x.argmax(-1), lambda x: 63 - x.flip(-1).argmax(-1), one(16, 64)),
+}
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    seeds = range(int(sys.argv[1]))
+    for cases in (CORRECT, WRONG):
+        for name, case in cases.items():
+            results = [case.judge(seed) for seed in seeds]
+            failed = [result.draws[-1].name for result in results if result.status == "failed"]
+            print(f"{name:45} failed {len(failed):4} of {len(seeds)}  {', '.join(sorted(set(failed)))}", flush=True)

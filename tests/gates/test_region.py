@@ -1,0 +1,173 @@
+import math
+
+import msgspec
+import pytest
+import torch
+import torch.nn.functional as F
+from accuracy_cases import CORRECT, WRONG, layer, split_linear
+from stand_ins import Plain, judge, rand, randn, region_gate, sit
+
+from kopt.bundle.schema import GateResult
+from kopt.gates import region, slices
+from kopt.graph.replacement import Program
+
+DOUBLE = """
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def double(x, y, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + at, 2 * tl.load(x + at, mask=at < n, other=0), mask=at < n)
+
+
+def run(x):
+    y = x.new_empty(x.shape)
+    double[(triton.cdiv(x.numel(), 64),)](x, y, x.numel(), BLOCK=64)
+    return y
+"""
+
+
+def twice(x):
+    return 2 * x
+
+
+@pytest.mark.parametrize("name", CORRECT)
+def test_a_correct_kernel_passes_every_draw(name):
+    for seed in range(2):
+        result = CORRECT[name].judge(seed)
+        assert (result.status, result.detail, result.blind, result.sliced) == ("passed", "", False, False)
+        assert len(result.draws) >= 10 and all(draw.passed for draw in result.draws)
+
+
+@pytest.mark.parametrize("name", WRONG)
+def test_a_wrong_kernel_fails_and_the_gate_stops_there(name):
+    result = WRONG[name].judge(0)
+    assert result.status == "failed"
+    assert [draw.passed for draw in result.draws] == [True] * (len(result.draws) - 1) + [False]
+    assert result.draws[-1].name in result.detail and str(result.draws[-1].seed) not in result.detail
+    assert msgspec.json.decode(msgspec.json.encode(result), type=GateResult) == result
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        ("triton.cdiv(x.numel(), 64)", "x.numel() // 64", "only the last 36 of 100 positions"),
+        ("other=0), mask=at < n)", "other=0))", "past the end of a tensor of shape (100,)"),
+        ("tl.store(y + at, 2", "tl.store(x + at, 2", "wrote to input 0"),
+        ("x + at, mask=at < n, other=0)", "x + at) + 0 * tl.load(x + at + 1)", "only the last 1 of 100 positions"),
+    ],
+)
+def test_a_triton_kernel_must_keep_to_its_tensors(old, new, complaint):
+    x = randn(100)
+    gate, before = region_gate(twice, [x]), x.clone()
+    assert gate.screen(Program(DOUBLE)) is None
+    assert complaint in gate.screen(Program(DOUBLE.replace(old, new)))
+    assert torch.equal(x, before)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_triton_kernel_passes_in_full(device):
+    assert sit(region_gate(twice, [randn(100).to(device)]), Program(DOUBLE)).status == "passed"
+
+
+@pytest.mark.parametrize(
+    ("candidate", "complaint"),
+    [
+        (lambda x: (2 * x).double(), "is torch.float64 (8, 8) on cpu, and the reference is torch.float32 (8, 8)"),
+        (lambda x: (2 * x)[:4], "(4, 8)"),
+        (lambda x: (2 * x, 2 * x), "there are 2 outputs"),
+        (lambda x: x.T, "shares memory with an input"),
+        (lambda x: torch.nn.Parameter(2 * x), "must be a plain tensor"),
+        (torch.empty_like, "NaN or infinite"),
+        (lambda x: torch.fmax(torch.empty_like(x), 2 * x), "on a second run"),
+    ],
+)
+def test_a_replacement_must_return_its_own_tensors_of_the_right_type(candidate, complaint):
+    assert complaint in judge(twice, candidate, [randn(8, 8)]).detail
+
+
+def test_a_prepared_tensor_is_read_only():
+    result = judge(torch.mul, lambda x, w: x * w.add_(1), [randn(8), randn(8)], 1, prepare=lambda w: w - 1)
+    assert "wrote to prepared tensor 0" in result.detail
+
+
+def test_an_answer_cached_by_address_fails():
+    cache = {}
+    result = judge(twice, lambda x: cache.setdefault(x.data_ptr(), 2 * x).clone(), [randn(8, 8)])
+    assert (result.status, result.draws[-1].name) == ("failed", "random 1")
+
+
+def test_the_compiled_form_is_judged_too():
+    result = region_gate(twice, [randn(8, 8)]).judge(Plain(twice), lambda x: [2.001 * x])
+    assert "once compiled by Inductor" in result.detail
+
+
+def test_a_sum_whose_order_changes_between_runs_passes():
+    source = torch.Generator().manual_seed(0)
+
+    def atomic(x):
+        return x[:, torch.randperm(128, generator=source)].sum(1)
+
+    assert judge(lambda x: x.sum(1), atomic, [randn(64, 128)]).status == "passed"
+
+
+def test_a_constant_output_is_reported_as_blind():
+    result = judge(lambda x: x - x.mean(1, keepdim=True), lambda x: x * 0, [randn(64, 1)])
+    assert (result.status, result.blind) == ("passed", True)
+
+
+def test_a_tolerance_admits_a_small_error_and_no_other():
+    def off_by(error):
+        return judge(torch.sigmoid, lambda x: x.sigmoid() + error, [randn(16, 64)], tolerance=1e-4).status
+
+    assert (off_by(5e-5), off_by(5e-4)) == ("passed", "failed")
+
+
+def test_references_are_kept_for_later_candidates_while_they_fit(monkeypatch):
+    def runs_of_inductor():
+        runs = []
+        graph = region_gate(twice, [randn(8, 8)])._draws.graph
+        gate = region.RegionGate(graph, [randn(8, 8)], lambda x: runs.append(x) or [2 * x], 0, None)
+        assert sit(gate, Plain(twice)) == sit(gate, Plain(twice))
+        return len(runs)
+
+    kept = runs_of_inductor()
+    monkeypatch.setattr(slices, "_CPU_MEMORY", 1600)
+    monkeypatch.setattr(slices.Meter, "share", lambda *_: 1.0)
+    assert runs_of_inductor() == 2 * kept
+
+
+class TestSlices:
+    @pytest.fixture(autouse=True)
+    def little_time(self, monkeypatch):
+        monkeypatch.setattr(region, "_RUN_SECONDS", 1e-5)
+
+    def test_independent_rows_are_checked_in_slices_through_reshapes(self):
+        x, w, b = layer(256, 32, 24)(0)
+        result = judge(F.linear, split_linear, [x.view(64, 4, 32), w, b], 2)
+        assert (result.status, result.sliced, result.blind) == ("passed", True, False)
+
+    def test_a_weight_that_is_repeated_for_each_row_follows_the_slices(self):
+        def product(w, x):
+            return torch.bmm(w.expand(32, 8, 8), x)
+
+        assert judge(lambda x, w: product(w, x), lambda x, w: w @ x, [randn(32, 8, 16), randn(8, 8)], 1).sliced
+
+    def test_only_the_left_operand_of_a_square_product_is_sliced(self):
+        result = judge(torch.mm, torch.mm, [randn(64, 64), rand(64, 64)])
+        assert (result.status, result.sliced) == ("passed", True)
+
+    @pytest.mark.parametrize(("row", "factor"), [(63, 1.0001), (0, 1.0001), (29, 1.5), (29, math.nan)])
+    def test_the_last_slice_is_always_checked_and_the_rest_coarsely(self, row, factor):
+        scale = torch.ones(64, 1).index_fill(0, torch.tensor(row), factor)
+        assert region_gate(twice, [randn(64, 64)]).screen(Plain(lambda x: 2 * x * scale)) is not None
+
+    @pytest.mark.parametrize(
+        "joined",
+        [lambda x: x - x.mean(0) / 1000, lambda x: x / x.amax(), lambda x: x.cumsum(0), torch.triu, lambda x: x.sum(0)],
+    )
+    def test_rows_that_depend_on_others_or_on_their_place_are_not_sliced(self, joined):
+        result = judge(joined, joined, [rand(64, 64)])
+        assert (result.status, result.sliced) == ("passed", False)
