@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import flop_registry
 
 from kopt.gates import tensors
 from kopt.gates.measure import RHO, where
@@ -45,9 +44,7 @@ class Meter(tensors.Watcher):
             sizes = [x.numel() for x in internals.tree_leaves(result) if isinstance(x, Tensor)]
             self.values += sum(sizes)
             self.largest = max([self.largest, *sizes])
-            if op.overloadpacket in flop_registry:
-                flops = flop_registry[op.overloadpacket](*args, **kwargs, out_val=result)
-                self.flops += flops * (_CONVOLUTION_SLOWDOWN if "conv" in op.name() else 1)
+            self.flops += _flops(op.overloadpacket.__name__, args, result)
         return result
 
     def share(self, device: torch.device, seconds: float) -> float:
@@ -58,6 +55,15 @@ class Meter(tensors.Watcher):
         load = (self.flops / rates[0] + self.values / rates[1]) / seconds
         # Half of the rows would save too little time to be worth the lost coverage.
         return 1 / max(load if load > 2 else 1, self.largest * 8 * _LIVE_COPIES / (device_memory(device) / 4))
+
+
+def _flops(name: str, args: Sequence[Any], result: Any) -> int:
+    if name in ("mm", "bmm", "addmm", "baddbmm"):
+        return 2 * result.numel() * args[0 if name in ("mm", "bmm") else 1].shape[-1]
+    if name == "convolution":
+        transposed = args[6]
+        return 2 * (args[0] if transposed else result).numel() * math.prod(args[1].shape[1:]) * _CONVOLUTION_SLOWDOWN
+    return 4 * args[0].numel() * args[1].shape[-2] if name.startswith("_scaled_dot_product") else 0
 
 
 @dataclass(frozen=True)

@@ -139,6 +139,14 @@ def test_references_are_kept_for_later_candidates_while_they_fit(monkeypatch):
     assert runs_of_inductor() == 2 * kept
 
 
+def test_the_cost_of_float64_counts_products_and_the_largest_tensor():
+    x, heads = randn(8, 16), randn(1, 4, 8, 16)
+    with slices.Meter([x]) as meter:
+        F.linear(x, randn(128, 16), randn(128))
+        F.scaled_dot_product_attention(heads, heads[:, :2], heads[:, :2], enable_gqa=True)
+    assert (meter.flops, meter.largest) == (2 * 8 * 16 * 128 + 4 * 4 * 8 * 8 * 16, 128 * 16)
+
+
 class TestSlices:
     @pytest.fixture(autouse=True)
     def little_time(self, monkeypatch):
