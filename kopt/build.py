@@ -11,8 +11,9 @@ from kopt.errors import SpeedupNotReached
 from kopt.inspection import inspect
 from kopt.options import Options, parse_options
 from kopt.results import Inspection
+from kopt.search.ahead import start_ahead
 from kopt.search.assemble import assemble
-from kopt.search.candidates import contenders, count_proposals, try_rules
+from kopt.search.candidates import contenders, try_rules
 from kopt.search.proof import Proof, prove
 from kopt.search.record import build_record
 from kopt.search.session import Session, run_session
@@ -41,7 +42,7 @@ def build_bundle(spec: Spec | SpecRef, path: str, options: Options) -> Inspectio
 
 async def _build(session: Session) -> Bundle:
     options, calls = session.options, range(len(session.trace.calls))
-    session.expect_trials(count_proposals(session.trace))
+    await start_ahead(session)
     survey = Survey(session.trace, await session.profile(), options)
     candidates = await try_rules(session, survey)
     proofs = [await prove(session, survey, call, contenders(candidates, options.speed_gate)) for call in calls]

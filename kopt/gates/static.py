@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from kopt.gates import tensors
 from kopt.graph.convert import tensor_type
 from kopt.graph.ir import Graph
 from kopt.graph.replacement import Program
@@ -24,7 +25,7 @@ def check_static(program: Program, region: Graph, inputs: Sequence[torch.Tensor]
                     f"has {_CROSS_SHARED_BYTES}. Use smaller blocks or fewer stages."
                 )
     # Copies, because a program that writes to its inputs must not spoil them for the next.
-    data, weights = ([copy_of(tensor) for tensor in group] for group in (data, weights))
+    data, weights = ([tensors.copy(tensor) for tensor in group] for group in (data, weights))
     prepared = program.prepare(weights)
     types = [*map(region.tensor, region.inputs[: len(data)]), *filter(None, map(tensor_type, prepared))]
     program.trace(types, [region.tensor(i) for i in region.outputs])
@@ -36,8 +37,3 @@ def check_static(program: Program, region: Graph, inputs: Sequence[torch.Tensor]
 def split_inputs(region: Graph, inputs: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     count = sum(node.kind == "data" for node in region.nodes)
     return list(inputs[:count]), list(inputs[count:])
-
-
-def copy_of(tensor: torch.Tensor) -> torch.Tensor:
-    flat = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage().clone())
-    return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

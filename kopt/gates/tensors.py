@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from kopt.graph import internals
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class Watcher(TorchDispatchMode):
+class Watcher(internals.TorchDispatchMode):
     """Sees each ATen op that runs inside its block."""
 
     supports_higher_order_operators = True

@@ -170,8 +170,8 @@ def _atom(value: Any, numbers: dict[fx.Node, int]) -> Atom:
 def _digest(constant: Any) -> Const:
     content = type(constant).__name__.encode()
     if isinstance(constant, fx.GraphModule):
-        content = " ".join(str(n.target) for n in constant.graph.nodes if isinstance(n.target, internals.OpOverload))
-        content = content.encode()
+        ops = [str(n.target) for n in constant.graph.nodes if isinstance(n.target, internals.OpOverload)]
+        content = " ".join(ops).encode()
     elif type(constant) is torch.Tensor and constant.layout == torch.strided:
         content = constant.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
     return Const("opaque", hashlib.sha256(content).hexdigest()[:16])

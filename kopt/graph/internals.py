@@ -1,7 +1,10 @@
 """Every use of torch's private APIs, so that a new torch version is checked in one place."""
 
+import concurrent.futures
 import contextlib
+import copy
 import itertools
+import operator
 import sys
 import types
 import weakref
@@ -30,6 +33,7 @@ tree_map_only = _pytree.tree_map_only
 
 # Static compilation needs one entry for each shape that a shared frame meets, so Dynamo's 8 would be too few.
 _STATIC_COMPILE_LIMIT = 64
+_version = operator.attrgetter("_version")
 _serial = itertools.count()
 
 
@@ -109,7 +113,9 @@ def inductor_for_aten(
         if position in static:
             node.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
     with autocast_off():
-        return inductor(module, inputs, _launch_settings(module) | dict(config))
+        compiled = inductor(module, inputs, _launch_settings(module) | dict(config))
+    # Dynamo hides whatever a backend returns from itself, so the wrapper that does the same here only costs time.
+    return getattr(compiled, "_torchdynamo_orig_callable", compiled)
 
 
 def _launch_settings(module: fx.GraphModule) -> dict[str, Any]:
@@ -162,7 +168,7 @@ def functionalize(module: fx.GraphModule, inputs: Sequence[Any]) -> Functionaliz
     plain = (
         len(fakes) == len(inputs)
         and all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in inputs if isinstance(x, torch.Tensor))
-        and len(aten.graph.output_node().args[0]) == len(module.graph.output_node().args[0])
+        and len(tree_leaves(aten.graph.output_node().args)) == len(tree_leaves(module.graph.output_node().args))
         and not (meta.num_mutated_inp_runtime_indices or meta.num_outputs_aliased or meta.tokens)
         and meta.grad_enabled_mutation is None
     )
@@ -221,7 +227,7 @@ def version(tensor: torch.Tensor) -> int:
 def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
     """`version` of each, quickly enough for every call."""
     try:
-        return [tensor._version for tensor in tensors]
+        return list(map(_version, tensors))
     except RuntimeError:
         return [version(tensor) for tensor in tensors]
 
@@ -267,6 +273,7 @@ def around_compiler(
     from torch._dynamo import convert_frame
     from torch._inductor import compile_fx
     from torch._inductor.runtime.benchmarking import benchmarker
+    from triton.runtime import build
 
     def within(context: Callable[[], Any], fn: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -276,11 +283,46 @@ def around_compiler(
         return call
 
     hooks = [(compiling, convert_frame, "_compile"), (compiling, compile_fx, "compile_fx")]
-    hooks += [(compiling, triton, "compile"), (compiling, triton.compiler, "compile")]
+    hooks += [(compiling, triton, "compile"), (compiling, triton.compiler, "compile"), (compiling, build, "_build")]
+    hooks += [(compiling, sys.modules[__name__], "trace_ops")]
     with contextlib.ExitStack() as stack:
         for context, owner, name in [*hooks, (timing, benchmarker, "benchmark_gpu")]:
             stack.enter_context(mock.patch.object(owner, name, within(context, getattr(owner, name))))
+        stack.enter_context(_compiling_neighbours(compiling))
         yield
+
+
+def _compiling_neighbours(compiling: Callable[[], contextlib.AbstractContextManager[Any]]) -> Any:
+    """Coordinate descent compiles one config at a time. This fills Triton's cache with its next steps, in threads."""
+    from torch._inductor.runtime import coordinate_descent_tuner as descent
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    tune = CachingAutotuner._coordinate_descent_tuning
+
+    def neighbours(tuner: Any, best: Any) -> Iterator[Any]:
+        for name in tuner.tunable_fields:
+            now = descent.get_field(best, name)
+            for value in () if now is None else tuner.get_neighbour_values(name, now):
+                descent.set_field(config := copy.deepcopy(best), name, value)
+                if tuner.is_valid_config(config) and tuner.lookup_in_cache(config) is None:
+                    yield config
+
+    def tune_ahead(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        tuner, seen = kernel.coordesc_tuner, set()
+        compare = tuner.compare_config
+
+        def compare_ahead(measure: Any, candidate: Any, best: Any, timing: float) -> Any:
+            if str(best) not in seen:
+                seen.add(str(best))
+                with compiling(), concurrent.futures.ThreadPoolExecutor() as threads:
+                    for config in neighbours(tuner, best):
+                        threads.submit(kernel._precompile_config, config)  # the tuner meets any error again itself
+            return compare(measure, candidate, best, timing)
+
+        with mock.patch.object(tuner, "compare_config", compare_ahead):
+            return tune(kernel, *args, **kwargs)
+
+    return mock.patch.object(CachingAutotuner, "_coordinate_descent_tuning", tune_ahead)
 
 
 def keep_gpu_busy(cycles: int) -> None:

@@ -1,7 +1,7 @@
 """Splicing traced replacements into an ATen graph."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,6 +67,18 @@ def stitch(module: fx.GraphModule, patches: Sequence[Patch]) -> fx.GraphModule:
     for name, value in constants.items():
         setattr(root_module, name, value)
     return fx.GraphModule(root_module, graph)
+
+
+def drop_inputs(module: fx.GraphModule, positions: Collection[int]) -> list[int]:
+    """Removes those of these inputs that nothing reads, and returns the old positions of all that remain."""
+    kept = []
+    for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
+        if position in positions and not node.users:
+            module.graph.erase_node(node)
+        else:
+            kept.append(position)
+    module.recompile()
+    return kept
 
 
 def _reachable(roots: list[fx.Node], needs: Any) -> set[fx.Node]:

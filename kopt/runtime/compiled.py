@@ -1,6 +1,6 @@
 """Compiling one graph with its replacements stitched in."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,8 @@ from kopt.graph import internals
 from kopt.graph.convert import tensor_type
 from kopt.graph.ir import Graph, Tensor
 from kopt.graph.replacement import Program
-from kopt.graph.stitch import Patch, stitch
-from kopt.runtime.prepared import Feed, WeightStore
+from kopt.graph.stitch import Patch, drop_inputs, stitch
+from kopt.runtime.prepared import Feed, WeightStore, picker
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,13 @@ def compile_stitched(
         patches.append(Patch(traces[key], inputs, outputs, len(extra)))
     prepared: list[torch.Tensor] = [tensor for group in groups for tensor in group]
     examples = [*source.examples, *internals.as_fakes(prepared)]
-    static = [*source.static, *range(len(source.examples), len(examples))]
-    compiled = internals.inductor_for_aten(stitch(source.module, patches), examples, static, config)
+    static: Collection[int] = {*source.static, *range(len(source.examples), len(examples))}
+    module = stitch(source.module, patches)
     if not prepared:
-        return compiled
-    return lambda *args: compiled(*args, *feed(args))
+        return internals.inductor_for_aten(module, examples, static, config)
+    # Weights that only `prepare` reads are left out, because every input costs time on every call.
+    kept = drop_inputs(module, {position for _, positions in needs for position in positions})
+    static = [new for new, old in enumerate(kept) if old in static]
+    compiled = internals.inductor_for_aten(module, [examples[i] for i in kept], static, config)
+    pick = picker(kept[: -len(prepared)])
+    return lambda *args: compiled(*pick(args), *feed(args))

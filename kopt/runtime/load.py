@@ -18,6 +18,7 @@ from kopt.graph.weights import owned_tensors
 from kopt.runtime.server import OnMiss, Server
 from kopt.spec import as_calls
 
+_is_tracing = torch.compiler.is_dynamo_compiling
 PathLike = str | os.PathLike[str]
 
 
@@ -39,8 +40,14 @@ class Loaded(torch.nn.Module):
         self._orig_mod = model
         vars(self).update(_kopt_server=server, _kopt_sha256=sha256, _kopt_strict=strict)
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # nn.Module's dispatch takes a microsecond or two, which is 1-2% of a small model's call under CUDA graphs.
+        if self._forward_hooks or self._forward_pre_hooks or _is_tracing():
+            return super().__call__(*args, **kwargs)
+        return self._kopt_server.serve(args, kwargs)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # inside the user's own torch.compile
+        if _is_tracing():  # inside the user's own torch.compile
             return internals.untraced(self._kopt_server.serve)(args, kwargs)
         return self._kopt_server.serve(args, kwargs)
 

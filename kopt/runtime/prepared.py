@@ -1,8 +1,9 @@
 """Prepared weights, kept in step with the weights that each call really passes."""
 
+import operator
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,13 +78,13 @@ class Feed:
     def __init__(self, store: WeightStore, needs: Sequence[tuple[Program, Sequence[int]]]) -> None:
         self._store = store
         self._needs = needs
-        self._positions = sorted({position for _, positions in needs for position in positions})
+        self._pick = picker(sorted({position for _, positions in needs for position in positions}))
         self.ready: dict[tuple[int, ...], tuple[list[int], list[torch.Tensor]]] = {}
         with store.lock:
             store.feeds.add(self)
 
     def __call__(self, args: Sequence[Any]) -> list[torch.Tensor]:
-        weights = [args[position] for position in self._positions]
+        weights = self._pick(args)
         key = tuple(map(_pointer, weights))
         versions = internals.versions(weights)
         known = self.ready.get(key)
@@ -99,6 +100,12 @@ class Feed:
     def groups(self, args: Sequence[Any]) -> list[tuple[torch.Tensor, ...]]:
         with self._store.lock:
             return [self._store.get(program, [args[i] for i in positions]) for program, positions in self._needs]
+
+
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    if len(positions) < 2:
+        return lambda args: [args[position] for position in positions]
+    return operator.itemgetter(*positions)
 
 
 def _overwrite(old: Sequence[torch.Tensor], new: Sequence[torch.Tensor]) -> None:

@@ -75,7 +75,7 @@ class Server:
         return bool(self._config.get("triton.cudagraphs"))
 
     def serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        key = (quick_key(args), quick_key(kwargs)) if kwargs else (quick_key(args),)
+        key = (quick_key(kwargs) if kwargs else None, *map(quick_key, args))
         route, miss = self._routes.get(key) or self._route(key, args, kwargs)
         current = self.current
         current.path = "eager"
@@ -132,8 +132,8 @@ class Server:
         gpus = [x.device for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda]
         on_gpu = any(evidence.environment.device == "cuda" for evidence in self._evidence)
         # Dynamo compiles again when precision flags or the device change, so the check at load is repeated here.
-        if (gpus or not on_gpu) and (reason := mismatch(self._evidence, environment([*gpus, torch.device("cpu")][0]))):
-            return self._compile_miss(reason, module, inputs)
+        if (gpus or not on_gpu) and (change := mismatch(self._evidence, environment([*gpus, torch.device("cpu")][0]))):
+            return self._compile_miss(change, module, inputs)
         traced = trace(module, inputs)
         graph, origins = traced.convert(self._model)
         found = fingerprint(graph)

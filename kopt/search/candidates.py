@@ -9,11 +9,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from kopt.bundle.schema import Replacement
-from kopt.graph.regions import Cutter, Site
-from kopt.rules import propose
+from kopt.graph.regions import Site
 from kopt.search.session import Session
 from kopt.search.survey import Occurrence, Region, Survey
-from kopt.workers.jobs import Trace, Trial
+from kopt.workers.jobs import Trial
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,12 +62,6 @@ async def try_source(session: Session, region: Region, source: str, origin: str,
     candidate = Candidate(region, source, origin, summary, await session.trial(region, source))
     session.progress.say(f"{region.label}, {origin}: {candidate.outcome}")
     return candidate
-
-
-def count_proposals(trace: Trace) -> int:
-    """At most this many candidates will come from the rules. Known before the profile is."""
-    cutters = (Cutter(graph.graph) for call in trace.calls for graph in call.graphs)
-    return len({proposal.source for cutter in cutters for proposal in propose(cutter, trace.target.environment)})
 
 
 async def try_rules(session: Session, survey: Survey) -> list[Candidate]:

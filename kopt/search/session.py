@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -45,6 +45,7 @@ class Session:
     ) -> None:
         self.options, self.progress, self.journal = options, progress, journal
         self.reused = 0
+        self._asked: set[str] = set()
         self._subject, self._on_model, self._pool, self._tensors = subject, on_model, pool, tensors
         self._exports: dict[str, asyncio.Task[tuple[str, ...]]] = {}
         self._background: list[asyncio.Task[Any]] = []
@@ -62,13 +63,22 @@ class Session:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    def expect_trials(self, count: int) -> None:
-        """Starts workers now, so that their imports overlap other work."""
-        self._pool.warm(count)
+    async def try_ahead(self, tries: Sequence[tuple[Region, str]]) -> None:
+        """Starts trials whose results will be found in the journal, and returns once they need the model no more."""
+        self._background += [asyncio.create_task(self.trial(region, source)) for region, source in tries]
+        await asyncio.sleep(0)
+        await asyncio.gather(*self._exports.values())
 
     async def profile(self) -> jobs.Profile:
         self.progress.say(f"Compiling with Inductor and timing its launches on {self.trace.target.environment.name}")
-        return await self._once("profile", (), jobs.Profile, lambda: self._on_model(jobs.ProfileModel(self._subject)))
+
+        async def run() -> jobs.Profile:
+            profile = await self._on_model(jobs.ProfileModel(self._subject))
+            if self._exports:
+                self._background.append(asyncio.create_task(self._compile_baseline()))
+            return profile
+
+        return await self._once("profile", (), jobs.Profile, run)
 
     async def trial(
         self, region: Region, source: str, frozen: tuple[dict[str, Setting], dict[str, int]] | None = None
@@ -106,12 +116,11 @@ class Session:
         key = journal_key(
             VERSION, kind, self.trace.digest, self.trace.target.environment, self._subject.settings, question
         )
-        self.reused += self.journal.get(key, result) is not None
+        self.reused += key not in self._asked and self.journal.get(key, result) is not None
+        self._asked.add(key)
         return await self.journal.once(key, kind, result, run)
 
     async def _inputs(self, region: Region) -> jobs.RegionInputs:
-        if not self._background:
-            self._background.append(asyncio.create_task(self._compile_baseline()))
         if region.fingerprint not in self._exports:
             self._exports[region.fingerprint] = asyncio.create_task(self._export(region))
         files = await asyncio.shield(self._exports[region.fingerprint])
@@ -126,8 +135,6 @@ class Session:
 
     async def _compile_baseline(self) -> None:
         """While the model's process would be idle. If this fails, so will the gate that needs it."""
-        await asyncio.sleep(0)
-        await asyncio.wait(self._exports.values())
         await self._on_model(jobs.CompileBaseline(self._subject, 0))
 
 

@@ -120,7 +120,7 @@ class Survey:
             return None
         cutter = self.cutters[0, 0]
         site = cutter.cut(i for i, node in enumerate(cutter.graph.nodes) if node.kind != "fixed")
-        return site and self.add(0, 0, site)
+        return self.add(0, 0, site) if site else None
 
     def objection(self, region: Region, proposal: Proposal | None = None) -> str | None:
         """Why the region, or one proposal for it, gets no budget."""

@@ -97,7 +97,7 @@ class Host:
 
         class Export(fx.Interpreter):
             def run_node(self, node: fx.Node) -> Any:
-                value = super().run_node(node) if wanted else None
+                value: Any = super().run_node(node) if wanted else None
                 if node in wanted:
                     content = tensors.raw_bytes(value).cpu()
                     with lock.released():

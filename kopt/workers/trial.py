@@ -53,7 +53,9 @@ class Bench:
         module = to_module(self.graph)
         source = Source(module, self.graph, list(module.graph.nodes), self.inputs, self.inputs, ())
         placed = [Placed(program, self.graph.inputs, self.graph.outputs)] if program else []
-        compiled = compile_stitched(source, placed, WeightStore(), self._config)
+        # A candidate's ATen ops will fuse with their neighbours in the model, so tuning them here would be wasted.
+        untuned = {"coordinate_descent_tuning": False, "max_autotune_pointwise": False} if program else {}
+        compiled = compile_stitched(source, placed, WeightStore(), self._config | untuned)
         compiled(*self.inputs)  # autotunes
         return compiled
 

@@ -3,7 +3,6 @@ import json
 import zipfile
 from pathlib import Path
 
-import jsonschema
 import pytest
 from bundles import sample_bundle
 
@@ -36,6 +35,7 @@ def test_the_published_schema_is_current():
 
 
 def test_real_members_fit_the_schema_and_wrong_ones_do_not(tmp_path):
+    jsonschema = pytest.importorskip("jsonschema")
     write_bundle(sample_bundle(), tmp_path / "a.kopt")
     for path in (*ARTIFACTS.rglob("*.kopt"), tmp_path / "a.kopt"):
         members = json_members(path)
