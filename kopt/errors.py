@@ -33,6 +33,12 @@ class ReplacementError(KoptError):
     exit_code = 1
 
 
+class BatchPending(KoptError):
+    """A build with `llm_batch` is waiting for replies, or for a machine with its GPU."""
+
+    exit_code = 3
+
+
 class SpeedupNotReached(KoptError):
     """The build's gain is below `require_speedup`."""
 

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from kopt.bundle.schema import Argument, Bundle, Environment, GateResult, Launch, Setting, Timing
 from kopt.graph.ir import Graph
+from kopt.profile.counters import Counters
 from kopt.profile.roofline import Ceilings
 from kopt.spec import SpecRef
 from kopt.workers.job import Job
@@ -160,3 +161,17 @@ class TryCandidate(Job[Trial], frozen=True):
         from kopt.workers.trial import try_candidate
 
         return try_candidate(self)
+
+
+class CountRegion(Job[Counters], frozen=True):
+    """Profiles a candidate that has passed with `frozen`, or Inductor's code for the region if `source` is None."""
+
+    region: RegionInputs
+    source: str | None
+    frozen: tuple[dict[str, Setting], dict[str, int]] | None
+    use_ncu: bool
+
+    def execute(self) -> Counters:
+        from kopt.workers.counting import count_region
+
+        return count_region(self)
