@@ -21,7 +21,7 @@ _UNREPEATABLE = (torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_sha
 
 def tensor_type(value: Any) -> Tensor | None:
     """None for anything but a dense tensor of a fixed shape."""
-    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
         return None
     if not all(isinstance(n, int) for n in (*value.shape, *value.stride())):
         return None
@@ -173,5 +173,5 @@ def _digest(constant: Any) -> Const:
         ops = [str(n.target) for n in constant.graph.nodes if isinstance(n.target, internals.OpOverload)]
         content = " ".join(ops).encode()
     elif type(constant) is torch.Tensor and constant.layout == torch.strided:
-        content = constant.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+        content = constant.detach().cpu().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
     return Const("opaque", hashlib.sha256(content).hexdigest()[:16])

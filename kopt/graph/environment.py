@@ -1,13 +1,14 @@
 """The facts about this process that evidence depends on."""
 
 import platform
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 import triton
 
 from kopt.bundle.schema import Environment
+from kopt.graph.ir import Node
 
 _CUDA_SWITCHES = {
     "fp16_reduction": "allow_fp16_reduced_precision_reduction",
@@ -40,6 +41,29 @@ def set_precision(device: str, precision: Mapping[str, str]) -> None:
     backends.cudnn.allow_tf32 = precision["conv"] == "tf32"
     for key, flag in _CUDA_SWITCHES.items():
         setattr(backends.cuda.matmul, flag, precision[key] == "on")
+
+
+def unguarded_flags(replaced: Sequence[Node] | None = None) -> Callable[[], object] | None:
+    """Reads the precision flags that Dynamo does not guard: those that these nodes obey, or all. None if none do."""
+    backends: Any = torch.backends
+    flags = {
+        "cpu": [(backends.mkldnn.matmul, "fp32_precision"), (backends.mkldnn.conv, "fp32_precision")],
+        "conv": [(backends.cudnn.conv, "fp32_precision")],
+        "half": [(backends.cuda.matmul, "allow_fp16_accumulation")],
+    }
+    wanted = flags.keys() if replaced is None else set(map(_obeys, replaced))
+    read = [flag for group, members in flags.items() if group in wanted for flag in members]
+    return (lambda: [getattr(owner, name) for owner, name in read]) if read else None
+
+
+def _obeys(node: Node) -> str | None:
+    if node.kind != "compute" or node.tensor is None:
+        return None
+    if node.tensor.device == "cpu":
+        return "cpu"
+    if "conv" in node.name:
+        return "conv" if node.tensor.dtype == "float32" else None
+    return "half" if node.tensor.dtype == "float16" and node.name.endswith("mm") else None
 
 
 def _float32(backend: Any) -> str:

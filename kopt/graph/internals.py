@@ -18,7 +18,7 @@ import torch._dynamo
 import torch._inductor.config
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.source import ConstantSource
+from torch._dynamo.source import ConstantSource, GlobalStateSource
 from torch._dynamo.types import ConvertFrameReturn
 from torch._higher_order_ops import triton_kernel_wrap
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -82,6 +82,15 @@ class _OwnLimit:
         return result
 
 
+def recompile_unless(holds: Callable[[], bool], description: str) -> None:
+    """Inside a backend: adds a guard to the frame that is being compiled."""
+
+    def install(builder: Any, guard: Any) -> None:
+        builder.guard_manager.root.add_lambda_guard(lambda _: holds(), [description], None)
+
+    torch._guards.TracingContext.get().guards_context.dynamo_guards.add(GlobalStateSource().make_guard(install))
+
+
 def untraced(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, hidden from a Dynamo trace that encloses it."""
     return torch._dynamo.disable(fn)
@@ -127,6 +136,10 @@ def _launch_settings(module: fx.GraphModule) -> dict[str, Any]:
     if launches and not any(node.kwargs["tma_descriptor_metadata"] for node in launches):
         # The quick launcher that Inductor uses for its own kernels. It cannot pass descriptors.
         settings["static_launch_user_defined_triton_kernels"] = True
+    elif launches:
+        # A descriptor needs 16-byte alignment. Inductor copies an input that lacks it, but by default only if the
+        # input that it compiled for had it.
+        settings["assume_aligned_inputs"] = True
     return settings
 
 
@@ -180,7 +193,8 @@ def as_fakes(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     context = torch._guards.TracingContext.try_get()
     if context is None or context.fake_mode is None:
         return list(tensors)
-    return [context.fake_mode.from_tensor(tensor, static_shapes=True) for tensor in tensors]
+    # One each: a tensor that comes twice today would be traced as one input, and may be two after weights change.
+    return [context.fake_mode.from_tensor(tensor.detach(), static_shapes=True) for tensor in tensors]
 
 
 def trace_ops(fn: Callable[..., Any], likes: Sequence[torch.Tensor | Callable[[], torch.Tensor]]) -> fx.GraphModule:
@@ -225,11 +239,16 @@ def version(tensor: torch.Tensor) -> int:
 
 
 def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """`version` of each, quickly enough for every call."""
+    """`version` of each, quickly enough for every call. A tensor that is `volatile` never has the same one twice."""
     try:
         return list(map(_version, tensors))
     except RuntimeError:
-        return [version(tensor) for tensor in tensors]
+        return [next(_serial) if volatile(tensor) else version(tensor) for tensor in tensors]
+
+
+def volatile(tensor: torch.Tensor) -> bool:
+    """Whether it may be state, such as a cache, whose writes leave no trace."""
+    return tensor.is_inference() and not isinstance(tensor, torch.nn.Parameter)
 
 
 @dataclass

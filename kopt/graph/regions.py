@@ -40,6 +40,8 @@ class Cutter:
         outputs = [i for i in order if self._escapes(i, inside)]
         if not outputs or any(graph.nodes[i].tensor is None for i in (*inputs, *outputs)):
             return None
+        if self._parts_aliases(outputs):
+            return None
         return Site(tuple(order), tuple(inputs), tuple(outputs)) if self._convex(inside, inputs) else None
 
     def core(self, site: Site) -> set[int]:
@@ -78,6 +80,21 @@ class Cutter:
         if i in self.weight_only or self.graph.base(i) not in inside:
             return False
         return i in self.graph.outputs or any(user not in inside for user in self.users[i])
+
+    def _parts_aliases(self, outputs: Sequence[int]) -> bool:
+        """Whether the graph returns overlapping views of a value that only the replacement would hold."""
+        graph = self.graph
+        returned = set()
+        for i in graph.outputs:
+            while i not in outputs and graph.nodes[i].kind == "view":
+                i = next(graph.nodes[i].reads())
+            if i in outputs:
+                returned.add(i)
+        for base in {graph.base(i) for i in returned}.difference(outputs):
+            sizes = [graph.tensor(i).nbytes for i in returned if graph.base(i) == base]
+            if len(sizes) > 1 and sum(sizes) > graph.tensor(base).nbytes:
+                return True
+        return False
 
     def _convex(self, inside: set[int], inputs: Sequence[int]) -> bool:
         own = inside - self.weight_only

@@ -68,7 +68,7 @@ class Program:
                 raise ReplacementError("`run` returns an input or a view of one. Return a new tensor.")
             if len(results) != len(outputs):
                 raise ReplacementError(f"`run` returns {len(results)} tensors, and the region has {len(outputs)}.")
-            return tuple(_conform(i, *pair) for i, pair in enumerate(zip(results, outputs, strict=True)))
+            return _apart([_conform(i, *pair) for i, pair in enumerate(zip(results, outputs, strict=True))])
 
         return internals.trace_ops(run, [functools.partial(allocate, tensor) for tensor in inputs])
 
@@ -127,6 +127,19 @@ def _tensors(result: Any, name: str) -> Tensors:
         if not isinstance(value, torch.Tensor):
             raise ReplacementError(f"`{name}` returned a {type(value).__name__}. Return a tensor or a tuple of them.")
     return values
+
+
+def _apart(results: Sequence[torch.Tensor]) -> Tensors:
+    """A write to one output must not show in another. Inductor drops these copies unless the model returns both."""
+    storages = [internals.storage_id(result) for result in results]
+    return tuple(
+        result.clone() if storages[i] in storages[:i] and _is_dense(result) else result
+        for i, result in enumerate(results)
+    )
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
 
 
 def _conform(position: int, result: torch.Tensor, expected: Tensor) -> torch.Tensor:

@@ -11,12 +11,16 @@ from torch import fx
 
 @dataclass(frozen=True)
 class Patch:
-    """`module` computes `outputs` from `inputs` followed by `extra` new inputs of the graph: the prepared weights."""
+    """`module` computes `outputs` from `inputs` followed by `extra` new inputs of the graph: the prepared weights.
+
+    `views` are outputs that view other outputs. The graph still makes those itself, so that they share memory.
+    """
 
     module: fx.GraphModule
     inputs: Sequence[fx.Node]
     outputs: Sequence[fx.Node]
     extra: int
+    views: Collection[fx.Node] = ()
 
 
 def stitch(module: fx.GraphModule, patches: Sequence[Patch]) -> fx.GraphModule:
@@ -25,7 +29,7 @@ def stitch(module: fx.GraphModule, patches: Sequence[Patch]) -> fx.GraphModule:
     constants: dict[str, Any] = {}
     made: dict[fx.Node, Any] = {node: graph.node_copy(node) for node in module.graph.find_nodes(op="placeholder")}
     extras = [[graph.placeholder(f"prepared_{i}_{j}") for j in range(p.extra)] for i, p in enumerate(patches)]
-    owner = {output: i for i, patch in enumerate(patches) for output in patch.outputs}
+    owner = {output: i for i, patch in enumerate(patches) for output in patch.outputs if output not in patch.views}
 
     def needs(node: fx.Node) -> Sequence[fx.Node]:
         return patches[owner[node]].inputs if node in owner else node.all_input_nodes
@@ -43,7 +47,8 @@ def stitch(module: fx.GraphModule, patches: Sequence[Patch]) -> fx.GraphModule:
         values = dict(zip(patch.module.graph.find_nodes(op="placeholder"), given, strict=True))
         for node in patch.module.graph.nodes:
             if node.op == "output":
-                made.update(zip(patch.outputs, (values[result] for result in node.args[0]), strict=True))
+                pairs = zip(patch.outputs, node.args[0], strict=True)
+                made.update({output: values[result] for output, result in pairs if output in owner})
             elif node.op != "placeholder":
                 values[node] = copy(node, values, patch.module)
                 values[node].meta = {}

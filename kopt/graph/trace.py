@@ -11,6 +11,9 @@ from kopt.graph.convert import from_module
 from kopt.graph.ir import Graph
 from kopt.graph.weights import owned_tensors
 
+# The graph sees the tensors inside a subclass, and not the one that the model owns.
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
 
 class Traced:
     """One graph of a model. Writes to its inputs are `copy_` nodes at the end of `module`."""
@@ -26,7 +29,7 @@ class Traced:
         """The graph as data, and the fx node behind each of its nodes."""
         weights: set[int] = set()
         if len(self._inputs) == len(self.fakes):
-            owned = {id(tensor) for tensor in owned_tensors(model)}
+            owned = {id(tensor) for tensor in owned_tensors(model) if type(tensor) in _PLAIN}
             weights = {i for i in self.static if id(self._inputs[i]) in owned}
         return from_module(self.module, weights)
 

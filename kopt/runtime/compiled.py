@@ -1,5 +1,6 @@
 """Compiling one graph with its replacements stitched in."""
 
+import contextlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -48,14 +49,18 @@ def compile_stitched(
     remaining = iter(groups)
     traces: dict[tuple[Program, tuple[Tensor, ...]], fx.GraphModule] = {}
     patches = []
+    # A traced `torch.empty(..., device=x.device)` names the current GPU, which need not be the model's.
+    gpu = next((x.device for x in source.inputs if isinstance(x, torch.Tensor) and x.is_cuda), None)
     for piece in placed:
         extra = next(remaining) if piece.program.prepares else ()
         direct = [i for i in piece.inputs if not (piece.program.prepares and graph.nodes[i].kind == "weight")]
         key = (piece.program, (*map(graph.tensor, direct), *filter(None, map(tensor_type, extra))))
         if key not in traces:
-            traces[key] = piece.program.trace(key[1], [graph.tensor(i) for i in piece.outputs])
+            with torch.cuda.device(gpu) if gpu else contextlib.nullcontext():
+                traces[key] = piece.program.trace(key[1], [graph.tensor(i) for i in piece.outputs])
         inputs, outputs = ([source.origins[i] for i in numbers] for numbers in (direct, piece.outputs))
-        patches.append(Patch(traces[key], inputs, outputs, len(extra)))
+        views = [source.origins[i] for i in piece.outputs if graph.base(i) in set(piece.outputs) - {i}]
+        patches.append(Patch(traces[key], inputs, outputs, len(extra), views))
     prepared: list[torch.Tensor] = [tensor for group in groups for tensor in group]
     examples = [*source.examples, *internals.as_fakes(prepared)]
     static: Collection[int] = {*source.static, *range(len(source.examples), len(examples))}

@@ -136,6 +136,16 @@ def prepared_bytes(fast: Loaded) -> int:
     return _server(fast).store.nbytes
 
 
+def last_miss(fast: Loaded) -> str | None:
+    """Why this thread's last call fell back, if it did."""
+    return _server(fast).current.miss
+
+
+def unknown_graphs(fast: Loaded) -> int:
+    """How many graphs covered calls have brought that the bundle lacks."""
+    return len(_server(fast).unknown_graphs)
+
+
 def _server(fast: Any) -> Server:
     if not isinstance(fast, Loaded):
         raise UsageError(f"This is a {type(fast).__name__}. Pass what kopt.load returned.")

@@ -14,6 +14,7 @@ from kopt.graph.replacement import Program
 from kopt.graph.weights import owned_tensors
 
 _pointer = torch.Tensor.data_ptr
+_watching: "weakref.WeakSet[WeightStore]" = weakref.WeakSet()
 
 
 @dataclass
@@ -32,6 +33,7 @@ class WeightStore:
         self._slots: dict[tuple[Program, tuple[int, ...]], _Slot] = {}
         self.feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
         self.lock = threading.RLock()
+        self._hooked: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
     @property
     def nbytes(self) -> int:
@@ -43,10 +45,12 @@ class WeightStore:
 
     def get(self, program: Program, weights: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         key = (program, tuple(map(_pointer, weights)))
-        versions = [internals.version(weight) for weight in weights]
+        versions = internals.versions(weights)
         slot = self._slots.get(key)
         if slot is None:
             slot = self._slots[key] = _Slot([w.detach() for w in weights], versions, program.prepare(weights))
+            if any(weight.is_inference() for weight in weights):
+                self._watch_loads()
         elif slot.versions != versions:
             _overwrite(slot.tensors, program.prepare(weights))
             slot.versions = versions
@@ -54,7 +58,8 @@ class WeightStore:
 
     def drop_unused(self, in_use: Sequence[torch.Tensor] = ()) -> None:
         """Frees what was prepared from weights that the model has let go of."""
-        live = {internals.storage_id(tensor) for tensor in (*owned_tensors(self._model), *in_use)}
+        held = (*owned_tensors(self._model), *in_use)
+        live = {internals.storage_id(tensor) for tensor in held if tensor.layout == torch.strided}
         dead = [
             key for key, slot in self._slots.items() if not live.issuperset(map(internals.storage_id, slot.weights))
         ]
@@ -70,6 +75,30 @@ class WeightStore:
             for (program, _), slot in self._slots.items():
                 _overwrite(slot.tensors, program.prepare(slot.weights))
                 _settle(slot.tensors)
+
+    def distrust(self) -> None:
+        """Has the next call prepare again what came from weights that keep no version."""
+        with self.lock:
+            for slot in self._slots.values():
+                if any(weight.is_inference() for weight in slot.weights):
+                    slot.versions = []
+            for feed in self.feeds:
+                feed.ready.clear()
+
+    def _watch_loads(self) -> None:
+        """Parameters made in inference mode keep no version, so only a hook sees `load_state_dict` write them."""
+        _watching.add(self)
+        root = getattr(self._model, "__self__", self._model)
+        for module in root.modules() if isinstance(root, torch.nn.Module) else ():
+            if module not in self._hooked and any(x.is_inference() for x in module.parameters(recurse=False)):
+                self._hooked.add(module)
+                weakref.finalize(self, module.register_load_state_dict_post_hook(_after_load).remove)
+
+
+def _after_load(module: torch.nn.Module, keys: Any) -> None:
+    """A plain function, so that the model can still be copied and pickled."""
+    for store in list(_watching):
+        store.distrust()
 
 
 class Feed:
@@ -91,9 +120,11 @@ class Feed:
         if known is not None and known[0] == versions:
             return known[1]
         with self._store.lock:
-            self._store.drop_unused(weights)
+            if known is None:
+                self._store.drop_unused(weights)
             tensors = [tensor for group in self.groups(args) for tensor in group]
-            _settle(tensors)
+            if known is None or not any(map(internals.volatile, weights)):  # those come here on every call
+                _settle(tensors)
             self.ready[key] = (versions, tensors)
         return tensors
 

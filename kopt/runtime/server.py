@@ -12,10 +12,10 @@ from torch import fx
 
 from kopt.bundle.calls import describe_call
 from kopt.bundle.compat import mismatch
-from kopt.bundle.schema import Bundle, CoveredCall, Evidence
+from kopt.bundle.schema import Argument, Bundle, CoveredCall, Evidence
 from kopt.errors import FallbackWarning, IncompatibleBundle
 from kopt.graph import internals
-from kopt.graph.environment import environment
+from kopt.graph.environment import environment, unguarded_flags
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.replacement import Program
 from kopt.graph.trace import needs_gradients, trace
@@ -25,9 +25,11 @@ from kopt.runtime.signature import arguments_of, quick_key
 
 OnMiss = Literal["compile", "eager", "raise"]
 Route = Callable[..., Any]
+Arguments = tuple[Argument, ...]
 
 _MAX_REASONS = 100
 _MAX_ROUTES = 4096
+_MAX_MISSING_CALLS = 8
 _log = logging.getLogger("kopt")
 
 
@@ -54,12 +56,15 @@ class Server:
         self.fallbacks: dict[str, None] = {}
         self.calls = {"optimised": 0, "compiled": 0, "eager": 0}
         self.current = _Current()
+        self.unknown_graphs: set[str] = set()
         self._model = model
         self._programs = programs or {}
         self._on_miss = on_miss
         self._config = internals.inductor_config(arguments)
         self._evidence: tuple[Evidence, ...] = bundle.evidence if bundle else ()
         self._warned = False
+        self._missing_calls: dict[Arguments, set[int]] = {}
+        self._given_up: dict[Arguments, str] = {}
         self._routes: dict[Any, tuple[Route, str | None]] = {}
         apart = functools.partial(internals.compile_apart, model, fullgraph=bool(arguments.get("fullgraph")))
         self._plain = apart(self._compile_plain, arguments.get("dynamic"))
@@ -98,7 +103,9 @@ class Server:
     def _route(self, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Route, str | None]:
         arguments = arguments_of(args, kwargs)
         found: tuple[Route, str | None] = (self._covered.get(arguments, self._plain), None)
-        if self._covered and arguments not in self._covered:
+        if arguments in self._given_up:
+            found = (self._model if self._on_miss == "eager" else self._plain, self._given_up[arguments])
+        elif self._covered and arguments not in self._covered:
             covered = " or ".join(map(describe_call, list(self._covered)[:3]))
             reason = (
                 f"No evidence covers the call {describe_call(arguments)}; the bundle covers {covered}. "
@@ -133,6 +140,7 @@ class Server:
         on_gpu = any(evidence.environment.device == "cuda" for evidence in self._evidence)
         # Dynamo compiles again when precision flags or the device change, so the check at load is repeated here.
         if (gpus or not on_gpu) and (change := mismatch(self._evidence, environment([*gpus, torch.device("cpu")][0]))):
+            _guard(unguarded_flags())
             return self._compile_miss(change, module, inputs)
         traced = trace(module, inputs)
         graph, origins = traced.convert(self._model)
@@ -144,12 +152,23 @@ class Server:
                 f"({', '.join(known.fingerprint[:8] for known in call.graphs[:5])}): its code, mode, weight types or "
                 "autocast differ from the build's. Call it as it was built, in eval mode, or build it again."
             )
+            self._note_unknown(call, found)
             return self._compile_miss(reason, module, inputs)
         placements = [p for p in stitched.placements if p.replacement in self._programs]
+        _guard(unguarded_flags([graph.nodes[i] for p in placements for i in p.nodes]))
         placed = [Placed(self._programs[p.replacement], p.inputs, p.outputs) for p in placements]
         source = Source(traced.module, graph, origins, inputs, traced.fakes, traced.static)
         compiled, current = traced.bind(compile_stitched(source, placed, self.store, self._config)), self.current
         self.applied |= dict.fromkeys(p.replacement for p in placements)
+        if any(
+            graph.nodes[i].kind == "weight" and internals.volatile(inputs[i])
+            for piece in placed
+            for i in (piece.inputs if piece.program.prepares else ())
+        ):
+            self.report(
+                "A buffer was made under torch.inference_mode(), where writes leave no trace, so it is prepared again "
+                "on every call. Make the model outside inference mode."
+            )
 
         def run(*args: Any) -> Any:
             if current.miss is None:
@@ -157,6 +176,18 @@ class Server:
             return compiled(*args)
 
         return run
+
+    def _note_unknown(self, call: CoveredCall, graph: str) -> None:
+        """Covered calls compile statically, which has no end where each brings new graphs. torch.compile's does."""
+        self.unknown_graphs.add(graph)
+        calls = self._missing_calls.setdefault(call.arguments, set())
+        calls.add(sum(self.calls.values()))
+        if len(calls) >= _MAX_MISSING_CALLS and self._on_miss != "raise":
+            self._given_up[call.arguments] = (
+                f"The call {describe_call(call.arguments)} has brought new graphs {len(calls)} times, so the bundle no "
+                "longer serves it. Its graphs depend on values or on state, as after .item() or a boolean mask."
+            )
+            self._routes.clear()
 
     def _compile_miss(self, reason: str, module: fx.GraphModule, inputs: list[Any]) -> Route:
         fallback = self._compile_plain(module, inputs) if self._on_miss == "compile" else module.forward
@@ -167,3 +198,10 @@ class Server:
             return fallback(*args)
 
         return run
+
+
+def _guard(read: Callable[[], object] | None) -> None:
+    """Has Dynamo compile the frame again once `read` gives something else."""
+    if read:
+        now = read()
+        internals.recompile_unless(lambda: read() == now, f"precision flags == {now}")
