@@ -26,10 +26,13 @@ def _walk(name: str, value: Any, depth: int) -> Iterator[tuple[str, Tensor | str
     elif isinstance(value, float):
         # It came from `.item()` if it was computed at all, so float64's yardstick would be too strict.
         yield name, torch.tensor(value, dtype=torch.float32)
-    elif isinstance(value, _PLAIN):
+    elif isinstance(value, _PLAIN) or (isinstance(value, int) and value.bit_length() > 63):
         yield name, repr(value)
-    elif isinstance(value, int | complex | numpy.ndarray | numpy.generic):
+    elif isinstance(value, int | complex):
         yield name, torch.tensor(value)
+    elif isinstance(value, numpy.ndarray | numpy.generic):
+        array = numpy.array(value)  # a copy, as torch takes no negative strides
+        yield name, torch.from_numpy(array) if array.dtype.kind in "biufc" else repr(array.tolist())
     elif depth and (items := _items(value)):
         for key, item in items:
             yield from _walk(name + key, item, depth - 1)

@@ -18,7 +18,7 @@ from kopt.gates.draws import derive
 from kopt.gates.float64 import widen
 from kopt.gates.leaves import Leaves, leaves
 from kopt.gates.measure import Verdict
-from kopt.gates.state import Snapshot
+from kopt.gates.state import Reachable, Snapshot
 from kopt.gates.twins import Float64Model
 from kopt.graph import internals
 from kopt.spec import Call
@@ -60,6 +60,18 @@ class _Runs:
             return {name: keep(leaf.detach()) if isinstance(leaf, Tensor) else leaf for name, leaf in found.items()}
         finally:
             snapshot.restore()
+
+    def entangled(self) -> set[int]:
+        """The inputs that share memory with a written tensor. Compiled code takes that for granted, unguarded."""
+        held = Reachable(self._gate.model, self._call).tensors
+        written = [held[name] for name in self.written if name in held]
+        shared = {
+            internals.storage_id(x)
+            for x in written
+            if any(y is not x and internals.storage_id(y) == internals.storage_id(x) for y in held.values())
+        }
+        known = {id(x) for x in held.values()}
+        return {i for i, x in enumerate(self.inputs) if id(x) in known and internals.storage_id(x) in shared}
 
     def difference(self, found: Leaves, names: Sequence[str]) -> str | None:
         """How a run's results differ in form from the model's, among these."""
@@ -176,7 +188,8 @@ class ModelGate:
             if self._given:
                 yield [Draw(name, seed, self._given[number].inputs, self._given[number])]
                 continue
-            inputs = [_blend(x, derive(seed, i)) for i, x in enumerate(self._runs.inputs)]
+            fixed = self._runs.entangled()
+            inputs = [x if i in fixed else _blend(x, derive(seed, i)) for i, x in enumerate(self._runs.inputs)]
             if any(new is not old for new, old in zip(inputs, self._runs.inputs, strict=True)):
                 yield [Draw(name, seed, inputs, self._runs)]
 

@@ -36,7 +36,7 @@ class Reachable:
     def _visit(self, name: str, value: Any, depth: int, whole: bool) -> None:
         """Other threads may share a model's helper objects, so unless `whole` those count only if they hold tensors."""
         if isinstance(value, Tensor):
-            if value.layout == torch.strided and not value.is_meta:
+            if value.layout == torch.strided and not (value.is_meta or value.is_nested):
                 self.tensors[name] = value
             return
         if not depth or id(value) in self._seen or isinstance(value, _SHARED):
@@ -93,6 +93,7 @@ class Snapshot:
         self.tensors = found.tensors
         self.gpus = sorted({tensor.device.index for tensor in self.tensors.values() if tensor.is_cuda})
         self.versions = {name: internals.version(tensor) for name, tensor in self.tensors.items()}
+        self.layouts = {name: _layout(tensor) for name, tensor in self.tensors.items()}
         self.contents = [(held, list(held.items() if isinstance(held, dict) else held)) for held in found.containers]
         self.copies: dict[str, Tensor] = {}
         room = _COPIED_BYTES
@@ -135,6 +136,10 @@ class Snapshot:
     def restore(self) -> None:
         for held, items in self.contents:
             _refill(held, items)
+        for name, tensor in self.tensors.items():
+            if _layout(tensor) != self.layouts[name]:  # after `unsqueeze_` and the like
+                with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                    tensor.as_strided_(*self.layouts[name])
         for name in filter(self._differs, self.tensors):
             tensor = self.tensors[name]
             if name not in self.copies:
@@ -154,6 +159,10 @@ class Snapshot:
         if name not in self.copies or (trusted and not touched):
             return touched
         return not tensors.same_bits(tensor.detach(), self.copies[name])
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 def _refill(held: dict[Any, Any] | list[Any], items: list[Any]) -> None:

@@ -46,6 +46,8 @@ class Host:
             raise SpecError(f"The model is a {type(spec.model).__name__}. Give an nn.Module or a function.")
         self.spec, self.settings = spec, settings
         self.name = name or getattr(spec.model, "__name__", type(spec.model).__name__)
+        if any(map(torch.nn.parameter.is_lazy, owned_tensors(spec.model))):
+            raise SpecError("The model has lazy layers that are not initialised. Call it once, then build.")
         self.calls = list({arguments_of(call.args, call.kwargs): call for call in as_calls(spec.inputs)}.values())
         devices = {tensor.device for tensor in self._tensors()} - {torch.device("cpu")}
         if len(devices) > 1 or any(device.type != "cuda" for device in devices):
@@ -77,6 +79,12 @@ class Host:
         warnings = []
         if isinstance(self.spec.model, torch.nn.Module) and self.spec.model.training:
             warnings.append("The model is in train mode. Call model.eval() first if it serves in eval mode.")
+        if not all(call.graphs for call in calls):
+            warnings.append("torch.compile captures no graph of a call, so nothing in that call can be replaced.")
+        if any(
+            not traced.graph.nodes[i].tensor for call in calls for traced in call.graphs for i in traced.graph.inputs
+        ):
+            warnings.append("A graph has an input of no fixed shape, and ops on it stay. Drop mark_dynamic, if used.")
         target = Target(environment(self.device), self.device.index or 0)
         return Trace(self.name, target, calls, digest, tuple(warnings))
 

@@ -1,5 +1,6 @@
 """Turning a SPEC into a model with its inputs."""
 
+import contextlib
 import importlib
 import importlib.util
 import inspect
@@ -39,6 +40,7 @@ def load_spec(ref: SpecRef, seed: int) -> Spec:
 def user_error(error: BaseException) -> str:
     """The error, with the last line of the user's own code that it passed through."""
     libraries = tuple(str(Path(str(sys.modules[name].__file__)).parent) for name in ("torch", "kopt"))
+    libraries += (str(contextlib.__file__),)
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith((*libraries, "<"))]
     place = f" (at {own[-1].filename}, line {own[-1].lineno})" if own and not isinstance(error, SyntaxError) else ""

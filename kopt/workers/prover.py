@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,13 @@ from msgspec import structs
 from kopt.bundle.archive import write_bundle
 from kopt.bundle.calls import describe_call
 from kopt.bundle.schema import Bundle, GateResult
-from kopt.errors import ResourceError, SpecError
+from kopt.errors import FallbackWarning, IncompatibleBundle, ResourceError, SpecError
 from kopt.gates.errors import explain_error
 from kopt.gates.model import ModelGate
 from kopt.gates.speed import Contender, time_models
 from kopt.gates.state import Snapshot, preserved
 from kopt.graph import internals
-from kopt.runtime.load import Loaded, load, prepared_bytes, status
+from kopt.runtime.load import Loaded, last_miss, load, prepared_bytes, status, unknown_graphs
 from kopt.runtime.signature import arguments_of
 from kopt.spec import Call, Spec, as_calls
 from kopt.workers.device import using
@@ -46,7 +47,15 @@ class Prover:
             applied, wanted = set(status(fast).applied), set(staged.sources)
             if applied != wanted:
                 return GateResult("model", "failed", f"The model never ran {', '.join(sorted(wanted - applied))}.")
-            return self._gate.judge(fast)
+            verdict = self._gate.judge(fast)
+            # One more graph is a branch not taken, which falls back. With more, live traffic would seldom be covered.
+            if verdict.status == "passed" and (others := unknown_graphs(fast)) > 1:
+                detail = (
+                    f"Fresh inputs gave {others} graphs that the example does not, so a bundle would seldom apply. "
+                    "The model's graphs depend on values, as after .item() or a boolean mask."
+                )
+                return structs.replace(verdict, status="failed", detail=detail)
+            return verdict
 
         return self._guarded(GateResult("model", "failed"), judge)
 
@@ -82,8 +91,10 @@ class Prover:
             digest = write_bundle(staged, path)
             entry = self._stitched.pop(digest, None)
             if entry is None:
-                fast = load(self._spec.model, path, strict=True, on_miss="raise")
+                fast = load(self._spec.model, path, strict=True, on_miss="eager")
                 entry = fast, Contender.warmed(fast, self._state, self._device)
+                if miss := last_miss(fast):  # only fresh inputs may take a branch that the bundle lacks
+                    raise IncompatibleBundle(miss)
         self._stitched = dict(list(self._stitched.items())[-1:]) | {digest: entry}
         return entry
 
@@ -101,7 +112,8 @@ class Prover:
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
         context = self._spec.context or contextlib.nullcontext
-        with using(self._device), context(), preserved(self._spec.model, self._call) as self._state:
+        quiet = warnings.catch_warnings(action="ignore", category=FallbackWarning)
+        with using(self._device), quiet, context(), preserved(self._spec.model, self._call) as self._state:
             yield
 
 

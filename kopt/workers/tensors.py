@@ -17,7 +17,8 @@ _CHUNK = _ROW * 8192
 def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """The memory from a tensor's first element to its last."""
     span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.detach().as_strided((span if tensor.numel() else 0,), (1,)).view(torch.uint8)
+    flat = tensor.detach().as_strided((span if tensor.numel() else 0,), (1,))
+    return flat.resolve_conj().resolve_neg().view(torch.uint8)
 
 
 def write(content: torch.Tensor, path: str) -> None:
@@ -44,7 +45,8 @@ def digest(tensors: Iterable[torch.Tensor]) -> str:
     """Changes when values do. Row and column sums stand in for the bytes, so that gigabytes stay on their device."""
     state = hashlib.sha256()
     for tensor in tensors:
-        if tensor.layout != torch.strided or tensor.is_meta or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+        if not plain or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
             continue
         for chunk in raw_bytes(tensor).split(_CHUNK):
             whole = len(chunk) // _ROW * _ROW
