@@ -25,7 +25,7 @@ _SCOPES: tuple[Literal["global", "local", ""], ...] = ("global", "local", "")
 _COLUMNS = ("ID", "Kernel Name", "Metric Name", "Metric Value")
 # It often has the highest estimate, and a replacement cannot allocate compressible memory.
 _UNUSABLE_RULES = ("MemoryL2Compression",)
-_POINTER = re.compile(r"https?://|\b(sections?|table)\b|\bhover over\b")
+_BOILERPLATE = re.compile(r"https?://|\b(sections?|table|hover over|is defined as|in a wave depends)\b")
 _FOLDERS = re.compile(r"(?<![\w.)\]])/(?:[^\s/'\"]+/)*")
 
 Row = Mapping[str, str]
@@ -123,10 +123,10 @@ def _top_advice(rows: Sequence[Row]) -> tuple[Advice, ...]:
 
 
 def _brief(text: str) -> str:
-    """The first sentences that fit, without those that point to a part of the report or to a manual."""
+    """The first sentences that fit, without definitions and pointers to other parts of the report."""
     kept = ""
     for sentence in re.split(r"(?<=[.:])\s+(?=[A-Z])", text.strip()):
-        if _POINTER.search(sentence):
+        if _BOILERPLATE.search(sentence):
             continue
         if kept and len(kept) + 1 + len(sentence) > _TEXT_LIMIT:
             break

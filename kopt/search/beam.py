@@ -26,7 +26,7 @@ class Node:
 
 
 class Beam:
-    """Up to `width` nodes, fastest first. An iteration is `expand`, and then `advance` with the children that passed."""
+    """Up to `width` nodes, fastest first. An iteration is `expand`, then `advance` with the children that passed."""
 
     def __init__(self, root: Node, width: int, plans: int) -> None:
         if width < 1 or plans < 1:

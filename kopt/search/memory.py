@@ -69,6 +69,15 @@ def search(query: str, kind: str, queue: Queue, snapshot: Snapshot, limit: int =
     return [_short(line) for _, line in sorted(scored, key=lambda pair: -pair[0])[:limit]]
 
 
+def overview(kind: str, queue: Queue, snapshot: Snapshot) -> list[str]:
+    """What every planner is told: this region's experiences, the best and the worst directions, and the guidelines."""
+    strategies = snapshot.strategies(kind)
+    best = [strategy for strategy in strategies if strategy.successes and not strategy.avoid][:4]
+    worst = [strategy for strategy in strategies if strategy.avoid][-4:]
+    lines = [*map(_experience_line, queue.items), *map(_strategy_line, (*best, *worst))]
+    return [_short(line) for line in (*lines, *(f"Guideline: {text}" for text in guidelines(kind)))]
+
+
 def guidelines(kind: str) -> list[str]:
     return list(_shipped().get(kind, ()))
 
@@ -93,9 +102,9 @@ def _kind(node: Node) -> str:
         return "convolution"
     if words & _MATMULS:
         return "matmul"
-    # With running statistics, a batch norm only scales and shifts.
-    reduces = node.kind == "compute" and words & _REDUCING and not node.name.endswith("no_training")
-    return "reduction" if reduces else "pointwise"
+    if "batch_norm" in node.name and not any(arg is True for arg in node.args):
+        return "pointwise"  # Its one flag is `training`. With running statistics, it only scales and shifts.
+    return "reduction" if node.kind == "compute" and words & _REDUCING else "pointwise"
 
 
 @functools.cache
