@@ -24,7 +24,8 @@ from kopt.options import Options
 from kopt.profile.timing import Clock, compare, interleave
 from kopt.search.assemble import assemble
 from kopt.search.candidates import choose, try_source
-from kopt.search.session import Session, run_session
+from kopt.search.opening import run_session
+from kopt.search.session import Session
 from kopt.search.survey import Survey
 from kopt.workers.device import using
 

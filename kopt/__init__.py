@@ -9,6 +9,7 @@ import types
 from typing import TYPE_CHECKING, Any
 
 from kopt.errors import (
+    BatchPending,
     BundleError,
     FallbackWarning,
     IncompatibleBundle,
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from kopt.verify import verify
 
 __all__ = [
+    "BatchPending",
     "BundleError",
     "Call",
     "FallbackWarning",

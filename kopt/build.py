@@ -1,6 +1,7 @@
 """model -> capture -> regions -> candidates -> gates 1-2 -> stitch -> gates 3-4 -> bundle"""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -13,11 +14,13 @@ from kopt.options import Options, parse_options
 from kopt.results import Inspection
 from kopt.search.ahead import start_ahead
 from kopt.search.assemble import assemble
-from kopt.search.candidates import contenders, try_rules
-from kopt.search.proof import Proof, prove
-from kopt.search.record import build_record
-from kopt.search.session import Session, run_session
+from kopt.search.candidates import try_rules
+from kopt.search.opening import run_session
+from kopt.search.proof import Proof, prove_calls
+from kopt.search.record import Findings, build_record
+from kopt.search.session import Session
 from kopt.search.survey import Survey
+from kopt.search.team import check_endpoint_first, hire
 from kopt.spec import Spec, SpecRef
 
 
@@ -36,22 +39,27 @@ def build(
 
 def build_bundle(spec: Spec | SpecRef, path: str, options: Options) -> Inspection:
     check_writable(path)
-    write_bundle(run_session(spec, options, _build, journalled=True), path)
+    work = functools.partial(_build, check_endpoint_first(options))
+    write_bundle(run_session(spec, options, work, journalled=True), path)
     return inspect(path)
 
 
-async def _build(session: Session) -> Bundle:
-    options, calls = session.options, range(len(session.trace.calls))
-    await start_ahead(session)
-    survey = Survey(session.trace, await session.profile(), options)
-    candidates = await try_rules(session, survey)
-    proofs = [await prove(session, survey, call, contenders(candidates, options.speed_gate)) for call in calls]
+async def _build(endpoint_checked: bool, session: Session) -> Bundle:
+    options = session.options
+    async with hire(session, endpoint_checked) if options.llm_model else contextlib.nullcontext() as agents:
+        await start_ahead(session)
+        survey = Survey(session.trace, await session.profile(), options)
+        candidates = await try_rules(session, survey)
+        if agents:
+            findings = await agents.search(survey, candidates)
+        else:
+            findings = Findings(candidates, await prove_calls(session, survey, candidates))
     if session.reused:
         session.progress.say(f"{session.reused} results came from the journal; a new --work-dir measures afresh")
-    _require(proofs, options.require_speedup)
-    chosen = {call: proofs[call].kept for call in calls}
-    gates = [gate for proof in proofs for gate in proof.gates]
-    return assemble(session, chosen, gates, build_record(survey, candidates, proofs))
+    _require(findings.proofs, options.require_speedup)
+    chosen = {call: proof.kept for call, proof in enumerate(findings.proofs)}
+    gates = [gate for proof in findings.proofs for gate in proof.gates]
+    return assemble(session, chosen, gates, build_record(survey, findings))
 
 
 def _require(proofs: list[Proof], speedup: float | None) -> None:

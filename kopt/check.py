@@ -9,7 +9,8 @@ from kopt.options import Options
 from kopt.results import CheckResult
 from kopt.search.assemble import assemble
 from kopt.search.candidates import choose, try_source
-from kopt.search.session import Session, run_session
+from kopt.search.opening import run_session
+from kopt.search.session import Session
 from kopt.search.survey import Region, Survey
 from kopt.spec import Spec, SpecRef
 

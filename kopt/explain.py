@@ -3,7 +3,8 @@
 from kopt.graph.printing import as_replacement
 from kopt.options import Options
 from kopt.results import Explanation, GraphLaunches, RegionProfile
-from kopt.search.session import Session, run_session
+from kopt.search.opening import run_session
+from kopt.search.session import Session
 from kopt.search.survey import Region, Survey
 from kopt.spec import Spec, SpecRef
 

@@ -1,6 +1,7 @@
 """The options of a build, checked before any long work."""
 
 import difflib
+import os
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -24,14 +25,26 @@ class Options(Struct, frozen=True, kw_only=True):
     workers: Annotated[int, Meta(ge=1)] | None = None
     job_timeout: Annotated[float, Meta(gt=0)] = 300.0
     quiet: bool = False
+    llm_url: str | None = None
+    llm_model: str | None = None
+    llm_batch: str | None = None
+    iterations: Annotated[int, Meta(ge=0)] = 5
+    plans: Annotated[int, Meta(ge=1)] = 4
+    attempts: Annotated[int, Meta(ge=1)] = 4
+    beam_width: Annotated[int, Meta(ge=1)] = 4
+    memory: bool = True
+    memory_file: str | None = None
+    ncu: bool = True
+    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    max_time: Annotated[float, Meta(gt=0)] | None = None
+    concurrency: Annotated[int, Meta(ge=1)] = 8
 
 
 def parse_options(given: dict[str, Any]) -> Options:
     """Options from keywords. None means the default."""
     _known(given, Options.__struct_fields__, "option")
     values = {name: value for name, value in given.items() if value is not None}
-    if "work_dir" in values:
-        values["work_dir"] = str(values["work_dir"])
+    values |= {name: os.fspath(value) for name, value in values.items() if isinstance(value, os.PathLike)}
     try:
         options = msgspec.convert(values, Options)
         stored = msgspec.json.decode(msgspec.json.encode(options.compile))
@@ -42,6 +55,10 @@ def parse_options(given: dict[str, Any]) -> Options:
         raise UsageError(f"compile={options.compile!r} cannot be stored in a bundle. Use only JSON values in it.")
     if options.require_speedup and not options.speed_gate:
         raise UsageError("require_speedup needs the speed gate, which is turned off. Drop one of the two.")
+    if options.llm_url and options.llm_batch:
+        raise UsageError("--llm-url and --llm-batch are two ways to get replies. Give one of them.")
+    if bool(options.llm_model) != bool(options.llm_url or options.llm_batch):
+        raise UsageError("The agents need --llm-model NAME, and either --llm-url URL or --llm-batch DIR. Give both.")
     return options
 
 

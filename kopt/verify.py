@@ -19,7 +19,8 @@ from kopt.graph.regions import Site, extract
 from kopt.options import Options, parse_options
 from kopt.results import Verification
 from kopt.search.assemble import evidence
-from kopt.search.session import Session, run_session
+from kopt.search.opening import run_session
+from kopt.search.session import Session
 from kopt.search.survey import Occurrence, Region
 from kopt.spec import Spec, SpecRef
 

@@ -4,7 +4,7 @@ import statistics
 from collections import defaultdict
 from typing import Any
 
-from kopt.bundle.schema import CoveredCall, Evidence, Placement, Stitch
+from kopt.bundle.schema import CoveredCall, Evidence, LlmUse, Placement, Stitch
 from kopt.results import Inspection
 from kopt_cli import evidence
 from kopt_cli.text import counted, indented, milliseconds, ops, section, settings, table
@@ -50,7 +50,16 @@ def _outcome(bundle: Inspection) -> list[str]:
         f"torch.compile arguments: {settings(stitch.compile) or 'the defaults'}",
         *section("Replaced", table((*header, "by", "why"), replaced)),
         *section("Not replaced", table((*header, "why"), kept)),
-        *section("Notes", bundle.build.notes),
+        *section("Notes", [*bundle.build.notes, *_llm_use(bundle.build.llm)]),
+    ]
+
+
+def _llm_use(used: LlmUse | None) -> list[str]:
+    if used is None:
+        return []
+    tokens = f"{used.prompt_tokens:,} prompt tokens (the largest prompt had {used.largest_prompt_tokens:,})"
+    return [
+        f"{counted(used.calls, 'call')} to {used.model}: {tokens}, {used.completion_tokens:,} in replies."
     ]
 
 

@@ -64,6 +64,21 @@ gates = _together(
     click.option("--tolerance", type=float, help="Also pass what is allclose within this tolerance: a looser rule."),
     click.option("--no-speed-gate", is_flag=True, help="Keep what is accurate, even if it is not faster."),
 )
+agents = _together(
+    click.option("--llm-url", metavar="URL", help="An OpenAI-compatible endpoint, which turns the agents on."),
+    click.option("--llm-model", metavar="NAME", help="The model to ask."),
+    click.option("--llm-batch", metavar="DIR", help="Exchange requests and replies through batch files instead."),
+    click.option("--iterations", type=int, help="Rounds of plans for each region. Default: 5."),
+    click.option("--plans", type=int, help="Plans in each round. Default: 4."),
+    click.option("--attempts", type=int, help="Tries at each plan, with the errors fed back. Default: 4."),
+    click.option("--beam-width", type=int, help="Candidates kept between rounds. Default: 4."),
+    click.option("--no-memory", is_flag=True, help="Give the agents no experience or guidelines, and record none."),
+    click.option("--memory-file", metavar="FILE", help="The cross-run memory. Default: ~/.cache/kopt/memory.json."),
+    click.option("--no-ncu", is_flag=True, help="Do not profile with Nsight Compute."),
+    click.option("--max-tokens", type=int, help="Ask nothing more once this many tokens are used."),
+    click.option("--max-time", type=float, metavar="SECONDS", help="Ask nothing more after this long."),
+    click.option("--concurrency", type=int, help="The most requests in flight. Default: 8."),
+)
 
 
 def arguments(flags: dict[str, Any]) -> tuple[SpecRef, Options]:
@@ -71,5 +86,5 @@ def arguments(flags: dict[str, Any]) -> tuple[SpecRef, Options]:
     reference = SpecRef(rest.pop("spec"), rest.pop("device"), rest.pop("args"))
     compile_arguments = {"mode": rest.pop("mode", None), "options": rest.pop("compile_options", None)}
     rest["compile"] = {name: value for name, value in compile_arguments.items() if value} or None
-    rest["speed_gate"] = False if rest.pop("no_speed_gate", False) else None
+    rest |= {name: False for name in ("speed_gate", "memory", "ncu") if rest.pop(f"no_{name}", False)}
     return reference, parse_options(rest)

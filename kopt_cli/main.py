@@ -16,7 +16,7 @@ from kopt.errors import KoptError, ResourceError, SpeedupNotReached, UsageError
 from kopt.results import Explanation, RegionProfile
 from kopt.version import VERSION
 from kopt_cli import bundles, flags, reports
-from kopt_cli.text import as_json_text, printable
+from kopt_cli.text import as_json_line, as_json_text, printable
 
 INTERRUPTED = 130
 
@@ -36,6 +36,7 @@ def cli() -> None:
 @flags.vendor
 @flags.gates
 @click.option("--require-speedup", type=float, metavar="X", help="Below this speedup, write nothing and exit with 4.")
+@flags.agents
 @flags.as_json
 def build(output: str, as_json: bool, **given: Any) -> int:
     """Optimise a model and write its bundle."""
@@ -115,6 +116,17 @@ def doctor(as_json: bool) -> int:
     return 0 if _report(diagnose, reports.diagnosed, as_json).usable else ResourceError.exit_code
 
 
+@cli.command()
+@click.argument("work_dir", metavar="WORKDIR")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON array instead.")
+def trajectories(work_dir: str, as_json: bool) -> int:
+    """Print the agents' conversations with their gate results, as JSON Lines."""
+    from kopt.search.trajectories import trajectories
+
+    _report(lambda: list(trajectories(work_dir)), lambda found: list(map(as_json_line, found)), as_json)
+    return 0
+
+
 def main(args: Sequence[str] | None = None) -> NoReturn:
     try:
         sys.exit(cli.main(args, prog_name="kopt", standalone_mode=False))
@@ -137,7 +149,8 @@ def _report(work: Callable[[], _T], render: Callable[[_T], list[str]], as_json: 
     with contextlib.redirect_stdout(sys.stderr):
         result = work()
     try:
-        click.echo(as_json_text(result) if as_json else "\n".join(map(printable, render(result))))
+        lines = [as_json_text(result)] if as_json else map(printable, render(result))
+        click.echo("".join(f"{line}\n" for line in lines), nl=False)
     except BrokenPipeError:
         # The reader, such as `head`, has had enough. That must not change the exit code, or fail the flush at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

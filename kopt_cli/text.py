@@ -18,6 +18,10 @@ def as_json_text(result: Any) -> str:
     return json.dumps(_finite(msgspec.to_builtins(result)), indent=2)
 
 
+def as_json_line(result: Any) -> str:
+    return json.dumps(_finite(msgspec.to_builtins(result)))
+
+
 def _finite(value: Any) -> Any:
     """JSON has no infinity or NaN, and a failed gate's error ratio can be either."""
     if isinstance(value, dict):

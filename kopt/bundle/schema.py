@@ -176,11 +176,22 @@ class Decision(Struct, frozen=True):
     replacement: str | None = None
 
 
+class LlmUse(Struct, frozen=True):
+    """What the agents cost, as the endpoint counted it."""
+
+    model: str
+    calls: int
+    prompt_tokens: int
+    completion_tokens: int
+    largest_prompt_tokens: int
+
+
 class BuildRecord(Struct, frozen=True):
     """evidence/build.json: what the build considered. `notes` hold what applies to the whole model."""
 
     decisions: tuple[Decision, ...] = ()
     notes: tuple[str, ...] = ()
+    llm: LlmUse | None = None
 
 
 class Bundle(Struct, frozen=True):

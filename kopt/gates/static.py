@@ -3,9 +3,13 @@
 from collections.abc import Sequence
 
 import torch
+import triton
 
+from kopt.bundle.schema import Environment
+from kopt.errors import ReplacementError
 from kopt.gates import tensors
-from kopt.graph.convert import tensor_type
+from kopt.gates.errors import explain_error
+from kopt.graph.convert import allocate, tensor_type
 from kopt.graph.ir import Graph
 from kopt.graph.replacement import Program
 
@@ -18,12 +22,7 @@ def check_static(program: Program, region: Graph, inputs: Sequence[torch.Tensor]
     """Raises what stops one config of a program. Loading the program has applied the allow-list already."""
     data, weights = split_inputs(region, inputs)
     if not any(tensor.is_cuda for tensor in inputs):
-        for kernel in program.cross_compile(data, weights, _CROSS_ARCH) if program.uses_triton else ():
-            if kernel.metadata.shared > _CROSS_SHARED_BYTES:
-                raise MemoryError(
-                    f"{kernel.name} needs {kernel.metadata.shared} bytes of shared memory, and an sm_{_CROSS_ARCH} GPU "
-                    f"has {_CROSS_SHARED_BYTES}. Use smaller blocks or fewer stages."
-                )
+        _cross_compile(program, data, weights, _CROSS_ARCH)
     # Copies, because a program that writes to its inputs must not spoil them for the next.
     data, weights = ([tensors.copy(tensor) for tensor in group] for group in (data, weights))
     prepared = program.prepare(weights)
@@ -32,6 +31,32 @@ def check_static(program: Program, region: Graph, inputs: Sequence[torch.Tensor]
     program.run(data, prepared)
     if any(tensor.is_cuda for tensor in inputs):
         torch.cuda.synchronize()
+
+
+def lint(source: str, region: Graph, environment: Environment) -> str:
+    """The part of this gate that can be done away from the GPU: an error that every config would meet there."""
+    if environment.triton != triton.__version__:
+        return ""
+    data, weights = split_inputs(region, [allocate(region.tensor(i), "meta") for i in region.inputs])
+    faults = []
+    for config in Program(source).configs:
+        try:
+            _cross_compile(Program(source, config), data, weights, int(environment.arch.removeprefix("sm_")))
+            return ""
+        except (triton.CompilationError, ReplacementError, NameError) as error:
+            faults.append(explain_error(error))
+        except Exception:  # noqa: BLE001 - it may come from the missing GPU, so the GPU decides
+            return ""
+    return faults[0]
+
+
+def _cross_compile(program: Program, data: Sequence[torch.Tensor], weights: Sequence[torch.Tensor], arch: int) -> None:
+    for kernel in program.cross_compile(data, weights, arch) if program.uses_triton else ():
+        if arch == _CROSS_ARCH and kernel.metadata.shared > _CROSS_SHARED_BYTES:
+            raise ReplacementError(
+                f"{kernel.name} needs {kernel.metadata.shared} bytes of shared memory, and an sm_{arch} GPU has "
+                f"{_CROSS_SHARED_BYTES}. Use smaller blocks or fewer stages."
+            )
 
 
 def split_inputs(region: Graph, inputs: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:

@@ -14,7 +14,7 @@ _LEAST_FLOPS = 1e9
 
 async def start_ahead(session: Session) -> None:
     environment = session.trace.target.environment
-    if session.options.vendor == "keep":
+    if session.options.vendor == "keep" or session.detached:
         return
     tries: dict[tuple[str, str], tuple[Region, str]] = {}
     for c, call in enumerate(session.trace.calls):

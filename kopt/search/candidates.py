@@ -1,6 +1,5 @@
 """Candidates: trying them on their regions, and choosing among those that overlap."""
 
-import asyncio
 import hashlib
 import re
 import statistics
@@ -12,6 +11,7 @@ from kopt.bundle.schema import Replacement
 from kopt.graph.regions import Site
 from kopt.search.session import Session
 from kopt.search.survey import Occurrence, Region, Survey
+from kopt.search.together import together
 from kopt.workers.jobs import Trial
 
 
@@ -72,7 +72,7 @@ async def try_rules(session: Session, survey: Survey) -> list[Candidate]:
         if survey.objection(region, proposal) is None
     ]
     session.progress.say(f"{len(survey.regions)} regions; trying {len(tries)} candidates from the rules")
-    return list(await asyncio.gather(*tries))
+    return await together(tries)
 
 
 def contenders(candidates: Iterable[Candidate], speed_gate: bool) -> list[Candidate]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from kopt.bundle.schema import Bundle, GateResult, Timing
 from kopt.gates.verdicts import judge_gain, summary
 from kopt.search.assemble import assemble
-from kopt.search.candidates import Candidate, Choice, choose
+from kopt.search.candidates import Candidate, Choice, choose, contenders
 from kopt.search.session import Session
 from kopt.search.survey import Survey
 
@@ -53,6 +53,11 @@ async def prove(session: Session, survey: Survey, call: int, candidates: Sequenc
     reason = "The baseline is kept, so there is nothing to check."
     proof.gates = (GateResult("model", "skipped", reason, call=call), GateResult("speed", "skipped", reason, call=call))
     return proof
+
+
+async def prove_calls(session: Session, survey: Survey, candidates: Sequence[Candidate]) -> list[Proof]:
+    contending = contenders(candidates, session.options.speed_gate)
+    return [await prove(session, survey, call, contending) for call in range(len(session.trace.calls))]
 
 
 def _staged(session: Session, call: int, choices: Sequence[Choice]) -> Bundle:

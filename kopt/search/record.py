@@ -1,50 +1,53 @@
 """What a build tells its user: what became of each region, and why."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from kopt.bundle.schema import BuildRecord, Decision
-from kopt.search.candidates import Candidate, Choice
+from kopt.bundle.schema import BuildRecord, Decision, LlmUse
+from kopt.search.candidates import Candidate
 from kopt.search.proof import Proof
 from kopt.search.survey import Region, Survey
 
 _MAX_OPS = 64
 
 
-def build_record(survey: Survey, candidates: Sequence[Candidate], proofs: Sequence[Proof]) -> BuildRecord:
+@dataclass
+class Findings:
+    """All that a search found. `proofs` has one entry a call; `fruitless` says why agents brought a region nothing."""
+
+    candidates: list[Candidate]
+    proofs: list[Proof]
+    fruitless: dict[Region, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    llm: LlmUse | None = None
+
+
+def build_record(survey: Survey, findings: Findings) -> BuildRecord:
     decisions = []
     for region in survey.regions:
-        replacement, reason = _outcome(survey, region, [c for c in candidates if c.region is region], proofs)
+        replacement, reason = _outcome(survey, region, findings)
         ms, floor = round(region.ms, 5), round(region.floor_ms, 5)
         ops = region.ops[:_MAX_OPS]
         decisions.append(Decision(region.fingerprint, ops, region.count, ms, floor, reason, replacement))
-    notes = list(survey.trace.warnings)
+    notes = [*survey.trace.warnings, *findings.notes]
     if not survey.regions:
         notes.append("torch.compile launches nothing for this model that a replacement could stand in for.")
-    return BuildRecord(tuple(decisions), tuple(notes))
+    return BuildRecord(tuple(decisions), tuple(notes), findings.llm)
 
 
-def _outcome(
-    survey: Survey, region: Region, tried: Sequence[Candidate], proofs: Sequence[Proof]
-) -> tuple[str | None, str]:
-    kept = [choice for proof in proofs for choice in proof.kept]
+def _outcome(survey: Survey, region: Region, findings: Findings) -> tuple[str | None, str]:
+    kept = [choice for proof in findings.proofs for choice in proof.kept]
     if winner := next((choice.candidate for choice in kept if choice.candidate.region is region), None):
         return winner.id, winner.outcome
-    for candidate in sorted(tried, key=lambda c: -c.gain_ms):
-        if failure := next((proof.dropped[candidate] for proof in proofs if candidate in proof.dropped), None):
+    tried = sorted((c for c in findings.candidates if c.region is region), key=lambda c: -c.gain_ms)
+    for candidate in tried:
+        if failure := next((proof.dropped[candidate] for proof in findings.proofs if candidate in proof.dropped), None):
             return None, f"{candidate.origin} failed the {failure.gate} gate: {failure.detail}"
+    if region in findings.fruitless:
+        return None, findings.fruitless[region]
     for choice in kept:
-        if _overlaps(survey, region, choice):
+        if any(survey.overlap(ours, theirs) for ours in region.occurrences for theirs in choice.places):
             return None, f"overlaps {choice.candidate.id}"
     if tried:
-        best = max(tried, key=lambda c: (c.trial.failure is None, c.gain_ms))
+        best = max(tried, key=lambda c: c.trial.failure is None)
         return None, f"{best.origin} {best.outcome}" if best.trial.failure else f"not faster: {best.outcome}"
     return None, survey.why_untried(region)
-
-
-def _overlaps(survey: Survey, region: Region, choice: Choice) -> bool:
-    return any(
-        (ours.call, ours.graph) == (theirs.call, theirs.graph)
-        and not survey.cutters[ours.call, ours.graph].core(ours.site).isdisjoint(theirs.site.nodes)
-        for ours in region.occurrences
-        for theirs in choice.places
-    )

@@ -1,33 +1,31 @@
 """One run's access to a model and to workers. Every answer passes through the journal, if there is one."""
 
 import asyncio
-import contextlib
-import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+import functools
+import hashlib
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from msgspec import structs
 
+from kopt.bundle.allowlist import check_source
 from kopt.bundle.schema import Bundle, GateResult, Setting
+from kopt.errors import BatchPending, ReplacementError
 from kopt.gates.errors import shorten
 from kopt.options import Options
+from kopt.profile.counters import Counters
 from kopt.progress import Progress
 from kopt.search.journal import Journal, journal_key
 from kopt.search.survey import Region
-from kopt.search.workdir import DEFAULT, work_folder
-from kopt.spec import Spec, SpecRef, split_spec
+from kopt.spec import SpecRef, split_spec
 from kopt.version import VERSION
 from kopt.workers import jobs
-from kopt.workers.caller import Caller, drive
 from kopt.workers.job import Job, JobFailed
 from kopt.workers.pool import Pool
 
 T = TypeVar("T")
-
-# Compiling a whole model takes far longer than trying one candidate.
-_MODEL_TIMEOUT_FACTOR = 10
-_MAX_DEFAULT_WORKERS = 8
+Frozen = tuple[dict[str, Setting], dict[str, int]]
 
 
 class Session:
@@ -45,17 +43,34 @@ class Session:
     ) -> None:
         self.options, self.progress, self.journal = options, progress, journal
         self.reused = 0
+        self.detached = False  # the build's GPU is on another machine
+        self.steps_for_gpu = 0
+        self.without_ncu: str | None = None
         self._asked: set[str] = set()
         self._subject, self._on_model, self._pool, self._tensors = subject, on_model, pool, tensors
         self._exports: dict[str, asyncio.Task[tuple[str, ...]]] = {}
         self._background: list[asyncio.Task[Any]] = []
 
     async def start(self) -> None:
-        """Never journalled: this is how a changed model, checkpoint or machine is noticed."""
+        """Traces afresh wherever the device is, since that is how a changed model, checkpoint or machine is noticed."""
+        spec = self._subject.spec
+        key = _spec_key(spec, self._subject.settings) if self.options.llm_batch and isinstance(spec, SpecRef) else None
+        earlier = self.journal.get(key, jobs.Trace) if self.journal and key else None
+        if earlier and earlier.target.environment.device == "cuda" and not await self._on_model(jobs.FindGpu()):
+            self.progress.say(f"No GPU here: going on from the journal of {earlier.target.environment.name}")
+            self.trace, self.detached = earlier, True
+            return
         self.progress.say("Tracing the model")
         self.trace = await self._on_model(jobs.TraceModel(self._subject))
+        if self.journal and key and self.trace != earlier:
+            self.journal.put(key, "trace", self.trace)
         for warning in self.trace.warnings:
             self.progress.warn(warning)
+
+    @functools.cached_property
+    def scope(self) -> str:
+        """What every answer depends on besides its question."""
+        return journal_key(VERSION, self.trace.digest, self.trace.target.environment, self._subject.settings)
 
     async def close(self) -> None:
         tasks = [*self._background, *self._exports.values()]
@@ -73,6 +88,7 @@ class Session:
         self.progress.say(f"Compiling with Inductor and timing its launches on {self.trace.target.environment.name}")
 
         async def run() -> jobs.Profile:
+            self._require_device()
             profile = await self._on_model(jobs.ProfileModel(self._subject))
             if self._exports:
                 self._background.append(asyncio.create_task(self._compile_baseline()))
@@ -80,19 +96,38 @@ class Session:
 
         return await self._once("profile", (), jobs.Profile, run)
 
-    async def trial(
-        self, region: Region, source: str, frozen: tuple[dict[str, Setting], dict[str, int]] | None = None
-    ) -> jobs.Trial:
+    async def trial(self, region: Region, source: str, frozen: Frozen | None = None) -> jobs.Trial:
         async def run() -> jobs.Trial:
-            job = jobs.TryCandidate(await self._inputs(region), source, frozen)
             try:
+                check_source(source)
+                if self.detached:  # compile errors need no GPU
+                    lint = jobs.LintCandidate(region.graph, self.trace.target.environment, source)
+                    if fault := await self._pool.run(lint):
+                        raise ReplacementError(fault)
+                job = jobs.TryCandidate(await self._inputs(region), source, frozen)
                 return await self._pool.run(job, affinity=region.fingerprint)
-            except JobFailed as failed:
-                gate: Any = "region" if failed.stage == "region" else "static"
-                return jobs.Trial((GateResult(gate, "failed", shorten(str(failed))),))
+            except (JobFailed, ReplacementError) as error:
+                gate: Any = "region" if isinstance(error, JobFailed) and error.stage == "region" else "static"
+                return jobs.Trial((GateResult(gate, "failed", shorten(str(error))),))
 
         question = (region.fingerprint, source, frozen, self.options.job_timeout)
         return await self._once("trial", question, jobs.Trial, run)
+
+    async def counters(self, region: Region, source: str | None, frozen: Frozen | None) -> Counters:
+        """The profile of a candidate that has passed, or of Inductor's code if `source` is None."""
+
+        async def run() -> Counters:
+            job = jobs.CountRegion(await self._inputs(region), source, frozen, self.options.ncu)
+            try:
+                return await self._pool.run(job, affinity=region.fingerprint)
+            except JobFailed as failed:
+                return Counters("compiler", (), shorten(str(failed)))
+
+        found = await self._once("counters", (region.fingerprint, source, frozen, self.options.ncu), Counters, run)
+        if found.source != "ncu" and self.without_ncu is None:
+            self.without_ncu = f"The agents had timing and the roofline, and no hardware counters: {found.note}"
+            self.progress.say(self.without_ncu)
+        return found
 
     async def gate_model(self, call: int, staged: Bundle) -> GateResult:
         return await self._model_gate("model", jobs.GateModel(self._subject, call, staged))
@@ -102,6 +137,7 @@ class Session:
 
     async def _model_gate(self, gate: Any, job: jobs.GateModel | jobs.GateSpeed) -> GateResult:
         async def run() -> GateResult:
+            self._require_device()
             try:
                 return await self._on_model(job)
             except JobFailed as failed:
@@ -113,14 +149,18 @@ class Session:
     async def _once(self, kind: str, question: tuple[Any, ...], result: type[T], run: Callable[[], Awaitable[T]]) -> T:
         if self.journal is None:
             return await run()
-        key = journal_key(
-            VERSION, kind, self.trace.digest, self.trace.target.environment, self._subject.settings, question
-        )
+        key = journal_key(self.scope, kind, question)
         self.reused += key not in self._asked and self.journal.get(key, result) is not None
         self._asked.add(key)
         return await self.journal.once(key, kind, result, run)
 
+    def _require_device(self) -> None:
+        if self.detached:
+            self.steps_for_gpu += 1
+            raise BatchPending("The next step needs the GPU. Copy the work folder back, and run the command there.")
+
     async def _inputs(self, region: Region) -> jobs.RegionInputs:
+        self._require_device()
         if region.fingerprint not in self._exports:
             self._exports[region.fingerprint] = asyncio.create_task(self._export(region))
         files = await asyncio.shield(self._exports[region.fingerprint])
@@ -138,47 +178,8 @@ class Session:
         await self._on_model(jobs.CompileBaseline(self._subject, 0))
 
 
-def run_session(
-    spec: Spec | SpecRef, options: Options, work: Callable[[Session], Awaitable[T]], journalled: bool = False
-) -> T:
-    """Runs `work` to its end. A live model is worked on in this thread, and a SPEC in a worker of its own."""
-    settings = jobs.Settings(options.compile, options.seed, options.tolerance)
-    progress = Progress(options.quiet)
-    with contextlib.ExitStack() as stack:
-        if isinstance(spec, SpecRef):
-            split_spec(spec.text)
-            subject = jobs.Subject(spec, settings)
-        else:
-            from kopt.workers.host import hosting
-
-            subject = stack.enter_context(hosting(spec, settings))
-        folder, tensors = stack.enter_context(work_folder(options.work_dir or (DEFAULT if journalled else None)))
-        journal = stack.enter_context(Journal(folder / "journal")) if journalled else None
-
-        async def main(caller: Caller) -> T:
-            async with _pools(options, folder / "logs") as (model_pool, pool):
-                on_model = model_pool.run if isinstance(spec, SpecRef) else lambda job: caller.call(job.execute)
-                session = Session(options, subject, on_model, pool, journal, tensors, progress)
-                try:
-                    await session.start()
-                    return await work(session)
-                finally:
-                    await session.close()
-
-        return drive(main)
-
-
-@contextlib.asynccontextmanager
-async def _pools(options: Options, logs: Path) -> AsyncIterator[tuple[Pool, Pool]]:
-    size = options.workers or min(_MAX_DEFAULT_WORKERS, max(1, _cores() // 2))
-    # A region has few kernels, and Inductor's own pool of compilers takes longer to start than they do to compile.
-    env = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
-    async with (
-        Pool(1, options.job_timeout * _MODEL_TIMEOUT_FACTOR, logs, keep_credentials=True) as model_pool,
-        Pool(size, options.job_timeout, logs, env, ("kopt.workers.trial", "torch._inductor.compile_fx")) as pool,
-    ):
-        yield model_pool, pool
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0))
+def _spec_key(spec: SpecRef, settings: jobs.Settings) -> str:
+    """The same on another machine, where the SPEC's file may lie elsewhere."""
+    where, name = split_spec(spec.text)
+    origin = hashlib.sha256(Path(where).read_bytes()).hexdigest() if where.endswith(".py") else where
+    return journal_key(VERSION, origin, name, spec.args, spec.device == "cpu", settings)

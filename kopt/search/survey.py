@@ -125,13 +125,13 @@ class Survey:
     def objection(self, region: Region, proposal: Proposal | None = None) -> str | None:
         """Why the region, or one proposal for it, gets no budget."""
         options = self._options
-        if region.calls_vendor and options.vendor == "keep":
+        if self.is_kept(region):
             return "a vendor call, and --vendor keep was given"
         if proposal and not options.speed_gate:
             return None
         if proposal and proposal.uses_triton and self.trace.target.environment.device == "cpu":
             return "Triton cannot win without a GPU"
-        if region.calls_vendor and options.vendor == "all":
+        if self.is_forced(region):
             return None
         floor = 0.0 if proposal and proposal.beats_floor else region.floor_ms
         if region.ms <= floor * (_VENDOR_NEAR_FLOOR if region.calls_vendor else _NEAR_FLOOR):
@@ -140,6 +140,17 @@ class Survey:
         if share * (1 - floor / region.ms) < _LEAST_SHARE:
             return f"could save under {_LEAST_SHARE:.1%} of the time"
         return None
+
+    def is_kept(self, region: Region) -> bool:
+        return region.calls_vendor and self._options.vendor == "keep"
+
+    def is_forced(self, region: Region) -> bool:
+        return region.calls_vendor and self._options.vendor == "all"
+
+    def overlap(self, one: Occurrence, other: Occurrence) -> bool:
+        if (one.call, one.graph) != (other.call, other.graph):
+            return False
+        return not self.cutters[one.call, one.graph].core(one.site).isdisjoint(other.site.nodes)
 
     def why_untried(self, region: Region) -> str:
         objections = (self.objection(region, proposal) for proposal in (*region.proposals, None))

@@ -11,6 +11,7 @@ from pathlib import Path
 from kopt.errors import UsageError
 
 DEFAULT = ".kopt"
+JOURNAL = "journal"
 _PREFIX = "captured-tensors-"
 
 

@@ -175,3 +175,23 @@ class CountRegion(Job[Counters], frozen=True):
         from kopt.workers.counting import count_region
 
         return count_region(self)
+
+
+class LintCandidate(Job[str], frozen=True):
+    """What would stop a candidate from compiling for a GPU that is not here; empty if nothing is known to."""
+
+    graph: Graph
+    environment: Environment
+    source: str
+
+    def execute(self) -> str:
+        from kopt.gates.static import lint
+
+        return lint(self.source, self.graph, self.environment)
+
+
+class FindGpu(Job[bool], frozen=True):
+    def execute(self) -> bool:
+        import torch
+
+        return torch.cuda.is_available()

@@ -1,0 +1,87 @@
+"""Regions and profiles in words. Shapes, ops and times go into prompts; tensor values and seeds never do."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from kopt.agents.prompting import clip, prompt
+from kopt.bundle.schema import Environment, Launch
+from kopt.graph.ir import Graph
+from kopt.graph.printing import as_replacement
+from kopt.profile.counters import Counters, KernelCounters
+
+_MOST_LAUNCHES = 12
+
+
+class Brief(Struct, frozen=True):
+    """What every agent is told of a region. Times are for one run of it."""
+
+    graph: Graph
+    environment: Environment
+    ms: float
+    floor_ms: float
+    memory_bound: bool
+    launches: tuple[Launch, ...]
+    inductor_source: str
+
+    def text(self) -> str:
+        launches = [f"- {x.name[:80]} ({x.kind}): {x.ms:.4g} ms" for x in self.launches[:_MOST_LAUNCHES]]
+        return prompt(
+            "region",
+            target=_target(self.environment),
+            graph=as_replacement(self.graph),
+            ms=f"{self.ms:.4g}",
+            floor_ms=f"{self.floor_ms:.4g}",
+            bound="memory traffic" if self.memory_bound else "arithmetic",
+            launches="\n".join(launches) or "- none",
+        )
+
+
+def _target(environment: Environment) -> str:
+    if environment.device == "cpu":
+        return "Target: a CPU. Triton is only interpreted here, so only torch ops can be faster."
+    allowed = [name for name in ("matmul", "conv") if environment.precision[name] == "tf32"]
+    tf32 = f"TF32 is allowed in float32 {' and '.join(allowed)} ops only" if allowed else "TF32 is not allowed"
+    versions = f"torch {environment.torch.partition('+')[0]}, Triton {environment.triton}"
+    return f"Target: {environment.name} ({environment.arch}), {versions}. {tf32}."
+
+
+def reference(heading: str, source: str, tokens: int) -> str:
+    return f"## {heading}\n\n```\n{clip(source.strip(), tokens)}\n```" if source.strip() else ""
+
+
+def kernel_lines(counters: Counters, most: int) -> str:
+    """The slowest kernels, one a line."""
+    lines = [_kernel(kernel) for kernel in _slowest(counters)[:most]]
+    if counters.source != "ncu":
+        lines.append(f"There are no hardware counters: {counters.note}")
+    return "\n".join(lines)
+
+
+def advice_lines(counters: Counters, kernels: int) -> str:
+    return "\n".join(
+        f"- {kernel.name}, {advice.name}"
+        + (f" (estimated {advice.scope} gain {advice.speedup:.0f}%)" if advice.speedup else "")
+        + f": {advice.text}"
+        for kernel in _slowest(counters)[:kernels]
+        for advice in kernel.advice
+    )
+
+
+def _slowest(counters: Counters) -> Sequence[KernelCounters]:
+    return sorted(counters.kernels, key=lambda kernel: -(kernel.duration_us or 0.0))
+
+
+def _kernel(kernel: KernelCounters) -> str:
+    facts = {
+        "{:.1f} us": kernel.duration_us,
+        "compute SOL {:.0f}%": kernel.compute_sol,
+        "memory SOL {:.0f}%": kernel.memory_sol,
+        "occupancy {:.0f}%": kernel.occupancy,
+        "{} registers": kernel.registers,
+        "{} bytes spilled": kernel.spilled_bytes,
+        "{} bytes shared": kernel.shared_bytes,
+        "grid {}": kernel.grid or None,
+        "block {}": kernel.block or None,
+    }
+    return f"- {kernel.name}: " + ", ".join(form.format(value) for form, value in facts.items() if value is not None)

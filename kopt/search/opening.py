@@ -1,0 +1,69 @@
+"""Opening a session: its work folder, journal and workers, and the thread that they run on."""
+
+import contextlib
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
+from typing import TypeVar
+
+from kopt.options import Options
+from kopt.progress import Progress
+from kopt.search.journal import Journal
+from kopt.search.session import Session
+from kopt.search.workdir import DEFAULT, JOURNAL, work_folder
+from kopt.spec import Spec, SpecRef, split_spec
+from kopt.workers import jobs
+from kopt.workers.caller import Caller, drive
+from kopt.workers.pool import Pool
+
+T = TypeVar("T")
+
+# Compiling a whole model takes far longer than trying one candidate.
+_MODEL_TIMEOUT_FACTOR = 10
+_MAX_DEFAULT_WORKERS = 8
+
+
+def run_session(
+    spec: Spec | SpecRef, options: Options, work: Callable[[Session], Awaitable[T]], journalled: bool = False
+) -> T:
+    """Runs `work` to its end. A live model is worked on in this thread, and a SPEC in a worker of its own."""
+    settings = jobs.Settings(options.compile, options.seed, options.tolerance)
+    progress = Progress(options.quiet)
+    with contextlib.ExitStack() as stack:
+        if isinstance(spec, SpecRef):
+            split_spec(spec.text)
+            subject = jobs.Subject(spec, settings)
+        else:
+            from kopt.workers.host import hosting
+
+            subject = stack.enter_context(hosting(spec, settings))
+        folder, tensors = stack.enter_context(work_folder(options.work_dir or (DEFAULT if journalled else None)))
+        journal = stack.enter_context(Journal(folder / JOURNAL)) if journalled else None
+
+        async def main(caller: Caller) -> T:
+            async with _pools(options, folder / "logs") as (model_pool, pool):
+                on_model = model_pool.run if isinstance(spec, SpecRef) else lambda job: caller.call(job.execute)
+                session = Session(options, subject, on_model, pool, journal, tensors, progress)
+                try:
+                    await session.start()
+                    return await work(session)
+                finally:
+                    await session.close()
+
+        return drive(main)
+
+
+@contextlib.asynccontextmanager
+async def _pools(options: Options, logs: Path) -> AsyncIterator[tuple[Pool, Pool]]:
+    size = options.workers or min(_MAX_DEFAULT_WORKERS, max(1, _cores() // 2))
+    # A region has few kernels, and Inductor's own pool of compilers takes longer to start than they do to compile.
+    env = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    async with (
+        Pool(1, options.job_timeout * _MODEL_TIMEOUT_FACTOR, logs, keep_credentials=True) as model_pool,
+        Pool(size, options.job_timeout, logs, env, ("kopt.workers.trial", "torch._inductor.compile_fx")) as pool,
+    ):
+        yield model_pool, pool
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0))

@@ -1,0 +1,57 @@
+"""The memory as one build sees it. Earlier builds' counts are read once and journalled, so a rerun asks the same."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from kopt.errors import KoptError
+from kopt.graph.ir import Graph
+from kopt.progress import Progress
+from kopt.search import memory, tracker
+from kopt.search.journal import journal_key
+from kopt.search.session import Session
+
+
+@dataclass(frozen=True)
+class RegionRecall:
+    """`snapshot` is None where memory is turned off."""
+
+    kind: str
+    queue: memory.Queue
+    snapshot: tracker.Snapshot | None
+
+    def overview(self) -> list[str]:
+        return [] if self.snapshot is None else memory.overview(self.kind, self.queue, self.snapshot)
+
+    def search(self, query: str) -> list[str]:
+        return [] if self.snapshot is None else memory.search(query, self.kind, self.queue, self.snapshot)
+
+
+@dataclass(frozen=True)
+class Recall:
+    path: Path
+    snapshot: tracker.Snapshot | None
+    progress: Progress
+
+    @classmethod
+    async def open(cls, session: Session) -> Self:
+        options = session.options
+        path = Path(options.memory_file or tracker.default_path())
+        if not options.memory or session.journal is None:
+            return cls(path, None, session.progress)
+
+        async def read() -> tracker.Snapshot:
+            return tracker.read_tracker(path)
+
+        key = journal_key(session.scope, "memory", options.llm_model)
+        return cls(path, await session.journal.once(key, "memory", tracker.Snapshot, read), session.progress)
+
+    def for_region(self, graph: Graph, queue: memory.Queue) -> RegionRecall:
+        return RegionRecall(memory.kind_of(graph), queue, self.snapshot)
+
+    def record(self, outcomes: Sequence[tracker.Outcome]) -> None:
+        try:
+            tracker.record(self.path, outcomes if self.snapshot is not None else ())
+        except KoptError as error:  # not worth a finished build
+            self.progress.warn(str(error))

@@ -1,0 +1,59 @@
+"""The agents' conversations with their gate results: kept in the journal, and exported for fine-tuning."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from kopt.agents.chat import Message, Slot
+from kopt.agents.loop import Conversation
+from kopt.agents.writer import Attempt
+from kopt.errors import UsageError
+from kopt.search.journal import Journal, journal_key
+from kopt.search.workdir import JOURNAL
+
+
+class Verdict(Struct, frozen=True):
+    """One submission. `gate` is the one that failed; `speedup` is over torch.compile, on the region alone."""
+
+    source: str
+    passed: bool
+    gate: str | None
+    detail: str
+    speedup: float | None
+
+
+class Trajectory(Struct, frozen=True):
+    """`messages` and `tools` are in OpenAI's chat format. A system message marks each fresh start of the prompt."""
+
+    model: str
+    slot: Slot
+    messages: list[Message]
+    tools: list[dict[str, Any]]
+    attempts: list[Verdict]
+
+
+def keep(journal: Journal, model: str, conversation: Conversation, attempts: Sequence[Attempt] = ()) -> None:
+    if not any(message["role"] == "assistant" for message in conversation.transcript):
+        return
+    tools = [{"type": "function", "function": msgspec.to_builtins(tool)} for tool in conversation.tools.values()]
+    trajectory = Trajectory(model, conversation.slot, conversation.transcript, tools, list(map(_verdict, attempts)))
+    key = journal_key(trajectory)
+    if journal.get(key, Trajectory) is None:
+        journal.put(key, "trajectory", trajectory)
+
+
+def trajectories(work_dir: str) -> Iterator[Trajectory]:
+    folder = Path(work_dir, JOURNAL)
+    if not (folder / "journal.jsonl").is_file():
+        raise UsageError(f"{work_dir} holds no journal. Give the --work-dir of a build; by default that is .kopt.")
+    with Journal(folder) as journal:
+        return journal.entries("trajectory", Trajectory)
+
+
+def _verdict(attempt: Attempt) -> Verdict:
+    failure, timing = attempt.trial.failure, attempt.trial.timing
+    gate, detail = (failure.gate, failure.detail) if failure else (None, "")
+    return Verdict(attempt.source, failure is None, gate, detail, timing.speedup if timing else None)

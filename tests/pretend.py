@@ -1,0 +1,169 @@
+"""A pretend device and a scripted team of agents, so that a whole search takes milliseconds.
+
+A source states its own fate: `SPEED = 2.0` is its speedup on the region, and the words WRONG and DRIFTS fail gates 2
+and 3. SLOWS makes the whole model slower.
+"""
+
+import asyncio
+import re
+import statistics
+
+import torch
+from scripted_server import call
+
+from kopt.build import _build
+from kopt.bundle.schema import Environment, GateResult, Launch, Timing
+from kopt.graph.fingerprint import fingerprint
+from kopt.graph.trace import trace_function
+from kopt.options import parse_options
+from kopt.profile.counters import Advice, Counters, KernelCounters
+from kopt.profile.roofline import Ceilings
+from kopt.progress import Progress
+from kopt.search.journal import Journal
+from kopt.search.session import Session
+from kopt.search.workdir import JOURNAL
+from kopt.spec import SpecRef
+from kopt.workers import jobs
+
+GPU = Environment("cuda", "Pretend GPU", "sm_90", "2.11.0", "3.6.0", {"matmul": "ieee", "conv": "tf32"})
+LAUNCH_MS = 10.0
+RULE_SPEED = 2.0
+
+
+def two_passes(x):
+    return x.cumsum(0).softmax(1)
+
+
+def matmul_then_scan(x, weight):
+    return (x @ weight).cumsum(0)
+
+
+def source(speed, *words):
+    return f"import torch\n\nSPEED = {speed}\n# {' '.join(words)}\n\n\ndef run(*inputs):\n    return inputs[0] + 0\n"
+
+
+def speed_of(text):
+    found = re.findall(r"^SPEED = ([\d.]+)", text, re.MULTILINE)
+    return float(found[-1]) if found else RULE_SPEED
+
+
+def timing(baseline_ms, ms):
+    speedup = baseline_ms / ms
+    return Timing((baseline_ms,), (ms,), speedup, speedup * 0.999, speedup * 1.001)
+
+
+class Device:
+    """Stands in for both the model's process and the pool. Each op is one launch of LAUNCH_MS."""
+
+    def __init__(self, model=two_passes, gpu=True):
+        tensors = [torch.empty(64, 64) for _ in range(model.__code__.co_argcount)]
+        self.graph = trace_function(model, tensors, weights=len(tensors) - 1)
+        self.ops = [i for i, node in enumerate(self.graph.nodes) if not node.is_input]
+        self.gpu, self.jobs = gpu, []
+
+    def warm(self, count):
+        pass
+
+    async def run(self, job, affinity=None):
+        self.jobs.append(job)
+        assert self.gpu or isinstance(job, jobs.FindGpu | jobs.LintCandidate), f"{type(job).__name__} needs the GPU"
+        await asyncio.sleep(0)
+        return getattr(self, type(job).__name__, lambda job: None)(job)
+
+    def FindGpu(self, job):
+        return self.gpu
+
+    def LintCandidate(self, job):
+        return "NameError: MISSPELT" if "MISSPELT" in job.source else ""
+
+    def TraceModel(self, job):
+        graphs = (jobs.TracedGraph(fingerprint(self.graph), self.graph, 1),)
+        return jobs.Trace("pretend", jobs.Target(GPU, 0), (jobs.TracedCall((), graphs),), graphs[0].fingerprint, ())
+
+    def ProfileModel(self, job):
+        names = {i: self.graph.nodes[i].name for i in self.ops}
+        kinds = {i: "vendor" if name == "mm" else "triton" for i, name in names.items()}
+        launches = tuple(Launch(name, kinds[i], LAUNCH_MS, (i,), (name,)) for i, name in names.items())
+        sources = {name: f"def inductor_{name}(): ..." for name in names.values()}
+        return jobs.Profile(((launches,),), ((sources,),), Ceilings(1e6, 1e9, 0.001))
+
+    def TryCandidate(self, job):
+        static = GateResult("static", "passed")
+        if "WRONG" in job.source:
+            return jobs.Trial((static, GateResult("region", "failed", "On the draw negated, output 0 is off.")))
+        ms = LAUNCH_MS * sum(not node.is_input for node in job.region.graph.nodes)
+        return jobs.Trial((static, GateResult("region", "passed")), timing=timing(ms, ms / speed_of(job.source)))
+
+    def CountRegion(self, job):
+        if not job.use_ncu:
+            return Counters("compiler", (), "Nsight Compute is turned off.")
+        advice = (Advice("UncoalescedGlobalAccess", "Loads waste sectors.", 40.0, "global"),)
+        return Counters("ncu", (KernelCounters("kernel", 100.0, 20.0, 60.0, 50.0, 32, advice=advice),))
+
+    def GateModel(self, job):
+        drifts = any("DRIFTS" in text for text in job.staged.sources.values())
+        return GateResult("model", "failed", "The logits drift.") if drifts else GateResult("model", "passed")
+
+    def GateSpeed(self, job):
+        return GateResult("speed", "passed", timing=timing(self.model_ms(job.against), self.model_ms(job.staged)))
+
+    def model_ms(self, bundle):
+        ms = LAUNCH_MS * len(self.ops)
+        for placement in bundle.stitch.calls[0].graphs[0].placements if bundle else ():
+            text = bundle.sources[placement.replacement]
+            ms += LAUNCH_MS * len(placement.nodes) * ((0.9 if "SLOWS" in text else 1 / speed_of(text)) - 1)
+        return ms
+
+
+def build(folder, device=None, **options):
+    """The bundle that a build makes on the pretend device, with `folder` as its work folder."""
+    device = device or Device()
+    defaults = {"llm_model": "scripted", "memory_file": folder / "memory.json", "iterations": 2, "plans": 2}
+    options = parse_options(defaults | options)
+    subject = jobs.Subject(SpecRef("example:encoder"), jobs.Settings({}, 0, None))
+
+    async def main():
+        with Journal(folder / JOURNAL) as journal:
+            session = Session(options, subject, device.run, device, journal, folder, Progress(quiet=True))
+            try:
+                await session.start()
+                return await _build(False, session)
+            finally:
+                await session.close()
+
+    return asyncio.run(main())
+
+
+def speedup(bundle):
+    timings = [gate.timing for gate in bundle.evidence[0].gates if gate.gate == "speed" and gate.timing]
+    return statistics.median(one.speedup for one in timings) if timings else 1.0
+
+
+def role(request):
+    text = request.messages[0]["content"]
+    openings = {"You decide": "analyst", "You plan": "planner", "You keep": "summariser", "You write": "writer"}
+    return next((name for opening, name in openings.items() if text.startswith(opening)), "check")
+
+
+def agents(request):
+    """Fuses all regions. A first source is wrong until told so, and then 2x; each plan multiplies the speed."""
+    text = request.text
+    match role(request):
+        case "analyst":
+            ids = re.findall(r"^([0-9a-f]{8}):", text, re.MULTILINE)
+            return call("decide", {"fuse": [{"regions": ids, "reason": "one pass instead of two"}]})
+        case "planner" if "inductor_" not in text and not request.schema:
+            return call("source", {"which": "inductor"})
+        case "planner":
+            plans = [
+                {"direction": "wider loads", "plan": "times 1.5"},
+                {"direction": "more warps", "plan": "times 0.5"},
+            ]
+            return call("submit_plans", {"plans": plans})
+        case "summariser":
+            return call("record", {"lesson": "A lesson from the summariser."})
+        case "writer" if planned := re.search(r"times ([\d.]+)", text):
+            return call("submit", {"source": source(speed_of(text) * float(planned[1])), "summary": "tuned"})
+        case "writer":
+            return call("submit", {"source": source(2.0) if "is off" in text else source(9.0, "WRONG"), "summary": "s"})
+    return call("ok", {})
