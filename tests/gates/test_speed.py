@@ -1,0 +1,49 @@
+import pytest
+import torch
+
+from kopt.bundle.schema import GateResult, Timing
+from kopt.gates import speed
+from kopt.gates.speed import Contender, time_models
+from kopt.gates.state import Snapshot
+from kopt.gates.verdicts import judge_gain, judge_no_loss
+from kopt.spec import Call
+
+
+def measured(speedup, low):
+    return GateResult("speed", "passed", timing=Timing((), (), speedup, low, 2 * speedup))
+
+
+@pytest.mark.parametrize(
+    ("speedup", "low", "status"), [(1.03, 1.001, "passed"), (1.029, 1.02, "failed"), (2.0, 1.0, "failed")]
+)
+def test_a_build_needs_three_percent_and_an_interval_above_one(speedup, low, status):
+    verdict = judge_gain(measured(speedup, low))
+    assert (verdict.status, verdict.timing.speedup, bool(verdict.detail)) == (status, speedup, status == "failed")
+
+
+@pytest.mark.parametrize(("speedup", "status"), [(1.0, "passed"), (0.972, "passed"), (0.97, "failed")])
+def test_verify_allows_a_loss_of_three_percent(speedup, status):
+    assert judge_no_loss(measured(speedup, 0.5)).status == status
+
+
+def test_a_failure_without_a_timing_stands():
+    failed = GateResult("speed", "failed", "It crashed.")
+    assert judge_gain(failed) == judge_no_loss(failed) == failed
+
+
+def timed(ours, monkeypatch):
+    monkeypatch.setattr(speed, "_SECONDS", -1)
+    state = Snapshot(None, Call(torch.zeros(1)))
+    contenders = Contender(lambda x: x.add_(1), None), Contender(ours, None)
+    return time_models(*contenders, state, torch.device("cpu"), lambda y: None if y == 1 else f"It is {int(y)}.")
+
+
+def test_every_timed_run_starts_from_the_same_state(monkeypatch):
+    result = timed(lambda x: x.add_(1), monkeypatch)
+    assert result.status == "passed" and len(result.timing.kopt_ms) == len(result.timing.baseline_ms) >= 21
+
+
+def test_an_answer_that_goes_wrong_while_it_is_timed_fails(monkeypatch):
+    answers = iter([1] * 5 + [7] * 100)
+    result = timed(lambda x: next(answers), monkeypatch)
+    assert (result.status, result.timing) == ("failed", None) and "It is 7." in result.detail

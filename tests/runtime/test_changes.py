@@ -1,0 +1,113 @@
+"""What changes after `load` without Dynamo or a version counter seeing it."""
+
+import copy
+import gc
+import pickle
+
+import pytest
+import torch
+from stitching import OFFSET, bundle_for, saved
+from torch import nn
+from torch.testing import assert_close
+
+import kopt
+from kopt.graph import internals
+from kopt.graph.environment import unguarded_flags
+from kopt.graph.ir import Node, Tensor
+
+X = torch.linspace(-1, 1, 18).view(3, 6)
+
+
+@pytest.fixture(autouse=True)
+def without_code_generation(monkeypatch):
+    monkeypatch.setattr(internals, "inductor", lambda module, inputs, config: module.forward)
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def test_a_precision_flag_that_changes_falls_back_until_it_changes_back(tmp_path):
+    model = nn.Linear(6, 4).eval()
+    fast = kopt.load(model, saved(bundle_for(model, (X,)), tmp_path))
+    assert_close(fast(X), model(X) + OFFSET)
+    flags = torch.backends.mkldnn.conv
+    before, flags.fp32_precision = flags.fp32_precision, "bf16"
+    try:
+        with pytest.warns(kopt.FallbackWarning, match="conv is bf16 here and ieee"):
+            assert_close(fast(X), model(X))
+    finally:
+        flags.fp32_precision = before
+    assert_close(fast(X), model(X) + OFFSET)
+
+
+def test_on_a_gpu_only_replaced_ops_that_obey_a_flag_pay_for_its_guard():
+    def replaced(name, dtype):
+        return [Node(f"aten.{name}.default", "compute", Tensor((1,), (1,), dtype, "cuda"))]
+
+    assert unguarded_flags(replaced("addmm", "float32")) is None
+    assert unguarded_flags(replaced("addmm", "float16"))() == [False]
+    read = unguarded_flags(replaced("convolution", "float32"))
+    before = read()
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        assert read() != before
+
+
+def test_weights_loaded_into_parameters_made_in_inference_mode_are_seen(tmp_path):
+    normal = nn.Sequential(nn.Linear(6, 4)).eval()
+    path = saved(bundle_for(normal, (X,)), tmp_path)
+    with torch.inference_mode():
+        model = copy.deepcopy(normal)
+        fast = kopt.load(model, path)
+        for part in (model, model[0]):
+            fast(X)
+            part.load_state_dict({name: torch.randn_like(value) for name, value in part.state_dict().items()})
+            assert_close(fast(X), model(X) + OFFSET)
+        assert_close(pickle.loads(pickle.dumps(model))(X), model(X))
+    del fast
+    torch._dynamo.reset()
+    gc.collect()
+    assert not model[0]._load_state_dict_post_hooks
+
+
+class Memory(nn.Module):
+    """Reads a buffer that other code writes, as a decoder reads its encoder's keys."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("keys", torch.randn(4, 6))
+        self.register_buffer("bias", torch.randn(4))
+
+    def forward(self, x):
+        return nn.functional.linear(x, self.keys, self.bias)
+
+
+def test_writes_to_a_buffer_made_in_inference_mode_are_seen(tmp_path):
+    path = saved(bundle_for(Memory().eval(), (X,)), tmp_path)
+    with torch.inference_mode(), pytest.warns(kopt.FallbackWarning, match="on every call"):
+        model = Memory().eval()
+        fast = kopt.load(model, path)
+        for _ in range(3):
+            assert_close(fast(X), model(X) + OFFSET)
+            model.keys.normal_()
+
+
+def test_a_sparse_buffer_does_not_stop_serving(tmp_path):
+    model = Memory().eval()
+    model.register_buffer("edges", torch.eye(3).to_sparse())
+    assert_close(kopt.load(model, saved(bundle_for(model, (X,)), tmp_path))(X), model(X) + OFFSET)
+
+
+class Scaled(nn.Linear):
+    def forward(self, x):
+        scale = x.max().item()
+        return nn.functional.linear(x * scale, self.weight, self.bias)
+
+
+@pytest.mark.filterwarnings("ignore::kopt.FallbackWarning")
+def test_a_call_that_keeps_bringing_new_graphs_goes_to_torch_compile(tmp_path):
+    model = Scaled(6, 4).eval()
+    fast = kopt.load(model, saved(bundle_for(model, (X,)), tmp_path))
+    for n in range(2, 14):
+        assert_close(fast(X * n), model(X * n))
+    *graphs, last = kopt.status(fast).fallbacks
+    assert len(graphs) == 8 and "no longer serves" in last

@@ -1,0 +1,116 @@
+import pytest
+import torch
+from stitching import bundle_for, trace_of
+from torch import nn
+
+from kopt.errors import SpecError
+from kopt.graph import internals
+from kopt.spec import Spec
+from kopt.workers import tensors
+from kopt.workers.host import Host
+from kopt.workers.jobs import Settings
+
+LINEAR = "import torch\ndef run(x, weight, bias):\n    return torch.addmm(bias, x, weight.T)"
+
+
+@pytest.fixture(autouse=True)
+def without_code_generation(monkeypatch):
+    monkeypatch.setattr(internals, "inductor", lambda module, inputs, config: module.forward)
+    torch.manual_seed(0)
+
+
+class Around(nn.Module):
+    def __init__(self, fn):
+        super().__init__()
+        self.linear, self.fn = nn.Linear(6, 6), fn
+        self.eval()
+
+    def forward(self, *args):
+        return self.fn(self.linear, *args)
+
+
+def host_of(model, inputs):
+    return Host(Spec(model, inputs), Settings({}, 0, None))
+
+
+def gate(fn, *inputs, source=LINEAR):
+    model = Around(fn)
+    return host_of(model, inputs).prover(0).accuracy(bundle_for(model, inputs, source=source))
+
+
+def test_tracing_and_exporting_leave_written_inputs_as_they_were(tmp_path):
+    x = torch.ones(3, 6)
+    host = host_of(Around(lambda linear, x: linear(x.mul_(2))), (x,))
+    graph = host.trace().calls[0].graphs[0].graph
+    doubled = next(i for i, node in enumerate(graph.nodes) if node.name == "mul")
+    for _ in range(2):
+        host.export(0, 0, {doubled: tmp_path / "x"})
+        assert tensors.restore(tensors.read(tmp_path / "x"), graph.tensor(doubled), x.device).eq(2).all()
+    assert x.eq(1).all()
+
+
+def test_equal_calls_are_one_and_the_digest_follows_the_weights():
+    model, x = nn.Linear(6, 6).eval(), torch.ones(3, 6)
+    inputs = [(x,), (x[:2],), (x,)]
+    first = trace_of(model, inputs)
+    assert len(first.calls) == 2 and trace_of(model, inputs).digest == first.digest
+    model.reset_parameters()
+    assert trace_of(model, inputs).digest != first.digest
+
+
+def test_train_mode_and_a_model_without_a_graph_get_warnings():
+    train, empty = trace_of(nn.Identity(), (torch.ones(1),)).warnings
+    assert "train mode" in train and "no graph" in empty
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (3, "Give an nn.Module"),
+        (nn.LazyLinear(2), "Call it once"),
+        (nn.Linear(6, 2, device="meta"), "on meta"),
+        (lambda x: x @ x, r"own example inputs: RuntimeError.*test_host\.py"),
+    ],
+)
+def test_a_model_that_cannot_run_is_refused(model, message):
+    with pytest.raises(SpecError, match=message):
+        trace_of(model, (torch.ones(3, 6),))
+
+
+def branching(linear, x):
+    y = linear(x)
+    return y.relu() if x[0, 0] == 0 else y.tanh()
+
+
+def test_a_branch_that_only_fresh_inputs_take_fails_no_right_replacement_and_hides_no_wrong_one():
+    x = torch.arange(18.0).view(3, 6) / 7
+    assert gate(branching, x).status == "passed"
+    assert gate(branching, x, source=LINEAR + " * 1.01").status == "failed"
+
+
+def test_graphs_that_change_with_every_input_fail_with_the_reason():
+    def scaled(linear, x):
+        scale = x[0, 0].item()
+        return linear(x * scale)
+
+    result = gate(scaled, torch.randn(3, 6))
+    assert result.status == "failed" and "depend on values" in result.detail
+
+
+def test_an_input_that_the_model_reshapes_in_place_is_put_back():
+    x = torch.randn(3, 6)
+    assert gate(lambda linear, x: linear(x.unsqueeze_(0)), x).status == "passed"
+    assert x.shape == (3, 6)
+
+
+def test_inputs_that_overlap_a_written_one_pass():
+    x = torch.randn(4, 6)
+    source = "import torch\ndef run(bias, x, weight):\n    return torch.addmm(bias, x, weight)"
+    assert gate(lambda linear, a, b: (a.add_(1).sum(), linear(b)), x[:3], x[1:], source=source).status == "passed"
+
+
+def test_a_model_that_compiles_part_of_itself_passes():
+    def chosen(linear, x):
+        return torch.cond(x.sum() > 0, lambda y: y.sin(), lambda y: y.cos(), (linear(x),))
+
+    assert gate(chosen, torch.randn(3, 6)).status == "passed"

@@ -1,0 +1,29 @@
+import pytest
+import torch
+
+from kopt.errors import ResourceError
+from kopt.graph.convert import tensor_type
+from kopt.workers import tensors
+
+X = torch.arange(24.0).view(4, 6)
+COMPLEX = torch.complex(X, X + 1).conj()
+
+
+@pytest.mark.parametrize(
+    "x", [X.T, X[1:, ::2], X[1].expand(3, 6), X[:0], X[2, 3], X.bfloat16(), X > 5, COMPLEX, COMPLEX.imag]
+)
+def test_a_tensor_comes_back_with_its_values_and_strides(x, tmp_path):
+    tensors.write(tensors.raw_bytes(x), tmp_path / "x")
+    found = tensors.restore(tensors.read(tmp_path / "x"), tensor_type(x), x.device)
+    assert torch.equal(found, x) and tensor_type(found) == tensor_type(x)
+
+
+def test_the_digest_sees_a_changed_or_a_moved_value():
+    x = torch.randn(5000, generator=torch.Generator().manual_seed(0))
+    digests = [tensors.digest([y]) for y in (x, x.roll(1), x.index_fill(0, torch.tensor(7), 0))]
+    assert len(set(digests)) == 3 and tensors.digest([x.clone(), X.to_sparse()]) == digests[0]
+
+
+def test_a_failed_write_names_the_file(tmp_path):
+    with pytest.raises(ResourceError, match="absent"):
+        tensors.write(tensors.raw_bytes(X), tmp_path / "absent" / "x")
