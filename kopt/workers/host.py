@@ -183,6 +183,8 @@ def _fresh(source: Source) -> Source:
     inputs = [
         x.new_empty_strided(x.shape, x.stride()).copy_(x) if i in written else x for i, x in enumerate(source.inputs)
     ]
+    # Outside inference mode, the compiler cannot make a stand-in for an inference tensor that requires gradients.
+    inputs = [x.detach() if isinstance(x, torch.Tensor) and x.is_inference() else x for x in inputs]
     return Source(source.module, source.graph, source.origins, inputs, inputs, source.static)
 
 

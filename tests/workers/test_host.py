@@ -49,6 +49,15 @@ def test_tracing_and_exporting_leave_written_inputs_as_they_were(tmp_path):
     assert x.eq(1).all()
 
 
+def test_a_model_made_in_inference_mode_is_profiled(monkeypatch):
+    monkeypatch.undo()
+    with torch.inference_mode():
+        model = nn.Linear(6, 6).eval()
+    host = Host(Spec(model, (torch.ones(3, 6),), torch.inference_mode), Settings({}, 0, None))
+    ((launches,),) = host.profile().launches
+    assert [(launch.kind, launch.ops) for launch in launches] == [("vendor", ("addmm",))]
+
+
 def test_equal_calls_are_one_and_the_digest_follows_the_weights():
     model, x = nn.Linear(6, 6).eval(), torch.ones(3, 6)
     inputs = [(x,), (x[:2],), (x,)]
