@@ -25,6 +25,8 @@ def profile_launches(
     source: Source, config: Mapping[str, Any], device: torch.device
 ) -> tuple[tuple[Launch, ...], dict[str, str]]:
     """The graph's launches with their median times, and the source of each by name."""
+    if any(isinstance(node.meta.get("val"), torch.SymInt) for node in source.module.graph.find_nodes(op="placeholder")):
+        return (), {}  # symbolic sizes, as of a jagged tensor, compile only inside the trace that made them
     # Inductor carries `stack_trace` through its passes and reports it for each launch, so it serves as a label.
     for node in source.module.graph.nodes:
         node.meta["stack_trace"] = ""

@@ -58,6 +58,13 @@ def test_a_model_made_in_inference_mode_is_profiled(monkeypatch):
     assert [(launch.kind, launch.ops) for launch in launches] == [("vendor", ("addmm",))]
 
 
+def test_a_graph_with_symbolic_sizes_gets_a_warning_and_no_launches():
+    x = torch.nested.nested_tensor([torch.ones(2, 6), torch.ones(3, 6)], layout=torch.jagged)
+    host = host_of(Around(lambda linear, x: linear(x).values()), (x,))
+    assert host.profile().launches == (((),),)
+    assert "no fixed shape" in host.trace().warnings[0]
+
+
 def test_equal_calls_are_one_and_the_digest_follows_the_weights():
     model, x = nn.Linear(6, 6).eval(), torch.ones(3, 6)
     inputs = [(x,), (x[:2],), (x,)]
