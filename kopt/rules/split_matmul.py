@@ -13,7 +13,7 @@ from kopt.rules.proposal import Proposal
 
 # Row numbers are 32-bit in the kernel and in TMA. Offsets are 64-bit.
 _MOST_ROWS = 2**31 - 256
-_KEYWORDS = ("BM", "BN", "BK", "STRIP", "TMA", "PROGRAMS", "WARPS", "STAGES")
+_KEYWORDS = ("BM", "BN", "BK", "TMA", "WARPS", "STAGES")
 _HOPPER_SMS = 132
 
 
@@ -34,17 +34,16 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
 
 def configs(batch: int, m: int, n: int, k: int, arch: int) -> list[dict[str, int]]:
     """Tilings to try, the likeliest first. The last needs neither TMA nor over 99 KB of shared memory."""
-    portable = (128, 64, 32, 64, False, 0, 8, 3) if m > 64 else (64, 64, 32, 64, False, 0, 4, 3)
-    wide = (128, 128, 64, 32, True, _HOPPER_SMS, 8, 3)
-    short = (128, 128, 32, 128, True, _HOPPER_SMS, 8, 4)
-    paired = (64, 128, 32, 128, True, 2 * _HOPPER_SMS, 4, 3)
-    small = (64, 64, 64, 64, True, 0, 4, 3)
+    portable = (128, 64, 32, False, 8, 3) if m > 64 else (64, 64, 32, False, 4, 3)
+    wide = (128, 128, 64, True, 8, 3)
+    paired = (64, 128, 32, True, 4, 3)  # two programs fit one multiprocessor, and hide each other's stores
+    small = (64, 64, 64, True, 4, 3)
     if not 90 <= arch < 120:
         chosen = [portable]
     elif min(m, n) <= 64 or batch * math.ceil(m / 128) * math.ceil(n / 128) < _HOPPER_SMS:
         chosen = [small, paired, portable]
     else:
-        chosen = [wide if k > 128 else short, paired, portable]
+        chosen = [wide if k > 128 else paired, portable]
     return [dict(zip(_KEYWORDS, values, strict=True)) for values in chosen]
 
 

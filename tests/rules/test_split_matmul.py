@@ -49,7 +49,7 @@ def test_a_program_that_takes_several_tiles_starts_each_afresh():
     a, b = scattered(rng, 2, 600, 70), scattered(rng, 2, 70, 68)
     a[0, 0, 0] = torch.nan
     made = case(torch.bmm, a, b)
-    found = made.run(made.configs[0] | {"PROGRAMS": 3})
+    found = made.run(made.configs[0])
     assert found[0, 0].isnan().all()
     assert_float32_accurate(found[:, 1:], made.exact()[:, 1:], (a.abs() @ b.abs())[:, 1:])
 
