@@ -7,6 +7,7 @@ Problems that results.jsonl already holds are skipped. docs/benchmarks.md gives 
 
 import argparse
 import concurrent.futures
+import functools
 import json
 import os
 import statistics
@@ -31,6 +32,7 @@ def find(root: Path, problem: str) -> Path:
 def time_bundle(spec_path: str, bundle: str) -> dict[str, Any]:
     """The loaded bundle against torch.compile itself, with and without CUDA graphs, whichever is faster."""
     import torch
+    from triton.testing import do_bench
 
     import kopt
     from kopt.profile.timing import Clock, compare, interleave
@@ -54,6 +56,7 @@ def time_bundle(spec_path: str, bundle: str) -> dict[str, Any]:
             return lambda: clock.call_ms(lambda: model(*spec.inputs))
 
         *baselines, ours = interleave([sampler(model) for model in models], seconds=1.0, least=21)
+        queued = [do_bench(functools.partial(model, *spec.inputs), return_mode="median") for model in models]
     timing = compare(min(baselines, key=statistics.median), ours)
     return {
         "gpu": torch.cuda.get_device_name(),
@@ -62,30 +65,52 @@ def time_bundle(spec_path: str, bundle: str) -> dict[str, Any]:
         "kopt_ms": round(statistics.median(timing.kopt_ms), 4),
         "speedup": round(timing.speedup, 3),
         "interval": [round(timing.low, 3), round(timing.high, 3)],
+        "queued_speedup": round(min(queued[:-1]) / queued[-1], 3),
         "replacements": len(kopt.status(fast).applied),
     }
 
 
-def measure(problem: str, path: Path, folder: Path, verify: bool) -> dict[str, Any]:
-    bundle = str(folder / f"{problem}.kopt")
-    row: dict[str, Any] = {"problem": problem}
-    with tempfile.TemporaryDirectory() as cold, (folder / f"{problem}.log").open("w") as log:
-        env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": f"{cold}/inductor", "TRITON_CACHE_DIR": f"{cold}/triton"}
+class Problem:
+    """One problem's commands, which share caches that start empty."""
 
-        def run(*arguments: str, stdout: Any = log) -> subprocess.CompletedProcess[bytes]:
-            return subprocess.run([sys.executable, *arguments], env=env, stdout=stdout, stderr=log, check=False)
+    def __init__(self, name: str, path: Path, folder: Path, scratch: Path) -> None:
+        self.row: dict[str, Any] = {"problem": name}
+        self.spec, self.bundle, self.log = str(path), str(folder / f"{name}.kopt"), folder / f"{name}.log"
+        self.scratch = scratch / name
 
+    def build(self) -> None:
         flags = [f"--compile-option={key}={json.dumps(value)}" for key, value in OPTIONS.items()]
         start = time.monotonic()
-        built = run("-m", "kopt_cli", "build", str(path), "-o", bundle, "--device=cuda", f"--work-dir={cold}/w", *flags)
-        row["build_s"] = round(time.monotonic() - start, 1)
-        if built.returncode:
-            return row | {"failure": f"build exited with {built.returncode}"}
-        with concurrent.futures.ThreadPoolExecutor() as beside:
-            checked = verify and beside.submit(run, "-m", "kopt_cli", "verify", bundle, str(path), "--device=cuda")
-            timed = run(__file__, "--time", str(path), bundle, stdout=subprocess.PIPE)
-            row |= {"failure": "timing failed"} if timed.returncode else json.loads(timed.stdout.splitlines()[-1])
-            return row | ({"verified": checked.result().returncode == 0} if checked else {})
+        done = self._kopt("build", self.spec, "-o", self.bundle, f"--work-dir={self.scratch}/work", *flags)
+        self.row["build_s"] = round(time.monotonic() - start, 1)
+        if done.returncode:
+            self.row["failure"] = f"build exited with {done.returncode}"
+
+    def verify(self) -> None:
+        self.row["verified"] = self._kopt("verify", self.bundle, self.spec).returncode == 0
+
+    def time(self) -> None:
+        done = self._python(__file__, "--time", self.spec, self.bundle)
+        self.row |= {"failure": "timing failed"} if done.returncode else json.loads(done.stdout.splitlines()[-1])
+
+    def _kopt(self, *arguments: str) -> subprocess.CompletedProcess[str]:
+        return self._python("-m", "kopt_cli", *arguments, "--device=cuda")
+
+    def _python(self, *arguments: str) -> subprocess.CompletedProcess[str]:
+        caches = {"TORCHINDUCTOR_CACHE_DIR": f"{self.scratch}/inductor", "TRITON_CACHE_DIR": f"{self.scratch}/triton"}
+        command, env = [sys.executable, *arguments], os.environ | caches
+        with self.log.open("a") as log:
+            done = subprocess.run(command, env=env, stdout=subprocess.PIPE, stderr=log, text=True, check=False)
+            log.write(done.stdout)
+        return done
+
+
+def measure(group: list[Problem], verify: bool) -> None:
+    """Step by step for all at once, so that no timing shares the host with a build."""
+    for step in (Problem.build, Problem.time, *([Problem.verify] if verify else [])):
+        with concurrent.futures.ThreadPoolExecutor(len(group)) as threads:
+            list(threads.map(step, [problem for problem in group if "failure" not in problem.row]))
+        print(*(json.dumps(problem.row) for problem in group), sep="\n", file=sys.stderr, flush=True)
 
 
 def main() -> None:
@@ -102,16 +127,15 @@ def main() -> None:
     args = parser.parse_args()
     lines = args.results.read_text().splitlines() if args.results.exists() else []
     done = {json.loads(line)["problem"] for line in lines}
-    todo = {problem: find(args.kernelbench, problem) for problem in args.problems if problem not in done}
-    with tempfile.TemporaryDirectory() as scratch, concurrent.futures.ThreadPoolExecutor(args.jobs) as pool:
-        folder = args.keep or Path(scratch)
-        folder.mkdir(parents=True, exist_ok=True)
-        rows = [pool.submit(measure, problem, path, folder, args.verify) for problem, path in todo.items()]
-        for finished in concurrent.futures.as_completed(rows):
-            line = json.dumps(finished.result() | {"side_by_side": min(args.jobs, len(todo))})
-            print(line, flush=True)
-            with args.results.open("a") as results:
-                results.write(line + "\n")
+    todo = [(problem, find(args.kernelbench, problem)) for problem in args.problems if problem not in done]
+    for start in range(0, len(todo), args.jobs):
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = args.keep or Path(scratch)
+            folder.mkdir(parents=True, exist_ok=True)
+            group = [Problem(name, path, folder, Path(scratch)) for name, path in todo[start : start + args.jobs]]
+            measure(group, args.verify)
+        with args.results.open("a") as results:
+            results.writelines(json.dumps(problem.row | {"side_by_side": len(group)}) + "\n" for problem in group)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """Gate 1: a candidate passes the allow-list, traces to the region's outputs, compiles, and survives a dry run."""
 
+import concurrent.futures
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
@@ -33,21 +35,41 @@ def check_static(program: Program, region: Graph, inputs: Sequence[torch.Tensor]
         torch.cuda.synchronize()
 
 
+def compiled_kernels(program: Program, region: Graph, environment: Environment) -> list[Any]:
+    """Each Triton launch's kernel, compiled for the environment. Needs no device."""
+    return program.cross_compile(*_stand_ins(region), _arch(environment)) if program.uses_triton else []
+
+
+def compile_ahead(programs: Sequence[Program], region: Graph, environment: Environment) -> None:
+    """Fills Triton's cache for several configs at once. Any error comes up again in `check_static`."""
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        for program in programs:
+            threads.submit(compiled_kernels, program, region, environment)
+
+
 def lint(source: str, region: Graph, environment: Environment) -> str:
     """The part of this gate that can be done away from the GPU: an error that every config would meet there."""
     if environment.triton != triton.__version__:
         return ""
-    data, weights = split_inputs(region, [allocate(region.tensor(i), "meta") for i in region.inputs])
+    data, weights = _stand_ins(region)
     faults = []
     for config in Program(source).configs:
         try:
-            _cross_compile(Program(source, config), data, weights, int(environment.arch.removeprefix("sm_")))
+            _cross_compile(Program(source, config), data, weights, _arch(environment))
             return ""
         except (triton.CompilationError, ReplacementError, NameError) as error:
             faults.append(explain_error(error))
         except Exception:  # noqa: BLE001 - it may come from the missing GPU, so the GPU decides
             return ""
     return faults[0]
+
+
+def _stand_ins(region: Graph) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    return split_inputs(region, [allocate(region.tensor(i), "meta") for i in region.inputs])
+
+
+def _arch(environment: Environment) -> int:
+    return int(environment.arch.removeprefix("sm_")) if environment.device == "cuda" else _CROSS_ARCH
 
 
 def _cross_compile(program: Program, data: Sequence[torch.Tensor], weights: Sequence[torch.Tensor], arch: int) -> None:

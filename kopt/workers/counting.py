@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import torch
 import triton
 from msgspec import structs
 
 from kopt.gates.errors import explain_error
-from kopt.gates.static import split_inputs
+from kopt.gates.static import compiled_kernels
 from kopt.graph.replacement import Program
 from kopt.profile import ncu
 from kopt.profile.counters import Counters, KernelCounters
@@ -24,7 +23,6 @@ from kopt.workers.jobs import CountRegion
 # The target limits its own work. This also covers its waits for the device, and a hang of ncu itself.
 _NCU_SECONDS = 3600.0
 _CUOBJDUMP_SECONDS = 60.0
-_CROSS_ARCH = 90
 
 _refusal = ""  # A lasting one is remembered, as finding it again would take many seconds a candidate.
 
@@ -81,15 +79,9 @@ def _from_compiler(job: CountRegion) -> tuple[tuple[KernelCounters, ...], str]:
     """The candidate's Triton launches, or why there are none. Nothing runs on the device."""
     if job.source is None:
         return (), ""
-    graph, arch = job.region.graph, job.region.target.environment.arch
-    inputs = [
-        torch.empty_strided(x.shape, x.stride, dtype=getattr(torch, x.dtype), device="meta")
-        for x in map(graph.tensor, graph.inputs)
-    ]
     try:
         program = Program(job.source, *(job.frozen or ()))
-        number = int(arch.removeprefix("sm_")) if arch.startswith("sm_") else _CROSS_ARCH
-        kernels = program.cross_compile(*split_inputs(graph, inputs), number) if program.uses_triton else []
+        kernels = compiled_kernels(program, job.region.graph, job.region.target.environment)
         return tuple(map(_resources, kernels[: ncu.MAX_LAUNCHES])), ""
     except Exception as error:  # noqa: BLE001 - a candidate that passed on real tensors may still fail on meta ones
         return (), f"The compiler gave no figures: {explain_error(error)[:200]}"
