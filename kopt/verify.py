@@ -1,6 +1,5 @@
 """Running a bundle's gates again, on this machine and these weights. No journal is read."""
 
-import asyncio
 import contextlib
 import functools
 import os
@@ -22,6 +21,7 @@ from kopt.search.assemble import evidence
 from kopt.search.opening import run_session
 from kopt.search.session import Session
 from kopt.search.survey import Occurrence, Region
+from kopt.search.together import together
 from kopt.spec import Spec, SpecRef
 
 _OPTIONS = ("seed", "work_dir", "workers", "job_timeout", "quiet")
@@ -68,8 +68,8 @@ async def _verify(bundle: Bundle, session: Session) -> Evidence:
     regions = _regions(bundle, session, matches)
     session.progress.say(f"Checking {len(regions)} replacements on their regions")
     replacements = [one for one in bundle.stitch.replacements if one.id in regions]
-    trials = await asyncio.gather(
-        *(session.trial(regions[one.id], bundle.sources[one.id], (one.config, one.autotune)) for one in replacements)
+    trials = await together(
+        session.trial(regions[one.id], bundle.sources[one.id], (one.config, one.autotune)) for one in replacements
     )
     gates = [
         structs.replace(gate, replacement=one.id, timing=trial.timing if gate.gate == "region" else None)
@@ -117,14 +117,18 @@ def _match_calls(bundle: Bundle, session: Session) -> dict[int, int]:
                 f"{' and '.join(map(describe_call, examples))}. Verify with the inputs and device of its build."
             )
         matches[index] = examples[covered.arguments]
-        ours = sorted(graph.fingerprint[:8] for graph in session.trace.calls[matches[index]].graphs)
-        theirs = sorted(graph.fingerprint[:8] for graph in covered.graphs)
+        ours = sorted(graph.fingerprint for graph in session.trace.calls[matches[index]].graphs)
+        theirs = sorted(graph.fingerprint for graph in covered.graphs)
         if ours != theirs:
             raise IncompatibleBundle(
-                f"The model's graphs are {', '.join(ours)}, and the bundle's are {', '.join(theirs)}: its code, mode, "
+                f"The model's graphs are {_short(ours)}, and the bundle's are {_short(theirs)}: its code, mode, "
                 "weight types or autocast differ from the build's. Build it again."
             )
     return matches
+
+
+def _short(fingerprints: list[str]) -> str:
+    return ", ".join(text[:8] for text in fingerprints) or "none"
 
 
 def _regions(bundle: Bundle, session: Session, matches: dict[int, int]) -> dict[str, Region]:

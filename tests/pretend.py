@@ -1,18 +1,20 @@
 """A pretend device and a scripted team of agents, so that a whole search takes milliseconds.
 
 A source states its own fate: `SPEED = 2.0` is its speedup on the region, and the words WRONG and DRIFTS fail gates 2
-and 3. SLOWS makes the whole model slower.
+and 3. In the whole model, SLOWS gains little, HURTS loses time, and RACES gives a wrong answer while it is timed.
 """
 
 import asyncio
+import functools
 import re
 import statistics
 
 import torch
-from scripted_server import call
+from scripted_server import call, say
 
+from kopt.agents.replies import Completion, Question, normalise
 from kopt.build import _build
-from kopt.bundle.schema import Environment, GateResult, Launch, Timing
+from kopt.bundle.schema import Argument, Environment, GateResult, Launch, Timing
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.trace import trace_function
 from kopt.options import parse_options
@@ -24,6 +26,7 @@ from kopt.search.session import Session
 from kopt.search.workdir import JOURNAL
 from kopt.spec import SpecRef
 from kopt.workers import jobs
+from kopt.workers.job import JobFailed
 
 GPU = Environment("cuda", "Pretend GPU", "sm_90", "2.11.0", "3.6.0", {"matmul": "ieee", "conv": "tf32"})
 LAUNCH_MS = 10.0
@@ -52,12 +55,17 @@ def timing(baseline_ms, ms):
     return Timing((baseline_ms,), (ms,), speedup, speedup * 0.999, speedup * 1.001)
 
 
+@functools.cache
+def _graph(model):
+    tensors = [torch.empty(64, 64) for _ in range(model.__code__.co_argcount)]
+    return trace_function(model, tensors, weights=len(tensors) - 1)
+
+
 class Device:
     """Stands in for both the model's process and the pool. Each op is one launch of LAUNCH_MS."""
 
-    def __init__(self, model=two_passes, gpu=True):
-        tensors = [torch.empty(64, 64) for _ in range(model.__code__.co_argcount)]
-        self.graph = trace_function(model, tensors, weights=len(tensors) - 1)
+    def __init__(self, model=two_passes, gpu=True, calls=1):
+        self.graph, self.calls = _graph(model), calls
         self.ops = [i for i, node in enumerate(self.graph.nodes) if not node.is_input]
         self.gpu, self.jobs = gpu, []
 
@@ -78,14 +86,15 @@ class Device:
 
     def TraceModel(self, job):
         graphs = (jobs.TracedGraph(fingerprint(self.graph), self.graph, 1),)
-        return jobs.Trace("pretend", jobs.Target(GPU, 0), (jobs.TracedCall((), graphs),), graphs[0].fingerprint, ())
+        calls = tuple(jobs.TracedCall((Argument("0", value=str(i)),), graphs) for i in range(self.calls))
+        return jobs.Trace("pretend", jobs.Target(GPU, 0), calls, graphs[0].fingerprint, ())
 
     def ProfileModel(self, job):
         names = {i: self.graph.nodes[i].name for i in self.ops}
         kinds = {i: "vendor" if name == "mm" else "triton" for i, name in names.items()}
         launches = tuple(Launch(name, kinds[i], LAUNCH_MS, (i,), (name,)) for i, name in names.items())
         sources = {name: f"def inductor_{name}(): ..." for name in names.values()}
-        return jobs.Profile(((launches,),), ((sources,),), Ceilings(1e6, 1e9, 0.001))
+        return jobs.Profile(((launches,),) * self.calls, ((sources,),) * self.calls, Ceilings(1e6, 1e9, 0.001))
 
     def TryCandidate(self, job):
         static = GateResult("static", "passed")
@@ -105,20 +114,41 @@ class Device:
         return GateResult("model", "failed", "The logits drift.") if drifts else GateResult("model", "passed")
 
     def GateSpeed(self, job):
+        if any("RACES" in text for text in job.staged.sources.values()):
+            return GateResult("speed", "failed", "A timed run gave a wrong answer.")
         return GateResult("speed", "passed", timing=timing(self.model_ms(job.against), self.model_ms(job.staged)))
 
     def model_ms(self, bundle):
         ms = LAUNCH_MS * len(self.ops)
         for placement in bundle.stitch.calls[0].graphs[0].placements if bundle else ():
             text = bundle.sources[placement.replacement]
-            ms += LAUNCH_MS * len(placement.nodes) * ((0.9 if "SLOWS" in text else 1 / speed_of(text)) - 1)
+            share = 0.9 if "SLOWS" in text else 1.2 if "HURTS" in text else 1 / speed_of(text)
+            ms += LAUNCH_MS * len(placement.nodes) * (share - 1)
         return ms
+
+
+class Troubled(Device):
+    """The first `times` jobs of one kind lose their worker."""
+
+    def __init__(self, kind, times, model=two_passes, what="crashed with signal SIGKILL"):
+        super().__init__(model)
+        self.kind, self.times, self.what = kind, times, what
+
+    async def run(self, job, affinity=None):
+        if isinstance(job, self.kind) and self.times:
+            self.times -= 1
+            raise JobFailed(f"The job {self.what} ({self.times})")
+        return await super().run(job, affinity)
 
 
 def build(folder, device=None, **options):
     """The bundle that a build makes on the pretend device, with `folder` as its work folder."""
+    return in_session(functools.partial(_build, False), folder, device, **{"llm_model": "scripted"} | options)
+
+
+def in_session(work, folder, device=None, **options):
     device = device or Device()
-    defaults = {"llm_model": "scripted", "memory_file": folder / "memory.json", "iterations": 2, "plans": 2}
+    defaults = {"memory_file": folder / "memory.json", "iterations": 2, "plans": 2}
     options = parse_options(defaults | options)
     subject = jobs.Subject(SpecRef("example:encoder"), jobs.Settings({}, 0, None))
 
@@ -127,7 +157,7 @@ def build(folder, device=None, **options):
             session = Session(options, subject, device.run, device, journal, folder, Progress(quiet=True))
             try:
                 await session.start()
-                return await _build(False, session)
+                return await work(session)
             finally:
                 await session.close()
 
@@ -167,3 +197,17 @@ def agents(request):
         case "writer":
             return call("submit", {"source": source(2.0) if "is off" in text else source(9.0, "WRONG"), "summary": "s"})
     return call("ok", {})
+
+
+class ScriptedLlm:
+    """Gives its replies in turn, with no server: text, the arguments of `submit`, or an exception."""
+
+    def __init__(self, *replies):
+        self.replies, self.asked = list(replies), []
+
+    async def ask(self, slot, messages, tools, schema):
+        self.asked.append(messages)
+        if isinstance(reply := self.replies.pop(0), Exception):
+            raise reply
+        message = (say(reply) if isinstance(reply, str) else call("submit", reply)).message
+        return normalise(Completion(message, False, 1, 1), Question(messages, tuple(tools)))

@@ -6,14 +6,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
+from msgspec import structs
 
-from kopt.agents.chat import ContextOverflow, Message, Reply, Slot, Tool, ToolCall, Unanswered
+from kopt.agents.chat import ContextOverflow, Message, Reply, Slot, Stopped, Tool, ToolCall, Unanswered
 from kopt.agents.llm import Llm
 from kopt.agents.prompting import clip, count_tokens
 
 PROMPT_TOKENS = 11_000
 _LEAST_TOKENS = 2_500
 _RECAP_TOKENS = 1_200
+_MOST_CALLS = 32
 _FENCE = re.compile(r"^```[^\n`]*\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -21,13 +23,15 @@ class Conversation:
     """`opening` writes the first user message, as things stand now, within a number of tokens.
 
     When the history outgrows the limit, it starts again from a new opening and what the model was last told.
-    `transcript` keeps every message.
+    `transcript` keeps every message. `refusal` holds the server's own words, which may name its URLs and paths, so
+    they are for the terminal alone; what is raised may go into a bundle.
     """
 
     def __init__(self, llm: Llm, slot: Slot, system: str, opening: Callable[[int], str]) -> None:
         self.slot = slot
         self.transcript: list[Message] = []
         self.tools: dict[str, Tool] = {}
+        self.refusal = ""
         self._llm, self._system, self._opening = llm, system, opening
         self._limit = PROMPT_TOKENS
         self._history: list[Message] = []
@@ -66,11 +70,18 @@ class Conversation:
             try:
                 reply = await self._llm.ask(self.slot, list(self._history), tools, schema)
             except ContextOverflow:
-                self._limit = (fixed + sum(map(_size, self._history[1:]))) * 2 // 3
+                # The limit must fall even where the opening cannot be cut to fit it.
+                self._limit = min(self._limit, fixed + sum(map(_size, self._history[1:]))) * 2 // 3
                 if self._limit < _LEAST_TOKENS:
                     raise Unanswered("the model's context is too small for the task") from None
                 self._history = []
+            except Stopped:
+                raise
+            except Unanswered as error:
+                self.refusal = str(error)
+                raise Unanswered("the endpoint refused its question") from None
             else:
+                reply = _with_few_calls(reply)
                 self._add(reply.message)
                 return reply
 
@@ -92,12 +103,20 @@ def _size(message: Message) -> int:
     return count_tokens(str(message.get("content") or "")) + (count_tokens(json.dumps(extra)) if extra else 0)
 
 
+def _with_few_calls(reply: Reply) -> Reply:
+    """A model that is stuck in a loop can make thousands, and each would need an answer."""
+    if len(reply.calls) <= _MOST_CALLS:
+        return reply
+    message = reply.message | {"tool_calls": reply.message["tool_calls"][:_MOST_CALLS]}
+    return structs.replace(reply, message=message, calls=reply.calls[:_MOST_CALLS])
+
+
 def _from_prose(text: str, tool: Tool) -> list[ToolCall]:
     """The call that a model meant where it wrote a block of code or JSON instead."""
     blocks = _FENCE.findall(text)
     properties = tool.parameters["properties"]
     for block in [*reversed(blocks), text[text.find("{") : text.rfind("}") + 1]]:
-        if "source" in properties and re.search(r"^def run\(", block, re.MULTILINE):
+        if "source" in properties and re.search(r"^def run\(", block, re.MULTILINE) and block in blocks:
             return [ToolCall("", tool.name, {"source": block})]
         try:
             found: Any = msgspec.json.decode(block)

@@ -94,7 +94,7 @@ class Planner:
         plans = [plan for plan in arguments_of(call, SUBMIT, Plans).plans if plan.plan.strip()]
         if not plans:
             raise BadCall("There was no plan in that. Submit at least one.")
-        return [Plan(one_line(x.direction or x.plan, 60), clip(x.plan, 900)) for x in plans[: self._count]]
+        return [Plan(one_line(x.direction.strip() or x.plan, 60), clip(x.plan, 900)) for x in plans[: self._count]]
 
     def _look_up(self, call: ToolCall) -> str | None:
         now = self._situation

@@ -38,5 +38,5 @@ class Summariser:
         lesson = self._plan
         with contextlib.suppress(Unanswered, BadCall):
             call, *_ = await self.conversation.next_calls([RECORD])
-            lesson = arguments_of(call, RECORD, Lesson).lesson
+            lesson = arguments_of(call, RECORD, Lesson).lesson.strip() or lesson
         return one_line(lesson, _LESSON_LENGTH)

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from kopt.agents.chat import Tool, ToolCall
+from kopt.progress import printable
 
 T = TypeVar("T", bound=msgspec.Struct)
 
@@ -43,4 +44,4 @@ def arguments_of(call: ToolCall, expected: Tool, arguments: type[T]) -> T:
 
 
 def one_line(text: str, length: int) -> str:
-    return " ".join(text.split())[:length]
+    return " ".join(printable(text).split())[:length]

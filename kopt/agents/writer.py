@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from msgspec import Struct
 
-from kopt.agents.chat import Slot, ToolCall, Unanswered
+from kopt.agents.chat import Slot, Stopped, ToolCall, Unanswered
 from kopt.agents.llm import Llm
 from kopt.agents.loop import Conversation
 from kopt.agents.prompting import prompt
@@ -12,6 +12,8 @@ from kopt.agents.tools import BadCall, arguments_of, one_line, tool
 from kopt.workers.jobs import Trial
 
 Judge = Callable[[str], Awaitable[Trial]]
+
+_MOST_EDITS = 200
 
 
 class Edit(Struct):
@@ -43,6 +45,7 @@ class Writer:
     def __init__(self, llm: Llm, slot: Slot, opening: Callable[[str, int], str], source: str = "") -> None:
         self.attempts: list[Attempt] = []
         self.gave_up = "it never submitted a replacement"
+        self.stopped = False  # by a budget or a dead endpoint, with attempts left
         self._source = source
         self.conversation = Conversation(llm, slot, prompt("contract"), lambda room: opening(self._source, room))
 
@@ -53,6 +56,7 @@ class Writer:
                 call, *others = await self.conversation.next_calls([SUBMIT])
             except Unanswered as error:
                 self.gave_up = self.gave_up if self.attempts else str(error)
+                self.stopped = isinstance(error, Stopped)
                 return None
             feedback = await self._try(call, judge)
             self.conversation.answer(call, feedback)
@@ -81,6 +85,8 @@ def _apply(submission: Submission, latest: str) -> str:
     source = submission.source or latest
     if not submission.source and not (submission.edits and latest):
         raise BadCall("There is no source to try. Give the whole module as `source`.")
+    if len(submission.edits) > _MOST_EDITS:
+        raise BadCall(f"That is over {_MOST_EDITS} edits, so none was made. Give the whole module as `source`.")
     for number, edit in enumerate(submission.edits, 1):
         if (count := source.count(edit.old)) != 1:
             raise BadCall(f"The `old` of edit {number} occurs {count} times, so no edit was made. It must occur once.")

@@ -91,6 +91,13 @@ class Exploration:
         slot = Slot("repair", self.target.region.fingerprint, round_)
         return await self._write(executor(self._llm, slot, self.target.brief, candidate.source, task))
 
+    def ranked(self) -> list[Candidate]:
+        """One for each source, the best first, whatever the order in which the replies came."""
+        distinct: dict[str, Candidate] = {}
+        for candidate in sorted(self.candidates, key=lambda c: (-c.gain_ms, c.id, c.summary)):
+            distinct.setdefault(candidate.source, candidate)
+        return list(distinct.values())
+
     async def _root(self) -> Node | None:
         target, name = self.target, self.target.region.fingerprint
         root = target.root
@@ -129,7 +136,8 @@ class Exploration:
         writer = executor(self._llm, slot, self.target.brief, parent.payload.source, task)
         candidate = await self._write(writer)
         if candidate is None:
-            return Step(slot, parent, plan, None, writer.gave_up if writer.attempts else "")
+            # A plan that was cut short says nothing of its direction, and a rerun may yet finish it.
+            return Step(slot, parent, plan, None, writer.gave_up if writer.attempts and not writer.stopped else "")
         if slot.iteration < self._options.iterations:  # no planner would read the last iteration's
             await self._counters(candidate)
         child = Node(self._ms(candidate), slot.chain, candidate, (*parent.directions, plan.direction))
@@ -139,7 +147,7 @@ class Exploration:
         region, role = self.target.region, writer.conversation.slot.role
 
         async def judge(source: str) -> Trial:
-            trial = await self._session.trial(region, source)
+            trial = await self._session.trial(region, source, final=True)
             outcome = Candidate(region, source, "", "", trial).outcome
             self._session.progress.say(f"{region.label}, agent:{role}: {outcome}")
             return trial
@@ -197,4 +205,5 @@ class Exploration:
 
     def _keep(self, conversation: Conversation, attempts: Sequence[Attempt] = ()) -> None:
         assert self._session.journal is not None
+        self._session.report_refusal(conversation.refusal)
         trajectories.keep(self._session.journal, str(self._options.llm_model), conversation, attempts)

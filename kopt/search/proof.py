@@ -1,7 +1,7 @@
 """Gates 3 and 4 for one example call: which of the candidates the whole model is right and faster with."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
 from kopt.bundle.schema import Bundle, GateResult, Timing
@@ -10,6 +10,8 @@ from kopt.search.assemble import assemble
 from kopt.search.candidates import Candidate, Choice, choose, contenders
 from kopt.search.session import Session
 from kopt.search.survey import Survey
+
+Gate = Callable[[int, Bundle], Awaitable[GateResult]]
 
 _SLACK = 0.01
 
@@ -34,7 +36,7 @@ async def prove(session: Session, survey: Survey, call: int, candidates: Sequenc
         session.progress.say(f"Call {call}: checking the whole model with {len(choices)} replacements")
         accuracy = await session.gate_model(call, _staged(session, call, choices))
         if accuracy.status == "failed":
-            culprit, failure = await _at_fault(session, call, choices, accuracy)
+            culprit, failure = await _at_fault(session, call, choices, session.gate_model, accuracy)
             session.progress.say(f"Call {call}: {culprit.id} failed the model gate: {failure.detail}")
             proof.dropped[culprit] = failure
             continue
@@ -43,7 +45,11 @@ async def prove(session: Session, survey: Survey, call: int, candidates: Sequenc
             return Proof(choices, (accuracy, skipped), proof.dropped)
         speed = await session.gate_speed(call, _staged(session, call, choices))
         session.progress.say(f"Call {call}: {summary(speed.timing) if speed.timing else speed.detail}")
-        if speed.timing and (useless := await _useless(session, call, choices, speed.timing)):
+        if speed.timing is None:  # a timed run crashed or was wrong, which is no reason to lose the others
+            culprit, failure = await _at_fault(session, call, choices, session.gate_speed, speed)
+            proof.dropped[culprit] = failure
+            continue
+        if useless := await _useless(session, call, choices, speed.timing):
             proof.dropped |= useless
             continue
         verdict = judge_gain(speed)
@@ -65,13 +71,13 @@ def _staged(session: Session, call: int, choices: Sequence[Choice]) -> Bundle:
 
 
 async def _at_fault(
-    session: Session, call: int, choices: Sequence[Choice], failure: GateResult
+    session: Session, call: int, choices: Sequence[Choice], gate: Gate, failure: GateResult
 ) -> tuple[Candidate, GateResult]:
     """Bisects for the first choice, in order of gain, that the model cannot take on top of those before it."""
     passing, failing = 0, len(choices)
     while failing - passing > 1:
         middle = (passing + failing) // 2
-        result = await session.gate_model(call, _staged(session, call, choices[:middle]))
+        result = await gate(call, _staged(session, call, choices[:middle]))
         if result.status == "failed":
             failing, failure = middle, result
         else:

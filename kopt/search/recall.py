@@ -11,6 +11,7 @@ from kopt.progress import Progress
 from kopt.search import memory, tracker
 from kopt.search.journal import journal_key
 from kopt.search.session import Session
+from kopt.search.workdir import why_unwritable
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Recall:
         path = Path(options.memory_file or tracker.default_path())
         if not options.memory or session.journal is None:
             return cls(path, None, session.progress)
+        if cause := why_unwritable(path.parent):
+            session.progress.warn(f"Cannot write {path}: {cause}. To keep what this build learns, give --memory-file.")
 
         async def read() -> tracker.Snapshot:
             return tracker.read_tracker(path)

@@ -17,6 +17,7 @@ from kopt.options import Options
 from kopt.profile.counters import Counters
 from kopt.progress import Progress
 from kopt.search.journal import Journal, journal_key
+from kopt.search.mishaps import is_mishap, is_sudden
 from kopt.search.survey import Region
 from kopt.spec import SpecRef, split_spec
 from kopt.version import VERSION
@@ -45,8 +46,10 @@ class Session:
         self.reused = 0
         self.detached = False  # the build's GPU is on another machine
         self.steps_for_gpu = 0
-        self.without_ncu: str | None = None
         self._asked: set[str] = set()
+        self._refusals: set[str] = set()
+        self._counted: set[str | None] = set()  # why counters are missing; None where they are not
+        self._second_tries: dict[str, asyncio.Task[None]] = {}
         self._subject, self._on_model, self._pool, self._tensors = subject, on_model, pool, tensors
         self._exports: dict[str, asyncio.Task[tuple[str, ...]]] = {}
         self._background: list[asyncio.Task[Any]] = []
@@ -72,8 +75,21 @@ class Session:
         """What every answer depends on besides its question."""
         return journal_key(VERSION, self.trace.digest, self.trace.target.environment, self._subject.settings)
 
+    @property
+    def without_ncu(self) -> str | None:
+        """The same words in whatever order the profiles were taken."""
+        if not (reasons := self._counted - {None}):
+            return None
+        scope = " for some candidates" if None in self._counted else ""
+        return f"The agents had timing and the roofline, and no hardware counters{scope}: {min(map(str, reasons))}"
+
+    def report_refusal(self, words: str) -> None:
+        if words and words not in self._refusals:
+            self._refusals.add(words)
+            self.progress.warn(f"The endpoint refused a question, and the search goes on without it: {words}")
+
     async def close(self) -> None:
-        tasks = [*self._background, *self._exports.values()]
+        tasks = [*self._background, *self._exports.values(), *self._second_tries.values()]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -82,7 +98,7 @@ class Session:
         """Starts trials whose results will be found in the journal, and returns once they need the model no more."""
         self._background += [asyncio.create_task(self.trial(region, source)) for region, source in tries]
         await asyncio.sleep(0)
-        await asyncio.gather(*self._exports.values())
+        await asyncio.gather(*self._exports.values(), return_exceptions=True)  # the trials report those
 
     async def profile(self) -> jobs.Profile:
         self.progress.say(f"Compiling with Inductor and timing its launches on {self.trace.target.environment.name}")
@@ -96,7 +112,11 @@ class Session:
 
         return await self._once("profile", (), jobs.Profile, run)
 
-    async def trial(self, region: Region, source: str, frozen: Frozen | None = None) -> jobs.Trial:
+    async def trial(
+        self, region: Region, source: str, frozen: Frozen | None = None, *, final: bool = False
+    ) -> jobs.Trial:
+        """A `final` answer stands even if it was a mishap: an agent has heard it, and its replies are paid for."""
+
         async def run() -> jobs.Trial:
             try:
                 check_source(source)
@@ -111,21 +131,22 @@ class Session:
                 return jobs.Trial((GateResult(gate, "failed", shorten(str(error))),))
 
         question = (region.fingerprint, source, frozen, self.options.job_timeout)
-        return await self._once("trial", question, jobs.Trial, run)
+        return await self._once("trial", question, jobs.Trial, run, final)
 
     async def counters(self, region: Region, source: str | None, frozen: Frozen | None) -> Counters:
         """The profile of a candidate that has passed, or of Inductor's code if `source` is None."""
 
         async def run() -> Counters:
-            job = jobs.CountRegion(await self._inputs(region), source, frozen, self.options.ncu)
             try:
+                job = jobs.CountRegion(await self._inputs(region), source, frozen, self.options.ncu)
                 return await self._pool.run(job, affinity=region.fingerprint)
             except JobFailed as failed:
                 return Counters("compiler", (), shorten(str(failed)))
 
         found = await self._once("counters", (region.fingerprint, source, frozen, self.options.ncu), Counters, run)
-        if found.source != "ncu" and self.without_ncu is None:
-            self.without_ncu = f"The agents had timing and the roofline, and no hardware counters: {found.note}"
+        said = self.without_ncu
+        self._counted.add(None if found.source == "ncu" else shorten(found.note))
+        if not said and self.without_ncu:
             self.progress.say(self.without_ncu)
         return found
 
@@ -146,13 +167,35 @@ class Session:
         result = await self._once(gate, structs.astuple(job)[1:], GateResult, run)
         return structs.replace(result, call=job.call)
 
-    async def _once(self, kind: str, question: tuple[Any, ...], result: type[T], run: Callable[[], Awaitable[T]]) -> T:
+    async def _once(
+        self,
+        kind: str,
+        question: tuple[Any, ...],
+        result: type[T],
+        run: Callable[[], Awaitable[T]],
+        final: bool = False,
+    ) -> T:
+        async def answer() -> T:
+            outcome = await run()
+            return await run() if is_sudden(outcome) else outcome
+
+        async def supersede(journal: Journal) -> None:
+            # Another mishap would come in other words, and change the prompts that quote the first.
+            if not is_mishap(outcome := await run()):
+                journal.put(key, kind, outcome)
+
         if self.journal is None:
-            return await run()
+            return await answer()
         key = journal_key(self.scope, kind, question)
-        self.reused += key not in self._asked and self.journal.get(key, result) is not None
+        if key not in self._asked and (earlier := self.journal.get(key, result)) is not None:
+            if is_mishap(earlier) and not (final or self.detached):
+                self._second_tries[key] = asyncio.create_task(supersede(self.journal))
+            else:
+                self.reused += 1
         self._asked.add(key)
-        return await self.journal.once(key, kind, result, run)
+        if key in self._second_tries:
+            await asyncio.shield(self._second_tries[key])
+        return await self.journal.once(key, kind, result, answer)
 
     def _require_device(self) -> None:
         if self.detached:
@@ -170,7 +213,12 @@ class Session:
         self._pool.warm(len(self._exports))
         first = region.occurrences[0]
         files = {node: str(self._tensors / f"{region.fingerprint}-{node}") for node in first.site.inputs}
-        await self._on_model(jobs.ExportTensors(self._subject, first.call, first.graph, files))
+        try:
+            await self._on_model(jobs.ExportTensors(self._subject, first.call, first.graph, files))
+        except JobFailed as failed:
+            if is_mishap(failed):  # or every later candidate for the region would fail with it
+                del self._exports[region.fingerprint]
+            raise
         return tuple(files.values())
 
     async def _compile_baseline(self) -> None:

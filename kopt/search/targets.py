@@ -64,7 +64,7 @@ class Targets:
                 targets.append(Target(region, self._brief(region), *self._rule_candidates(region), members, reason))
 
         for group in groups[:_MOST_TARGETS]:
-            members = [self._shown[name] for name in group.regions if name in self._shown]
+            members = [self._shown[name] for name in group.regions[:_MOST_NODES] if name in self._shown]
             if 1 < len(members) == len(group.regions) and (fused := self._fuse(members)):
                 add(fused, tuple(", ".join(member.ops) for member in members), one_line(group.reason, 400))
         replaced = {choice.candidate.region for choice in self._chosen}

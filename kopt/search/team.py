@@ -6,9 +6,10 @@ from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
 from kopt.agents.analyst import Analyst
+from kopt.agents.batch import REQUESTS, RESULTS
 from kopt.agents.llm import Llm, check_endpoint
 from kopt.bundle.schema import GateResult, LlmUse
-from kopt.errors import BatchPending
+from kopt.errors import BatchPending, ResourceError, UsageError
 from kopt.options import Options
 from kopt.search import trajectories
 from kopt.search.assemble import assemble
@@ -22,7 +23,7 @@ from kopt.search.session import Session
 from kopt.search.survey import Survey
 from kopt.search.targets import Targets
 from kopt.search.together import together
-from kopt.search.workdir import DEFAULT, JOURNAL
+from kopt.search.workdir import DEFAULT, JOURNAL, why_unwritable
 
 _REPAIRS = 2
 _FINALISTS = 2  # for each region: every one that the model gates see costs a compilation
@@ -31,11 +32,14 @@ _FINALISTS = 2  # for each region: every one that the model gates see costs a co
 def check_endpoint_first(options: Options) -> bool:
     """Fails before any long work, unless the journal may make the endpoint needless. True if it was checked."""
     folder = Path(options.work_dir or DEFAULT, JOURNAL)
-    if options.llm_url is None:
+    if options.llm_batch and (cause := why_unwritable(Path(options.llm_batch))):
+        raise UsageError(f"Cannot write to {options.llm_batch}: {cause}. Give --llm-batch a writable folder.")
+    if not options.llm_url:
         return False
     if folder.is_dir():
         with Journal(folder) as journal:
-            if options.llm_model in journal.entries("search", str):
+            searched: list[str] = list(journal.entries("search", str))
+            if options.llm_model in searched:
                 return False
     check_endpoint(options.llm_url, str(options.llm_model))
     return True
@@ -55,8 +59,8 @@ async def hire(session: Session, endpoint_checked: bool) -> AsyncIterator["Team"
     recall = await Recall.open(session)
     async with Llm(
         model=model,
-        url=options.llm_url,
-        batch=options.llm_batch,
+        url=options.llm_url or None,
+        batch=options.llm_batch or None,
         journal=journal,
         scope=session.scope,
         concurrency=options.concurrency,
@@ -68,6 +72,11 @@ async def hire(session: Session, endpoint_checked: bool) -> AsyncIterator["Team"
             yield Team(session, llm, recall)
         except BatchPending:
             raise BatchPending(_waiting(str(options.llm_batch), llm.flush(), session.steps_for_gpu)) from None
+        except ResourceError:
+            # The error may say to submit the file again. One that is there is whole, and this run's is only a part.
+            if options.llm_batch and not Path(options.llm_batch, REQUESTS).exists():
+                llm.flush()
+            raise
         if options.llm_batch:
             llm.flush()
 
@@ -76,8 +85,8 @@ def _waiting(folder: str, requests: int, steps_for_gpu: int) -> str:
     lines = []
     if requests:
         lines.append(
-            f"Waiting for replies to the {requests} in {Path(folder, 'requests.jsonl')}. "
-            f"Put them in {Path(folder, 'results.jsonl')}, and run the same command again."
+            f"Waiting for replies to the {requests} in {Path(folder, REQUESTS)}. "
+            f"Put them in {Path(folder, RESULTS)}, and run the same command again."
         )
     if steps_for_gpu:
         lines.append("Some steps need the GPU. Copy the work folder back, and run the same command there.")
@@ -97,7 +106,7 @@ class Team:
         for call, proof in enumerate(by_rules):
             await self._hold_against(findings, call, proof)
         for exploration in self._explorations:
-            findings.candidates += exploration.candidates
+            findings.candidates += exploration.ranked()
             if exploration.failure:
                 findings.fruitless[exploration.target.region] = exploration.failure
         self._recall.record([outcome for exploration in self._explorations for outcome in exploration.outcomes])
@@ -105,7 +114,8 @@ class Team:
         findings.notes += filter(None, (stopped, session.without_ncu))
         used = self._llm.usage
         tokens = used.prompt_tokens, used.completion_tokens, used.largest_prompt_tokens
-        findings.llm = LlmUse(str(session.options.llm_model), used.calls, *tokens)
+        model = str(session.options.llm_model)  # A local server may know its model by a path, which no bundle holds.
+        findings.llm = LlmUse(Path(model).name if model.startswith("/") else model, used.calls, *tokens)
         return findings
 
     async def _explore(self, survey: Survey, rules: Sequence[Candidate]) -> None:
@@ -118,6 +128,7 @@ class Team:
         if regions := targets.for_analyst():
             analyst = Analyst(self._llm, regions)
             groups = await analyst.decide()
+            session.report_refusal(analyst.conversation.refusal)
             trajectories.keep(session.journal, str(session.options.llm_model), analyst.conversation)
         self._explorations = [Exploration(session, self._llm, self._recall, target) for target in targets.pick(groups)]
         labels = ", ".join(exploration.target.region.label for exploration in self._explorations)
@@ -126,7 +137,7 @@ class Team:
 
     async def _prove(self, survey: Survey, rules: Sequence[Candidate]) -> list[Proof]:
         """Gates 3 and 4. Where a region's best candidate falls there, its executor hears why and tries again."""
-        entered = {e: sorted(e.candidates, key=lambda c: -c.gain_ms)[:_FINALISTS] for e in self._explorations}
+        entered = {exploration: exploration.ranked()[:_FINALISTS] for exploration in self._explorations}
         latest = {exploration: finalists[0] for exploration, finalists in entered.items() if finalists}
         for round_ in range(1, _REPAIRS + 2):
             proofs = await prove_calls(self._session, survey, [*rules, *(c for some in entered.values() for c in some)])

@@ -50,7 +50,15 @@ def trajectories(work_dir: str) -> Iterator[Trajectory]:
     if not (folder / "journal.jsonl").is_file():
         raise UsageError(f"{work_dir} holds no journal. Give the --work-dir of a build; by default that is .kopt.")
     with Journal(folder) as journal:
-        return journal.entries("trajectory", Trajectory)
+        found: list[Trajectory] = list(journal.entries("trajectory", Trajectory))
+    return (one for one in found if not any(_goes_on_from(one, other) for other in found))
+
+
+def _goes_on_from(start: Trajectory, whole: Trajectory) -> bool:
+    """A conversation that a budget or a dead endpoint cut short is kept again by the build that finishes it."""
+    if (start.slot, start.model) != (whole.slot, whole.model):
+        return False
+    return len(start.messages) < len(whole.messages) and whole.messages[: len(start.messages)] == start.messages
 
 
 def _verdict(attempt: Attempt) -> Verdict:

@@ -37,6 +37,16 @@ def work_folder(path: str | None) -> Iterator[tuple[Path, Path]]:
         yield folder, tensors
 
 
+def why_unwritable(folder: Path) -> str | None:
+    """Leaves nothing behind. Permission bits do not show a read-only mount or a quota; making a file does."""
+    try:
+        nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        return error.strerror or str(error)
+    return None
+
+
 def _remove_abandoned(folder: Path) -> None:
     """A killed run leaves its tensors behind, and no longer holds their lock."""
     for stale in folder.glob(f"{_PREFIX}*"):
@@ -46,7 +56,7 @@ def _remove_abandoned(folder: Path) -> None:
 
 @contextlib.contextmanager
 def _locked(folder: Path, mode: int) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         fcntl.flock(descriptor, mode)
         yield

@@ -1,7 +1,9 @@
 """Trying one candidate on one region: its configs are screened, and the fastest right one is gated in full."""
 
 import functools
+import re
 import statistics
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,11 +14,12 @@ from kopt.bundle.schema import GateResult
 from kopt.errors import ResourceError
 from kopt.gates.errors import explain_error
 from kopt.gates.region import RegionGate
-from kopt.gates.static import check_static, split_inputs
+from kopt.gates.static import check_static, compile_ahead, split_inputs
+from kopt.gates.tensors import copy
 from kopt.graph import internals
 from kopt.graph.convert import to_module
 from kopt.graph.environment import set_precision
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import FILE_PREFIX, Program
 from kopt.profile.timing import compare, device_times
 from kopt.runtime.compiled import Placed, Source, compile_stitched
 from kopt.runtime.prepared import WeightStore
@@ -27,6 +30,9 @@ from kopt.workers.jobs import RegionInputs, Trial, TryCandidate
 
 _STATIC = GateResult("static", "passed")
 _MAX_CONFIGS = 16
+# A tensor's repr, where it is no stand-in without values and no quoted call of `torch.tensor`.
+_PRINTED_TENSOR = re.compile(r"(?<![\w.])tensor\((?!\.\.\.)[^)]*\)")
+_DECIMAL = re.compile(r"(?<![\w.])-?\d+(\.\d+(e[-+]\d+)?|e[-+]\d+)")
 
 
 class Bench:
@@ -61,7 +67,8 @@ class Bench:
 
     def eager_ms(self, program: Program) -> float:
         data, weights = split_inputs(self.graph, self.inputs)
-        run = functools.partial(program.run, data, program.prepare(weights))
+        # Nothing has shown yet that `prepare` leaves the weights alone, and later candidates share them.
+        run = functools.partial(program.run, data, program.prepare(list(map(copy, weights))))
         return statistics.median(device_times(self.device, [run], seconds=0.02, least=3)[0])
 
 
@@ -101,7 +108,7 @@ def try_candidate(job: TryCandidate) -> Trial:
         if device.type == "cuda" and not _healthy(device):
             retire()
         _bench = None
-        return Trial((*passed, GateResult("region" if passed else "static", "failed", explain_error(error))))
+        return Trial((*passed, GateResult("region" if passed else "static", "failed", _explain(error))))
 
 
 def _try(bench: Bench, first: Program, search: bool, passed: list[GateResult]) -> Trial:
@@ -141,6 +148,9 @@ def _screened(bench: Bench, programs: Sequence[Program]) -> Program | GateResult
         failures.append(GateResult(gate, "failed", label + detail))
 
     stage("static")
+    if bench.device.type == "cuda" and len(programs) > 1 and programs[0].uses_triton:
+        with lock_for(bench.device).released():
+            compile_ahead(programs, bench.graph, bench.region.target.environment)
     for program in programs:
         try:
             check_static(program, bench.graph, bench.inputs)
@@ -148,7 +158,7 @@ def _screened(bench: Bench, programs: Sequence[Program]) -> Program | GateResult
         except Exception as error:
             if not _healthy(bench.device):
                 raise
-            fail("static", program, explain_error(error))
+            fail("static", program, _explain(error))
         if runnable and program.uses_triton and bench.device.type == "cpu":
             break  # the interpreter's times say nothing about a config
     stage("region")
@@ -157,6 +167,18 @@ def _screened(bench: Bench, programs: Sequence[Program]) -> Program | GateResult
             return program
         fail("region", program, fault)
     return max(failures, key=lambda failure: failure.gate == "region")
+
+
+def _explain(error: Exception) -> str:
+    """Without tensor values, which torch and a candidate's own `assert` both print. The words go to an LLM."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = frames[-1].filename.startswith(FILE_PREFIX) and (frames[-1].line or "").startswith(("raise", "assert"))
+    for link in filter(None, (error, error.__cause__)):
+        words = _PRINTED_TENSOR.sub("tensor(...)", str(link))
+        words = _DECIMAL.sub("...", words) if own else words
+        if words != str(link):
+            link.args = (words,)
+    return explain_error(error)
 
 
 def _healthy(device: torch.device) -> bool:

@@ -6,7 +6,7 @@ import shutil
 import pretend
 import pytest
 from pretend import Device, agents, build, role, source, speedup
-from scripted_server import QUIRKS, Request, call, complete, fail, limited_to, say, scripted_server
+from scripted_server import QUIRKS, Request, call, calls, complete, fail, limited_to, say, scripted_server
 
 import kopt
 from kopt.agents.prompting import count_tokens
@@ -56,8 +56,8 @@ def test_the_search_reaches_the_same_result_on_every_kind_of_endpoint(tmp_path, 
 
 def test_a_small_context_gets_shorter_prompts(tmp_path):
     device = Device(pretend.matmul_then_scan)
-    bundle, requests = search(tmp_path, limited_to(14_000, agents), device)
-    assert max(len(request.text) for request in requests) > 14_000
+    bundle, requests = search(tmp_path, limited_to(10_000, agents), device)
+    assert max(len(request.text) for request in requests) > 10_000
     assert any("cut to fit" in request.text for request in requests)
     assert [one.origin for one in bundle.stitch.replacements] == ["agent:executor"]
 
@@ -146,6 +146,85 @@ def test_a_model_that_only_chats_costs_a_bounded_number_of_calls(tmp_path):
     bundle, requests = search(tmp_path, lambda request: say("What a fine kernel."))
     assert bundle.stitch.replacements == ()
     assert len(requests) == 1 + 2 + 2 * 4 * 2  # the check, the analyst, and four attempts on two regions, asked twice
+
+
+def test_a_refusal_is_quoted_on_the_terminal_and_not_in_the_bundle(tmp_path, capsys):
+    def refuses(request):
+        return agents(request) if role(request) == "check" else fail(400, "see http://wiki.internal/\x1b[2J")
+
+    bundle, _ = search(tmp_path, refuses)
+    out, err = capsys.readouterr()
+    assert "wiki.internal" not in repr(bundle) and "the endpoint refused" in bundle.build.decisions[0].reason
+    assert (out, err.count("wiki.internal"), err.count("\x1b")) == ("", 1, 0)
+
+
+def test_a_bundle_holds_no_control_character_and_no_path_of_a_model(tmp_path):
+    def odd(request):
+        submit = call("submit", {"source": source(2.0), "summary": "fast\x1b[2J\u202e\n" + "x" * 9999})
+        return submit if role(request) == "writer" else agents(request)
+
+    bundle, _ = search(tmp_path, odd, iterations=0, llm_model="/home/me/models/small.gguf")
+    (summary,) = [one.summary for one in bundle.stitch.replacements]
+    assert summary.isprintable() and len(summary) == 200 and bundle.build.llm.model == "small.gguf"
+
+
+def test_one_source_from_two_executors_takes_one_place_among_the_finalists(tmp_path):
+    def twins(request):
+        return source(3.0, "DRIFTS") if "times" in request.text or "drift" in request.text else source(2.0)
+
+    bundle, _ = search(tmp_path, writing(twins), iterations=1)
+    assert [one.origin for one in bundle.stitch.replacements] == ["agent:fusion"]
+
+
+def test_a_planner_that_calls_without_end_gets_a_bounded_number_of_answers(tmp_path):
+    def floods(request):
+        many = calls(*(("search_memory", {"query": f"q{i}"}) for i in range(500)))
+        return many if role(request) == "planner" and len(request.messages) == 2 else agents(request)
+
+    bundle, requests = search(tmp_path, floods, iterations=1)
+    assert speedup(bundle) == pytest.approx(3.0) and max(len(request.messages) for request in requests) < 50
+
+
+def test_a_plan_that_was_cut_short_counts_once_and_as_what_it_came_to(tmp_path):
+    def second_try(answer):
+        def handler(request):
+            if role(request) != "writer" or "times 1.5" not in request.text:
+                return agents(request)
+            return answer if "is off" in request.text else call("submit", {"source": source(9.0, "WRONG")})
+
+        return handler
+
+    search(tmp_path, second_try(fail(402)), iterations=1, plans=1)
+    search(tmp_path, second_try(call("submit", {"source": source(3.0)})), iterations=1, plans=1)
+    assert [(x.successes, x.attempts) for x in read_tracker(tmp_path / "memory.json").tallies] == [(1, 1)]
+    assert [len(one.attempts) for one in trajectories(str(tmp_path)) if one.slot.role == "executor"] == [2]
+
+
+def test_a_mishap_that_an_agent_has_heard_of_is_replayed(tmp_path):
+    first, _ = search(tmp_path, device=pretend.Troubled(jobs.TryCandidate, 2))
+    again, requests = search(tmp_path)
+    assert (again, requests) == (first, [])
+
+
+def test_unwritable_folders_are_named_before_any_long_work(tmp_path, capsys):
+    (tmp_path / "file").touch()
+    with pytest.raises(kopt.KoptError, match="Give --llm-batch a writable folder"):
+        kopt.build(None, None, tmp_path / "m.kopt", llm_batch=tmp_path / "file/batch", llm_model="m")
+    with pytest.raises(kopt.BatchPending):
+        build(tmp_path, llm_batch=tmp_path / "batch", memory_file=tmp_path / "file/memory.json")
+    assert "give --memory-file" in capsys.readouterr().err
+
+
+def test_a_batch_that_was_turned_down_can_be_submitted_again(tmp_path):
+    file = tmp_path / "batch/requests.jsonl"
+    with pytest.raises(kopt.BatchPending):
+        build(tmp_path, llm_batch=file.parent)
+    submitted = file.read_text()
+    answer = {"custom_id": json.loads(submitted)["custom_id"], "response": {"status_code": 401, "body": "no"}}
+    file.rename(file.with_name("results.jsonl")).write_text(json.dumps(answer))
+    with pytest.raises(kopt.ResourceError, match="submit"):
+        build(tmp_path, llm_batch=file.parent)
+    assert file.read_text() == submitted
 
 
 def answer_batch(folder, handler):

@@ -1,0 +1,93 @@
+"""Gates 3 and 4 over several candidates and calls, and what the journal does with a machine's mishaps."""
+
+import itertools
+
+import pytest
+from pretend import Device, Troubled, build, in_session, matmul_then_scan, source, speedup
+
+from kopt.bundle.schema import GateResult
+from kopt.search.candidates import try_source
+from kopt.search.proof import prove_calls
+from kopt.search.survey import Survey
+from kopt.workers import jobs
+
+
+def four_passes(x):
+    return x.cumsum(0).softmax(1).cumprod(0).tanh()
+
+
+def prove(folder, *sources, device=None, **options):
+    """`sources` go to the regions in turn. For each call: the numbers of those kept, and the gate of each dropped."""
+
+    async def work(session):
+        survey = Survey(session.trace, await session.profile(), session.options)
+        pairs = zip(itertools.cycle(survey.regions), sources)
+        tried = [await try_source(session, region, text, "file:test", "") for region, text in pairs]
+        return [
+            (
+                sorted(tried.index(choice.candidate) for choice in proof.kept),
+                {tried.index(candidate): failure.gate for candidate, failure in proof.dropped.items()},
+            )
+            for proof in await prove_calls(session, survey, tried)
+        ]
+
+    return in_session(work, folder, device or Device(four_passes), **options)
+
+
+@pytest.mark.parametrize(("word", "gate"), [("DRIFTS", "model"), ("RACES", "speed"), ("HURTS", "speed")])
+def test_exactly_the_candidates_at_fault_are_dropped(tmp_path, word, gate):
+    for faulty in itertools.product((False, True), repeat=4):
+        sources = [source(2.0 + i, word * fault) for i, fault in enumerate(faulty)]
+        kept = [i for i, fault in enumerate(faulty) if not fault]
+        assert prove(tmp_path, *sources) == [(kept, {i: gate for i in range(4) if i not in kept})]
+
+
+def test_a_dropped_candidate_leaves_its_place_to_the_next_best(tmp_path):
+    sources = source(9.0, "DRIFTS"), *[source(2.0)] * 3, source(3.0)
+    assert prove(tmp_path, *sources) == [([1, 2, 3, 4], {0: "model"})]
+
+
+def test_a_gain_under_three_percent_keeps_the_baseline_unless_speed_is_not_asked_for(tmp_path):
+    assert prove(tmp_path, source(1.1)) == [([], {0: "speed"})]  # 40 ms become 39.1 ms
+    assert prove(tmp_path, source(1.1), speed_gate=False) == [([0], {})]
+
+
+def test_gains_that_the_model_bears_out_cost_one_timing(tmp_path):
+    device = Device(four_passes)
+    prove(tmp_path, *[source(2.0)] * 4, device=device)
+    assert sum(isinstance(job, jobs.GateSpeed) for job in device.jobs) == 1
+
+
+def test_each_example_call_is_judged_alone(tmp_path):
+    class DriftsOnOneCall(Device):
+        def GateModel(self, job):
+            return super().GateModel(job) if job.call else GateResult("model", "passed")
+
+    device = DriftsOnOneCall(four_passes, calls=2)
+    assert prove(tmp_path, source(2.0), source(2.0, "DRIFTS"), device=device) == [([0, 1], {}), ([0], {1: "model"})]
+
+
+JOBS = [jobs.ExportTensors, jobs.TryCandidate, jobs.GateModel, jobs.GateSpeed]
+
+
+def by_rules(folder, device):
+    return build(folder, device, llm_model=None)
+
+
+@pytest.mark.parametrize("kind", JOBS)
+def test_a_job_whose_worker_was_killed_gets_a_second_try(tmp_path, kind):
+    assert speedup(by_rules(tmp_path, Troubled(kind, 1, matmul_then_scan))) == pytest.approx(4 / 3)
+
+
+@pytest.mark.parametrize("what", ["raised OutOfMemoryError", "ran past its limit"])
+@pytest.mark.parametrize("kind", JOBS)
+def test_a_mishap_does_not_outlive_its_cause(tmp_path, kind, what):
+    first = by_rules(tmp_path, Troubled(kind, 10, matmul_then_scan, what))
+    assert first.stitch.replacements == ()
+    assert by_rules(tmp_path, Troubled(kind, 20, matmul_then_scan, what)) == first
+    assert speedup(by_rules(tmp_path, Device(matmul_then_scan))) == pytest.approx(4 / 3)
+
+
+def test_a_crash_of_the_candidates_own_making_is_not_tried_again(tmp_path):
+    first = by_rules(tmp_path, Troubled(jobs.TryCandidate, 1, matmul_then_scan, "crashed with signal SIGSEGV"))
+    assert first.stitch.replacements == () and by_rules(tmp_path, Device(matmul_then_scan)) == first
