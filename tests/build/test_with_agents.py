@@ -94,6 +94,23 @@ def test_a_killed_build_resumes_mends_a_wrong_source_and_leaks_no_key(tmp_path):
     assert not [path for path in files if KEY.encode() in path.read_bytes()] and KEY not in said + out + err
 
 
+def test_ctrl_c_while_a_reply_is_awaited_ends_the_build_and_keeps_the_old_bundle(tmp_path):
+    (tmp_path / "spec.py").write_text(SPEC)
+    (tmp_path / "model.kopt").write_text("old")
+
+    def interrupts(request):
+        if role(request) != "check":
+            process.send_signal(signal.SIGINT)
+            process.wait(60)
+        return agents(request)
+
+    with scripted_server(interrupts) as server:
+        process = start(tmp_path, server.url, "build")
+        _, err = process.communicate()
+    assert process.returncode == 130 and "Traceback" not in err and "never" not in err, err
+    assert (tmp_path / "model.kopt").read_text() == "old" and not list(tmp_path.glob(".kopt/captured*"))
+
+
 @pytest.mark.skipif("KOPT_TEST_GGUF" not in os.environ, reason="needs a model file; see docs/endpoints.md")
 def test_a_weak_real_model_ends_the_build_cleanly(tmp_path):
     from llama_server import llama_server
