@@ -58,9 +58,7 @@ def _llm_use(used: LlmUse | None) -> list[str]:
     if used is None:
         return []
     tokens = f"{used.prompt_tokens:,} prompt tokens (the largest prompt had {used.largest_prompt_tokens:,})"
-    return [
-        f"{counted(used.calls, 'call')} to {used.model}: {tokens}, {used.completion_tokens:,} in replies."
-    ]
+    return [f"{counted(used.calls, 'call')} to {used.model}: {tokens}, {used.completion_tokens:,} in replies."]
 
 
 def _speed(bundle: Inspection, each: Evidence) -> list[str]:

@@ -81,7 +81,22 @@ def contenders(candidates: Iterable[Candidate], speed_gate: bool) -> list[Candid
 
 
 def choose(survey: Survey, call: int, candidates: Sequence[Candidate]) -> list[Choice]:
-    """The largest gains first, each wherever it does not overlap an earlier one."""
+    """The largest gains first, unless the candidates that one of them shuts out gain more together."""
+    best = _greedy(survey, call, candidates)
+    for large in [choice.candidate for choice in best]:
+        region = large.region
+        others = [c for c in candidates if c.region is not region]
+        placed = {id(place) for choice in best for place in choice.places}
+        shut_out = (p for c in others for p in c.region.occurrences if id(p) not in placed and p.call == call)
+        if any(survey.overlap(ours, theirs) for theirs in shut_out for ours in region.occurrences):
+            without = _greedy(survey, call, others)
+            if sum(choice.gain_ms for choice in without) > max(0.0, sum(choice.gain_ms for choice in best)):
+                best, candidates = without, others
+    return best
+
+
+def _greedy(survey: Survey, call: int, candidates: Sequence[Candidate]) -> list[Choice]:
+    """Each in order of gain, wherever it does not overlap an earlier one."""
     taken: dict[int, list[Site]] = defaultdict(list)
     choices = []
     for candidate in sorted(candidates, key=lambda c: (-c.gain_ms, c.id)):

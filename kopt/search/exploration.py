@@ -68,6 +68,9 @@ class Exploration:
         self._baseline_ms = 0.0
 
     async def run(self) -> None:
+        if not self._options.iterations:
+            await self._root()
+            return
         # The baseline's profile needs no reply, so it is taken while the first one is awaited.
         _, root = await together([self._counters(None), self._root()])
         if not isinstance(root, Node):
@@ -112,7 +115,8 @@ class Exploration:
         if root is None or root.trial.timing is None:
             return None
         self._baseline_ms = statistics.median(root.trial.timing.baseline_ms)
-        await self._counters(root)
+        if self._options.iterations:
+            await self._counters(root)
         return Node(self._ms(root), 0, root)
 
     async def _iterate(self, iteration: int, expansions: Sequence[tuple[Node, int]]) -> list[Step]:

@@ -1,5 +1,6 @@
 """Which regions the agents work on: those with the most time left to win, alone or fused with their neighbours."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -122,18 +123,11 @@ class Targets:
 
     def _fuse(self, members: Sequence[Region]) -> Region | None:
         """The members as one region, in every place where they all meet."""
+        first, *others = sorted(members, key=lambda member: member.occurrences[0].site.outputs)
         fused = []
-        for start in members[0].occurrences:
-            places, missing = [start], list(members[1:])
-            while found := next(
-                (
-                    (member, place)
-                    for member in missing
-                    for place in member.occurrences
-                    if place not in places and any(self._feeds(x, place) or self._feeds(place, x) for x in places)
-                ),
-                None,
-            ):
+        for start in first.occurrences:
+            places, missing = [start], list(others)
+            while found := self._neighbour(places, missing):
                 missing.remove(found[0])
                 places.append(found[1])
             cutter = self._survey.cutters[start.call, start.graph]
@@ -141,6 +135,13 @@ class Targets:
             if not missing and len(nodes) <= _MOST_NODES and (site := cutter.cut(nodes)):
                 fused.append(self._survey.add(start.call, start.graph, site))
         return max(fused, key=lambda region: region.ms, default=None)
+
+    def _neighbour(self, places: Sequence[Occurrence], among: Sequence[Region]) -> tuple[Region, Occurrence] | None:
+        """One downstream if there is one, so that repeated layers are all joined the same way round."""
+        free = [(region, place) for region in among for place in region.occurrences if place not in places]
+        downstream = (pair for pair in free if any(self._feeds(known, pair[1]) for known in places))
+        upstream = (pair for pair in free if any(self._feeds(pair[1], known) for known in places))
+        return next(itertools.chain(downstream, upstream), None)
 
 
 def _types(region: Region, numbers: Sequence[int]) -> str:

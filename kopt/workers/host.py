@@ -75,6 +75,7 @@ class Host:
         with using(self.device):
             content = tensors.digest(self._tensors())
         shape = [(call.arguments, [(graph.fingerprint, graph.runs) for graph in call.graphs]) for call in calls]
+        content += " with draw" if self.spec.draw else ""
         digest = hashlib.sha256(repr((shape, content)).encode()).hexdigest()
         warnings = []
         if isinstance(self.spec.model, torch.nn.Module) and self.spec.model.training:

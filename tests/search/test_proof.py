@@ -91,3 +91,14 @@ def test_a_mishap_does_not_outlive_its_cause(tmp_path, kind, what):
 def test_a_crash_of_the_candidates_own_making_is_not_tried_again(tmp_path):
     first = by_rules(tmp_path, Troubled(jobs.TryCandidate, 1, matmul_then_scan, "crashed with signal SIGSEGV"))
     assert first.stitch.replacements == () and by_rules(tmp_path, Device(matmul_then_scan)) == first
+
+
+@pytest.mark.parametrize(("whole_speed", "kept"), [(1.5, 4), (3.0, 1)])
+def test_a_fused_candidate_must_beat_its_parts_together(tmp_path, whole_speed, kept):
+    async def work(session):
+        survey = Survey(session.trace, await session.profile(), session.options)
+        pairs = [*((region, source(2.0)) for region in survey.regions), (survey.whole_graph(), source(whole_speed))]
+        tried = [await try_source(session, region, text, "file:test", "") for region, text in pairs]
+        return (await prove_calls(session, survey, tried))[0].kept
+
+    assert len(in_session(work, tmp_path, Device(four_passes))) == kept

@@ -257,3 +257,11 @@ def test_a_batch_build_goes_on_between_a_gpu_host_and_a_machine_without_one(tmp_
     # The compile error was found and answered without a visit to the GPU.
     assert rounds[:4] == [(True, ["analyst"]), (False, ["writer"]), (False, ["writer"]), (False, [])]
     assert (folder / "batch/requests.jsonl").read_text() == ""
+
+
+def test_repeated_layers_are_fused_in_every_place(tmp_path):
+    def twice(x):
+        return pretend.two_passes(pretend.two_passes(x))
+
+    bundle, _ = search(tmp_path, device=Device(twice), iterations=0)
+    assert [len(placement.nodes) for placement in bundle.stitch.calls[0].graphs[0].placements] == [2, 2]
