@@ -1,0 +1,56 @@
+"""Replays one conversation from a GPU build. Its assistant turns are model-written, and its verdicts are the GPU's.
+
+model_written.json is one line of `kopt trajectories`.
+"""
+
+import asyncio
+import json
+import re
+from pathlib import Path
+
+import torch
+from scripted_server import in_turn, reply, scripted_server
+
+from kopt.agents.chat import Slot
+from kopt.agents.llm import Llm
+from kopt.agents.writer import Writer
+from kopt.bundle.schema import GateResult
+from kopt.graph.replacement import Program
+from kopt.progress import Progress
+from kopt.search.journal import Journal
+from kopt.workers.jobs import Trial
+
+RECORD = json.loads(Path(__file__).with_name("model_written.json").read_text())
+TASK = RECORD["messages"][1]["content"]
+
+
+async def recorded_verdict(source):
+    (verdict,) = [attempt for attempt in RECORD["attempts"] if attempt["source"] == source]
+    failed = GateResult(verdict["gate"], "failed", verdict["detail"])
+    return Trial((GateResult("region", "passed") if verdict["passed"] else failed,))
+
+
+def test_the_same_replies_make_the_same_sources_and_hear_the_same_feedback(tmp_path):
+    turns = [reply(message) for message in RECORD["messages"] if message["role"] == "assistant"]
+    parent = re.search(r"## The current replacement\n\n```python\n(.*?)```", TASK, re.DOTALL)
+    unlimited = {"batch": None, "concurrency": 1, "max_tokens": None, "max_seconds": None, "progress": Progress(True)}
+
+    async def replay(url, journal):
+        async with Llm(model=RECORD["model"], url=url, journal=journal, scope="", **unlimited) as llm:
+            writer = Writer(llm, Slot(**RECORD["slot"]), lambda latest, room: TASK, parent[1] if parent else "")
+            return writer, await writer.write(recorded_verdict, attempts=4)
+
+    with scripted_server(in_turn(*turns)) as server, Journal(tmp_path) as journal:
+        writer, passed = asyncio.run(replay(server.url, journal))
+    assert [attempt.source for attempt in writer.attempts] == [attempt["source"] for attempt in RECORD["attempts"]]
+    assert passed is writer.attempts[-1]
+    assert writer.conversation.transcript[1:] == RECORD["messages"][1:]
+
+
+def test_the_source_that_passed_is_still_allowed_and_compiles():
+    def inputs(kind):
+        shapes = re.findall(rf"# \w+: {kind}, float32(\[[\d, ]*\])", TASK)
+        return [torch.empty(json.loads(shape), device="meta") for shape in shapes]
+
+    kernels = Program(RECORD["attempts"][-1]["source"]).cross_compile(inputs("data"), inputs("weight"))
+    assert kernels and all(kernel.asm["cubin"] for kernel in kernels)
