@@ -18,7 +18,7 @@ from kopt.graph.environment import environment
 from kopt.graph.regions import Cutter
 from kopt.graph.replacement import Program
 from kopt.graph.trace import trace_function
-from kopt.rules import split_matmul
+from kopt.rules.split import split_matmul
 
 DRAWS: dict[str, Callable[..., torch.Tensor]] = {
     "randn": torch.randn,

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from kopt.bundle.schema import Environment
 from kopt.graph.regions import Cutter
-from kopt.rules import reduce_first, split_matmul
+from kopt.rules import algebra, attention, conv, cudnn, matmul, reductions, split
 from kopt.rules.proposal import Proposal, Rule
 
 __all__ = ["RULES", "Proposal", "propose"]
 
-RULES: tuple[Rule, ...] = (reduce_first.propose, split_matmul.propose)
+_FAMILIES = (algebra, attention, conv, cudnn, matmul, reductions, split)
+RULES: tuple[Rule, ...] = tuple(rule for family in _FAMILIES for rule in family.RULES)
 
 
 def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:

@@ -7,7 +7,8 @@ from proposals import H100, Case, environment, scattered
 
 from kopt.graph.ir import Graph, Node, Ref, Tensor
 from kopt.graph.regions import Cutter
-from kopt.rules import propose, split_matmul
+from kopt.rules import propose
+from kopt.rules.split import split_matmul
 
 
 def case(fn, *tensors, weights=0, where=None):

@@ -8,7 +8,7 @@ from kopt.graph.ir import Graph
 from kopt.graph.printing import variable
 from kopt.graph.regions import Cutter, extract
 from kopt.rules import source
-from kopt.rules.affine import Chain, Step, follow
+from kopt.rules.algebra.affine import Chain, Step, follow
 from kopt.rules.linear import Linear, as_linear
 from kopt.rules.proposal import Proposal
 

@@ -1,0 +1,5 @@
+"""Attention and recurrent layers."""
+
+from kopt.rules.proposal import Rule
+
+RULES: tuple[Rule, ...] = ()

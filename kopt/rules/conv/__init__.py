@@ -1,0 +1,5 @@
+"""Convolutions in Triton."""
+
+from kopt.rules.proposal import Rule
+
+RULES: tuple[Rule, ...] = ()

@@ -1,0 +1,5 @@
+"""Products in 16-bit types and TF32, fused with what surrounds them."""
+
+from kopt.rules.proposal import Rule
+
+RULES: tuple[Rule, ...] = ()
