@@ -3,12 +3,17 @@
 import torch
 
 from kopt.bundle.schema import Environment
+from kopt.gates.region import RegionGate
+from kopt.gates.static import check_static
 from kopt.graph.convert import to_module
+from kopt.graph.environment import environment as live_environment
 from kopt.graph.ir import Graph
 from kopt.graph.regions import Cutter, extract
 from kopt.graph.replacement import Program
 from kopt.graph.trace import trace_function
 from kopt.rules import propose
+from kopt.runtime.compiled import Placed, Source, compile_stitched
+from kopt.runtime.prepared import WeightStore
 
 
 def environment(arch, matmul="ieee"):
@@ -60,3 +65,38 @@ class Case:
 
     def exact(self):
         return self.fn(*(x.double() for x in self.tensors))
+
+
+def gate(rule, fn, tensors, weights=0, where=None):
+    """Takes the rule's proposals through gates 1 and 2 on the tensors' device, and gives each config's verdict.
+
+    On a GPU that is every config, through Inductor too. On a CPU it is the first, with eager as the only yardstick.
+    """
+    on_gpu = any(x.is_cuda for x in tensors)
+    case = Case(rule, fn, tensors, weights, where or (live_environment(torch.device("cuda")) if on_gpu else None))
+    assert case.proposals, f"{rule} declined"
+    verdicts = []
+    with torch.no_grad():
+        for proposal in case.proposals:
+            region = extract(case.graph, proposal.site)
+            inputs = list(to_module(Graph(case.graph.nodes, proposal.site.inputs))(*tensors))
+            judge = RegionGate(region, inputs, _compiled(region, inputs, None, on_gpu), 0, None).judge
+            for config in Program(proposal.source).configs[: None if on_gpu else 1]:
+                program = Program(proposal.source, config)
+                check_static(program, region, inputs)
+                verdicts.append(judge(program, _compiled(region, inputs, program, on_gpu)))
+    return verdicts
+
+
+def assert_gated(rule, fn, tensors, weights=0, where=None):
+    assert [v.detail for v in gate(rule, fn, tensors, weights, where) if v.status != "passed"] == []
+
+
+def _compiled(region, inputs, program, on_gpu):
+    module, count = to_module(region), sum(node.kind == "data" for node in region.nodes)
+    if not on_gpu:
+        return (lambda *xs: program.run(xs[:count], program.prepare(xs[count:]))) if program else module
+    placed = [Placed(program, region.inputs, region.outputs)] if program else []
+    return compile_stitched(
+        Source(module, region, list(module.graph.nodes), inputs, inputs, ()), placed, WeightStore(), {}
+    )

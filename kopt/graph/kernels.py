@@ -1,13 +1,10 @@
 """The ways to carry out a replacement's Triton launch: run it, interpret it, record it, or only compile it."""
 
-import functools
 import hashlib
 import inspect
-import threading
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 import triton
@@ -18,10 +15,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kopt.errors import ReplacementError
 from kopt.graph import internals
+from kopt.graph.interpreter import interpret
 
 # Inductor drops every other launch option, so the kernel that served would not be the one that was gated.
 _OPTIONS = {"num_warps": 4, "num_stages": 3}
-_interpreter_lock = threading.RLock()
 _interpreted: dict[str, Callable[[list[torch.Tensor], list[torch.Tensor]], None]] = {}
 
 
@@ -96,7 +93,7 @@ class Launcher:
 def launch_now(call: KernelCall) -> None:
     gpus = [tensor.device for tensor in call.tensors().values() if tensor.is_cuda]
     if not gpus:
-        _interpret(call.kernel, call.grid, call.arguments)
+        interpret(call.kernel, call.grid, call.arguments)
         return
     with torch.cuda.device(gpus[0]):
         call.kernel[call.grid](**(call.options | call.arguments))
@@ -119,7 +116,7 @@ def record(call: KernelCall, source: str, read_only: Collection[int]) -> None:
     def launch(outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> None:
         given: dict[str, Any] = dict(zip(written + read, outputs + inputs, strict=True))
         given |= {name: TensorDescriptor.from_tensor(given[name], block) for name, block in descriptors.items()}
-        _interpret(kernel, grid, scalars | given)
+        interpret(kernel, grid, scalars | given)
 
     _interpreted[key] = launch
     _interpret_op(key, [tensors[name] for name in written], [tensors[name] for name in read])
@@ -128,28 +125,6 @@ def record(call: KernelCall, source: str, read_only: Collection[int]) -> None:
 @torch.library.custom_op("kopt::interpret", mutates_args=("written",))
 def _interpret_op(key: str, written: list[torch.Tensor], read: list[torch.Tensor]) -> None:
     _interpreted[key](list(written), list(read))
-
-
-def _interpret(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
-    """Runs a kernel on the CPU without TRITON_INTERPRET, which would stop this process from compiling for a GPU."""
-    from triton.runtime import interpreter
-
-    def call_helper(helper: Any, *args: Any, **kwargs: Any) -> Any:
-        scope = interpreter._patch_lang(helper.fn)
-        try:
-            return _for_interpreter(helper.fn).rewrite()(*args, **kwargs)
-        finally:
-            scope.restore()
-
-    with _interpreter_lock, mock.patch.object(JITFunction, "__call__", call_helper):
-        _for_interpreter(kernel.fn)[grid](**arguments)
-
-
-@functools.lru_cache(maxsize=256)
-def _for_interpreter(fn: Callable[..., Any]) -> Any:
-    from triton.runtime import interpreter
-
-    return interpreter.InterpretedFunction(fn)
 
 
 def compile_for(call: KernelCall, arch: int) -> Any:

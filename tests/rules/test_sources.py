@@ -7,13 +7,17 @@ import pytest
 
 from kopt.bundle.allowlist import check_source
 from kopt.rules import source
+from kopt.rules.kernels import hooks
 
-KERNELS = [x.name.removesuffix(".py") for x in resources.files("kopt.rules.kernels").iterdir() if x.name[0] != "_"]
+FILES = {x.name.removesuffix(".py") for x in resources.files("kopt.rules.kernels").iterdir() if x.name[0] != "_"}
+KERNELS = sorted(FILES - {"hooks"})
 
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_kernel_file_passes_the_allow_list_with_its_header_kept(name):
-    text = source.module("A test.", [source.function("run", ["x"], ["return x + 1"])], [name])
+    names = [name for name in vars(hooks) if name in hooks.__annotations__]
+    plain = [source.Hook(x, f"@triton.jit\ndef {x}(v):\n    return v", (f"{x}_0",), (), (), ()) for x in names]
+    text = source.module("A test.", [source.function("run", ["x"], ["return x + 1"])], [name], plain)
     check_source(text)
     first_line = resources.files("kopt.rules.kernels").joinpath(f"{name}.py").read_text().splitlines()[0]
     assert first_line.strip('"') in text

@@ -1,0 +1,157 @@
+"""A pointwise ATen chain as a Triton function, for any kernel to call on its blocks."""
+
+import math
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from kopt.graph.ir import Graph, Node, Ref, Tensor
+from kopt.graph.printing import literal, variable
+from kopt.rules import source
+from kopt.rules.chains import is_step
+from kopt.rules.formulas import BATCH_NORM, formula, keeps_order
+from kopt.rules.source import Hook
+
+
+class _Term(Struct, frozen=True):
+    """index // inner % size * stride. The outermost term of an index needs no `size`."""
+
+    inner: int
+    size: int | None
+    stride: int
+
+
+def emit(region: Graph, name: str, values: Sequence[int], result: int, axes: Sequence[int]) -> Hook:
+    """`name(v0, ..., name_args, i0, ..., n0, ...)`, which gives node `result` from blocks of the nodes `values`.
+
+    `axes` tile the result in row-major order. The function takes an index block and a size for each, which must
+    broadcast together, and loads all else that it needs. Where an index is past its size, the result is arbitrary.
+    """
+    if math.prod(axes) != region.tensor(result).numel:
+        raise ValueError(f"axes {tuple(axes)} do not tile {region.tensor(result).shape}")
+    writer = _Writer(region, name, values, axes)
+    returned = writer.block(result, region.tensor(result).shape)
+    parameters = [*(f"v{i}" for i in range(len(values))), *writer.operands]
+    parameters += [f"{letter}{axis}" for letter in "in" for axis in range(len(axes))]
+    text = "@triton.jit\n" + source.function(name, parameters, [*writer.body, f"return {returned}"])
+    prepare, run = ((*source.replay(region, writer.needs[early]), *writer.statements[early]) for early in (True, False))
+    return Hook(name, text, tuple(writer.operands), prepare, tuple(writer.prepared), run)
+
+
+def offset(tensor: Tensor, shape: Sequence[int], axes: Sequence[int], wide: bool = True) -> tuple[str, list[int]]:
+    """Where `tensor`, broadcast to `shape`, holds the element at `i0, i1, ...`; and the axes that this depends on."""
+    steps = [0] * (len(shape) - len(tensor.shape))
+    steps += [step if size > 1 else 0 for size, step in zip(tensor.shape, tensor.stride, strict=True)]
+    dims = _merged(shape, steps)
+    indices = [f"tl.cast(i{axis}, tl.int64)" if wide else f"i{axis}" for axis in range(len(axes))]
+    if (terms := _terms(dims, axes)) is not None:
+        used = [axis for axis in range(len(axes)) if terms[axis]]
+    else:  # its dimensions cut across the axes
+        used = [axis for axis, size in enumerate(axes) if size > 1]
+        indices = ["(" + " + ".join(f"tl.cast(i{a}, tl.int64) * {math.prod(axes[a + 1 :])}" for a in used) + ")"]
+        terms = _terms(dims, [math.prod(axes)]) or []
+    parts = [
+        index + f" // {t.inner}" * (t.inner > 1) + f" % {t.size}" * bool(t.size) + f" * {t.stride}" * (t.stride > 1)
+        for index, group in zip(indices, terms, strict=True)
+        for t in group
+    ]
+    return " + ".join(parts) or "0", used
+
+
+def _merged(shape: Sequence[int], steps: Sequence[int]) -> list[tuple[int, int]]:
+    dims: list[tuple[int, int]] = []
+    for size, step in zip(shape, steps, strict=True):
+        if size > 1 and dims and dims[-1][1] == size * step:
+            dims[-1] = (dims[-1][0] * size, step)
+        elif size > 1:
+            dims.append((size, step))
+    return dims
+
+
+def _terms(dims: Sequence[tuple[int, int]], axes: Sequence[int]) -> list[list[_Term]] | None:
+    left, found = list(dims), []
+    for length in reversed(axes):
+        inner, terms = 1, []
+        while inner < length:
+            size, step = left.pop()
+            taken = min(size, length // inner)
+            if size % taken or length // inner % taken:
+                return None
+            if taken < size:
+                left.append((size // taken, step * taken))
+            if step:
+                terms.append(_Term(inner, taken if inner * taken < length else None, step))
+            inner *= taken
+        found.append(terms[::-1])
+    return found[::-1]
+
+
+class _Writer:
+    """`needs` and `statements` are keyed by whether they belong in `prepare`."""
+
+    def __init__(self, region: Graph, name: str, values: Sequence[int], axes: Sequence[int]) -> None:
+        self._region, self._name, self._axes = region, name, axes
+        self._weight_only = region.weight_only()
+        self._blocks = {number: f"v{i}" for i, number in enumerate(values)}
+        self._fed = set(values)
+        for number, node in enumerate(region.nodes):
+            if self._fed.intersection(node.reads()):
+                self._fed.add(number)
+        self._loads: dict[tuple[str, str], str] = {}
+        self.body: list[str] = []
+        self.operands: list[str] = []
+        self.prepared: list[str] = []
+        self.needs: dict[bool, list[int]] = {True: [], False: []}
+        self.statements: dict[bool, list[str]] = {True: [], False: []}
+
+    def block(self, number: int, shape: Sequence[int]) -> str:
+        """The name of a block of this node, as an operand of an op whose result has `shape`."""
+        region, node = self._region, self._region.nodes[number]
+        if number in self._blocks:
+            return self._blocks[number]
+        if number in self._weight_only or not is_step(region, number, math.prod(self._axes)):
+            if number in self._fed:
+                raise ValueError(f"the emitter cannot write node {number} ({node.op})")
+            return self._load(variable(region, number), [number], region.tensor(number), shape)
+        own = region.tensor(number).shape
+        if node.op == "getitem":
+            expression = self._batch_norm(region.nodes[next(node.reads())], region.tensor(number))
+        elif keeps_order(region, number):
+            read = next(node.reads())
+            return self.block(read, region.tensor(read).shape)
+        else:
+            expression = str(formula(region, number, lambda read: self.block(read, own)))
+        self._blocks[number] = f"t{number}"
+        self.body.append(f"t{number} = {expression}")
+        return f"t{number}"
+
+    def _batch_norm(self, node: Node, result: Tensor) -> str:
+        assert node.op == BATCH_NORM
+        x, *parameters = (arg.node if isinstance(arg, Ref) else None for arg in node.args[:5])
+        assert x is not None
+        weight, bias, mean, variance = (
+            f"{variable(self._region, i)}.double()" if i is not None else None for i in parameters
+        )
+        scale = f"({weight or 1} * torch.rsqrt({variance} + {literal(self._region, node.args[6])})).float()"
+        shift = f"({bias or 0} - {mean} * {scale}).float()"  # from the rounded scale, so that the mean cancels
+        shape = (result.shape[1], *[1] * (len(result.shape) - 2))
+        channels = Tensor(shape, (1,) * len(shape), "float32", result.device)
+        needs = [i for i in parameters if i is not None]
+        factor, term = (self._load(f"{text}.contiguous()", needs, channels, result.shape) for text in (scale, shift))
+        return f"{self.block(x, result.shape)} * {factor} + {term}"
+
+    def _load(self, expression: str, needs: list[int], tensor: Tensor, shape: Sequence[int]) -> str:
+        early = self._weight_only.issuperset(needs)
+        extent = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride, strict=True))
+        at, used = offset(tensor, shape, self._axes, wide=not early or extent >= 2**30)
+        if (expression, at) not in self._loads:
+            operand, block = f"{self._name}_{len(self.operands)}", f"s{len(self.operands)}"
+            self.operands.append(operand)
+            self.prepared += [operand] if early else []
+            self.needs[early] += needs
+            self.statements[early].append(f"{operand} = {expression}")
+            inside = " & ".join(f"(i{axis} < n{axis})" for axis in used)
+            where = f"{operand} + ({at}), {inside}, 0" if used else operand
+            self.body.append(f"{block} = tl.load({where}).to(tl.float32)")
+            self._loads[expression, at] = block
+        return self._loads[expression, at]
