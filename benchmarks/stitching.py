@@ -23,8 +23,9 @@ from kopt.bundle.schema import Bundle
 from kopt.options import Options
 from kopt.profile.timing import Clock, compare, interleave
 from kopt.search.assemble import assemble
-from kopt.search.candidates import choose, try_source
+from kopt.search.candidates import try_source
 from kopt.search.opening import run_session
+from kopt.search.selection import choose
 from kopt.search.session import Session
 from kopt.search.survey import Survey
 from kopt.workers.device import using

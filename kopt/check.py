@@ -8,8 +8,9 @@ from kopt.gates.verdicts import judge_gain
 from kopt.options import Options
 from kopt.results import CheckResult
 from kopt.search.assemble import assemble
-from kopt.search.candidates import choose, try_source
+from kopt.search.candidates import try_source
 from kopt.search.opening import run_session
+from kopt.search.selection import choose
 from kopt.search.session import Session
 from kopt.search.survey import Region, Survey
 from kopt.spec import Spec, SpecRef

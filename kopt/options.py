@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -21,6 +22,7 @@ class Options(Struct, frozen=True, kw_only=True):
     speed_gate: bool = True
     tolerance: Annotated[float, Meta(gt=0, lt=1)] | None = None
     require_speedup: Annotated[float, Meta(gt=0)] | None = None
+    max_extra_memory: Annotated[int, Meta(ge=0)] | None = None
     work_dir: str | None = None
     workers: Annotated[int, Meta(ge=1)] | None = None
     job_timeout: Annotated[float, Meta(gt=0)] = 300.0
@@ -45,6 +47,8 @@ def parse_options(given: dict[str, Any]) -> Options:
     _known(given, Options.__struct_fields__, "option")
     values = {name: value for name, value in given.items() if value is not None}
     values |= {name: os.fspath(value) for name, value in values.items() if isinstance(value, os.PathLike)}
+    if isinstance(values.get("max_extra_memory"), str):
+        values["max_extra_memory"] = _bytes(values["max_extra_memory"])
     try:
         options = msgspec.convert(values, Options)
         stored = msgspec.json.decode(msgspec.json.encode(options.compile))
@@ -60,6 +64,13 @@ def parse_options(given: dict[str, Any]) -> Options:
     if bool(options.llm_model) != bool(options.llm_url or options.llm_batch):
         raise UsageError("The agents need --llm-model NAME, and either --llm-url URL or --llm-batch DIR. Give both.")
     return options
+
+
+def _bytes(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
+    if not found:
+        raise UsageError(f"{text!r} is not an amount of memory. Give bytes, or a size such as 512MB or 2GiB.")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
 
 
 def _known(given: dict[str, Any], names: tuple[str, ...], what: str) -> None:

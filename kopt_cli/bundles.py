@@ -7,7 +7,7 @@ from typing import Any
 from kopt.bundle.schema import CoveredCall, Evidence, LlmUse, Placement, Stitch
 from kopt.results import Inspection
 from kopt_cli import evidence
-from kopt_cli.text import counted, indented, milliseconds, ops, section, settings, table
+from kopt_cli.text import counted, indented, mebibytes, milliseconds, ops, section, settings, table
 
 
 def built(bundle: Inspection) -> list[str]:
@@ -70,7 +70,8 @@ def _speed(bundle: Inspection, each: Evidence) -> list[str]:
         kept = not any(graph.placements for graph in call.graphs)
         times = (evidence.median(timing.baseline_ms), evidence.median(timing.kopt_ms)) if timing else ("-", "-")
         figure = evidence.speedup(timing) if timing else "not measured"
-        rows.append((f"{i}: {_call(call, most=2)}", *times, figure, "baseline kept" if kept else ""))
+        extra = f"{mebibytes(timing.prepared_bytes)} of prepared weights" if timing and timing.prepared_bytes else ""
+        rows.append((f"{i}: {_call(call, most=2)}", *times, figure, "baseline kept" if kept else extra))
     return table(("call", "baseline", "kopt", "speedup", ""), rows)
 
 

@@ -36,6 +36,7 @@ def cli() -> None:
 @flags.vendor
 @flags.gates
 @click.option("--require-speedup", type=float, metavar="X", help="Below this speedup, write nothing and exit with 4.")
+@click.option("--max-extra-memory", metavar="SIZE", help="The most that prepared weights may take, such as 2GiB.")
 @flags.agents
 @flags.as_json
 def build(output: str, as_json: bool, **given: Any) -> int:

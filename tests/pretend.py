@@ -2,6 +2,7 @@
 
 A source states its own fate: `SPEED = 2.0` is its speedup on the region, and the words WRONG and DRIFTS fail gates 2
 and 3. In the whole model, SLOWS gains little, HURTS loses time, and RACES gives a wrong answer while it is timed.
+`HOLDS 100` prepares 100 bytes of weights.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ import re
 import statistics
 
 import torch
+from msgspec import structs
 from scripted_server import call, say
 
 from kopt.agents.replies import Completion, Question, normalise
@@ -101,7 +103,9 @@ class Device:
         if "WRONG" in job.source:
             return jobs.Trial((static, GateResult("region", "failed", "On the draw negated, output 0 is off.")))
         ms = LAUNCH_MS * sum(not node.is_input for node in job.region.graph.nodes)
-        return jobs.Trial((static, GateResult("region", "passed")), timing=timing(ms, ms / speed_of(job.source)))
+        held = int(found[1]) if (found := re.search(r"HOLDS (\d+)", job.source)) else 0
+        measured = structs.replace(timing(ms, ms / speed_of(job.source)), prepared_bytes=held)
+        return jobs.Trial((static, GateResult("region", "passed")), timing=measured)
 
     def CountRegion(self, job):
         if not job.use_ncu:

@@ -1,5 +1,6 @@
 """Gates 3 and 4 for one example call: which of the candidates the whole model is right and faster with."""
 
+import itertools
 import statistics
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
@@ -7,13 +8,15 @@ from dataclasses import dataclass, field
 from kopt.bundle.schema import Bundle, GateResult, Timing
 from kopt.gates.verdicts import judge_gain, summary
 from kopt.search.assemble import assemble
-from kopt.search.candidates import Candidate, Choice, choose, contenders
+from kopt.search.candidates import Candidate, Choice, contenders
+from kopt.search.selection import choose
 from kopt.search.session import Session
 from kopt.search.survey import Survey
 
 Gate = Callable[[int, Bundle], Awaitable[GateResult]]
 
 _SLACK = 0.01
+_MOST_TIMINGS = 4
 
 
 @dataclass
@@ -31,7 +34,7 @@ class Proof:
 
 async def prove(session: Session, survey: Survey, call: int, candidates: Sequence[Candidate]) -> Proof:
     """Each round drops at least one candidate or ends. A dropped one's place goes to the next best."""
-    proof = Proof()
+    proof, useful = Proof(), set[Candidate]()
     while choices := choose(survey, call, [c for c in candidates if c not in proof.dropped]):
         session.progress.say(f"Call {call}: checking the whole model with {len(choices)} replacements")
         accuracy = await session.gate_model(call, _staged(session, call, choices))
@@ -49,7 +52,7 @@ async def prove(session: Session, survey: Survey, call: int, candidates: Sequenc
             culprit, failure = await _at_fault(session, call, choices, session.gate_speed, speed)
             proof.dropped[culprit] = failure
             continue
-        if useless := await _useless(session, call, choices, speed.timing):
+        if useless := await _useless(session, call, choices, speed.timing, useful):
             proof.dropped |= useless
             continue
         verdict = judge_gain(speed)
@@ -86,24 +89,46 @@ async def _at_fault(
 
 
 async def _useless(
-    session: Session, call: int, choices: Sequence[Choice], timing: Timing
+    session: Session, call: int, choices: Sequence[Choice], timing: Timing, useful: set[Candidate]
 ) -> dict[Candidate, GateResult]:
-    """The choices that the model is no slower without.
+    """The choices that the model is no slower without. Those that it is slower without are added to `useful`.
 
     Leaving one out costs a compilation. A choice is spared that if the gain on its own region exceeds all that the
     model fell short of the regions' sum by, twice over.
     """
     baseline_ms = statistics.median(timing.baseline_ms)
-    shortfall = max(0.0, sum(choice.gain_ms for choice in choices) - baseline_ms * (1 - 1 / timing.speedup))
+    shortfall = max(0.0, _gain(choices) - baseline_ms * (1 - 1 / timing.speedup))
+    beyond_doubt = 2 * shortfall + _SLACK * baseline_ms / timing.speedup
+    doubtful = [choice for choice in choices if choice.gain_ms <= beyond_doubt and choice.candidate not in useful]
     kept, useless = list(choices), {}
-    for choice in sorted(choices, key=lambda choice: choice.gain_ms):
-        if len(kept) == 1 or choice.gain_ms > 2 * shortfall + _SLACK * baseline_ms / timing.speedup:
+    for group in _groups(doubtful):
+        if not (others := [other for other in kept if other not in group]):
             break
-        session.progress.say(f"Call {call}: timing the model without {choice.candidate.id}")
-        others = [other for other in kept if other is not choice]
+        candidates = [choice.candidate for choice in group]
+        session.progress.say(f"Call {call}: timing the model without {', '.join(c.id for c in candidates)}")
         result = await session.gate_speed(call, _staged(session, call, kept), _staged(session, call, others))
         if result.timing is None or result.timing.low <= 1:
-            detail = result.detail or "The model is no slower without it."
-            useless[choice.candidate] = GateResult("speed", "failed", detail, call=call, timing=result.timing)
+            company = f" and {len(group) - 1} more" if len(group) > 1 else ""
+            detail = result.detail or f"The model is no slower without it{company}."
+            useless |= dict.fromkeys(candidates, GateResult("speed", "failed", detail, call=call, timing=result.timing))
             kept = others
+        else:
+            useful.update(candidates)
     return useless
+
+
+def _groups(choices: Sequence[Choice]) -> list[list[Choice]]:
+    """One by one if they are few, least gain first. Else a rule's go together: alone, each is lost in the noise."""
+    ordered = sorted(choices, key=lambda choice: (choice.candidate.origin, choice.gain_ms))
+    groups = [[choice] for choice in ordered]
+    while len(groups) > _MOST_TIMINGS:
+        costs = [
+            (a[0].candidate.origin != b[0].candidate.origin, _gain([*a, *b])) for a, b in itertools.pairwise(groups)
+        ]
+        at = costs.index(min(costs))
+        groups[at : at + 2] = [groups[at] + groups[at + 1]]
+    return sorted(groups, key=_gain)
+
+
+def _gain(choices: Sequence[Choice]) -> float:
+    return sum(choice.gain_ms for choice in choices)

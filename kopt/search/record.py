@@ -49,5 +49,7 @@ def _outcome(survey: Survey, region: Region, findings: Findings) -> tuple[str | 
             return None, f"overlaps {choice.candidate.id}"
     if tried:
         best = max(tried, key=lambda c: c.trial.failure is None)
-        return None, f"{best.origin} {best.outcome}" if best.trial.failure else f"not faster: {best.outcome}"
+        if best.gain_ms > 0 and best.prepared_bytes and survey.max_extra_memory is not None:
+            return None, f"{best.outcome}, but its prepared weights do not fit --max-extra-memory"
+        return None, f"{best.origin}: {best.outcome}" if best.trial.failure else f"not faster: {best.outcome}"
     return None, survey.why_untried(region)

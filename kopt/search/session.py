@@ -76,6 +76,11 @@ class Session:
         return journal_key(VERSION, self.trace.digest, self.trace.target.environment, self._subject.settings)
 
     @property
+    def rules_must_win(self) -> bool:
+        """Whether a rule's candidate that is slower than Inductor is of no use. The agents can start from one."""
+        return self.options.speed_gate and not self.options.llm_model
+
+    @property
     def without_ncu(self) -> str | None:
         """The same words in whatever order the profiles were taken."""
         if not (reasons := self._counted - {None}):
@@ -96,7 +101,7 @@ class Session:
 
     async def try_ahead(self, tries: Sequence[tuple[Region, str]]) -> None:
         """Starts trials whose results will be found in the journal, and returns once they need the model no more."""
-        self._background += [asyncio.create_task(self.trial(region, source)) for region, source in tries]
+        self._background += [asyncio.create_task(self.trial(*one, must_win=self.rules_must_win)) for one in tries]
         await asyncio.sleep(0)
         await asyncio.gather(*self._exports.values(), return_exceptions=True)  # the trials report those
 
@@ -113,7 +118,7 @@ class Session:
         return await self._once("profile", (), jobs.Profile, run)
 
     async def trial(
-        self, region: Region, source: str, frozen: Frozen | None = None, *, final: bool = False
+        self, region: Region, source: str, frozen: Frozen | None = None, *, final: bool = False, must_win: bool = False
     ) -> jobs.Trial:
         """A `final` answer stands even if it was a mishap: an agent has heard it, and its replies are paid for."""
 
@@ -124,13 +129,13 @@ class Session:
                     lint = jobs.LintCandidate(region.graph, self.trace.target.environment, source)
                     if fault := await self._pool.run(lint):
                         raise ReplacementError(fault)
-                job = jobs.TryCandidate(await self._inputs(region), source, frozen)
+                job = jobs.TryCandidate(await self._inputs(region), source, frozen, must_win)
                 return await self._pool.run(job, affinity=region.fingerprint)
             except (JobFailed, ReplacementError) as error:
                 gate: Any = "region" if isinstance(error, JobFailed) and error.stage == "region" else "static"
                 return jobs.Trial((GateResult(gate, "failed", shorten(str(error))),))
 
-        question = (region.fingerprint, source, frozen, self.options.job_timeout)
+        question = (region.fingerprint, source, frozen, self.options.job_timeout, must_win)
         return await self._once("trial", question, jobs.Trial, run, final)
 
     async def counters(self, region: Region, source: str | None, frozen: Frozen | None) -> Counters:

@@ -95,6 +95,10 @@ class Survey:
                     region.proposals.append(proposal)
 
     @property
+    def max_extra_memory(self) -> int | None:
+        return self._options.max_extra_memory
+
+    @property
     def regions(self) -> list[Region]:
         return sorted(self._regions.values(), key=lambda region: (region.floor_ms - region.ms, region.fingerprint))
 

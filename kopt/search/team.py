@@ -13,12 +13,13 @@ from kopt.errors import BatchPending, ResourceError, UsageError
 from kopt.options import Options
 from kopt.search import trajectories
 from kopt.search.assemble import assemble
-from kopt.search.candidates import Candidate, choose, contenders
+from kopt.search.candidates import Candidate, contenders
 from kopt.search.exploration import Exploration
 from kopt.search.journal import Journal, journal_key
 from kopt.search.proof import Proof, prove_calls
 from kopt.search.recall import Recall
 from kopt.search.record import Findings
+from kopt.search.selection import choose
 from kopt.search.session import Session
 from kopt.search.survey import Survey
 from kopt.search.targets import Targets

@@ -151,11 +151,15 @@ class RegionInputs(Struct, frozen=True):
 
 
 class TryCandidate(Job[Trial], frozen=True):
-    """`frozen` holds a bundle's config and autotune choices; without it the fastest right ones are found."""
+    """`frozen` holds a bundle's config and autotune choices; without it the fastest right ones are found.
+
+    With `must_win`, a candidate that is slower than Inductor's code fails on speed, and gate 2 is not spent on it.
+    """
 
     region: RegionInputs
     source: str
     frozen: tuple[dict[str, Setting], dict[str, int]] | None = None
+    must_win: bool = False
 
     def execute(self) -> Trial:
         from kopt.workers.trial import try_candidate

@@ -55,13 +55,13 @@ class Bench:
         settings = self.region.settings
         return RegionGate(self.graph, self.inputs, self.baseline, settings.seed, settings.tolerance)
 
-    def compile(self, program: Program | None) -> Callable[..., Any]:
+    def compile(self, program: Program | None, store: WeightStore | None = None) -> Callable[..., Any]:
         module = to_module(self.graph)
         source = Source(module, self.graph, list(module.graph.nodes), self.inputs, self.inputs, ())
         placed = [Placed(program, self.graph.inputs, self.graph.outputs)] if program else []
         # A candidate's ATen ops will fuse with their neighbours in the model, so tuning them here would be wasted.
         untuned = {"coordinate_descent_tuning": False, "max_autotune_pointwise": False} if program else {}
-        compiled = compile_stitched(source, placed, WeightStore(), self._config | untuned)
+        compiled = compile_stitched(source, placed, store or WeightStore(), self._config | untuned)
         compiled(*self.inputs)  # autotunes
         return compiled
 
@@ -98,7 +98,7 @@ def try_candidate(job: TryCandidate) -> Trial:
         stage("static")
         first = Program(job.source, *(job.frozen or ()))
         with using(device):
-            trial = _try(bench_for(job.region, device), first, search=job.frozen is None, passed=passed)
+            trial = _try(bench_for(job.region, device), first, job, passed)
             if device.type == "cuda" and torch.cuda.memory_allocated() > torch.cuda.mem_get_info()[1] // 16:
                 _bench = None  # other workers need the room
         return trial
@@ -111,21 +111,23 @@ def try_candidate(job: TryCandidate) -> Trial:
         return Trial((*passed, GateResult("region" if passed else "static", "failed", _explain(error))))
 
 
-def _try(bench: Bench, first: Program, search: bool, passed: list[GateResult]) -> Trial:
-    program = _choose(bench, first) if search else _screened(bench, [first])
+def _try(bench: Bench, first: Program, job: TryCandidate, passed: list[GateResult]) -> Trial:
+    program = _choose(bench, first) if job.frozen is None else _screened(bench, [first])
     if isinstance(program, GateResult):
         return Trial((program,) if program.gate == "static" else (_STATIC, program))
     stage("static")
-    stitched = bench.compile(program)
+    store = WeightStore()
+    stitched = bench.compile(program, store)
     passed.append(_STATIC)
     stage("region")
-    verdict = bench.gate.judge(program, stitched)
-    trial = Trial((_STATIC, verdict), program.config, program.autotune)
-    if verdict.status != "passed":
-        return trial
     fns = [functools.partial(fn, *bench.inputs) for fn in (bench.baseline, stitched)]
-    fns[1]()  # prepares the real weights again
-    return structs.replace(trial, timing=compare(*device_times(bench.device, fns, seconds=0.1, least=7)))
+    timing = compare(*device_times(bench.device, fns, seconds=0.1, least=7))
+    timing = structs.replace(timing, prepared_bytes=store.nbytes)
+    if job.must_win and timing.low <= 1:
+        slow = GateResult("speed", "failed", f"{timing.speedup:.2f}x on the region alone", timing=timing)
+        return Trial((_STATIC, slow), program.config, program.autotune)
+    verdict = bench.gate.judge(program, stitched)
+    return Trial((_STATIC, verdict), program.config, program.autotune, timing if verdict.status == "passed" else None)
 
 
 def _choose(bench: Bench, first: Program) -> Program | GateResult:

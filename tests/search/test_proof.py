@@ -58,6 +58,24 @@ def test_gains_that_the_model_bears_out_cost_one_timing(tmp_path):
     assert sum(isinstance(job, jobs.GateSpeed) for job in device.jobs) == 1
 
 
+def test_many_doubtful_candidates_are_timed_in_few_groups(tmp_path):
+    def twelve_passes(x):
+        for power in range(2, 14):
+            x = x**power
+        return x
+
+    device = Device(twelve_passes)
+    sources = [source(2.0 + i / 10, "SLOWS") for i in range(12)]
+    assert prove(tmp_path, *sources, device=device) == [(list(range(12)), {})]
+    assert sum(isinstance(job, jobs.GateSpeed) for job in device.jobs) == 5
+
+
+@pytest.mark.parametrize(("cap", "kept"), [(None, [0, 1, 2, 3]), ("1kB", [1, 2, 3]), (400, [1, 3]), (0, [3])])
+def test_the_memory_cap_keeps_the_most_gain_that_fits(tmp_path, cap, kept):
+    sources = source(9.0, "HOLDS 1000"), source(3.0, "HOLDS 400"), source(2.0, "HOLDS 400"), source(2.0)
+    assert prove(tmp_path, *sources, max_extra_memory=cap) == [(kept, {})]
+
+
 def test_each_example_call_is_judged_alone(tmp_path):
     class DriftsOnOneCall(Device):
         def GateModel(self, job):

@@ -39,6 +39,14 @@ def test_an_error_quotes_no_value_of_a_weight(region, line, kept):
     assert kept in detail and "731" not in detail
 
 
+def test_a_slower_candidate_that_must_win_is_spared_gate_2(region, monkeypatch):
+    monkeypatch.setattr("kopt.workers.trial.device_times", lambda *_, **__: ([1.0] * 7, [2.0] * 7))
+    source = preparing("w = w + 0")
+    lost = try_candidate(jobs.TryCandidate(region, source, must_win=True))
+    assert ([gate.gate for gate in lost.gates], lost.timing) == (["static", "speed"], None)
+    assert try_candidate(jobs.TryCandidate(region, source)).timing.prepared_bytes == 16
+
+
 def test_timing_a_config_cannot_change_the_weights_of_later_candidates(region):
     bench = bench_for(region, CPU)
     bench.eager_ms(Program(preparing("w.zero_()")))
