@@ -1,6 +1,12 @@
 """Rewrites that do less work than the graph states."""
 
-from kopt.rules.algebra import reduce_first
+from kopt.rules.algebra import diagonal, merge_linears, pool_first, prepare_weights, reduce_first
 from kopt.rules.proposal import Rule
 
-RULES: tuple[Rule, ...] = (reduce_first.propose,)
+RULES: tuple[Rule, ...] = (
+    reduce_first.propose,
+    pool_first.propose,
+    merge_linears.propose,
+    diagonal.propose,
+    prepare_weights.propose,
+)

@@ -10,7 +10,7 @@ from kopt.graph.regions import Cutter
 from kopt.rules.linear import RESHAPES, Linear, only_user
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
-_REDUCTIONS = ("aten.sum.default", "aten.sum.dim_IntList", "aten.mean.default", "aten.mean.dim")
+REDUCTIONS = ("aten.sum.default", "aten.sum.dim_IntList", "aten.mean.default", "aten.mean.dim")
 _ARITHMETIC = {f"aten.{op}.{form}" for op in ("add", "sub", "rsub", "mul", "div") for form in ("Tensor", "Scalar")}
 
 # A shape, cut into the sizes that the linear op's batch, rows and columns have become.
@@ -59,11 +59,11 @@ def follow(cutter: Cutter, linear: Linear) -> Chain | None:
         if user is None or graph.nodes[user].tensor is None:
             return None
         node = graph.nodes[user]
-        if node.op in _REDUCTIONS:
+        if node.op in REDUCTIONS:
             usable = all(step.node is None or step.node in cutter.weight_only for step in steps)
             chain = Chain((*nodes, user), tuple(steps), groups, _summed(node, groups))
             return chain if usable and graph.tensor(user).dtype in FLOATS else None
-        more = _steps(graph, user, nodes[-1], groups)
+        more = steps_of(graph, user, nodes[-1], groups)
         if more is None:
             return None
         steps += more
@@ -80,18 +80,22 @@ def _cut(shape: tuple[int, ...], sizes: tuple[int, ...]) -> Groups | None:
     return shape[:rows], shape[rows:columns], shape[columns:]
 
 
-def _summed(node: Node, groups: Groups) -> Groups:
-    rank = sum(map(len, groups))
+def reduced_dims(node: Node, rank: int) -> set[int]:
     given = node.args[1] if len(node.args) > 1 else None
     dims = {dim % max(rank, 1) for dim in given if isinstance(dim, int)} if isinstance(given, tuple) else set()
+    return dims or set(range(rank))
+
+
+def _summed(node: Node, groups: Groups) -> Groups:
+    dims = reduced_dims(node, sum(map(len, groups)))
     starts = (0, len(groups[0]), len(groups[0]) + len(groups[1]))
     return tuple(
-        tuple(i for i, size in enumerate(sizes) if size > 1 and (start + i in dims or not dims))
+        tuple(i for i, size in enumerate(sizes) if size > 1 and start + i in dims)
         for start, sizes in zip(starts, groups, strict=True)
     )
 
 
-def _steps(graph: Graph, number: int, value: int, groups: Groups) -> list[Step] | None:
+def steps_of(graph: Graph, number: int, value: int, groups: Groups = ()) -> list[Step] | None:
     """What a node does to `value`; None if that is not affine."""
     node = graph.nodes[number]
     if node.op in RESHAPES or node.name in ("squeeze", "unsqueeze"):

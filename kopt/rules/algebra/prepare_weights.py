@@ -1,0 +1,88 @@
+"""Work on weights alone, which Inductor would redo on every call, done once in `prepare`."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from kopt.bundle.schema import Environment
+from kopt.graph.fingerprint import fingerprint
+from kopt.graph.ir import Graph, Node
+from kopt.graph.printing import op_names, statement, variable
+from kopt.graph.regions import Cutter, Site, extract
+from kopt.rules import source
+from kopt.rules.convolution import as_convolution
+from kopt.rules.linear import as_linear
+from kopt.rules.proposal import Proposal
+
+_LIBRARY = ("mm", "addmm", "bmm", "baddbmm", "convolution")
+# Inductor gives these a launch of their own. It computes other ops inside the kernel that reads them, at little cost.
+_UNFUSED = (*_LIBRARY, "sum", "mean", "var", "var_mean", "amax", "amin", "cumsum", "sort", "_softmax", "_log_softmax")
+_ALSO_UNFUSED = ("norm", "linalg_vector_norm", "_weight_norm_interface", "native_layer_norm", "native_group_norm")
+# Rough costs, in bytes moved. They only choose which regions are measured.
+_LAUNCH_BYTES, _FLOPS_A_BYTE = 4e6, 200
+_LEAST_SHARE, _MOST_REGIONS = 0.003, 8
+
+
+def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
+    graph, weight_only = cutter.graph, cutter.weight_only
+    readers = [i for i, node in enumerate(graph.nodes) if i not in weight_only and node.kind not in ("data", "view")]
+    places: dict[str, list[tuple[Site, int]]] = defaultdict(list)
+    saved: dict[str, float] = defaultdict(float)
+    for number in readers:
+        if _operands(graph, weight_only, number) and (site := cutter.cut([number])):
+            region, reader = extract(graph, site), len(site.inputs) + site.nodes.index(number)
+            if cost := _saving(region, reader):
+                key = fingerprint(region)
+                places[key].append((site, reader))
+                saved[key] += cost
+    whole = sum(saved.values()) + sum(_cost(graph, i) for i in readers)
+    for key in sorted(saved, key=lambda key: -saved[key])[:_MOST_REGIONS]:
+        for site, reader in places[key] if saved[key] >= _LEAST_SHARE * whole else ():
+            text, summary = _write(extract(graph, site), reader)
+            yield Proposal("prepare_weights", site, text, summary, uses_triton=False, beats_floor=True)
+
+
+def _operands(graph: Graph, weight_only: set[int], reader: int) -> list[int]:
+    """The computed weight-only values whose memory a node reads."""
+    bases = (graph.base(i) for i in graph.nodes[reader].reads() if i in weight_only)
+    return [i for i in dict.fromkeys(bases) if not graph.nodes[i].is_input]
+
+
+def _calls_library(node: Node) -> bool:
+    return node.name in _LIBRARY or "scaled_dot_product" in node.name
+
+
+def _saving(region: Graph, reader: int) -> float:
+    weight_only = region.weight_only()
+    launches = {i for i in weight_only if region.nodes[i].name in (*_UNFUSED, *_ALSO_UNFUSED)}
+    launches.update(_operands(region, weight_only, reader) if _calls_library(region.nodes[reader]) else ())
+    return sum(_LAUNCH_BYTES + _cost(region, i) for i in launches)
+
+
+def _cost(graph: Graph, number: int) -> float:
+    """Half of the bytes that a node touches, since about half are fused away, or else its products."""
+    touched = (graph.nodes[i].tensor for i in (number, *graph.nodes[number].reads()))
+    moved = sum(tensor.nbytes for tensor in touched if tensor) / 2
+    if linear := as_linear(graph, number):
+        return max(moved, 2 * graph.tensor(number).numel * linear.sizes(graph)[3] / _FLOPS_A_BYTE)
+    conv = as_convolution(graph, number)
+    return max(moved, conv.flops(graph) / _FLOPS_A_BYTE) if conv else moved
+
+
+def _write(region: Graph, reader: int) -> tuple[str, str]:
+    """Views are made in `run`, so that a broadcast operand is kept small and a library sees the same strides."""
+    weight_only, conv = region.weight_only(), as_convolution(region, reader)
+    views, kept = set(), {}
+    for i in (read for read in region.nodes[reader].reads() if read in weight_only):
+        while region.nodes[i].kind == "view":
+            views.add(i)
+            i = next(region.nodes[i].reads())
+        kept[i] = variable(region, i)
+    prepare = source.replay(region, list(kept))
+    if conv and conv.rank == 2 and conv.groups == 1 and conv.weight in kept and not views:
+        # Inductor runs these channels-last, and would copy a weight in any other layout on every call.
+        prepare.append(f"{kept[conv.weight]} = {kept[conv.weight]}.contiguous(memory_format=torch.channels_last)")
+    rest = (i for i, node in enumerate(region.nodes) if i in views or not (node.is_input or i in weight_only))
+    run = [*(statement(region, i) for i in rest), f"return {', '.join(variable(region, i) for i in region.outputs)}"]
+    work = ", ".join(dict.fromkeys(op_names(region, sorted(weight_only))))
+    summary = f"{work} on weights done once, before the {region.nodes[reader].name}"
+    return source.module(f"{summary}.", source.entry_points(region, prepare, list(kept.values()), run)), summary

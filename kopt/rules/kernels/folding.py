@@ -1,0 +1,54 @@
+"""Linear steps after a product or convolution, applied to its weight [C_out, ...], its bias [C_out] and its input.
+
+Weights are changed in float64 and rounded once. The input is summed in a wider type than its own.
+"""
+
+# ruff: noqa: ANN001, ANN201
+# mypy: allow-untyped-defs
+import torch
+
+
+def channel_vector(x):
+    """One value for each output channel, or one for all."""
+    return x.to(torch.float64).reshape(-1)
+
+
+def channel_scaled(weight, bias, factor):
+    factor = factor * torch.ones_like(bias)
+    return weight * factor.view(-1, *[1] * (weight.dim() - 1)), bias * factor
+
+
+def outputs_first(weight, groups):
+    """A convolution's weight from a transposed convolution's, and the other way round."""
+    return weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+
+
+def channels_summed(weight, bias, groups):
+    """One output channel that reads every input channel."""
+    return weight.unflatten(0, (groups, -1)).sum(1).flatten(0, 1)[None], bias.sum(0, keepdim=True)
+
+
+def mix_along(x, axis, table):
+    """result[i] = sum(table[i, j] * x[j]) along one axis. Where the table holds 0, a NaN does not pass."""
+    table = table.view(*table.shape, *[1] * (x.dim() - axis - 1))
+    return torch.where(table != 0, x.unsqueeze(axis) * table, 0).sum(axis + 1)
+
+
+def sum_interior(x, axis, start, stop, period, dtype):
+    """Keeps the borders of an axis, and sums what lies between them into one value for each place in the period."""
+    inner = x.narrow(axis, start, stop - start).unflatten(axis, (-1, period)).sum(axis, dtype=dtype)
+    parts = [x.narrow(axis, 0, start), inner, x.narrow(axis, stop, x.shape[axis] - stop)]
+    return torch.cat([part.to(dtype) for part in parts if part.shape[axis]], axis)
+
+
+def axes_to_channels(x, axes):
+    """Moves these spatial axes into the channels, behind them, so that groups stay whole."""
+    return x.movedim(axes, tuple(range(2, 2 + len(axes)))).flatten(1, 1 + len(axes))
+
+
+def grouped_product(x, weight, groups, thin):
+    """x[N, groups * K] and weight[C_out, K] give [N, C_out]. Inductor makes the thin form one kernel."""
+    x, weight = x.unflatten(1, (groups, -1)), weight.unflatten(0, (groups, -1))
+    if thin:
+        return (x[:, :, None] * weight).sum(-1).flatten(1)
+    return (x.transpose(0, 1) @ weight.mT).transpose(0, 1).flatten(1)
