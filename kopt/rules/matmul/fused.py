@@ -1,0 +1,121 @@
+"""Products of many rows as a Triton kernel that also computes their epilogue."""
+
+import math
+from collections.abc import Iterator
+
+from kopt.bundle.schema import Environment
+from kopt.graph.ir import Graph
+from kopt.graph.printing import variable
+from kopt.graph.regions import Cutter, extract
+from kopt.rules import source
+from kopt.rules.linear import Linear
+from kopt.rules.matmul import groups
+from kopt.rules.matmul.groups import Group
+from kopt.rules.proposal import Proposal
+
+_KEYWORDS = ("BM", "BN", "BK", "TMA", "PROGRAMS", "WARPS", "STAGES")
+_HOPPER_SMS = 132
+# Narrowing an operand is a pass over it, which only this many uses of each element repay.
+_LEAST_USES = 512
+# Inductor starts its kernel for these with the pointwise ops before them, which then cost no pass of their own.
+_ABSORBING = ("native_layer_norm", "native_group_norm", "_fused_rms_norm", "_softmax", "_log_softmax", "mean", "sum")
+
+
+def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
+    graph = cutter.graph
+
+    def merges(linear: Linear) -> bool:
+        _, m, n, _ = linear.sizes(graph)
+        return graph.tensor(linear.node).dtype == "float32" or _tiles(m, n, 128, 128) < 2 * _HOPPER_SMS
+
+    for group in groups.groups(cutter, list(groups.products(cutter, environment)), merges):
+        if _can_win(cutter, group) and (site := group.cut(cutter)):
+            region = extract(graph, site)
+            text, summary = _write(region, groups.renumbered(group, site, region), groups.architecture(environment))
+            # The floor of a float32 product assumes TF32's rate and 4 bytes a weight.
+            narrowed = graph.tensor(group.values[0]).dtype == "float32"
+            yield Proposal("fused_matmul", site, text, summary, uses_triton=True, beats_floor=narrowed)
+
+
+def _can_win(cutter: Cutter, group: Group) -> bool:
+    """cuBLAS is as fast at a bare 16-bit product, so there must be a pass or a launch to save."""
+    graph = cutter.graph
+    m, widths, _ = group.sizes(graph)
+    weighted = group.linears[0].right in cutter.weight_only
+    if graph.tensor(group.values[0]).dtype == "float32":
+        # cuBLAS multiplies a single row in full float32.
+        return sum(widths) >= _LEAST_USES and m >= (2 if weighted else _LEAST_USES)
+    if m <= groups.THIN_ROWS or not weighted:
+        return False
+    if len(widths) > 1 or (widths[0] % 8 and widths[0] > 128):  # cuBLAS has no fast kernel for unaligned rows
+        return True
+    return bool(group.chain) and not _absorbed(cutter, group.results[0])
+
+
+def _absorbed(cutter: Cutter, number: int) -> bool:
+    graph = cutter.graph
+    return any(
+        graph.nodes[user].name in _ABSORBING
+        or (
+            (graph.nodes[user].kind == "view" or graph.nodes[user].name in ("_to_copy", "pow"))
+            and _absorbed(cutter, user)
+        )
+        for user in cutter.users[number]
+    )
+
+
+def _tiles(m: int, n: int, bm: int, bn: int) -> int:
+    return math.ceil(m / bm) * math.ceil(n / bn)
+
+
+def configs(m: int, n: int, k: int, gated: bool, stays: bool, arch: int) -> list[dict[str, int]]:
+    """Tilings to try, the likeliest first. `n` counts both halves of a gated pair; `stays` allows persistence."""
+    if not 90 <= arch < 120:
+        chosen = [(128, 128, 32, False, 0, 4, 4), (64, 128, 64, False, 0, 4, 3)]
+    elif m <= 64 or _tiles(m, n, 128, 128) <= _HOPPER_SMS // 2:
+        chosen = [(64, 64, 128, True, 0, 4, 4), (64, 128, 64, True, 0, 4, 6)]
+    elif _tiles(m, n, 128, 128) <= _HOPPER_SMS:
+        chosen = [(128, 128, 64, True, 0, 8, 5), (64, 128, 64, True, 0, 4, 4)]
+    else:
+        # Several programs to a multiprocessor can hide each other's epilogue, and one wide tile loads the least.
+        paired = [(128, 128, 64, True, 0, 8, 3), (64, 128, 64, True, 0, 4, 3 if k > 128 else 2)]
+        wide = (128, 256, 64, True, _HOPPER_SMS, 8, 3) if stays and k < 2048 else (128, 256, 64, True, 0, 8, 4)
+        chosen = paired[::-1] if k <= 256 or n <= 128 else [*paired, wide] if k < 2048 else [wide, paired[0]]
+    return [dict(zip(_KEYWORDS, (bm, bn // (1 + gated), *rest), strict=True)) for bm, bn, *rest in chosen]
+
+
+def _write(region: Graph, group: Group, arch: int) -> tuple[str, str]:
+    m, widths, k = group.sizes(region)
+    first, dtype = group.linears[0], region.tensor(group.results[0]).dtype
+    narrowed = region.tensor(first.node).dtype == "float32"
+    rights = [f"{variable(region, linear.right)}.mT" for linear in group.linears]
+    stacked = rights[0] if len(rights) == 1 else f"torch.cat([{', '.join(rights)}])"
+    weights, names = source.replay(region, [linear.right for linear in group.linears]), ["b"]
+    run = source.replay(region, [first.left])
+    stored = widths[:1] if group.gated else widths
+    hook = groups.hook(region, group)
+    arguments = ["a", "b", str(stored), f"torch.{dtype}", hook.arguments]
+    if narrowed:
+        run.append(f"a, a_roots = narrow({variable(region, first.left)})")
+        weights += [f"b, b_roots = narrow({stacked})", *["b, second = b.chunk(2)"] * group.gated]
+        names.append("b_roots")
+        arguments.append("roots=(a_roots, b_roots)")
+    else:
+        run.append(f"a = packed({variable(region, first.left)})")
+        weights.append(
+            f"b, second = packed({rights[0]}), packed({rights[1]})" if group.gated else f"b = packed({stacked})"
+        )
+    if group.gated:
+        names.append("second")
+        arguments.append("second=second")
+    prepare, prepared = (weights, names) if first.right in region.weight_only() else ([], [])
+    run += [] if prepared else weights
+    if bias := groups.biases(region, group):
+        prepare, prepared = [*prepare, *bias], [*prepared, "bias"]
+        arguments.append("bias=bias")
+    run += [f"outs = dense({', '.join(arguments)}, **tiling)", groups.returned(region, group)]
+    stays = dtype != "float32" and len(stored) == 1 and stored[0] % 8 == 0
+    parts = [source.configs(configs(m, sum(widths), k, group.gated, stays, arch))]
+    parts += source.entry_points(region, prepare, prepared, run, ["**tiling"], [hook])
+    summary = f"{group.describe(region)}, in one kernel" + " on row-scaled float16, which has TF32's 11 bits" * narrowed
+    return source.module(f"{summary}.", parts, ["dense"], [hook]), summary

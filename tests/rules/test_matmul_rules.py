@@ -1,0 +1,271 @@
+import math
+import random
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from proposals import H100, Case, assert_gated, environment, scattered
+
+from kopt.gates.region import RegionGate
+from kopt.graph.printing import op_names
+from kopt.graph.regions import Cutter
+from kopt.graph.trace import trace_function
+from kopt.rules import matmul
+
+TF32 = environment("sm_90", "tf32")
+HALF = torch.float16
+
+
+def normal(*shapes, dtype=HALF, device="cpu"):
+    generator = torch.Generator().manual_seed(0)
+    return [
+        (torch.randn(s, generator=generator) / s[-1] ** (0.5 * (i > 0))).to(device, dtype) for i, s in enumerate(shapes)
+    ]
+
+
+def found(fn, shapes, weights, dtype=HALF, where=TF32):
+    """Each proposal's rule and ops, for stand-ins on a GPU."""
+    graph = trace_function(fn, [partial(torch.empty, s, dtype=dtype, device="cuda") for s in shapes], weights)
+    proposals = [p for rule in matmul.RULES for p in rule(Cutter(graph), where)]
+    return [(p.rule, " ".join(op_names(graph, p.site.nodes))) for p in proposals]
+
+
+def assert_close(case, config=None, roundings=3):
+    """Every output, to a few 11-bit roundings of the largest."""
+    program = case.program(config)
+    results, exact = program.run(case.data, program.prepare(case.weights)), case.exact()
+    for result, wanted in zip(results, exact if isinstance(exact, tuple) else [exact], strict=True):
+        assert result.dtype == case.tensors[0].dtype
+        assert (result.reshape(wanted.shape) - wanted).abs().max() <= roundings * 2**-11 * wanted.abs().max()
+
+
+def rms(x, gain):
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return gain * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+def spelt_gelu(x, cubic=0.044715, scale=(2 / math.pi) ** 0.5):
+    return 0.5 * x * (1.0 + torch.tanh(scale * (x + cubic * torch.pow(x, 3.0))))
+
+
+def residual(x, r, w, b):
+    return F.gelu(F.linear(x, w, b)) + r
+
+
+def gated(x, gate, up, b):
+    return F.silu(F.linear(x, gate)) * F.linear(x, up, b)
+
+
+def siblings(x, q, k, v, b):
+    return F.linear(x, q), F.linear(x, k, b), F.linear(x, v)
+
+
+def normed_gated(x, gain, gate, up):
+    return F.silu(F.linear(h := rms(x, gain), gate)) * F.linear(h, up)
+
+
+def layer_normed(x, gain, shift, q, k):
+    return F.linear(h := F.layer_norm(x, gain.shape, gain, shift), q), F.linear(h, k)
+
+
+def problems(m, n, k):
+    """Functions with their shapes and their number of weights."""
+    return {
+        "residual": (residual, [(m, k), (m, n), (n, k), (n,)], 2),
+        "gated": (gated, [(m, k), (n, k), (n, k), (n,)], 3),
+        "siblings": (siblings, [(m, k), (n, k), (n // 3 + 1, k), (n // 2, k), (n // 3 + 1,)], 4),
+        "normed_gated": (normed_gated, [(m, k), (k,), (n, k), (n, k)], 3),
+        "layer_normed": (layer_normed, [(m, k), (k,), (k,), (n, k), (n + 3, k)], 4),
+    }
+
+
+def odd_case(rule, name, rng, m, n, k, dtype=HALF, where=TF32):
+    fn, shapes, weights = problems(m, n, k)[name]
+    return Case(rule, fn, [scattered(rng, *shape, dtype=dtype) for shape in shapes], weights, where)
+
+
+@pytest.mark.parametrize("name", ["residual", "gated", "siblings"])
+@pytest.mark.parametrize("dtype", [HALF, torch.float32])
+def test_fused_products_match_float64_on_odd_shapes_and_strides(name, dtype):
+    rng = random.Random(f"{name}{dtype}")
+    for where in (TF32, environment("sm_80", "tf32")):
+        n = rng.randrange(40, 150) if dtype == HALF else rng.randrange(512, 530)
+        case = odd_case("fused_matmul", name, rng, rng.randrange(33, 100), n, rng.randrange(1, 150), dtype, where)
+        assert len(case.proposals) == 1
+        assert_close(case, rng.choice(case.configs))
+
+
+def test_programs_that_stay_cover_every_tile():
+    case = Case("fused_matmul", residual, normal((9 * 16 + 3, 24), (9 * 16 + 3, 40), (40, 24), (40,)), 2, H100)
+    assert_close(case, case.configs[0] | {"BM": 16, "BN": 16, "BK": 16, "PROGRAMS": 7})
+
+
+def test_narrowed_operands_keep_tf32s_bits_across_float32s_range():
+    a, b = normal((512, 8), (512, 8), dtype=torch.float32)
+    a, b = a * torch.logspace(-30, 30, 512)[:, None], b * torch.logspace(6, -6, 512)[:, None]
+    a[:, 0] *= 2**20
+    b[:, 0] = 0
+    case = Case("fused_matmul", lambda a, b: a @ b.T, [a, b], 0, TF32)
+    error = case.run(case.configs[0] | {"BM": 256, "BN": 256, "BK": 16}) - case.exact()
+    assert (error.abs() <= 2**-10 * (a.double().abs() @ b.double().abs().T)).all()
+
+
+@pytest.mark.parametrize("name", problems(1, 1, 1))
+def test_thin_products_match_float64_on_odd_shapes_and_strides(name):
+    rng = random.Random(name)
+    for m, k in ((1, rng.randrange(2, 60)), (rng.randrange(2, 17), rng.randrange(520, 1100))):
+        fn, shapes, weights = problems(m, rng.randrange(5, 40), k)[name]
+        tensors = [scattered(rng, *shape, dtype=HALF) for shape in shapes]
+        case = Case("thin_matmul", fn, [tensors[0] / 16, *(x / 4 for x in tensors[1:])], weights, H100)
+        assert len(case.proposals) == 1
+        assert_close(case, rng.choice(case.configs), roundings=6)
+
+
+def test_a_decoder_layer_takes_four_launches():
+    def layer(x, gain, q, k, v, o, gate, up, down):
+        h = rms(x, gain)
+        x = x + F.linear(torch.cat([F.linear(h, q), F.linear(h, k), F.linear(h, v)], -1).cumsum(-1), o)
+        return x + F.linear(normed_gated(x, gain, gate, up), down)
+
+    shapes = [(4, 1, 64), (64,), (32, 64), (16, 64), (16, 64), (64, 64), (96, 64), (96, 64), (64, 96)]
+    norm = "_to_copy pow mean add rsqrt mul _to_copy mul"
+    ops = [ops for _, ops in found(layer, shapes, 8, torch.bfloat16)]
+    assert ops == [f"{norm} mm mm mm", "mm add", f"{norm} mm silu mm mul", "mm add"]
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, g, w: (F.linear(h := rms(x, g), w), h),
+        lambda x, g, w: F.linear(h := rms(x, g), w) + h,
+        lambda x, g, w: F.linear(x * torch.rsqrt(x.pow(2).mean(0, keepdim=True) + 1e-6), w),
+        lambda x, g, w: F.linear(x * torch.rsqrt(x.pow(4).mean(-1, keepdim=True) + 1e-6), w),
+        lambda x, g, w: F.linear(x * torch.rsqrt(x.cos().pow(2).mean(-1, keepdim=True) + 1e-6), w),
+        lambda x, g, w: F.linear(rms(x, g[:, None]), w),
+        lambda x, g, w: F.linear(rms(x, x[0]), w),
+        lambda x, g, w: F.linear(F.layer_norm(x, (16, 16)), w),
+    ],
+)
+def test_a_norm_stays_outside_unless_it_is_over_rows_and_only_the_product_needs_it(fn):
+    ((rule, ops),) = found(fn, [(16, 16), (16,), (16, 16)], 2)
+    assert rule == "thin_matmul"
+    assert ops in ("mm", "mm add")
+
+
+@pytest.mark.parametrize(
+    ("activation", "matches"),
+    [
+        (F.relu, True),
+        (partial(F.gelu, approximate="tanh"), True),
+        (spelt_gelu, True),
+        (lambda x: x / 2 * (torch.tanh(0.7978845608 * x * (1 + 0.044715 * x * x)) + 1), True),
+        (lambda x: F.relu(x) * 3, True),
+        (F.gelu, False),
+        (partial(spelt_gelu, cubic=0.0447), False),
+        (partial(spelt_gelu, scale=0.8), False),
+        (lambda x: x * (1.0 + torch.tanh(0.7978845608 * (x + 0.044715 * x**3))), False),
+        (lambda x: F.relu(x + 1), False),
+        (lambda x: F.relu(x) + x, False),
+        (lambda x: F.relu(x.bfloat16()).half(), False),
+    ],
+)
+def test_the_library_gets_only_relu_and_tanh_gelu_however_spelt(activation, matches):
+    rules = [
+        rule for rule, _ in found(lambda x, w, b: activation(F.linear(x, w, b)), [(2, 40, 16), (24, 16), (24,)], 2)
+    ]
+    assert ("library_activation" in rules) == matches
+
+
+def test_the_library_gets_no_gelu_on_a_cpu_where_it_computes_the_exact_one():
+    tensors = normal((40, 16), (24, 16))
+    assert not Case("library_activation", lambda x, w: spelt_gelu(F.linear(x, w)), tensors, 1, H100).proposals
+
+
+def test_the_librarys_relu_matches_float64_on_odd_shapes_and_strides():
+    rng = random.Random(0)
+    for fn in (lambda x, w, b: F.relu(F.linear(x, w, b)), lambda x, w, b: F.relu(x @ w.T)):
+        tensors = [scattered(rng, *shape, dtype=HALF) for shape in ((37, 19), (23, 19), (23,))]
+        assert_close(Case("library_activation", fn, tensors, 2, H100))
+
+
+@pytest.mark.parametrize(
+    ("fn", "dtype", "where"),
+    [
+        (lambda x, w, b: F.linear(x, w, b), HALF, TF32),
+        (lambda x, w, b: F.layer_norm(F.linear(x, w, b) + x, (512,)), HALF, TF32),
+        (lambda x, w, b: F.linear(x, w, b).relu(), torch.float32, H100),
+        (lambda x, w, b: F.linear(x, w, b).relu(), torch.float64, TF32),
+        (lambda x, w, b: F.linear(x, w, b).relu(), HALF, environment("sm_75")),
+        (lambda x, w, b: F.linear(x, w[:64]).sin(), torch.float32, TF32),
+        (lambda x, w, b: torch.addmm(b, x, w, alpha=2).relu(), HALF, TF32),
+        (lambda x, w, b: torch.addmm(b, x, w, beta=2).relu(), HALF, TF32),
+        (lambda x, w, b: torch.addmm(b[:, None], x, w).relu(), HALF, TF32),
+        (lambda x, w, b: torch.addmm(x[0], x, w).relu(), HALF, TF32),
+        (lambda x, w, b: (x[:0] @ w).relu(), HALF, TF32),
+    ],
+)
+def test_products_that_cannot_win_or_cannot_be_done_are_declined(fn, dtype, where):
+    assert found(fn, [(512, 512), (512, 512), (512,)], 2, dtype, where) == []
+
+
+@pytest.mark.parametrize(
+    ("rule", "name", "sizes", "dtype"),
+    [
+        ("fused_matmul", "residual", (40, 24, 32), HALF),
+        ("thin_matmul", "normed_gated", (4, 16, 64), HALF),
+        ("thin_matmul", "layer_normed", (4, 13, 64), HALF),
+    ],
+)
+def test_kernels_pass_the_gates_on_a_cpu(rule, name, sizes, dtype):
+    fn, shapes, weights = problems(*sizes)[name]
+    assert_gated(rule, fn, normal(*shapes, dtype=dtype), weights, TF32)
+
+
+def test_narrowed_operands_pass_the_gates_against_a_tf32_product():
+    def tf32(x):
+        return ((x.view(torch.int32) + 4096) & -8192).view(torch.float32)
+
+    case = Case(
+        "fused_matmul", lambda x, w: F.linear(x, w).tanh(), normal((8, 64), (512, 64), dtype=torch.float32), 1, TF32
+    )
+    program = case.program(case.configs[0] | {"BN": 512})
+    gate = RegionGate(case.region, case.tensors, lambda x, w: (case.fn(tf32(x), tf32(w)),), 0, None)
+    verdict = gate.judge(program, lambda x, w: program.run([x], program.prepare([w])))
+    assert verdict.status == "passed", verdict.detail
+
+
+@pytest.mark.parametrize("arch", [80, 86, 89])
+@pytest.mark.parametrize(("rule", "name", "m"), [("fused_matmul", "gated", 256), ("thin_matmul", "normed_gated", 16)])
+def test_kernels_fit_gpus_without_tma(arch, rule, name, m):
+    fn, shapes, weights = problems(m, 256, 1024)[name]
+    case = Case(rule, fn, normal(*shapes, dtype=torch.bfloat16), weights, environment(f"sm_{arch}"))
+    (kernel,) = case.program().cross_compile(case.data, case.weights, arch)
+    assert kernel.metadata.shared <= 99 * 1024
+    assert "mma.sync" in kernel.asm["ptx"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rule", "name", "sizes", "dtype"),
+    [
+        ("fused_matmul", "residual", (4096, 3072, 768), torch.bfloat16),
+        ("fused_matmul", "gated", (1000, 2816, 1024), HALF),
+        ("fused_matmul", "siblings", (512, 768, 768), torch.bfloat16),
+        ("fused_matmul", "residual", (1024, 4096, 4096), torch.float32),
+        ("thin_matmul", "normed_gated", (4, 5632, 2048), torch.bfloat16),
+        ("thin_matmul", "layer_normed", (1, 768, 768), HALF),
+        ("thin_matmul", "residual", (16, 2048, 5632), torch.bfloat16),
+    ],
+)
+def test_kernels_pass_the_gates_on_a_gpu(rule, name, sizes, dtype, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    fn, shapes, weights = problems(*sizes)[name]
+    assert_gated(rule, fn, normal(*shapes, dtype=dtype, device="cuda"), weights)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("activation", [F.relu, spelt_gelu])
+def test_the_librarys_epilogue_passes_the_gates_on_a_gpu(activation):
+    tensors = normal((4096, 768), (3072, 768), (3072,), dtype=torch.bfloat16, device="cuda")
+    assert_gated("library_activation", lambda x, w, b: activation(F.linear(x, w, b)), tensors, 2)
