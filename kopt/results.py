@@ -6,7 +6,10 @@ from kopt.bundle.schema import BuildRecord, Environment, Evidence, GateResult, L
 
 
 class Inspection(Struct, frozen=True):
-    """A bundle's content, less its sources. `sha256` is the file's digest."""
+    """A bundle's content, less its sources. `sha256` is the file's digest.
+
+    `signed_by` is the id of the key that its signature names. Only `kopt.load(..., trusted_keys=...)` checks that.
+    """
 
     path: str
     sha256: str
@@ -14,6 +17,7 @@ class Inspection(Struct, frozen=True):
     stitch: Stitch
     evidence: tuple[Evidence, ...]
     build: BuildRecord
+    signed_by: str | None = None
 
 
 class Verification(Struct, frozen=True):

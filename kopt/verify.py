@@ -8,9 +8,11 @@ from typing import Any
 
 from msgspec import structs
 
-from kopt.bundle.archive import check_writable, read_bundle, write_bundle
+from kopt.bundle.archive import read_bundle
 from kopt.bundle.calls import describe_call
 from kopt.bundle.schema import BuildRecord, Bundle, CoveredCall, Evidence, GateResult
+from kopt.bundle.signing import Key
+from kopt.bundle.stamp import Stamp, stamp_for
 from kopt.errors import IncompatibleBundle, UsageError
 from kopt.gates.verdicts import judge_no_loss, summary
 from kopt.graph.fingerprint import fingerprint
@@ -36,6 +38,8 @@ def verify(
     draw: Callable[[], Any] | None = None,
     accuracy_only: bool = False,
     stamp_to: str | os.PathLike[str] | None = None,
+    key: Key | None = None,
+    drop_signature: bool = False,
     **options: Any,
 ) -> Verification:
     """All gates again. If they pass, `stamp_to` gets a copy of the bundle with the new evidence added."""
@@ -43,23 +47,21 @@ def verify(
         raise UsageError(
             f"verify has no option {refused[0]!r}; the bundle's own are used. Known: {', '.join(_OPTIONS)}."
         )
-    stamp = None if stamp_to is None else os.fspath(stamp_to)
+    stamp = stamp_for(stamp_to, key, drop_signature)
     spec = Spec(model, inputs, context, draw)
     return verify_bundle(spec, os.fspath(path), parse_options(options), accuracy_only, stamp)
 
 
 def verify_bundle(
-    spec: Spec | SpecRef, path: str, options: Options, accuracy_only: bool, stamp_to: str | None
+    spec: Spec | SpecRef, path: str, options: Options, accuracy_only: bool, stamp: Stamp | None
 ) -> Verification:
-    bundle = read_bundle(path).bundle
-    if stamp_to is not None:
-        check_writable(stamp_to)
+    bundle = (stamp.open(path) if stamp else read_bundle(path)).bundle
     tolerance = bundle.evidence[0].tolerance if bundle.evidence else None
     options = structs.replace(options, compile=bundle.stitch.compile, tolerance=tolerance, speed_gate=not accuracy_only)
     found = run_session(spec, options, functools.partial(_verify, bundle))
     passed = all(gate.status != "failed" for gate in found.gates)
-    if passed and stamp_to is not None:
-        write_bundle(structs.replace(bundle, evidence=(*bundle.evidence, found)), stamp_to)
+    if passed and stamp:
+        stamp.write(bundle, found)
     return Verification(passed, found)
 
 

@@ -19,9 +19,14 @@ def built(bundle: Inspection) -> list[str]:
     return [*lines, "", f"Wrote {bundle.path} (sha256 {bundle.sha256})"]
 
 
+def signed(bundle: Inspection) -> list[str]:
+    return [f"Signed {bundle.path} with the key {bundle.signed_by} (sha256 {bundle.sha256})"]
+
+
 def inspected(bundle: Inspection) -> list[str]:
     stitch = bundle.stitch
-    lines = [f"{bundle.path}: format {bundle.format}, sha256 {bundle.sha256}", *_outcome(bundle)]
+    claim = [f"Names the signer {bundle.signed_by}, which inspect does not check"] if bundle.signed_by else []
+    lines = [f"{bundle.path}: format {bundle.format}, sha256 {bundle.sha256}", *claim, *_outcome(bundle)]
     lines += section("Covered calls", [f"{i}: {_call(call)}" for i, call in enumerate(stitch.calls)])
     lines += section("Stitch map", _stitch_map(stitch))
     for each in bundle.evidence:

@@ -10,7 +10,10 @@ from typing import Any, NoReturn, TypeVar
 import click
 
 from kopt import inspection
+from kopt.bundle.archive import check_writable, sign_bundle
 from kopt.bundle.schema import GateResult
+from kopt.bundle.signing import Signer
+from kopt.bundle.stamp import stamp_for
 from kopt.doctor import diagnose
 from kopt.errors import KoptError, ResourceError, SpeedupNotReached, UsageError
 from kopt.results import Explanation, RegionProfile
@@ -54,15 +57,18 @@ def build(output: str, as_json: bool, **given: Any) -> int:
 @click.option("--accuracy-only", is_flag=True, help="Skip the speed gate.")
 @click.option("--stamp", is_flag=True, help="Add this machine's evidence to a copy of the bundle. Needs -o.")
 @click.option("-o", "output", metavar="NEW", help="Where --stamp writes the copy.")
+@click.option("--key", metavar="PEM", help="The private key with which --stamp signs the copy.")
+@click.option("--drop-signature", is_flag=True, help="Let --stamp write an unsigned copy of a signed bundle.")
 @flags.as_json
 def verify(bundle: str, accuracy_only: bool, stamp: bool, output: str | None, as_json: bool, **given: Any) -> int:
     """Run a bundle's gates again on this machine."""
     if stamp != (output is not None):
         raise UsageError("--stamp and -o NEW go together: --stamp writes a copy of the bundle to NEW.")
+    copy = stamp_for(output, given.pop("key"), given.pop("drop_signature"))
     spec, options = flags.arguments(given)
     from kopt.verify import verify_bundle
 
-    result = _report(lambda: verify_bundle(spec, bundle, options, accuracy_only, output), reports.verified, as_json)
+    result = _report(lambda: verify_bundle(spec, bundle, options, accuracy_only, copy), reports.verified, as_json)
     return _verdict(result.passed, result.evidence.gates)
 
 
@@ -72,6 +78,19 @@ def verify(bundle: str, accuracy_only: bool, stamp: bool, output: str | None, as
 def inspect(bundle: str, as_json: bool) -> int:
     """Show a bundle's stitch map and evidence. Runs none of it."""
     _report(lambda: inspection.inspect(bundle), bundles.inspected, as_json)
+    return 0
+
+
+@cli.command()
+@click.argument("bundle")
+@click.option("--key", required=True, metavar="PEM", help="An Ed25519 private key.")
+@click.option("-o", "output", metavar="NEW", help="Where to write the signed bundle. Default: in place.")
+@flags.as_json
+def sign(bundle: str, key: str, output: str | None, as_json: bool) -> int:
+    """Sign a bundle, for kopt.load(..., trusted_keys=...)."""
+    check_writable(target := output or bundle)
+    sign_bundle(bundle, Signer(key), target)
+    _report(lambda: inspection.inspect(target), bundles.signed, as_json)
     return 0
 
 

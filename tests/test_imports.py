@@ -63,7 +63,9 @@ def test_each_package_is_imported_only_where_it_belongs():
         packages = {"kopt", "msgspec", *sys.stdlib_module_names}
         if layer == "kopt_cli":
             return packages | {"kopt_cli", "click"}
-        if layer in ("bundle", "errors", "inspection", "options", "results", "spec"):
+        if layer == "bundle":
+            return packages | {"cryptography", "numpy"}
+        if layer in ("errors", "inspection", "options", "results", "spec"):
             return packages
         return packages | {"torch", "triton", "numpy"} | ({"httpx"} if layer == "agents" else set())
 
@@ -99,7 +101,8 @@ def test_help_and_inspect_need_no_torch(tmp_path, arguments):
     write_bundle(sample_bundle(), bundle)
     found = imported_by(*(argument.format(bundle=bundle) for argument in arguments))
     assert "kopt" in found
-    assert not found & {"torch", "triton", "numpy", "httpx"}
+    assert not found & {"torch", "triton", "httpx", "cryptography"}
+    assert ("numpy" in found) == ("--help" not in arguments)
 
 
 def test_the_runtime_needs_neither_httpx_nor_click():

@@ -5,57 +5,78 @@ import hashlib
 import os
 import secrets
 import stat
+from collections.abc import Sequence
 
 from msgspec import Struct
 
 from kopt.bundle.container import MAX_BYTES, Container, check_limit, pack
 from kopt.bundle.members import from_members, to_members
 from kopt.bundle.schema import Bundle
+from kopt.bundle.signing import Signer, check_signature, claimed_signer
 from kopt.errors import BundleError, ResourceError, UsageError
 
 Path = str | os.PathLike[str]
 
 
 class Opened(Struct, frozen=True):
-    """A bundle, with the digest and format version of the file that it came from."""
+    """A bundle, with facts of the file that it came from. `signed_by` is the id of the key that the file names."""
 
     bundle: Bundle
     sha256: str
     format: int
     path: str
+    signed_by: str | None = None
 
 
-def read_bundle(path: Path, sha256: str | None = None) -> Opened:
-    """Raises BundleError unless the file is sound and, if `sha256` is given, has that digest."""
-    path = os.fspath(path)
+def read_bundle(path: Path, sha256: str | None = None, trusted: Sequence[bytes] | None = None) -> Opened:
+    """Raises BundleError unless the file is sound, and has the digest and one of the signers that are asked for."""
+    return _open(os.fspath(path), sha256, trusted)[0]
+
+
+def sign_bundle(path: Path, signer: Signer, output: Path) -> None:
+    """Members keep their bytes, so that fields which this release does not know survive."""
+    container = _open(os.fspath(path), None, None)[1]
+    members = {name: bytes(container.read(name)) for name in container.members if name != "signature"}
+    _write(os.fspath(output), pack(members | {"signature": signer.sign(members["manifest.json"])}))
+
+
+def _open(path: str, sha256: str | None, trusted: Sequence[bytes] | None) -> tuple[Opened, Container]:
     try:
         # Read once, so that the bytes that are parsed are the bytes that were hashed.
         data = _read(path)
         digest = hashlib.sha256(data).hexdigest()
         if sha256 is not None and digest != sha256.strip().lower():
             raise BundleError(f"its SHA-256 digest is {digest}, not the pinned {sha256!r}. Check the file or the pin.")
-        bundle, version = from_members(Container(data))
+        container = Container(data)
+        if trusted is not None:
+            check_signature(container, trusted)
+        bundle, version = from_members(container)
+        return Opened(bundle, digest, version, path, claimed_signer(container)), container
     except BundleError as error:
         raise BundleError(f"Cannot open the bundle {path}: {error}") from None
-    return Opened(bundle, digest, version, path)
 
 
-def write_bundle(bundle: Bundle, path: Path) -> str:
+def write_bundle(bundle: Bundle, path: Path, signer: Signer | None = None) -> str:
     """Returns the file's SHA-256. Whatever happens, `path` holds either all of the old file or all of the new."""
     path = os.fspath(path)
     try:
-        data = pack(to_members(bundle))
+        members = to_members(bundle)
+        data = pack(members | ({"signature": signer.sign(members["manifest.json"])} if signer else {}))
         stored, _ = from_members(Container(data))
         for given, kept in zip(bundle.stitch.replacements, stored.stitch.replacements, strict=True):
             if given.config != kept.config:
                 raise BundleError(f"JSON cannot hold the config {given.config} of {given.id!r}. Use finite numbers.")
     except BundleError as error:
         raise BundleError(f"Cannot write the bundle {path}: {error}") from None
+    _write(path, data)
+    return hashlib.sha256(data).hexdigest()
+
+
+def _write(path: str, data: bytes) -> None:
     try:
         _replace(os.path.realpath(path), data)
     except OSError as error:
         raise ResourceError(f"Cannot write the bundle {path}: {_cause(error)}. Check the disk and folder.") from None
-    return hashlib.sha256(data).hexdigest()
 
 
 def check_writable(path: Path) -> None:

@@ -1,7 +1,6 @@
 """The ZIP layer: members as bytes, within the limits. Limits are part of the format: they may rise, and never fall."""
 
 import io
-import itertools
 import stat
 import struct
 import zipfile
@@ -13,12 +12,13 @@ from contextlib import contextmanager
 from kopt.errors import BundleError
 
 MAX_BYTES = 128 << 20
+MAX_JSON_BYTES = 32 << 20
 MAX_MEMBERS = 20_000
 MAX_NESTING = 32
 
 REBUILD = "Copy the bundle again, or rebuild it."
 
-_CHUNK = 1 << 20
+_CHUNK = 1 << 17
 _SIGNED_BRACKETS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 # zipfile has no common base for what a damaged archive makes it raise.
@@ -68,8 +68,16 @@ class Container:
                 found = "a link" if kind == stat.S_IFLNK else "a folder or a special file"
                 raise BundleError(f"member {name!r} is {found}, and only plain files are allowed. {REBUILD}")
         check_limit("its expanded size in bytes", sum(entry.file_size for entry in self._entries), MAX_BYTES)
+        in_json = sum(entry.file_size for entry in self._entries if entry.orig_filename.endswith(".json"))
+        check_limit("the expanded size of its JSON in bytes", in_json, MAX_JSON_BYTES)
 
     def read(self, name: str, limit: int = MAX_BYTES) -> bytearray:
+        content = bytearray()
+        for chunk in self.chunks(name, limit):
+            content += chunk
+        return content
+
+    def chunks(self, name: str, limit: int = MAX_BYTES) -> Iterator[bytes]:
         if name not in self.members:
             raise BundleError(f"member {name!r} is missing. {REBUILD}")
         entry = self.members[name]
@@ -77,14 +85,13 @@ class Container:
         if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             method = entry.compress_type
             raise BundleError(f"member {name!r} has compression method {method}, not store or deflate. {REBUILD}")
-        content, nesting = bytearray(), _Nesting()
+        nesting = _Nesting()
         # In chunks, zipfile stops at the declared size, however much the stream would expand to.
         with _reading(f"member {name!r}"), self._archive.open(entry) as stream:
             while chunk := stream.read(_CHUNK):
                 if name.endswith(".json") and nesting.deepest(chunk) > MAX_NESTING:
                     raise BundleError(f"the nesting in {name!r} is over the limit of {MAX_NESTING} levels. {REBUILD}")
-                content += chunk
-        return content
+                yield chunk
 
 
 @contextmanager
@@ -100,15 +107,18 @@ class _Nesting:
 
     def __init__(self) -> None:
         self.depth = 0
-        self.in_string = 0
+        self.in_string = False
         self.escape = b""
 
     def deepest(self, chunk: bytes) -> int:
+        import numpy as np  # without it, the largest hostile member takes seconds
+
         text = (self.escape + chunk).replace(b"\\\\", b"")
         self.escape = b"\\" if text.endswith(b"\\") else b""
-        parts = text.replace(b'\\"', b"").translate(_SIGNED_BRACKETS, _NOT_STRUCTURE).split(b'"')
-        steps = memoryview(b"".join(parts[self.in_string :: 2])).cast("b")
-        self.in_string ^= (len(parts) - 1) & 1
-        deepest = max(itertools.accumulate(steps, initial=self.depth))
-        self.depth += sum(steps)
+        marks = np.frombuffer(b"\0" + text.replace(b'\\"', b"").translate(_SIGNED_BRACKETS, _NOT_STRUCTURE), np.int8)
+        quotes = marks == ord('"')
+        inside = np.logical_xor.accumulate(quotes) ^ self.in_string
+        depths = (marks * ~(inside | quotes)).cumsum(dtype=np.int32)
+        deepest = self.depth + int(depths.max())
+        self.in_string, self.depth = bool(inside[-1]), self.depth + int(depths[-1])
         return deepest

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
-from kopt.bundle.container import REBUILD, Container
+from kopt.bundle.container import MAX_BYTES, REBUILD, Container
 from kopt.bundle.schema import FORMAT_VERSION, BuildRecord, Bundle, Evidence, Manifest, Stitch
 from kopt.bundle.syntax import MAX_SOURCE_BYTES
 from kopt.errors import BundleError
@@ -55,12 +55,16 @@ def from_members(container: Container) -> tuple[Bundle, int]:
     container.check_entries()
     if unlisted := container.members.keys() - manifest.members.keys() - {"manifest.json", "signature"}:
         raise BundleError(f"member {min(unlisted)!r} is not listed in the manifest. {REBUILD}")
-    members = {name: _verified(container, name, digest) for name, digest in manifest.members.items()}
+    # Everything is checked before anything is kept, so that a refusal takes little memory.
+    for name, digest in sorted(manifest.members.items(), key=lambda item: item[0].startswith("precompiled/")):
+        _verify(container, name, digest)
+    members = dict.fromkeys(manifest.members)
 
     def take(name: str) -> bytearray:
         if name not in members:
             raise BundleError(f"member {name!r} is missing. {REBUILD}")
-        return members.pop(name)
+        del members[name]
+        return container.read(name)
 
     stitch = _decode("stitch.json", take("stitch.json"), Stitch)
     build = _decode("evidence/build.json", take("evidence/build.json"), BuildRecord)
@@ -87,12 +91,13 @@ def _manifest(container: Container) -> Manifest:
     return _decode("manifest.json", content, Manifest)
 
 
-def _verified(container: Container, name: str, expected: str) -> bytearray:
-    content = container.read(name, MAX_SOURCE_BYTES) if name.startswith("kernels/") else container.read(name)
-    if (found := hashlib.sha256(content).hexdigest()) != expected:
+def _verify(container: Container, name: str, expected: str) -> None:
+    digest = hashlib.sha256()
+    for chunk in container.chunks(name, MAX_SOURCE_BYTES if name.startswith("kernels/") else MAX_BYTES):
+        digest.update(chunk)
+    if (found := digest.hexdigest()) != expected:
         mismatch = f"its SHA-256 digest is {found}, and the manifest says {expected[:64]!r}"
         raise BundleError(f"member {name!r} was altered: {mismatch}. {REBUILD}")
-    return content
 
 
 def _encode(value: Struct) -> bytes:

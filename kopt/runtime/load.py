@@ -10,6 +10,7 @@ from msgspec import Struct
 from kopt.bundle.archive import read_bundle
 from kopt.bundle.compat import mismatch
 from kopt.bundle.schema import Bundle
+from kopt.bundle.signing import Key, public_keys
 from kopt.errors import BundleError, IncompatibleBundle, ReplacementError, UsageError
 from kopt.graph import internals
 from kopt.graph.environment import environment
@@ -71,6 +72,7 @@ def load(
     on_miss: OnMiss = "compile",
     exclude: Iterable[str] = (),
     sha256: str | Sequence[str] | None = None,
+    trusted_keys: Key | Iterable[Key] | None = None,
     disable: bool = False,
 ) -> Loaded:
     """The model, compiled with a bundle's replacements. `model` is left unchanged. A bundle is code: trust its source.
@@ -88,7 +90,8 @@ def load(
     if not paths or len(digests) != len(paths):
         raise UsageError(f"There are {len(paths)} paths and {len(digests)} digests. Give at least one, and as many.")
     excluded = {exclude} if isinstance(exclude, str) else set(exclude)
-    bundles = [read_bundle(one, digest) for one, digest in zip(paths, digests, strict=True)]
+    trusted = None if trusted_keys is None else public_keys(trusted_keys)
+    bundles = [read_bundle(one, digest, trusted) for one, digest in zip(paths, digests, strict=True)]
     if unknown := excluded - {name for opened in bundles for name in opened.bundle.sources}:
         raise UsageError(f"exclude names {sorted(unknown)}, which the bundle lacks. `kopt inspect` lists its ids.")
     reasons = []

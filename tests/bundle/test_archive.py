@@ -9,7 +9,7 @@ from bundles import sample_bundle
 from msgspec.structs import replace
 
 from kopt.bundle.archive import check_writable, read_bundle, write_bundle
-from kopt.bundle.container import MAX_BYTES
+from kopt.bundle.container import MAX_JSON_BYTES
 from kopt.bundle.schema import BuildRecord
 from kopt.errors import BundleError, ResourceError, UsageError
 
@@ -93,7 +93,7 @@ def test_a_pin_admits_only_its_own_file(path):
 
 def test_a_deep_model_with_many_calls_is_far_within_the_limits(path):
     write_bundle(sample_bundle(layers=200 * 4, calls=50), path)
-    assert path.stat().st_size < MAX_BYTES / 10
+    assert path.stat().st_size < MAX_JSON_BYTES / 2
 
 
 @pytest.mark.parametrize("step", ["fsync", "replace"])

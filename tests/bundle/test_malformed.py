@@ -111,9 +111,9 @@ def test_a_newer_format_is_refused_before_the_rest_is_parsed(path):
     assert "formats start at 1" in refusal(write(path, version=0))
 
 
-def test_unknown_fields_and_reserved_members_are_ignored(path):
+def test_unknown_fields_and_precompiled_members_are_ignored(path):
     changes = edited("stitch.json", b"{", b'{"later":[{}],') | {"precompiled/sm_90.bin": b"\x80"}
-    assert read_bundle(write(path, changes, unlisted=[("signature", b"...")])).bundle == sample_bundle()
+    assert read_bundle(write(path, changes)).bundle == sample_bundle()
 
 
 @pytest.mark.parametrize("chunk", [1, 7, 1 << 20])
@@ -142,7 +142,9 @@ def test_a_file_over_a_limit_is_refused_without_being_expanded(path):
     assert "member count" in cheap_refusal()
     os.truncate(path, MAX_BYTES + 1)
     assert "its size in bytes" in cheap_refusal()
-    write(path, {"stitch.json": b"[" * (32 << 20)})
+    write(path, {"stitch.json": b" " * (32 << 20)})
+    assert "size of its JSON" in cheap_refusal()
+    write(path, {"precompiled/x": bytes(64 << 20), "stitch.json": b"[]" * (15 << 20) + b"[" * 40})
     assert "nesting" in cheap_refusal()
     for declared, cause in [(MAX_BYTES, "expanded size"), (10, "damaged")]:
         with zipfile.ZipFile(path, "a") as archive:

@@ -12,6 +12,7 @@ from bundles import ENVIRONMENT, sample_bundle, sample_gates, sample_placement
 from kopt import errors
 from kopt.bundle.archive import write_bundle
 from kopt.bundle.schema import DrawResult, Evidence, GateResult
+from kopt.bundle.stamp import Stamp
 from kopt.options import Options
 from kopt.results import CheckResult, Explanation, GraphLaunches, Inspection, RegionProfile, Verification
 from kopt.spec import SpecRef
@@ -52,7 +53,7 @@ def test_build_passes_on_every_flag(kopt, library):
     [
         ("build m.py", ("model.kopt", Options())),
         ("verify m.kopt m.py", ("m.kopt", Options(), False, None)),
-        ("verify m.kopt m.py --accuracy-only --stamp -o new.kopt", ("m.kopt", Options(), True, "new.kopt")),
+        ("verify m.kopt m.py --accuracy-only --stamp -o new.kopt", ("m.kopt", Options(), True, Stamp("new.kopt"))),
         ("check m.py new.py", ("new.py", None, Options())),
         ("check m.py new.py --region ab12 --no-speed-gate", ("new.py", "ab12", Options(speed_gate=False))),
         ("explain m.py --vendor all", (Options(vendor="all"),)),
