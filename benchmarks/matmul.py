@@ -1,4 +1,4 @@
-"""Times the split_matmul rule's replacement against cuBLAS in float32, and compares both with float64.
+"""Times the split_matmul rule's replacements against cuBLAS in float32, and compares them with float64.
 
 python benchmarks/matmul.py 1024x8192x8192 1024x512x96x512 [--data] [--draw rand]
 """
@@ -40,16 +40,16 @@ def compare(sizes: list[int], both_data: bool, draw: str) -> None:
     product: Callable[..., torch.Tensor] = torch.bmm if batch else torch.mm
     data, weights = ([a, b], []) if both_data or batch else ([a], [b])
     graph = trace_function(product, (a, b), len(weights))
-    (proposal,) = split_matmul.propose(Cutter(graph), environment(a.device))
     exact = product(a.double(), b.double())
     cublas_ms, cublas_errors = do_bench(lambda: product(a, b), return_mode="median"), errors(product(a, b), exact)
-    click.echo(f"{proposal.summary}; cuBLAS takes {cublas_ms:.3f} ms")
-    for config in Program(proposal.source).configs:
-        program = Program(proposal.source, config)
-        call = functools.partial(compiled(program, data, weights), *data, *program.prepare(weights))
-        largest, rms = (errors(call()[0], exact) / cublas_errors).tolist()
-        ms = do_bench(call, return_mode="median")
-        click.echo(f"  {ms:8.3f} ms {cublas_ms / ms:5.2f}x  error ratio {largest:.2f} max, {rms:.2f} RMS  {config}")
+    for proposal in split_matmul.propose(Cutter(graph), environment(a.device)):
+        click.echo(f"{proposal.summary}; cuBLAS takes {cublas_ms:.3f} ms")
+        for config in Program(proposal.source).configs:
+            program = Program(proposal.source, config)
+            call = functools.partial(compiled(program, data, weights), *data, *program.prepare(weights))
+            largest, rms = (errors(call()[0], exact) / cublas_errors).tolist()
+            ms = do_bench(call, return_mode="median")
+            click.echo(f"  {ms:8.3f} ms {cublas_ms / ms:5.2f}x  error ratio {largest:.2f} max, {rms:.2f} RMS  {config}")
 
 
 def compiled(program: Program, data: list[torch.Tensor], weights: list[torch.Tensor]) -> Callable[..., Any]:

@@ -3,16 +3,38 @@ import re
 
 import pytest
 import torch
-from proposals import H100, Case, environment, scattered
+from proposals import H100, Case, assert_gated, environment, scattered
+from torch.nn import functional
 
 from kopt.graph.ir import Graph, Node, Ref, Tensor
 from kopt.graph.regions import Cutter
+from kopt.graph.replacement import Program
 from kopt.rules import propose
-from kopt.rules.split import split_matmul
+from kopt.rules.split import split_matmul, tilings
 
 
 def case(fn, *tensors, weights=0, where=None):
     return Case("split_matmul", fn, tensors, weights, where)
+
+
+def meta(*shapes):
+    return [torch.empty(shape, device="meta") for shape in shapes]
+
+
+def normal(*shapes, device="cpu"):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator).to(device) for shape in shapes]
+
+
+@pytest.fixture(params=["halves", "short", "direct"])
+def kernel(request, monkeypatch):
+    """Makes the rule choose this kernel at sizes that the interpreter can run. `short` needs K up to 64."""
+    if request.param == "direct":
+        monkeypatch.setattr(split_matmul, "_direct_over_halves", lambda *_: 0.0)
+    elif request.param == "short":
+        walking = {"BM": 64, "BN": 64, "WARPS": 4, "STAGES": 3, "STEPS": 2}
+        monkeypatch.setattr(tilings, "for_halves", lambda *_: [walking])
+    return request.param
 
 
 def assert_float32_accurate(found, exact, magnitude):
@@ -45,9 +67,127 @@ def test_odd_shapes_and_strides_match_float64(seed):
         check(torch.matmul, a, b, weights=seed % 4 // 2, configs=pick)
 
 
-def test_a_program_that_takes_several_tiles_starts_each_afresh():
+@pytest.mark.parametrize("seed", range(3))
+def test_each_kernel_takes_a_batch_with_a_bias_in_any_layout(kernel, seed):
+    rng = random.Random(seed)
+    m, n, k = [(130, 67, 33), (5, 70, 64), (66, 1, 3)][seed]
+    bias = scattered(rng, *[(2, m, n), (2, 1, n), (m, 1)][seed])
+    a, b = scattered(rng, 2, m, k), scattered(rng, 2, k, n)
+    check(lambda a, b, c: torch.baddbmm(c, a, b, alpha=0.3, beta=2), a, b, bias, weights=seed, configs=slice(1))
+
+
+@pytest.mark.parametrize("kernel", ["halves", "direct"], indirect=True)
+def test_a_long_k_is_shared_out_and_the_bias_added_once(kernel):
     rng = random.Random(0)
-    a, b = scattered(rng, 2, 600, 70), scattered(rng, 2, 70, 68)
+    tensors = scattered(rng, 2, 5, 1030), scattered(rng, 2, 1030, 7), scattered(rng, 7)
+    made = check(lambda a, b, c: torch.baddbmm(c, a, b), *tensors, configs=slice(1))
+    assert made.configs[0]["PARTS"] > 1
+    last_is_empty = made.configs[0] | {"PARTS": 4, "BK": 512}
+    torch.testing.assert_close(made.run(last_is_empty), made.exact().float(), rtol=0, atol=1e-4)
+
+
+def test_a_chain_is_computed_in_the_kernel(kernel):
+    def layer(x, residual, w, bias, mean, variance):
+        y = functional.linear(x, w, bias)
+        y = torch.ops.aten._native_batch_norm_legit_no_training(y, None, None, mean, variance, 0.1, 1e-5)[0]
+        y = y.view(2, 35, 67)
+        return (functional.gelu(y) * y.sigmoid() + residual).half()
+
+    rng = random.Random(0)
+    tensors = [scattered(rng, *shape) for shape in ((70, 20), (2, 35, 67), (67, 20), (67,), (67,), (67,))]
+    made = case(layer, *tensors[:-1], tensors[-1].abs() + 0.5, weights=4)
+    assert made.proposal.site.outputs == made.graph.outputs
+    torch.testing.assert_close(made.run(), made.exact())
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("kernel", "reduce"),
+    [
+        ("direct", lambda y: y.sum(-1)),
+        ("halves", lambda y: y.mean((0, 2), keepdim=True)),
+        ("short", lambda y: y.max(2).values),
+        ("halves", lambda y: y.amin(2)),
+        ("halves", lambda y: y.logsumexp(2, keepdim=True)),
+    ],
+    indirect=["kernel"],
+)
+def test_a_row_reduction_is_taken_in_and_keeps_nans_and_infinities(kernel, reduce):
+    x, shift, w = normal((2, 5, 20), (2, 5, 131), (131, 20))
+    shift[0, 0], shift[0, 1, :128], shift[1, 2, 3], shift[1, 3, 70] = -torch.inf, -torch.inf, torch.nan, torch.inf
+    for added in (shift, shift.nan_to_num(0, 0, 0)):
+        made = case(lambda x, added, w: reduce((x @ w.T).abs() + added), x, added, w, weights=1)
+        assert made.proposal.site.outputs == made.graph.outputs
+        torch.testing.assert_close(made.run(), made.exact().float(), equal_nan=True)
+
+
+@pytest.mark.parametrize(("side", "diagonal"), [(torch.triu, 63), (torch.tril, -63), (torch.tril, 2**40)])
+def test_a_triangle_keeps_its_last_corner_and_is_zero_elsewhere(kernel, side, diagonal):
+    made = case(lambda a, b: side((a @ b).cos(), diagonal), *normal((130, 8), (8, 130)))
+    assert made.proposal.site.outputs == made.graph.outputs
+    torch.testing.assert_close(made.run(made.configs[0] | {"BM": 64, "BN": 64}), made.exact().float())
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        lambda y, w: y.relu().softmax(1),
+        lambda y, w: y.relu() @ w,
+        lambda y, w: y.relu().sum(0),
+        lambda y, w: y.relu().max(1),
+        lambda y, w: y.relu().view(8, 2, 16).amax(2),
+        lambda y, w: y.relu().view(2, 4, 32).triu(),
+    ],
+)
+def test_a_chain_is_left_to_the_kernel_that_reads_it_next(rest):
+    made = case(lambda x, w: rest(x @ w, w), *meta((8, 32), (32, 32)), weights=1)
+    assert not any(made.graph.nodes[i].name == "relu" for found in made.proposals for i in found.site.nodes)
+
+
+def test_siblings_split_their_operand_once():
+    def projections(x, u, v, w, bias):
+        return x @ u.T, functional.linear(x, v, bias), x @ w.T
+
+    x, *weights = normal((2, 9, 32), (40, 32), (8, 32), (8, 32), (8,))
+    shared = case(projections, x, *weights, weights=4).proposals[-1]
+    assert shared.site.inputs == (0, 1, 2, 4, 3)
+    assert shared.source.partition("def run")[2].count("split") == 1
+    program = Program(shared.source)
+    found = program.run([x], program.prepare([weights[i - 1] for i in shared.site.inputs[1:]]))
+    torch.testing.assert_close(found, [y.flatten(0, 1) for y in projections(x, *weights)])
+
+
+def test_einsum_and_broadcast_batches_match_float64(kernel):
+    rng = random.Random(0)
+    x, w, y = scattered(rng, 2, 3, 4, 9), scattered(rng, 9, 5), scattered(rng, 3, 9, 5)
+    check(lambda x, w: torch.einsum("bijl,lk->bijk", x, w), x, w, weights=1, configs=slice(1))
+    check(torch.matmul, x, y, weights=1, configs=slice(1))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "weights", "launch"),
+    [
+        ((2048, 4096, 4096), 0, "split_product"),
+        ((96, 8192, 8192), 1, "split_product"),
+        ((20000, 48, 20000), 0, "short_product"),
+        ((200, 100000, 200), 0, "direct_product"),
+        ((4, 4096, 4096), 1, "direct_product"),
+    ],
+)
+def test_the_kernel_follows_the_roofline(sizes, weights, launch):
+    m, k, n = sizes
+    assert f"{launch}[" in case(torch.mm, *meta((m, k), (k, n)), weights=weights, where=H100).proposal.source
+
+
+@pytest.mark.parametrize("kernel", ["halves", "direct"], indirect=True)
+def test_both_methods_pass_the_gates(kernel):
+    tensors = normal((20, 40), (24, 40), (24,))
+    assert_gated("split_matmul", lambda x, w, b: functional.silu(functional.linear(x, w, b)).logsumexp(1), tensors, 2)
+
+
+def test_a_nan_stays_in_its_row_of_its_matrix(kernel):
+    rng = random.Random(0)
+    a, b = scattered(rng, 2, 130, 50).contiguous(), scattered(rng, 2, 50, 68)
     a[0, 0, 0] = torch.nan
     made = case(torch.bmm, a, b)
     found = made.run(made.configs[0])
@@ -63,15 +203,20 @@ def test_rows_too_long_for_one_block_share_one_scale():
     assert_float32_accurate(made.run(made.configs[0] | {"BK": 1024}), made.exact(), a.abs() @ b.abs())
 
 
-@pytest.mark.parametrize("k", [32, 33], ids=["fused split", "kernel split"])
+@pytest.mark.parametrize(
+    ("kernel", "k"), [("halves", 32), ("halves", 33), ("short", 33), ("direct", 33)], indirect=["kernel"]
+)
+@pytest.mark.usefixtures("kernel")
 class TestValues:
     def operands(self, k):
         generator = torch.Generator().manual_seed(k)
         return torch.randn(8, k, generator=generator), torch.randn(8, k, generator=generator)
 
     @pytest.mark.parametrize(("left", "right"), [(1e37, 1e-37), (1e-42, 1e37), (1e18, 1e18), (1e-20, 1e-20), (0, 1)])
-    def test_any_magnitude_works(self, k, left, right):
+    def test_any_magnitude_works(self, kernel, k, left, right):
         a, b = self.operands(k)
+        if kernel == "direct":  # it has no scales, and its bound ends at 2**-110
+            left, right = (max(x, 1e-15) if x else x for x in (left, right))
         check(lambda a, b: a @ b.T, a * left, b * right, configs=slice(1))
 
     def test_huge_rows_whose_product_is_small_do_not_overflow(self, k):
@@ -161,8 +306,7 @@ def test_declines_more_rows_than_the_kernel_can_number():
 
 
 def meta_linear(where, m=70000, n=40000, k=768):
-    tensors = (torch.empty(shape, device="meta") for shape in ((m, k), (n, k), (n,)))
-    return case(torch.nn.functional.linear, *tensors, weights=2, where=where)
+    return case(functional.linear, *meta((m, k), (n, k), (n,)), weights=2, where=where)
 
 
 def test_on_hopper_the_main_loop_is_asynchronous_and_adds_outside_the_tensor_core():
@@ -181,6 +325,32 @@ def test_the_last_config_fits_the_smallest_gpu():
         assert kernel.metadata.shared <= 99 * 1024
 
 
+@pytest.mark.parametrize("sizes", [(70000, 40000, 64), (256, 256, 100000)], ids=["short", "direct"])
+def test_the_other_kernels_fit_the_smallest_gpu(sizes):
+    m, n, k = sizes
+    made = case(lambda a, b: a @ b.T, *meta((m, k), (n, k)), where=environment("sm_86"))
+    assert made.program().cross_compile(made.data, made.weights, arch=86)[-1].metadata.shared <= 99 * 1024
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("fn", "shapes", "weights"),
+    [
+        (lambda x, r, w: functional.gelu(x @ w.T) + r, [(2100, 768), (2100, 2304), (2304, 768)], 1),
+        (lambda x, w, b: functional.linear(x, w, b).logsumexp(1), [(1024, 1024), (4100, 1024), (4100,)], 2),
+        (lambda a, b: (a @ b).tril(), [(2048, 2048), (2048, 2048)], 0),
+        (functional.linear, [(128, 8192), (4096, 8192), (4096,)], 2),
+        (functional.linear, [(8, 4096), (4096, 4096), (4096,)], 2),
+        (torch.mm, [(256, 65536), (65536, 256)], 0),
+        (torch.mm, [(4100, 64), (64, 4096)], 0),
+        (lambda x, v, w: (x @ v.T, x @ w.T), [(4, 512, 768), (768, 768), (256, 768)], 2),
+    ],
+    ids=["epilogue", "reduction", "triangle", "parts", "thin", "direct", "short", "siblings"],
+)
+def test_realistic_cases_pass_the_gates_on_a_gpu(fn, shapes, weights):
+    assert_gated("split_matmul", fn, normal(*shapes, device="cuda"), weights)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("sizes", [(1, 2100, 2052, 768), (1, 1501, 1703, 1101), (70000, 3, 5, 40), (40, 260, 200, 96)])
 def test_every_config_is_accurate_on_a_gpu(sizes):
@@ -189,6 +359,5 @@ def test_every_config_is_accurate_on_a_gpu(sizes):
     a, b = (torch.rand(shape, generator=generator).cuda() for shape in ((batch, m, k), (batch, k, n)))
     major, minor = torch.cuda.get_device_capability()
     made = case(torch.bmm, a, b, where=environment(f"sm_{major}{minor}"))
-    assert made.configs == split_matmul.configs(*sizes, 10 * major + minor)
     for config in made.configs:
         torch.testing.assert_close(made.run(config).double(), made.exact(), rtol=2e-6, atol=0)

@@ -1,20 +1,30 @@
-"""float32 mm, addmm and bmm on float16 tensor cores, at float32's accuracy."""
+"""float32 mm, addmm, bmm and baddbmm on 16-bit tensor cores, at float32's accuracy."""
 
-import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from msgspec import structs
 
 from kopt.bundle.schema import Environment
-from kopt.graph.ir import Graph, Tensor
-from kopt.graph.printing import variable
+from kopt.graph.ir import Graph
 from kopt.graph.regions import Cutter, extract
-from kopt.rules import source
-from kopt.rules.linear import RESHAPES, Linear, as_linear, only_user
+from kopt.rules.linear import Linear, as_linear
 from kopt.rules.proposal import Proposal
+from kopt.rules.split import tails, tilings
+from kopt.rules.split.operands import before_copy, copy_chain, reshapes, split_bytes
+from kopt.rules.split.tails import Tail
+from kopt.rules.split.tilings import Config, Sizes
+from kopt.rules.split.writing import write
 
-# Row numbers are 32-bit in the kernel and in TMA. Offsets are 64-bit.
-_MOST_ROWS = 2**31 - 256
-_KEYWORDS = ("BM", "BN", "BK", "TMA", "WARPS", "STAGES")
-_HOPPER_SMS = 132
+# Row numbers and steps of K are 32-bit in the kernels and in TMA. Offsets are 64-bit.
+_MOST_ROWS = 2**31 - 2**16
+_MOST_SIBLINGS = 8
+# Bytes and multiplications in a microsecond on an H100. They only rank the two methods; the direct one's is a guess.
+_BYTES, _HALVES, _DIRECT = 3e6, 115e6, 50e6
+_LAUNCH = 2.0
+_CLOSE = 1.3
+# With fewer bytes of operands, either method takes no longer than its launches.
+_LEAST_DIRECT = 2**18
 
 
 def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
@@ -22,97 +32,82 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
     if environment.precision["matmul"] != "ieee" or arch < 80:
         return
     graph = cutter.graph
-    for number in range(len(graph.nodes)):
-        linear = as_linear(graph, number)
-        if linear is None or number in cutter.weight_only or not _supported(graph, linear):
-            continue
-        copies = [i for operand in (linear.left, linear.right) for i in _copy_chain(cutter, operand, number)]
-        if site := cutter.cut([number, *copies]):
-            text, summary = _write(extract(graph, site), arch)
-            yield Proposal("split_matmul", site, text, summary, uses_triton=True)
+    found = (_as_product(graph, number) for number in range(len(graph.nodes)) if number not in cutter.weight_only)
+    linears = [linear for linear in found if linear and _supported(graph, linear)]
+    ratios = {linear.node: _direct_over_halves(cutter, linear) for linear in linears}
+    halved = {number for number, ratio in ratios.items() if ratio > 1}
+    for linear in linears:
+        sizes, ratio = Sizes(*linear.sizes(graph)), ratios[linear.node]
+        best, other = tilings.for_halves(sizes, arch), tilings.for_direct(sizes)
+        best, other = (best, other) if linear.node in halved else (other, best)
+        tail = tails.follow(cutter, linear.node, halved.__contains__)
+        # Inductor fuses what follows into the sum of K's parts.
+        fused = bool(tail.nodes) and not any("PARTS" in config for config in best)
+        # The bare product stands in if its tail is slow, fails a gate, or goes to another region.
+        yield from _proposal(cutter, [linear], tail if fused else None, best)
+        if 1 / _CLOSE**2 < ratio < _CLOSE:
+            yield from _proposal(cutter, [linear], None, other)
+        elif fused:
+            yield from _proposal(cutter, [linear], None, best)
+    for group in _siblings(cutter, [linear for linear in linears if linear.node in halved]):
+        widest = max((Sizes(*linear.sizes(graph)) for linear in group), key=lambda sizes: sizes.n)
+        yield from _proposal(cutter, group, None, tilings.for_halves(widest, arch))
 
 
-def configs(batch: int, m: int, n: int, k: int, arch: int) -> list[dict[str, int]]:
-    """Tilings to try, the likeliest first. The last needs neither TMA nor over 99 KB of shared memory."""
-    portable = (128, 64, 32, False, 8, 3) if m > 64 else (64, 64, 32, False, 4, 3)
-    wide = (128, 128, 64, True, 8, 3)
-    paired = (64, 128, 32, True, 4, 3)  # two programs fit one multiprocessor, and hide each other's stores
-    small = (64, 64, 64, True, 4, 3)
-    if not 90 <= arch < 120:
-        chosen = [portable]
-    elif min(m, n) <= 64 or batch * math.ceil(m / 128) * math.ceil(n / 128) < _HOPPER_SMS:
-        chosen = [small, paired, portable]
-    else:
-        chosen = [wide if k > 128 else paired, portable]
-    return [dict(zip(_KEYWORDS, values, strict=True)) for values in chosen]
+def _as_product(graph: Graph, number: int) -> Linear | None:
+    node = graph.nodes[number]
+    alpha, beta = node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)
+    if node.op != "aten.baddbmm.default" or node.kind == "fixed":
+        return as_linear(graph, number)
+    if not (isinstance(alpha, int | float) and isinstance(beta, int | float) and alpha):
+        return None
+    bias, left, right = node.reads()
+    return Linear(number, left, right, bias if beta else None, alpha, beta)
 
 
 def _supported(graph: Graph, linear: Linear) -> bool:
     batch, m, n, k = linear.sizes(graph)
     tensors = [graph.tensor(i) for i in (linear.node, *graph.nodes[linear.node].reads())]
-    return all(x.dtype == "float32" for x in tensors) and min(batch, m, n, k) > 0 and batch * max(m, n) < _MOST_ROWS
+    fits = min(batch, m, n, k) > 0 and max(batch * max(m, n), k) < _MOST_ROWS
+    return fits and all(x.dtype == "float32" for x in tensors)
 
 
-def _before_copy(graph: Graph, operand: int) -> int:
-    """The strided tensor that was copied only to merge its batch dimensions into this operand, else the operand."""
-    node = graph.nodes[operand]
-    if node.op in RESHAPES and len(graph.tensor(operand).shape) == 3:
-        copy = next(node.reads())
-        if graph.nodes[copy].name == "clone" and graph.tensor(copy).shape[-2:] == graph.tensor(operand).shape[-2:]:
-            return next(graph.nodes[copy].reads())
-    return operand
+def _direct_over_halves(cutter: Cutter, linear: Linear) -> float:
+    """The time of splitting in the product's kernel, over that of splitting beforehand, from the roofline."""
+    graph = cutter.graph
+    sizes = Sizes(*linear.sizes(graph))
+    reads = sum(graph.tensor(before_copy(graph, i)).nbytes for i in (linear.left, linear.right))
+    if reads < _LEAST_DIRECT:
+        return float("inf")
+    passes = [split_bytes(cutter, linear.left, -1), split_bytes(cutter, linear.right, -2)]
+    store = graph.tensor(linear.node).nbytes / _BYTES
+    direct = max(tilings.padded_products(sizes) / _DIRECT, reads / _BYTES) + store
+    halves = max(tilings.padded_products(sizes) / _HALVES, reads / _BYTES)
+    halves = max(halves, store) if sizes.k <= 64 else halves + store
+    return direct / (halves + sum(count / _BYTES + _LAUNCH for count in passes if count))
 
 
-def _copy_chain(cutter: Cutter, operand: int, user: int) -> list[int]:
-    """The reshape, clone and expand that serve only to make this operand. The split pass reads past them."""
-    graph, chain = cutter.graph, []
-    strided = _before_copy(graph, operand)
-    if strided != operand:
-        copy = next(graph.nodes[operand].reads())
-        if only_user(cutter, operand) != user or only_user(cutter, copy) != operand:
-            return []
-        chain = [operand, copy]
-    elif graph.nodes[operand].op in RESHAPES and graph.nodes[next(graph.nodes[operand].reads())].name == "expand":
-        chain, strided = [operand], next(graph.nodes[operand].reads())
-    return [*chain, strided] if graph.nodes[strided].name == "expand" else chain
+def _siblings(cutter: Cutter, linears: Sequence[Linear]) -> list[list[Linear]]:
+    """Products of one data operand with different weights, which can share its split."""
+    graph = cutter.graph
+    groups: dict[tuple[int, tuple[int, ...]], list[Linear]] = defaultdict(list)
+    for linear in linears:
+        if cutter.weight_only.issuperset(i for i in (linear.right, linear.bias) if i is not None):
+            groups[reshapes(graph, linear.left)[-1], graph.tensor(linear.left).shape].append(linear)
+    return [group[:_MOST_SIBLINGS] for group in groups.values() if len(group) > 1]
 
 
-def _rows_in_order(tensor: Tensor, k_axis: int) -> bool:
-    """Whether the rows along `k_axis` lie one after another. Inductor splits any other layout in several passes."""
-    axes = list(zip(tensor.shape, tensor.stride, strict=True))
-    axes.append(axes.pop(k_axis))
-    steps = [step for size, step in axes if size > 1]
-    return steps[-1] == 1 and steps == sorted(steps, reverse=True)
-
-
-def _write(region: Graph, arch: int) -> tuple[str, str]:
-    linear = as_linear(region, region.outputs[0])
-    assert linear is not None
-    batch, m, n, k = linear.sizes(region)
-    weight_only = region.weight_only()
-    left, right = _before_copy(region, linear.left), _before_copy(region, linear.right)
-    needed = [left, right] if linear.bias is None else [left, right, linear.bias]
-    prepare = source.replay(region, [i for i in needed if i in weight_only])
-    run = source.replay(region, [i for i in needed if i not in weight_only])
-    prepared, arguments = [], []
-    for name, number, k_axis in (("a", left, -1), ("b", right, -2)):
-        rows = variable(region, number) + ("" if k_axis == -1 else ".mT")
-        if number in weight_only:
-            halves = [f"{name}_hi", f"{name}_lo", f"{name}_roots"]
-            prepare.append(f"{', '.join(halves)} = split({rows})")
-            prepared += halves
-            arguments.append(f"({', '.join(halves)})")
-        else:
-            fusible = k % 32 == 0 and _rows_in_order(region.tensor(number), k_axis)
-            arguments.append(f"{'split_fused' if fusible else 'split'}({rows})")
-    arguments += [str((batch, m, n)), f"alpha={float(linear.alpha)}"]
-    if linear.bias is not None:
-        arguments.append(f"bias={variable(region, linear.bias)}, beta={float(linear.beta)}")
-        prepared += [variable(region, linear.bias)] if linear.bias in weight_only else []
-    run.append(f"out = multiply({', '.join(arguments)}, **tiling)")
-    run.append(f"return out.view{region.tensor(linear.node).shape}")
-    tilings = "".join(f"    {config},\n" for config in configs(batch, m, n, k, arch)).replace("'", '"')
-    parts = [f"CONFIGS = [\n{tilings}]", *source.entry_points(region, prepare, prepared, run, ["**tiling"])]
-    sizes = f"{m}x{k} @ {k}x{n}" + (f", batch {batch}," if batch > 1 else "")
-    summary = f"float32 {sizes} as three float16 products on tensor cores"
-    return source.module(f"{summary}.", parts, kernels=("halves", "product")), summary
+def _proposal(cutter: Cutter, linears: Sequence[Linear], tail: Tail | None, configs: list[Config]) -> list[Proposal]:
+    nodes = [linear.node for linear in linears] + list(tail.nodes if tail else ())
+    nodes += [i for x in linears for operand in (x.left, x.right) for i in copy_chain(cutter, operand, x.node)]
+    if len(linears) > 1:  # the region must show that their operands are one
+        nodes += [i for linear in linears for i in reshapes(cutter.graph, linear.left)[:-1]]
+    if (site := cutter.cut(nodes)) is None:
+        return []
+    region = extract(cutter.graph, site)
+    numbers = {old: new for new, old in enumerate((*site.inputs, *site.nodes))}
+    inside = [product for linear in linears if (product := _as_product(region, numbers[linear.node]))]
+    if tail:
+        tail = structs.replace(tail, value=numbers[tail.value], last=numbers.get(tail.last, -1))
+    text, summary = write(region, inside, tail, configs)
+    return [Proposal("split_matmul", site, text, summary, uses_triton=True)]

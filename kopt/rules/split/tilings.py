@@ -1,0 +1,89 @@
+"""The tilings that a build tries for a product's sizes, the likeliest first."""
+
+import math
+
+from msgspec import Struct
+
+Config = dict[str, int]
+
+_HOPPER_SMS = 132
+_HALVES = ("BM", "BN", "BK", "TMA", "WARPS", "STAGES")
+# A shorter part of K would spend more on its partial result than it saves.
+_SHORTEST_PART = 512
+
+
+class Sizes(Struct, frozen=True):
+    batch: int
+    m: int
+    n: int
+    k: int
+
+    def tiles(self, bm: int, bn: int) -> int:
+        return self.batch * math.ceil(self.m / bm) * math.ceil(self.n / bn)
+
+
+def for_halves(sizes: Sizes, arch: int) -> list[Config]:
+    """For operands that are split beforehand. The last needs neither TMA nor over 99 KB of shared memory."""
+    portable, wide, paired, flat, small = (
+        dict(zip(_HALVES, values, strict=True))
+        for values in (
+            (128, 64, 32, False, 8, 3) if sizes.m > 64 else (64, 64, 32, False, 4, 3),
+            (128, 128, 64, True, 8, 3),
+            (64, 128, 32, True, 4, 3),  # two programs fit one multiprocessor, and hide each other's stores
+            (64, 128, 64, True, 4, 4),
+            (64, 64, 64, True, 4, 3),
+        )
+    )
+    if not 90 <= arch < 120:
+        return [*_walking(sizes), *_in_parts(portable, sizes, 1), portable]
+    tiles = sizes.tiles(128, 128)
+    if min(sizes.m, sizes.n) > 64 and tiles >= _HOPPER_SMS:
+        if sizes.k <= 128:
+            return [*_walking(sizes), paired, portable]
+        return [wide, paired, portable] if sizes.k <= 512 or tiles < 2 * _HOPPER_SMS else [wide, portable]
+    # Small tiles fill the GPU, but read the operands from L2 more often.
+    large = small if sizes.n <= 64 else flat if sizes.m <= 64 else wide
+    if parted := _in_parts(large, sizes, 1):
+        return [*parted, small, portable]
+    return [large, paired, portable] if tiles > _HOPPER_SMS // 2 and sizes.k > 512 else [small, paired, portable]
+
+
+def for_direct(sizes: Sizes) -> list[Config]:
+    """For the kernel that splits as it reads. All fit in 99 KB of shared memory."""
+    bm, bn, bk = (_block(size) for size in (sizes.m, sizes.n, sizes.k))
+    if bm <= 32:
+        shapes = [(bm, 64, 64), (bm, 128, 32)]
+    elif bn <= 32:
+        shapes = [(64, bn, 64), (128, bn, 32)]
+    else:
+        shapes = [(128, 128, 32), (128, 64, 32), (64, 64, 32)]
+    found = []
+    for m, n, k in dict.fromkeys((min(m, bm), min(n, bn), min(k, bk)) for m, n, k in shapes):
+        config = {"BM": m, "BN": n, "BK": k, "WARPS": 8 if m * n > 128 * 64 else 4, "STAGES": 3}
+        found += _in_parts(config, sizes, min(4, 128 * 128 // (m * n))) or [config]
+    return found
+
+
+def padded_products(sizes: Sizes) -> int:
+    """The multiplications that tiles of up to 128 x 128 take."""
+    bm, bn = _block(sizes.m), _block(sizes.n)
+    return sizes.tiles(bm, bn) * bm * bn * math.ceil(sizes.k / 16) * 16
+
+
+def _block(size: int) -> int:
+    return min(128, max(16, 1 << (size - 1).bit_length()))
+
+
+def _in_parts(config: Config, sizes: Sizes, resident: int) -> list[Config]:
+    """The config with K shared out, if that fills idle multiprocessors, each of which holds `resident` programs."""
+    tiles = sizes.tiles(config["BM"], config["BN"])
+    parts = min(resident * _HOPPER_SMS // tiles, sizes.k // (_SHORTEST_PART // resident))
+    return [config | {"PARTS": parts}] if parts > 1 and sizes.k >= 2 * _SHORTEST_PART else []
+
+
+def _walking(sizes: Sizes) -> list[Config]:
+    """For a short K and so many tiles that each program can take several."""
+    steps = min(16, sizes.tiles(64, 128) // (4 * _HOPPER_SMS), sizes.m // 64)
+    if sizes.k > 64 or steps < 2:
+        return []
+    return [{"BM": bm, "BN": bn, "WARPS": 4, "STAGES": 3, "STEPS": steps} for bm, bn in ((64, 128), (64, 64))]
