@@ -21,6 +21,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.source import ConstantSource, GlobalStateSource
 from torch._dynamo.types import ConvertFrameReturn
 from torch._higher_order_ops import triton_kernel_wrap
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _python_dispatch, _pytree
@@ -121,6 +122,7 @@ def inductor_for_aten(
         node._dynamo_source = None
         if position in static:
             node.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
+    _keep_layouts(module)
     with autocast_off():
         compiled = inductor(module, inputs, _launch_settings(module) | dict(config))
     # Dynamo hides whatever a backend returns from itself, so the wrapper that does the same here only costs time.
@@ -141,6 +143,30 @@ def _launch_settings(module: fx.GraphModule) -> dict[str, Any]:
         # input that it compiled for had it.
         settings["assume_aligned_inputs"] = True
     return settings
+
+
+def _fused_convolution_type(x: torch.Tensor, weight: torch.Tensor, *args: Any) -> torch.Tensor:
+    *_, stride, padding, dilation, groups = args
+    shape = torch.convolution(x, weight, None, stride, padding, dilation, False, [0] * len(stride), groups).shape
+    layouts = set(map(suggest_memory_format, (x, weight))) - {torch.contiguous_format}
+    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=next(iter(layouts), None))
+
+
+# torch cannot trace these, because nothing tells it their results' shapes.
+_FUSED_CONVOLUTIONS = (torch.ops.aten.cudnn_convolution_relu.default, torch.ops.aten.cudnn_convolution_add_relu.default)
+_shapes = torch.library.Library("aten", "IMPL", "Meta")
+for _op in _FUSED_CONVOLUTIONS:
+    if not _op.has_kernel_for_dispatch_key(torch._C.DispatchKey.Meta):
+        _shapes.impl(_op, _fused_convolution_type)
+
+
+def _keep_layouts(module: fx.GraphModule) -> None:
+    """Inductor would hand a fused convolution contiguous operands, which it would then copy."""
+    from torch._inductor import lowering
+
+    for op in _FUSED_CONVOLUTIONS:
+        if module.graph.find_nodes(op="call_function", target=op):
+            lowering.make_fallback(op, lowering.constrain_to_fx_strides, warn=False)
 
 
 def autocast_off() -> contextlib.AbstractContextManager[Any]:

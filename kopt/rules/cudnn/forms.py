@@ -1,0 +1,163 @@
+"""One convolution as library calls, in the form that suits the library."""
+
+import math
+from typing import Literal
+
+from msgspec import Struct, structs
+
+from kopt.bundle.schema import Environment
+from kopt.graph.ir import Graph
+from kopt.graph.printing import variable
+from kopt.rules.convolution import Convolution
+from kopt.rules.cudnn.folding import Layer
+
+# With so few input channels, a tap fills a fraction of a tensor-core step.
+_FEW_CHANNELS = 4
+_LEAST_WIDTH = 5
+
+Form = Literal["direct", "flipped", "phases", "windows"]
+
+
+class Step(Struct, frozen=True):
+    """Code for `nodes`, the last of which is its result. `prepare` reads `needs`, and `run` reads `reads`."""
+
+    nodes: tuple[int, ...]
+    reads: tuple[int, ...]
+    run: str
+    needs: tuple[int, ...] = ()
+    prepare: tuple[str, ...] = ()
+    prepared: tuple[str, ...] = ()
+
+
+def form_of(graph: Graph, conv: Convolution, environment: Environment, phases: bool) -> Form:
+    if not conv.transposed:
+        return "windows" if _unfolded_axes(graph, conv, environment) else "direct"
+    if set(conv.stride) == {1}:
+        return "flipped" if min(_flipped(conv).padding) >= 0 and not any(conv.output_padding) else "direct"
+    overlapping = conv.kernel != conv.stride and all(k >= s for k, s in zip(conv.kernel, conv.stride, strict=True))
+    # cuDNN's heuristics go astray on these. Its dense 2-D kernels are near their floor.
+    doubtful = conv.rank == 3 or conv.groups > 1
+    return "phases" if phases and doubtful and overlapping and set(conv.dilation) == {1} else "direct"
+
+
+def can_fuse(graph: Graph, conv: Convolution, form: Form, environment: Environment) -> bool:
+    """Whether cuDNN has tensor-core kernels with a bias and a ReLU for it."""
+    dense = conv.rank == 2 and conv.groups == 1 and (form == "flipped" or not conv.transposed)
+    multiple = alignment(graph, conv, environment)
+    return dense and multiple > 1 and conv.channels(graph)[1] % multiple == 0
+
+
+def has_one_tap(conv: Convolution) -> bool:
+    """Whether it is a plain product of each pixel with the weight."""
+    return {*conv.kernel, *conv.stride, conv.groups} == {1} and not any(conv.padding) and not conv.transposed
+
+
+def library_step(graph: Graph, layer: Layer, form: Form, environment: Environment) -> Step:
+    conv, result = layer.conv, layer.nodes[-1]
+    c_in, axes = conv.channels(graph)[0], _unfolded_axes(graph, conv, environment)
+    multiple = alignment(graph, conv, environment) if conv.groups == 1 else 1
+    prepare, weight, bias = _folded(graph, layer)
+    bias = None if layer.lends_bias else bias
+    x, ending, names = variable(graph, conv.x), "", [f"weight{result}"]
+    if conv.rank == 1:  # the library has no channels-last layout of one axis
+        x, weight, ending, conv = f"{x}.unsqueeze(2)", f"{weight}.unsqueeze(2)", ".squeeze(2)", _lifted(conv)
+    if form == "flipped":
+        weight, conv = f"{weight}.flip({list(range(2, 2 + conv.rank))})", _flipped(conv)
+    if not conv.transposed and (axes or c_in % multiple):
+        x, weight, conv = _as_windows(x, weight, conv, axes, c_in, multiple)
+    x = f"channels_last({x})"
+    if form == "phases":
+        names = [f"weight{result}_{phase}" for phase in range(math.prod(conv.stride))]
+        prepare.append(f"{', '.join(names)} = phase_weights({weight}, {conv.stride}, {conv.padding})")
+        geometry = f"{conv.kernel}, {conv.stride}, {conv.padding}, {conv.output_padding}, {conv.groups}"
+        call = f"by_phases({x}, [{', '.join(names)}], {bias}, {geometry})"
+    else:
+        prepare.append(f"{names[0]} = laid_out({f'swapped({weight}, {conv.groups})' if conv.transposed else weight})")
+        call = _call(graph, structs.replace(layer, conv=conv), f"{x}, {names[0]}", bias, environment)
+    needs = (conv.weight, *([] if conv.bias is None else [conv.bias]), *layer.needs)
+    prepared = (*names, *([] if bias is None else [bias]))
+    reads = (conv.x, *([] if layer.residual is None else [layer.residual]))
+    return Step(layer.nodes, reads, f"{variable(graph, result)} = {call}{ending}", needs, tuple(prepare), prepared)
+
+
+def _call(graph: Graph, layer: Layer, operands: str, bias: str | None, environment: Environment) -> str:
+    conv = layer.conv
+    geometry = f"{conv.stride}, {conv.padding}, {conv.dilation}"
+    if layer.residual is not None:
+        residual = f"channels_last({variable(graph, layer.residual)})"
+        return f"torch.cudnn_convolution_add_relu({operands}, {residual}, 1, {bias}, {geometry}, 1)"
+    if layer.relu:
+        return f"torch.cudnn_convolution_relu({operands}, {bias}, {geometry}, 1)"
+    precision = environment.precision
+    as_precise = graph.tensor(conv.node).dtype != "float32" or precision["matmul"] == precision["conv"]
+    if has_one_tap(conv) and as_precise and precision.get("fp16_accumulation") != "on":
+        return f"product({operands}, {bias})"
+    return f"torch.convolution({operands}, {bias}, {geometry}, {conv.transposed}, {conv.output_padding}, {conv.groups})"
+
+
+def _folded(graph: Graph, layer: Layer) -> tuple[list[str], str, str | None]:
+    """Statements for `prepare`, the weight with its output channels first, and the name of the bias."""
+    conv, name = layer.conv, f"bias{layer.nodes[-1]}"
+    raw, bias = variable(graph, conv.weight), None if conv.bias is None else variable(graph, conv.bias)
+    weight = f"swapped({raw}, {conv.groups})" if conv.transposed else raw
+    channels = graph.tensor(conv.node).shape[1]
+    # Without a bias, a fused call makes one of zeros every time.
+    if not (bias or layer.folds or layer.relu or layer.lends_bias):
+        return [], weight, None
+    lines = [f"scale = {raw}.new_ones({channels}, dtype=torch.float64)", f"shift = scale * {bias or 0}", *layer.folds]
+    if layer.lends_bias:
+        lines.append(f"shift{layer.nodes[-1]} = shift")
+    else:
+        lent = f" + shift{layer.residual}" if layer.borrows_bias else ""
+        lines.append(f"{name} = (shift{lent}).to({raw}.dtype)" if lent else f"{name} = shift.to({raw}.dtype)")
+    return lines, f"scaled({weight}, scale)" if layer.folds else weight, name
+
+
+def alignment(graph: Graph, conv: Convolution, environment: Environment) -> int:
+    """The channels in 16 bytes, of which tensor cores need a multiple; 1 where they do not apply."""
+    if environment.device != "cuda":
+        return 1
+    if graph.tensor(conv.node).dtype != "float32":
+        return 8
+    return 4 if environment.precision["conv"] == "tf32" else 1
+
+
+def _unfolded_axes(graph: Graph, conv: Convolution, environment: Environment) -> int:
+    """How many of the last axes have their windows moved into the channels."""
+    few = conv.groups == 1 and conv.channels(graph)[0] <= _FEW_CHANNELS and alignment(graph, conv, environment) > 1
+    if conv.transposed or not few or set(conv.dilation) != {1} or conv.taps == 1:
+        return 0
+    return conv.rank if conv.kernel == conv.stride else int(conv.kernel[-1] >= _LEAST_WIDTH)
+
+
+def _as_windows(
+    x: str, weight: str, conv: Convolution, axes: int, c_in: int, multiple: int
+) -> tuple[str, str, Convolution]:
+    kept = conv.rank - axes
+    taps = conv.kernel[kept:]
+    channels = -(-c_in * math.prod(taps) // multiple) * multiple
+    rest = structs.replace(
+        conv,
+        kernel=conv.kernel[:kept] + (1,) * axes,
+        stride=conv.stride[:kept] + (1,) * axes,
+        padding=conv.padding[:kept] + (0,) * axes,
+    )
+    x = f"windows({x}, {taps}, {conv.stride[kept:]}, {conv.padding[kept:]}, {channels})"
+    return x, f"windows({weight}, {taps}, {taps}, (), {channels})", rest
+
+
+def _flipped(conv: Convolution) -> Convolution:
+    """The forward convolution that equals a transposed one of stride 1, given its taps in reverse."""
+    padding = tuple(d * (k - 1) - p for k, p, d in zip(conv.kernel, conv.padding, conv.dilation, strict=True))
+    return structs.replace(conv, transposed=False, padding=padding)
+
+
+def _lifted(conv: Convolution) -> Convolution:
+    return structs.replace(
+        conv,
+        kernel=(1, *conv.kernel),
+        stride=(1, *conv.stride),
+        padding=(0, *conv.padding),
+        dilation=(1, *conv.dilation),
+        output_padding=(0, *conv.output_padding),
+    )

@@ -1,0 +1,64 @@
+"""A 1x1 convolution inside a stretch as a Triton product, for the epilogues that the libraries lack."""
+
+import math
+from collections.abc import Iterator
+
+from kopt.bundle.schema import Environment
+from kopt.graph.ir import Graph
+from kopt.graph.printing import variable
+from kopt.graph.regions import Cutter, extract
+from kopt.rules import chains, emitter, source
+from kopt.rules.convolution import Convolution, as_convolution
+from kopt.rules.cudnn.forms import alignment, has_one_tap
+from kopt.rules.proposal import Proposal
+
+# Rough rates of an H100, per microsecond, for 16-bit types. They decide only which kernel a layer gets.
+_BYTES, _OUR_FLOPS, _LIBRARY_FLOPS, _LAUNCH_US = 2.7e6, 400e6, 650e6, 2
+_MULTIPROCESSORS = 132
+_MOST_SIZE = 2**30  # pixel numbers and offsets into the weight are 32-bit
+
+
+def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
+    """For a graph whose inner values are channels-last. Alone, it would lose to the copies at its edges."""
+    graph = cutter.graph
+    for number in range(len(graph.nodes)) if int(environment.arch.removeprefix("sm_")) >= 80 else ():
+        conv = None if number in cutter.weight_only else as_convolution(graph, number)
+        if conv is None or not has_one_tap(conv) or alignment(graph, conv, environment) == 1:
+            continue
+        chain = chains.after(cutter, [number])
+        same_shape = graph.tensor([number, *chain][-1]).shape == graph.tensor(number).shape
+        if chain and same_shape and _can_win(graph, conv) and (site := cutter.cut([number, *chain])):
+            inner = as_convolution(region := extract(graph, site), len(site.inputs) + site.nodes.index(number))
+            assert inner is not None
+            yield Proposal("one_tap", site, _write(region, inner), "a 1x1 convolution", uses_triton=True)
+
+
+def tiling(m: int, n: int, k: int, item_bytes: int) -> dict[str, int]:
+    """The largest tile that fills the GPU. It takes at most 96 KB of shared memory."""
+    bm, bn = 128, min((128, 64, 32, 16), key=lambda size: math.ceil(n / size) * (size + 32))
+    while math.ceil(m / bm) * math.ceil(n / bn) < _MULTIPROCESSORS and (bm > 64 or bn > 32):
+        bm, bn = (64, bn) if bm > 64 else (bm, bn // 2)
+    bk = min(128 // item_bytes, max(16, 1 << (k - 1).bit_length()))
+    stages = min(3 if bm + bn > 192 else 4, math.ceil(k / bk) + 1)
+    return {"BM": bm, "BN": bn, "BK": bk, "WARPS": 8 if bm * bn > 128 * 64 else 4, "STAGES": stages}
+
+
+def _can_win(graph: Graph, conv: Convolution) -> bool:
+    """Whether the pass that it saves outweighs the library's faster product."""
+    x, y = graph.tensor(conv.x), graph.tensor(conv.node)
+    work, memory = conv.flops(graph) * (2 if x.dtype == "float32" else 1), (x.nbytes + y.nbytes) / _BYTES
+    theirs = max(work / _LIBRARY_FLOPS, memory) + 2 * y.nbytes / _BYTES + _LAUNCH_US
+    return work / _OUR_FLOPS < theirs and max(y.numel // y.shape[1], graph.tensor(conv.weight).numel) < _MOST_SIZE
+
+
+def _write(region: Graph, conv: Convolution) -> str:
+    x, y, result = (region.tensor(i) for i in (conv.x, conv.node, region.outputs[0]))
+    hook = emitter.emit(region, "epilogue", [conv.node], region.outputs[0], (*y.shape[:2], math.prod(y.shape[2:])))
+    bias = None if conv.bias is None else variable(region, conv.bias)
+    prepare = source.replay(region, [i for i in (conv.weight, conv.bias) if i is not None])
+    prepare.append(f"weight, bias = one_tap_weight({variable(region, conv.weight)}, {bias})")
+    operands = f"channels_last({variable(region, conv.x)}), weight, bias, {hook.arguments}"
+    run = [f"return one_tap({operands}, torch.{result.dtype}, **tiling)"]
+    config = tiling(y.numel // y.shape[1], y.shape[1], x.shape[1], 4 if x.dtype == "float32" else 2)
+    parts = source.entry_points(region, prepare, ["weight", "bias"], run, ["**tiling"], [hook])
+    return source.module("A 1x1 convolution.", [source.configs([config]), *parts], ["layout", "one_tap"], [hook])

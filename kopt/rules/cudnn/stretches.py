@@ -1,0 +1,104 @@
+"""Finding stretches: convolutions with the norms, activations, pools and residuals that join them."""
+
+import math
+from collections import defaultdict
+
+from msgspec import structs
+
+from kopt.graph.ir import Graph, Node, Tensor
+from kopt.graph.regions import Cutter
+from kopt.rules.convolution import as_convolution
+
+_FLOATS = ("float32", "bfloat16", "float16")
+# None of these ops' values depends on its operands' strides. Those of the first two kinds may also end a stretch.
+_POOLS = ("max_pool2d_with_indices", "max_pool3d_with_indices", "avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d")
+_PASSES = ("_native_batch_norm_legit_no_training", "_to_copy", "cat", "hardtanh", "hardswish", "leaky_relu", "mean")
+_BETWEEN = (
+    *("native_group_norm", "native_layer_norm", "_native_batch_norm_legit", "_softmax", "_prelu_kernel", "sum", "amax"),
+    *("constant_pad_nd", "reflection_pad2d", "pixel_shuffle", "upsample_nearest2d", "upsample_nearest3d"),
+    *("upsample_bilinear2d", "upsample_trilinear3d", "_unsafe_index"),
+)
+_VIEWS = ("view", "_unsafe_view", "permute", "transpose", "squeeze", "unsqueeze", "slice", "split", "split_with_sizes")
+
+
+def stretches(cutter: Cutter) -> list[list[int]]:
+    """Each stretch's nodes. A path that leaves a stretch raises the level, and so cannot come back into it."""
+    graph = cutter.graph
+    levels: list[int] = []
+    parents: dict[int, int] = {}
+
+    def root(number: int) -> int:
+        while parents[number] != number:
+            number = parents[number]
+        return number
+
+    for number, node in enumerate(graph.nodes):
+        reads = list(node.reads())
+        level = max((levels[read] for read in reads), default=0)
+        joined = [read for read in reads if read in parents and levels[read] == level]
+        if _starts(cutter, number) or (joined and _continues(node)):
+            parents[number] = number
+            for read in joined:
+                parents[root(read)] = number
+        else:
+            level += bool(joined)
+        levels.append(level)
+    found = defaultdict(list)
+    for number in parents:
+        found[root(number)].append(number)
+    return [_trimmed(graph, nodes) for nodes in found.values()]
+
+
+def relaid(region: Graph) -> Graph:
+    """The region with the values that stay inside it in channels-last."""
+    kept, users = region.weight_only().union(region.inputs), region.users()
+    nodes = list(region.nodes)
+    for number, node in enumerate(nodes):
+        if number not in kept and users[number] and node.tensor and 3 <= len(node.tensor.shape) <= 5:
+            nodes[number] = structs.replace(node, tensor=_channels_last(node.tensor))
+    return Graph(tuple(nodes), region.outputs)
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    pairs = zip(tensor.shape, tensor.stride, _channels_last(tensor).stride, strict=True)
+    return all(size == 1 or step == wanted for size, step, wanted in pairs)
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    _, channels, *size = tensor.shape
+    batch, *steps = (channels * math.prod(size[axis:]) for axis in range(len(size) + 1))
+    return structs.replace(tensor, stride=(batch, 1, *steps))
+
+
+def _starts(cutter: Cutter, number: int) -> bool:
+    conv = as_convolution(cutter.graph, number)
+    if conv is None or conv.rank > 3 or cutter.graph.tensor(number).dtype not in _FLOATS:
+        return False
+    constant = cutter.weight_only
+    return conv.x not in constant and conv.weight in constant and (conv.bias is None or conv.bias in constant)
+
+
+def _continues(node: Node) -> bool:
+    if node.kind == "fixed" or node.op == "aten.view.dtype":
+        return False
+    return node.kind == "pointwise" or node.name in ("getitem", *_POOLS, *_PASSES, *_BETWEEN, *_VIEWS)
+
+
+def _trimmed(graph: Graph, nodes: list[int]) -> list[int]:
+    """Leaves the norms and reductions after the last convolution, and all that follows them, to other rules."""
+    inside = set(nodes)
+    feeding = _upstream(graph, nodes, {i for i in nodes if graph.nodes[i].name == "convolution"})
+    left_out: set[int] = set()
+    for number in nodes:
+        node = graph.nodes[number]
+        if number not in feeding and (node.name in _BETWEEN or left_out.intersection(node.reads())):
+            left_out.add(number)
+    return sorted(_upstream(graph, nodes, {i for i in inside - left_out if graph.nodes[i].kind != "view"}))
+
+
+def _upstream(graph: Graph, nodes: list[int], ends: set[int]) -> set[int]:
+    found = set(ends)
+    for number in reversed(nodes):
+        if number in found:
+            found.update(graph.nodes[number].reads())
+    return found.intersection(nodes)

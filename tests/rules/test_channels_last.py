@@ -1,0 +1,255 @@
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from proposals import H100, Case, assert_gated, environment, scattered
+from torch import nn
+
+from kopt.graph.convert import to_module
+from kopt.graph.ir import Graph
+from kopt.graph.regions import extract
+from kopt.graph.replacement import Program
+from kopt.runtime.compiled import Placed, Source, compile_stitched
+from kopt.runtime.prepared import WeightStore
+
+RULE = "channels_last"
+
+
+@pytest.fixture(autouse=True)
+def batch_norm_as_dynamo_traces_it(monkeypatch):
+    def batch_norm(x, mean, variance, weight, bias, training=False, momentum=0.1, eps=1e-5):
+        return torch.ops.aten._native_batch_norm_legit_no_training(x, weight, bias, mean, variance, momentum, eps)[0]
+
+    monkeypatch.setattr(F, "batch_norm", batch_norm)
+
+
+@pytest.fixture(autouse=True)
+def fused_convolutions_on_a_cpu():
+    def add_relu(x, weight, residual, alpha, bias, *geometry):
+        return (F.conv2d(x, weight, bias, *geometry) + alpha * residual).relu()
+
+    library = torch.library.Library("aten", "IMPL", "CPU")
+    library.impl("cudnn_convolution_add_relu", add_relu)
+    library.impl("cudnn_convolution_relu", lambda x, weight, *rest: add_relu(x, weight, 0, 0, *rest))
+    yield
+    library._destroy()
+
+
+def flat(model, *inputs):
+    """A module as a function of its inputs and weights, with batch norms that do something."""
+    model = model.eval()
+    for name, tensor in model.state_dict().items():
+        if tensor.dim() == 1:
+            tensor.uniform_(0.5, 2) if name.endswith("var") else tensor.normal_()
+    state = {name: x for name, x in model.state_dict().items() if x.is_floating_point()}
+
+    def fn(*tensors):
+        weights = dict(zip(state, tensors[len(inputs) :], strict=True))
+        return torch.func.functional_call(model, weights, tensors[: len(inputs)])
+
+    return fn, [*inputs, *state.values()], len(state)
+
+
+def check(fn, tensors, weights, where=H100):
+    """Holds every proposal against float64, NaN included, and returns them."""
+    case = Case(RULE, fn, tensors, weights, where)
+    for proposal in case.proposals:
+        region = extract(case.graph, proposal.site)
+        inputs = to_module(Graph(case.graph.nodes, proposal.site.inputs))(*tensors)
+        count, program = sum(node.kind == "data" for node in region.nodes), Program(proposal.source)
+        found = program.run(inputs[:count], program.prepare(inputs[count:]))
+        for value, exact in zip(found, to_module(region)(*(x.double() for x in inputs)), strict=True):
+            rounding = max(torch.finfo(value.dtype).eps, 2**-11 * proposal.uses_triton, 2**-20)
+            bound = 4 * rounding * exact.nan_to_num().abs().max().item()
+            torch.testing.assert_close(value.double(), exact, rtol=0, atol=bound, equal_nan=True)
+    return case.proposals
+
+
+class Residual(nn.Module):
+    def __init__(self, c_in, c_out, stride):
+        super().__init__()
+        first = [nn.Conv2d(c_in, 8, 1, bias=False), nn.BatchNorm2d(8), nn.ReLU()]
+        self.main = nn.Sequential(*first, nn.Conv2d(8, c_out, 3, stride, 1), nn.BatchNorm2d(c_out))
+        projection = nn.Sequential(nn.Conv2d(c_in, c_out, 1, stride, bias=False), nn.BatchNorm2d(c_out, affine=False))
+        self.shortcut = nn.Identity() if c_in == c_out else projection
+
+    def forward(self, x):
+        return (self.main(x) + self.shortcut(x)).relu()
+
+
+def resnet(width=8):
+    stem = [nn.Conv2d(3, width, 7, 2, 3, bias=False), nn.BatchNorm2d(width), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
+    return nn.Sequential(*stem, Residual(width, width, 1), Residual(width, 2 * width, 2))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_convolution_of_any_geometry_matches_float64_and_spreads_no_nan(seed):
+    rng = random.Random(seed)
+    transposed, groups = seed % 2 == 1, rng.choice([1, 1, 2])
+    rank = rng.choice([1, 3])
+    c_in, c_out = groups * rng.choice([1, 3, 6]), groups * rng.choice([1, 4, 5])
+    kernel = [rng.choice([1, 2, 3, 3, 5]) for _ in range(rank)]
+    stride = rng.choice([[1] * rank, kernel, [rng.randint(1, min(k, 3)) for k in kernel], [min(k, 2) for k in kernel]])
+    padding = [rng.randint(0, k) for k in kernel]
+    dilation = [rng.choice([1, 1, 1, 1, 1, 2])] * rank
+    extra = [rng.randrange(s) if transposed else 0 for s in stride]
+    x = scattered(rng, 2, c_in, *(rng.randint(9, 11) for _ in kernel)).clone()
+    x[(-1, 0, *[4] * rank)] = torch.nan
+    weight = scattered(rng, *((c_in, c_out // groups) if transposed else (c_out, c_in // groups)), *kernel)
+    norm = [scattered(rng, c_out).abs() + 0.1 for _ in range(4)]
+
+    def fn(x, weight, bias, *norm):
+        y = torch.convolution(
+            x, weight, bias if seed % 3 else None, stride, padding, dilation, transposed, extra, groups
+        )
+        return F.batch_norm(y, *norm) if seed % 5 < 2 else y
+
+    assert check(fn, [x, weight, scattered(rng, c_out), *norm], 6)
+
+
+@pytest.mark.parametrize(
+    ("conv", "method"),
+    [
+        (lambda: nn.ConvTranspose2d(4, 6, (3, 2), padding=(1, 0), dilation=(2, 1), groups=2), "flipped weights"),
+        (lambda: nn.ConvTranspose2d(4, 6, (5, 3), (2, 3), (3, 0), (1, 2), groups=2), "one call a phase"),
+        (lambda: nn.Conv2d(4, 6, (3, 7), (1, 2), (1, 3)), "windows as channels"),
+        (lambda: nn.Conv2d(4, 6, (2, 3), (2, 3), (0, 1)), "windows as channels"),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_each_form_is_chosen_for_its_case(conv, method, dtype):
+    torch.manual_seed(0)
+    (proposal,) = check(*flat(conv().to(dtype), torch.randn(3, 4, 9, 13, dtype=dtype)))
+    assert method in proposal.summary
+
+
+def test_a_residual_network_is_one_region_with_no_pass_but_its_pool():
+    torch.manual_seed(0)
+    fused, plain = check(*flat(resnet(), torch.randn(2, 3, 21, 18)))
+    run = fused.source.partition("def run")[2]
+    assert [run.count(op) for op in ("convolution_relu", "convolution_add_relu", "torch.ops")] == [3, 2, 1]
+    assert "cudnn" not in plain.source.partition("def run")[2] and plain.site == fused.site
+
+
+def test_only_what_varies_along_the_channels_is_folded():
+    def fn(x, w, scale, shift, rows):
+        y = (2 * (F.conv2d(x, w) * scale.view(-1, 1, 1) - shift) + 1).relu()
+        return (rows - F.conv2d(y, w) * rows).relu()
+
+    torch.manual_seed(0)
+    fused, _ = check(fn, [torch.randn(shape) for shape in ((2, 4, 6, 6), (4, 4, 2, 2), 4, (1, 4, 1, 1), (4, 1))], 4)
+    run = fused.source.partition("def run")[2]
+    assert [run.count(op) for op in ("convolution_relu", "aten.mul", "aten.sub", "aten.add")] == [1, 1, 1, 0]
+
+
+class Inverted(nn.Module):
+    def __init__(self, width, wide, rank=2):
+        super().__init__()
+        conv, norm = (getattr(nn, f"{name}{rank}d") for name in ("Conv", "BatchNorm"))
+        expand = [conv(width, wide, 1, bias=False), norm(wide), nn.SiLU()]
+        depthwise = [conv(wide, wide, 3, padding=1, groups=wide), norm(wide), nn.ReLU6()]
+        self.main = nn.Sequential(*expand, *depthwise, conv(wide, width, 1), norm(width))
+
+    def forward(self, x):
+        return x + self.main(x)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_one_tap_convolutions_take_any_epilogue_inside_a_stretch(seed):
+    rng, rank, dtype = random.Random(seed), 1 + seed % 3, (torch.float32, torch.float16)[seed % 2]
+    torch.manual_seed(seed)
+    width, wide = rng.choice([5, 24]), rng.choice([37, 80])
+    x = scattered(rng, rng.choice([1, 3]), width, *(rng.randint(2, 7) for _ in range(rank)), dtype=dtype)
+    (proposal,) = check(*flat(nn.Sequential(*(Inverted(width, wide, rank) for _ in range(2))).to(dtype), x))
+    assert proposal.uses_triton and "4 in Triton" in proposal.summary
+
+
+@pytest.mark.parametrize("arch", [80, 86, 89, 90])
+def test_the_largest_one_tap_tile_fits_every_gpu(arch):
+    model = nn.Sequential(nn.Conv2d(128, 128, 1), nn.SiLU(), nn.Conv2d(128, 8, 3))
+    fn, tensors, weights = flat(model, torch.empty(8, 128, 64, 64))
+    case = Case(RULE, fn, tensors, weights, environment(f"sm_{arch}"))
+    kernel, *_ = case.program().cross_compile(case.data, case.weights, arch)
+    assert "'BM': 128, 'BN': 128" in case.proposal.source and kernel.metadata.shared <= 99 * 1024
+
+
+def test_views_norms_and_branches_between_convolutions_take_the_new_strides():
+    def fn(x, w1, w2, gamma):
+        y = F.conv2d(x, w1, padding=1)
+        shuffled = y.view(2, 2, 2, 5, 7).transpose(1, 2).contiguous().view(2, 4, 5, 7)
+        joined = torch.cat([F.group_norm(shuffled, 2, gamma), y.chunk(2, 1)[1].sigmoid()], 1)
+        return y, F.conv2d(F.interpolate(joined, scale_factor=2.0), w2).flatten(1).softmax(1)
+
+    torch.manual_seed(0)
+    tensors = [torch.randn(shape) for shape in ((2, 4, 5, 7), (4, 4, 3, 3), (3, 6, 1, 1), 4)]
+    (proposal,) = Case(RULE, fn, tensors, 3).proposals
+    assert len(proposal.site.outputs) == 2 and "softmax" not in proposal.source
+    assert_gated(RULE, fn, tensors, 3)
+
+
+def test_a_path_through_a_matmul_parts_two_stretches():
+    def fn(x, w, gate):
+        y = F.conv1d(x, w).relu()
+        return F.conv1d(y * (y.mean(2) @ gate).unsqueeze(2), w) + F.conv1d(y, w)
+
+    torch.manual_seed(0)
+    first, second = check(fn, [torch.randn(2, 4, 9), torch.randn(4, 4, 3), torch.randn(4, 4)], 2)
+    assert (first.summary, second.summary) == ("2 convolutions in channels-last", "a 1-D convolution in channels-last")
+
+
+def test_declines_what_it_cannot_prepare_or_improve():
+    x, w = torch.randn(2, 8, 5, 5), torch.randn(8, 8, 3, 3)
+    assert not Case(RULE, lambda x, w: F.conv2d(x, w).relu() + 1, [x, w], 1, H100).proposals
+    assert not Case(RULE, F.conv_transpose2d, [x, w], 0, H100).proposals
+    assert not Case(RULE, F.conv_transpose2d, [x.double(), w.double()], 1, H100).proposals
+    assert not Case(RULE, F.conv_transpose2d, [x[:0], w], 1, H100).proposals
+
+
+@pytest.mark.parametrize(("matmul", "conv", "used"), [("tf32", "tf32", 1), ("ieee", "tf32", 0), ("tf32", "ieee", 0)])
+def test_a_convolution_becomes_a_product_only_at_its_own_precision(matmul, conv, used):
+    where = copy.deepcopy(environment("sm_90", matmul))
+    where.precision["conv"] = conv
+    (proposal,) = check(F.conv1d, [torch.randn(2, 8, 5), torch.randn(4, 8, 1)], 1, where)
+    assert proposal.source.partition("def run")[2].count("product(") == used
+
+
+@pytest.mark.parametrize(("dtype", "where"), [(torch.float32, None), (torch.bfloat16, None), (torch.float16, H100)])
+def test_a_folded_network_passes_the_gates(dtype, where):
+    torch.manual_seed(0)
+    assert_gated(RULE, *flat(resnet().to(dtype), torch.randn(2, 3, 24, 24, dtype=dtype)), where)
+
+
+def test_inductor_gives_a_fused_convolution_channels_last_operands(monkeypatch):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(4, 4, 3), nn.ReLU(), nn.Conv2d(4, 4, 3), nn.ReLU())
+    fn, tensors, weights = flat(model, torch.randn(2, 4, 7, 7))
+    case = Case(RULE, fn, tensors, weights, H100)
+    module, placed = to_module(case.region), [Placed(case.program(), case.region.inputs, case.region.outputs)]
+    inputs, seen, conv2d = [*case.data, *case.weights], [], F.conv2d
+    source = Source(module, case.region, list(module.graph.nodes), inputs, inputs, ())
+    compiled = compile_stitched(source, placed, WeightStore(), {})
+    expected = fn(*tensors)
+    monkeypatch.setattr(F, "conv2d", lambda x, w, *rest: seen.append((x.stride(1), w.stride(1))) or conv2d(x, w, *rest))
+    torch.testing.assert_close(compiled(*inputs)[0], expected, check_stride=True)
+    assert seen == [(1, 1), (1, 1)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("model", "shape", "dtype"),
+    [
+        (lambda: resnet(64), (8, 3, 128, 128), torch.bfloat16),
+        (lambda: resnet(64), (8, 3, 128, 128), torch.float32),
+        (lambda: nn.Sequential(Inverted(24, 144), Inverted(24, 96)), (8, 24, 56, 56), torch.float32),
+        (lambda: nn.Sequential(Inverted(24, 144), Inverted(24, 96)), (8, 24, 56, 56), torch.bfloat16),
+        (lambda: nn.ConvTranspose3d(32, 64, 5, 2, 2), (2, 32, 16, 16, 16), torch.float32),
+        (lambda: nn.ConvTranspose3d(48, 24, 3), (2, 48, 24, 24, 24), torch.float32),
+        (lambda: nn.Conv1d(64, 128, 3), (8, 64, 4096), torch.float16),
+        (lambda: nn.Conv2d(3, 768, 16, 16), (8, 3, 224, 224), torch.bfloat16),
+    ],
+)
+def test_realistic_stretches_pass_the_gates_on_a_gpu(model, shape, dtype):
+    torch.manual_seed(0)
+    assert_gated(RULE, *flat(model().to("cuda", dtype), torch.randn(shape, device="cuda", dtype=dtype)))
