@@ -1,0 +1,66 @@
+"""Depthwise convolutions as one kernel of plain multiply-adds, with the pointwise chain that follows."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from kopt.bundle.schema import Environment
+from kopt.graph.ir import Graph
+from kopt.graph.printing import variable
+from kopt.graph.regions import Cutter, extract
+from kopt.rules import chains, emitter, source
+from kopt.rules.conv import operands
+from kopt.rules.conv.operands import channels_last, in_3d
+from kopt.rules.proposal import Proposal
+
+_TALLEST = 32  # the kernel's height is unrolled
+_FEWEST_OUTPUTS = 2**17  # below this, any kernel takes the time of its launch
+
+
+def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
+    graph = cutter.graph
+    for conv in operands.convolutions(cutter):
+        if not operands.is_depthwise(graph, conv) or in_3d(conv.kernel)[1] > _TALLEST:
+            continue
+        if environment.device == "cuda" and graph.tensor(conv.node).numel < _FEWEST_OUTPUTS:
+            continue
+        if site := cutter.cut([conv.node, *chains.after(cutter, [conv.node])]) or cutter.cut([conv.node]):
+            text, summary = _write(extract(graph, site))
+            yield Proposal("depthwise_conv", site, text, summary, uses_triton=True)
+
+
+def configs(height: int, last: bool) -> list[dict[str, int]]:
+    """Each gives a thread one column, or with channels last a vector of channels."""
+
+    def rows(most: int) -> int:
+        return math.ceil(height / math.ceil(height / most))
+
+    tilings = [(rows(8), 512, 4), (rows(4), 512, 4)] if last else [(rows(8), 256, 8), (rows(16), 128, 4)]
+    if height == 1:
+        tilings = [(1, 1024, 4), (1, 512, 4)]
+    return [dict(zip(("ROWS", "BLOCK", "WARPS"), tiling, strict=True)) for tiling in dict.fromkeys(tilings)]
+
+
+def _write(region: Graph) -> tuple[str, str]:
+    conv = operands.only_convolution(region)
+    y, result = region.tensor(conv.node), region.tensor(region.outputs[0])
+    last = channels_last(region.tensor(conv.x))
+    # Loads are shared along the height, so that is where a sequence goes unless it is the contiguous axis.
+    upright = conv.rank == 1 and last and conv.taps <= _TALLEST
+
+    def spatial(values: Sequence[int], fill: int = 1) -> tuple[int, ...]:
+        return (fill, values[0], fill) if upright else in_3d(values, fill)
+
+    kernel, outs = spatial(conv.kernel), spatial(y.shape[2:])
+    axes = tuple(zip(kernel, spatial(conv.stride), spatial(conv.padding, 0), spatial(conv.dilation), outs, strict=True))
+    hook = emitter.emit(region, "epilogue", [conv.node], region.outputs[0], (*y.shape[:2], math.prod(outs)))
+    prepare = source.replay(region, operands.parameters(conv))
+    prepare.append(f"weight, bias = depthwise_weight({operands.weight_and_bias(region, conv)}, {kernel})")
+    x = f"{variable(region, conv.x)}[:, :, {'None, :, None' if upright else 'None, ' * (3 - conv.rank) + '...'}]"
+    run = [
+        f"y = depthwise({x}, weight, bias, {hook.arguments}, {axes}, torch.{result.dtype}, {last}, **tiling)",
+        f"return y.reshape{(-1, *result.shape[1:])}",
+    ]
+    parts = source.entry_points(region, prepare, ["weight", "bias"], run, ["**tiling"], [hook])
+    summary = f"{operands.describe(region, conv)} in one kernel"
+    parts = [source.configs(configs(outs[1], last)), *parts]
+    return source.module(f"{summary}.", parts, ["conv_depthwise"], [hook]), summary

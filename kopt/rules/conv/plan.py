@@ -1,0 +1,150 @@
+"""How the implicit product covers one convolution: its cells, its tilings, and whether it can win."""
+
+import math
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from kopt.graph.ir import Graph
+from kopt.rules.conv.operands import MOST_IN_SAMPLE, channels_last, in_3d
+from kopt.rules.conv.tails import Tail
+from kopt.rules.convolution import Convolution
+
+# Rough rates of an H100, per microsecond. They decide only what is worth a trial.
+_BYTES, _GATHERED_BYTES, _HALF_FLOPS, _TF32_FLOPS, _PLAIN_FLOPS = 2.7e6, 6e6, 500e6, 330e6, 35e6
+_LAUNCHES_US, _SHORTEST_US, _MULTIPROCESSORS = 8, 30, 132
+_SHARED_BYTES = 96 * 1024  # fits every GPU from sm_80, and lets two programs share one of Hopper's multiprocessors
+_KEYWORDS = ("HALVES", "BP", "BC", "BK", "WARPS", "STAGES")
+
+
+class Axis(NamedTuple):
+    """One spatial axis, in the kernel's order. `low` is the padding that comes first in the packed input."""
+
+    kernel: int
+    stride: int
+    up: int
+    gap: int
+    shift: int
+    period: int
+    size: int
+    cell: int
+    cells: int
+    out: int
+    low: int
+
+
+class Plan(Struct, frozen=True):
+    """`padded` counts one group's input channels as packed, and `width` its output channels."""
+
+    axes: tuple[Axis, ...]
+    planes: int
+    padded: int
+    width: int
+    tail: Tail
+
+    @property
+    def cells(self) -> int:
+        return math.prod(axis.cells for axis in self.axes)
+
+    @property
+    def places(self) -> int:
+        return math.prod(axis.cell for axis in self.axes)
+
+    @property
+    def depth(self) -> float:
+        """The mean length of an output's sum."""
+        return self.padded * math.prod(axis.kernel / axis.up for axis in self.axes)
+
+    @property
+    def packed(self) -> int:
+        return self.padded * math.prod(axis.size for axis in self.axes)
+
+    @property
+    def fits(self) -> bool:
+        return 2 * self.packed < MOST_IN_SAMPLE
+
+
+def make(graph: Graph, conv: Convolution, tail: Tail) -> Plan:
+    y, (c_in, c_out) = graph.tensor(conv.node), conv.channels(graph)
+    given = in_3d(conv.kernel), in_3d(conv.stride), in_3d(conv.padding, 0), in_3d(conv.dilation), in_3d(y.shape[2:])
+    axes = []
+    for kernel, step, padding, gap, out, window in zip(*given, tail.window, strict=True):
+        stride, up, before = (1, step, gap * (kernel - 1) - padding) if conv.transposed else (step, 1, padding)
+        cell, cells = (window, out // window) if tail.pools else (up, math.ceil(out / up))
+        low, shift = -(-before // up), -before % up
+        size = ((cells * cell - 1) * stride + (kernel - 1) * gap + shift) // up + 1
+        axes.append(Axis(kernel, stride, up, gap, shift, up // math.gcd(up, gap), size, cell, cells, out, low))
+    padded = 2 if c_in <= 2 else 4 if c_in <= 4 else math.ceil(c_in / 8) * 8
+    return Plan(tuple(axes), y.shape[0] * conv.groups, padded, c_out, tail)
+
+
+def forms(graph: Graph, conv: Convolution, tf32: bool) -> list[int]:
+    """How many halves an operand may take, the faster first."""
+    if graph.tensor(conv.x).dtype != "float32":
+        return [1]
+    # Here cuDNN sometimes picks a plain float32 kernel even with TF32 on, and the gates then ask for its accuracy.
+    doubtful = conv.rank == 3 or conv.transposed or conv.groups > 1 or min(conv.channels(graph)) < 16
+    return [2] if not tf32 else [1, 2] if doubtful else [1]
+
+
+def configs(plan: Plan, halves: list[int]) -> list[dict[str, int]]:
+    """The largest tile that the registers hold, and smaller ones, of which more run at once."""
+    tilings = [_tiling(plan, halves[0], registers) for registers in (128, 64)]
+    if plan.padded == 8 and halves[0] == 1:  # asynchronous copies of 16 bytes bypass L1, where these taps overlap
+        tilings.append((*tilings[1][:-1], 1))
+    tilings += [_tiling(plan, count, 128) for count in halves[1:]]
+    return [dict(zip(_KEYWORDS, tiling, strict=True)) for tiling in dict.fromkeys(tilings)]
+
+
+def _tiling(plan: Plan, halves: int, registers: int) -> tuple[int, ...]:
+    """`registers` is what each thread may spend on accumulators."""
+    lanes = 1 if plan.tail.pools else min(4, _power_of_2(plan.axes[2].cell))
+    live = lanes + plan.tail.pools + 2 * (halves - 1)
+    bc = max(16, _power_of_2(plan.width))
+    if not plan.tail.mixes_channels:
+        bc = min(bc, 128 if live == 1 and -plan.width % 128 < 64 else 64 if live < 4 else 32)
+    bp = 256 if registers > 64 and lanes == 1 else 128
+    while bp > 64 and (bp * bc * live > 128 * registers or _wasteful(plan, bp)):
+        bp //= 2
+    warps = 4 if bp * bc * live <= 128 * 128 else 8
+    # The step that pads the sum least, unless a larger one is within a tenth of it.
+    bk = min((64, 32, 16), key=lambda step: math.ceil(plan.depth / step) * (step + 8))
+    while bk > 16 and 3 * (bp + bc) * bk * 2 * halves > _SHARED_BYTES:
+        bk //= 2
+    roomy = 4 * (bp + bc) * bk * 2 * halves <= _SHARED_BYTES * registers // 128 and plan.depth > 4 * bk
+    return halves, bp, bc, bk, warps, 4 if roomy else 3 if plan.depth > bk else 2
+
+
+def _wasteful(plan: Plan, bp: int) -> bool:
+    tiles = math.ceil(plan.cells / bp)
+    return tiles * bp > 1.25 * plan.cells or plan.planes * tiles < 2 * _MULTIPROCESSORS
+
+
+def _power_of_2(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def can_win(graph: Graph, conv: Convolution, plan: Plan, halves: int) -> bool:
+    """Whether a roofline estimate puts it well ahead of cuDNN with its copies and passes."""
+    x, y, result = (graph.tensor(i) for i in (conv.x, conv.node, plan.tail.nodes[-1]))
+    (c_in, c_out), wide = conv.channels(graph), x.dtype == "float32"
+    if conv.taps == 1 and not wide:  # a plain product, which needs no packing
+        return False
+    tiles, packed = plan.planes * math.ceil(plan.cells / 64), plan.planes * plan.packed * 2 * halves
+    terms = tiles * 64 * plan.places * max(16, plan.depth)
+    product = max(
+        2 * terms * math.ceil(c_out / 16) * 16 * (2 * halves - 1) / _HALF_FLOPS,
+        2 * terms * halves * math.ceil(c_out / 128) / _GATHERED_BYTES,
+        (packed + result.nbytes) / _BYTES,
+    )
+    programs = tiles * math.ceil(c_out / 128) * (1 if plan.tail.pools else plan.places)
+    ours = _LAUNCHES_US + (x.nbytes + packed) / _BYTES + product * max(1, _MULTIPROCESSORS / programs)
+
+    rate = _TF32_FLOPS * (1 if wide else 2) * min(1, c_in / 32) * min(1, c_out / 64)
+    rate = _PLAIN_FLOPS if halves == 2 else max(_PLAIN_FLOPS, rate / (2 if conv.transposed or conv.rank == 3 else 1))
+    # Inductor keeps 2-D convolutions channels last, so it copies only at the model's edges.
+    copies = not channels_last(x) and (conv.rank != 2 or graph.nodes[conv.x].is_input)
+    passes = copies or conv.bias is not None or len(plan.tail.nodes) > 1 or conv.node in graph.outputs
+    extra = 2 * x.nbytes * copies + (y.nbytes + result.nbytes) * passes
+    theirs = max(conv.flops(graph) / rate, (x.nbytes + y.nbytes) / _BYTES) + extra / _BYTES
+    return theirs > max(_SHORTEST_US, 1.2 * ours)
