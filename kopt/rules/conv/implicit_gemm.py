@@ -1,7 +1,7 @@
 """Dense, grouped and transposed convolutions as implicit products on 16-bit tensor cores, with their tails fused."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from kopt.bundle.schema import Environment
 from kopt.graph.ir import Graph
@@ -11,8 +11,9 @@ from kopt.rules import emitter, source
 from kopt.rules.conv import operands, plan, tails
 from kopt.rules.conv.plan import Plan
 from kopt.rules.proposal import Proposal
+from kopt.rules.source import Hook
 
-_HOOKS = ("epilogue", "after_pool", "after_softmax")
+_HOOKS = ("after_conv", "after_pool", "after_softmax")
 # An input that stays in L2 is cheap to read twice, and a small sample has few pixels to guess its peak from.
 _GUESS_FROM_BYTES, _GUESS_FROM_PIXELS = 2**25, 1024
 
@@ -45,12 +46,13 @@ def _write(region: Graph, pools: bool, halves: list[int]) -> tuple[str, str]:
         emitter.emit(region, name, [first], last, (*y.shape[:2], region.tensor(last).numel // math.prod(y.shape[:2])))
         for name, (first, last) in zip(_HOOKS, tail.chains, strict=True)
     ]
+    switch = _switch(hooks)
     packing = f"{operands.weight_and_bias(region, conv)}, {conv.groups}, {planned.padded}, {conv.transposed}"
     prepare = [*source.replay(region, operands.parameters(conv)), f"w, scales, bias = pack_weight({packing})"]
     last = result.shape[:2] == y.shape[:2] and operands.channels_last(result)
     guess = x.nbytes > _GUESS_FROM_BYTES and math.prod(x.shape[2:]) >= _GUESS_FROM_PIXELS
     run = [
-        f"hooked = [{', '.join(name for hook in hooks for name in hook.operands)}]",
+        f"hooked = {switch.arguments}",
         f"axes = {tuple(axis[:-1] for axis in planned.axes)}",
         f"lows, stages = {tuple(axis.low for axis in planned.axes)}, {tail.stages}",
         f"options = {conv.groups}, torch.{result.dtype}, {last}, {guess}",
@@ -61,7 +63,17 @@ def _write(region: Graph, pools: bool, halves: list[int]) -> tuple[str, str]:
     fused = ", ".join(dict.fromkeys(op_names(region, tail.nodes[1:])))
     summary = f"{operands.describe(region, conv)} as an implicit product" + (f", with {fused}" if fused else "")
     parts = [source.configs(plan.configs(planned, halves)), *parts]
-    return source.module(f"{summary}.", parts, ["conv_gemm"], hooks), summary
+    return source.module(f"{summary}.", parts, ["conv_gemm"], [*hooks, switch]), summary
+
+
+def _switch(hooks: Sequence[Hook]) -> Hook:
+    """The kernel's one `epilogue`, which calls the chain that its last argument names."""
+    names, place = tuple(name for hook in hooks for name in hook.operands), "i0, i1, i2, n0, n1, n2"
+    body = []
+    for hook in hooks:
+        body += [f'if STAGE == "{hook.name}":', f"    v = {hook.name}({', '.join(['v', *hook.operands, place])})"]
+    text = source.function("epilogue", ["v", *names, place, "STAGE: tl.constexpr"], [*body, "return v"])
+    return Hook("epilogue", f"@triton.jit\n{text}", names, (), (), ())
 
 
 def _finish(region: Graph, planned: Plan) -> list[str]:

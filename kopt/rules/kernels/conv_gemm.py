@@ -18,8 +18,6 @@ import triton.language as tl
 from kopt.rules.kernels.conv_channels import reduce_channels, softmax_channels
 from kopt.rules.kernels.conv_pack import pack
 from kopt.rules.kernels.hooks import epilogue
-from kopt.rules.kernels.hooks import epilogue as after_pool
-from kopt.rules.kernels.hooks import epilogue as after_softmax
 
 
 @triton.jit
@@ -71,7 +69,7 @@ def place_product(x, w, rows, columns, qd, qh, qw, D, H, W, CP: tl.constexpr, HA
 
 @triton.jit
 def convolve_packed(
-    x, exponents, w, scales, bias, y, epilogue_args, after_pool_args, after_softmax_args, N,
+    x, exponents, w, scales, bias, y, epilogue_args, N,
     KERNEL_D: tl.constexpr, STRIDE_D: tl.constexpr, UP_D: tl.constexpr, GAP_D: tl.constexpr, SHIFT_D: tl.constexpr,
     PERIOD_D: tl.constexpr, SIZE_D: tl.constexpr, CELL_D: tl.constexpr, CELLS_D: tl.constexpr, OUT_D: tl.constexpr,
     KERNEL_H: tl.constexpr, STRIDE_H: tl.constexpr, UP_H: tl.constexpr, GAP_H: tl.constexpr, SHIFT_H: tl.constexpr,
@@ -127,7 +125,7 @@ def convolve_packed(
         else:
             live, p = (p < OUT)[:, None], p[:, None]
         v = v * (unit * tl.load(scales + c, real, 0.0)) + tl.load(bias + c, real, 0.0)
-        v = epilogue(v, epilogue_args, n, c, p, N, G * CO, OUT)
+        v = epilogue(v, epilogue_args, n, c, p, N, G * CO, OUT, "after_conv")
     else:
         v = tl.full((BP, BC), 0.0 if POOL == "mean" or POOL == "sum" else float("-inf"), tl.float32)
         for q in range(CELL_D * CELL_H * CELL_W):
@@ -135,7 +133,7 @@ def convolve_packed(
             u = place_product(x, w, rows, columns, qd, qh, qw, D, H, W, CP, HALVES, BK)
             u = u * (unit * tl.load(scales + c, real, 0.0)) + tl.load(bias + c, real, 0.0)
             at = (((cd + qd) * OUT_H + ch + qh) * OUT_W + cw + qw)[:, None]
-            u = softmax_channels(epilogue(u, epilogue_args, n, c, at, N, G * CO, OUT), real, BEFORE)
+            u = softmax_channels(epilogue(u, epilogue_args, n, c, at, N, G * CO, OUT, "after_conv"), real, BEFORE)
             if POOL == "mean" or POOL == "sum":
                 v += u
             else:
@@ -143,14 +141,13 @@ def convolve_packed(
         v *= -1.0 if POOL == "min" else 1.0 / (CELL_D * CELL_H * CELL_W) if POOL == "mean" else 1.0
         p = (top + tl.arange(0, BP))[:, None]
         live = p < CELLS
-        v = after_pool(v, after_pool_args, n, c, p, N, G * CO, STORED)
+        v = epilogue(v, epilogue_args, n, c, p, N, G * CO, STORED, "after_pool")
 
-    v = after_softmax(softmax_channels(v, real, AFTER), after_softmax_args, n, c, p, N, G * CO, STORED)
+    v = epilogue(softmax_channels(v, real, AFTER), epilogue_args, n, c, p, N, G * CO, STORED, "after_softmax")
     n = n.to(tl.int64)
     if REDUCE == "none":
         to = p * (G * CO) + c if LAST else c * STORED + p
-        # Where Triton cannot prove that an axis is contiguous, it runs a warp along the last.
-        tl.store(y + n * (G * CO * STORED) + to.T, v.T, (live & real).T)
+        tl.store(y + n * (G * CO * STORED) + to, v, live & real)
     elif REDUCE == "pixels":
         tl.store(y + (n * PARTS + part) * (G * CO) + c, tl.sum(tl.where(live, v, 0.0), 0, keep_dims=True), real)
     else:

@@ -43,9 +43,9 @@ def pack_input(
         p, c = block // ACROSS * BP + tl.arange(0, BP), block % ACROSS * BC + tl.arange(0, BC)
         d, h, w = p // (SIZE_H * SIZE_W) - LOW_D, p // SIZE_W % SIZE_H - LOW_H, p % SIZE_W - LOW_W
         inside = (p < PIXELS) & (d >= 0) & (d < D) & (h >= 0) & (h < H) & (w >= 0) & (w < W)
-        at = (c * C_STEP)[:, None] + (d * D_STEP + h * H_STEP + w * W_STEP)[None, :]
-        value = tl.load(x + at, (c < C)[:, None] & inside[None, :], 0.0)
-        to, kept = packed + (c[:, None] + p[None, :] * CP), (c < CP)[:, None] & (p < PIXELS)[None, :]
+        at = (d * D_STEP + h * H_STEP + w * W_STEP)[:, None] + (c * C_STEP)[None, :]
+        value = tl.load(x + at, inside[:, None] & (c < C)[None, :], 0.0)
+        to, kept = packed + (p[:, None] * CP + c[None, :]), (p < PIXELS)[:, None] & (c < CP)[None, :]
         if PASS == "guess":
             found = (value.to(tl.int32, bitcast=True) >> 23) & 255
             largest = tl.max(tl.where(found < 255, found, 0))
