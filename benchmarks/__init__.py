@@ -1,0 +1,1 @@
+"""Benchmarks, and the tables made from their results. docs/benchmarks.md gives the method."""

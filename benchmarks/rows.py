@@ -1,0 +1,87 @@
+"""Result files: one line of JSON for each problem and variant."""
+
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+# The first three are the KernelOPT paper's categories.
+Outcome = Literal["optimised", "matched", "fallback", "slower", "failed", "timeout"]
+FAILURES = ("failed", "timeout")
+NOISE = 0.03
+
+
+class Machine(Struct, frozen=True):
+    card: str
+    cores: int
+    torch: str
+    triton: str
+    commit: str | None = None
+
+
+class Times(Struct, frozen=True, omit_defaults=True):
+    """A loaded bundle against torch.compile with the same options.
+
+    `other_baseline_ms` is torch.compile's time with CUDA graphs switched the other way, where that could be faster.
+    `host_delay` is the share of the timing for which its thread had no core.
+    """
+
+    baseline_ms: float
+    kopt_ms: float
+    speedup: float
+    interval: tuple[float, float]
+    prepared_bytes: int
+    queued_speedup: float | None = None
+    other_baseline_ms: float | None = None
+    floor_ms: float | None = None
+    host_delay: float | None = None
+
+
+class Row(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """`build_s` is the first build's time, and `cold` says that its caches were empty. `wall_s` covers every step."""
+
+    problem: str
+    variant: str
+    outcome: Outcome
+    cause: str = ""
+    rules: tuple[str, ...] = ()
+    blind: bool = False
+    cuda_graphs: bool = False
+    times: Times | None = None
+    build_s: float | None = None
+    cold: bool = False
+    verified: bool = False
+    wall_s: float | None = None
+    side_by_side: int = 1
+    machine: Machine
+
+    @property
+    def speedup(self) -> float:
+        """What it counts for. A kept baseline, a failure and a time-out all leave the user with torch.compile."""
+        return self.times.speedup if self.times and self.rules and self.outcome not in FAILURES else 1.0
+
+
+def classify(replaced: bool, speedup: float) -> Outcome:
+    if speedup < 1 - NOISE:
+        return "slower"
+    if not replaced:
+        return "fallback"
+    return "optimised" if speedup > 1 + NOISE else "matched"
+
+
+def read_rows(path: Path) -> list[Row]:
+    rows = []
+    for number, line in enumerate(path.read_bytes().splitlines(), start=1):
+        try:
+            rows += [msgspec.json.decode(line, type=Row)] if line.strip() else []
+        except msgspec.DecodeError as error:
+            raise SystemExit(f"Line {number} of {path} is not a result: {error}. Delete the line.") from None
+    return rows
+
+
+def append_row(path: Path, row: Row) -> None:
+    with path.open("ab+") as file:
+        file.seek(0)
+        ended = file.read()[-1:] in (b"", b"\n")
+        file.write((b"" if ended else b"\n") + msgspec.json.encode(row) + b"\n")

@@ -1,0 +1,157 @@
+"""The tables of docs/benchmarks.md, as Markdown. A run is the rows of one results file."""
+
+import html
+import re
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from benchmarks.rows import FAILURES, Row
+from benchmarks.sets import CONSTANT, LEVELS, MODELS, PANELS, SETS, VARIANTS
+
+Runs = Mapping[str, Sequence[Row]]
+
+_PAPER = {1: "1.40x", 2: "1.15x", 3: "1.07x"}
+_FOLD = 12
+# Each set's title, problems and variant, and the paper's figure for it.
+_HEADLINES = [
+    *(
+        (f"Panel, level {level}", problems, variant, "")
+        for variant in ("float32", "tf32", "vendor-keep")
+        for level, problems in PANELS.items()
+    ),
+    *((f"Level {level}", problems, "float32", _PAPER[level]) for level, problems in LEVELS.items()),
+    ("Resized", SETS["resized"], "float32", ""),
+    ("Real models", MODELS, "bf16", ""),
+]
+
+
+def complete(runs: Runs, problems: Sequence[str], variant: str) -> tuple[str, list[Row]] | None:
+    """The last run that holds the whole set. A part of a set could flatter it, so it gives no figure."""
+    for name in sorted(runs, reverse=True):
+        rows = {row.problem: row for row in runs[name] if row.variant == variant}
+        if rows.keys() >= set(problems):
+            return name, [rows[problem] for problem in problems]
+    return None
+
+
+def figures(rows: Sequence[Row]) -> list[float | None]:
+    """The geomean, the median, and the geomean without the top five and without constant outputs."""
+    speedups = sorted(row.speedup for row in rows)
+    varying = [row.speedup for row in rows if not (row.blind or row.problem in CONSTANT)]
+    return [_geomean(speedups), statistics.median(speedups), _geomean(speedups[:-5]), _geomean(varying)]
+
+
+def sets_section(runs: Runs) -> str:
+    lines, failures = [], []
+    for title, problems, variant, paper in _HEADLINES:
+        cells = ["Not run", *[""] * 6]
+        if found := complete(runs, problems, variant):
+            name, rows = found
+            counts = Counter(row.outcome for row in rows)
+            outcomes = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())
+            builds = [row.build_s for row in rows if row.cold and row.build_s]
+            median = f"{statistics.median(builds):.0f} s" if 2 * len(builds) > len(rows) else ""
+            cells = [*map(_times, figures(rows)), outcomes, median, _text(name)]
+            failures += [row for row in rows if row.outcome in (*FAILURES, "slower")]
+        lines.append([f"{title} ({len(problems)})", VARIANTS[variant].title, *cells, paper])
+    head = ["Set", "Variant", "Geomean", "Median", "Without top five", "Without constants", "Outcomes"]
+    text = _table([*head, "Median cold build", "Run", "Paper"], lines)
+    if failures:
+        listed = {(row.problem, VARIANTS[row.variant].title, row.outcome, _text(row.cause)): 0 for row in failures}
+        text += "\n\n" + _table(["Problem", "Variant", "Outcome", "Cause"], listed)
+    return text
+
+
+def spot_section(runs: Runs) -> str:
+    lines = []
+    for name, rows in sorted(runs.items()):
+        routine = {row.problem: row for row in rows if row.variant in ("float32", "bf16")}
+        for full in (row for row in rows if row.variant == "full"):
+            if (row := routine.get(full.problem)) and row.times and full.times:
+                times = [_ms(row.times.baseline_ms), _ms(full.times.baseline_ms)]
+                lines.append([row.problem, *times, _times(row.speedup), _times(full.speedup), _text(name)])
+    head = ["Problem", "torch.compile", "In the full mode", "Speedup", "In the full mode", "Run"]
+    return _table(head, lines) if lines else "The spot check has not been run."
+
+
+def runs_section(runs: Runs) -> str:
+    head = ["Problem", "Variant", "torch.compile", "kopt", "Speedup (95% interval)", "Queued", "Over floor"]
+    head += ["Prepared weights", "Build", "Outcome"]
+    parts = []
+    for name, rows in sorted(runs.items()):
+        table = _table(head, map(_line, sorted(rows, key=lambda row: (row.variant, *order(row)))))
+        if len(rows) > _FOLD:
+            table = f"<details><summary>{len(rows)} rows</summary>\n\n{table}\n\n</details>"
+        verified = sum(row.verified for row in rows)
+        about = f"{provenance(rows)}. Up to {max(row.side_by_side for row in rows)} builds ran side by side."
+        about += f"\n`kopt verify` passed on {verified} of {len(rows)} bundles." if verified else ""
+        parts.append(f"### {_text(name)}\n\n{about}\n\n{table}")
+    return "\n\n".join(parts)
+
+
+def stitching_section(rows: Sequence[Mapping[str, Any]]) -> str:
+    names = {"softmax": "Triton softmax", "linear": "`addmm` on prepared weights"}
+    lines = []
+    for row in sorted(rows, key=lambda row: list(names).index(row["replacement"])):
+        cells = [names[row["replacement"]], "No" if row["mode"] == "default" else "Yes"]
+        for way in ("single", "burst"):
+            cells += [f"{row[f'{way}_baseline_us']:.0f} us", f"{row[f'{way}_cost_percent']}%"]
+        lines.append(cells)
+    return _table(["Replacement", "CUDA graphs", "One call", "Cost", "Back to back", "Cost"], lines)
+
+
+def provenance(rows: Sequence[Row]) -> str:
+    return "; ".join(
+        f"{one.card}, {one.cores} cores, torch {one.torch}, Triton {one.triton}, commit {one.commit or 'unknown'}"
+        for one in dict.fromkeys(row.machine for row in rows)
+    )
+
+
+def order(row: Row) -> tuple[list[int], str]:
+    return ([] if row.problem in MODELS else [int(n) for n in re.findall(r"\d+", row.problem)]), row.problem
+
+
+def _line(row: Row) -> list[str]:
+    cells, times = [""] * 6, row.times
+    if times:
+        low, high = times.interval
+        floor = times.floor_ms
+        cells = [
+            _ms(times.baseline_ms),
+            _ms(times.kopt_ms),
+            f"{_times(times.speedup)} ({_digits(low)} to {_digits(high)})",
+            _times(times.queued_speedup),
+            f"{_times(times.baseline_ms / floor)} to {_times(times.kopt_ms / floor)}" if floor else "",
+            f"{times.prepared_bytes / 2**20:.1f} MiB" if times.prepared_bytes else "",
+        ]
+    build = f"{row.build_s:.0f} s{'' if row.cold else ', warm'}" if row.build_s else ""
+    variant = VARIANTS[row.variant].title + (", CUDA graphs" if row.cuda_graphs else "")
+    return [row.problem, variant, *cells, build, f"{row.outcome}: {_text(row.cause or ', '.join(row.rules))}"]
+
+
+def _geomean(values: Sequence[float]) -> float | None:
+    return statistics.geometric_mean(values) if values else None
+
+
+def _digits(value: float) -> str:
+    return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f}"
+
+
+def _times(value: float | None) -> str:
+    return f"{_digits(value)}x" if value else ""
+
+
+def _ms(value: float) -> str:
+    return f"{value:.3f} ms" if value < 1 else f"{_digits(value)} ms"
+
+
+def _text(words: str) -> str:
+    """An error's words stay words in a table."""
+    return re.sub(r"[\\|`*\[\]]|(?<!\w)_", r"\\\g<0>", html.escape(" ".join(words.split()), quote=False))
+
+
+def _table(head: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    first, *rest = ("| " + " | ".join(cells) + " |" for cells in (head, *lines))
+    return "\n".join([first, "|---" * len(head) + "|", *rest])

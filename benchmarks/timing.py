@@ -1,0 +1,112 @@
+"""Times a bundle afresh against torch.compile. A process of its own: a Request is its argument, and it prints Times."""
+
+import contextlib
+import functools
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import msgspec
+import torch
+from triton.testing import do_bench
+
+import kopt
+from benchmarks.rows import NOISE, Times
+from benchmarks.schedule import Size
+from benchmarks.steps import Request
+from kopt.graph.environment import environment
+from kopt.profile.ceilings import measure_ceilings
+from kopt.profile.roofline import Ceilings
+from kopt.profile.timing import Clock, compare, interleave
+from kopt.runtime.load import prepared_bytes
+from kopt.spec import as_calls
+from kopt.workers.device import using
+from kopt.workers.loader import load_spec
+
+_QUIET = 0.05
+_ATTEMPTS = 3
+_REPLAY_MS = 0.05  # allowed for what a CUDA graph costs besides copying its inputs
+
+
+def time_bundle(request: Request) -> Times:
+    device = torch.device("cuda", 0) if request.spec.device == "cuda" else torch.device("cpu")
+    options = kopt.inspect(request.bundle).stitch.compile["options"]
+    with using(device):
+        spec = load_spec(request.spec, seed=0)
+        call = as_calls(spec.inputs)[0]
+
+        def warmed(model: Any) -> Callable[[], object]:
+            run = functools.partial(model, *call.args, **call.kwargs)
+            for _ in range(3):  # CUDA graphs warm up, record, then replay
+                run()
+            return run
+
+        fast = kopt.load(spec.model, request.bundle, strict=True, on_miss="raise")
+        pair = [warmed(torch.compile(spec.model, options=options)), warmed(fast)]
+        clock, ceilings = Clock(device), measure_ceilings(device)
+        with _pinned(request.cores):
+            samples, delay = _undisturbed(clock, pair)
+            queued = [do_bench(run, warmup=5, rep=40, return_mode="median") for run in pair if clock.gpu]
+            host_ms = min(clock.host_ms(pair[0]) for _ in range(3))
+        baseline_ms, other_ms = statistics.median(samples[0]), None
+        graphs = bool(options.get("triton.cudagraphs"))
+        copy_ms = 2 * request.size.inputs / ceilings.bytes
+        # The most that switching could save, so that a second baseline is compiled only where it might win.
+        at_stake_ms = copy_ms + _REPLAY_MS if graphs else host_ms - copy_ms
+        if request.try_other and at_stake_ms > NOISE * baseline_ms:
+            other = warmed(torch.compile(spec.model, options=options | {"triton.cudagraphs": not graphs}))
+            with _pinned(request.cores):
+                other_ms = round(baseline_ms / compare(*_undisturbed(clock, [pair[0], other])[0]).speedup, 4)
+    timing = compare(*samples)
+    return Times(
+        baseline_ms=round(baseline_ms, 4),
+        kopt_ms=round(statistics.median(timing.kopt_ms), 4),
+        speedup=round(timing.speedup, 3),
+        interval=(round(timing.low, 3), round(timing.high, 3)),
+        prepared_bytes=prepared_bytes(fast),
+        queued_speedup=round(queued[0] / queued[1], 3) if queued else None,
+        other_baseline_ms=other_ms,
+        floor_ms=round(_floor_ms(request.size, ceilings, device), 5) if request.size.flops else None,
+        host_delay=round(delay, 3),
+    )
+
+
+def _undisturbed(clock: Clock, runs: Sequence[Callable[[], object]]) -> tuple[list[list[float]], float]:
+    """Paired samples, taken again if the host kept this thread waiting. Waiting for a GPU spins, so it is no delay."""
+    attempts = []
+    for _ in range(_ATTEMPTS):
+        wall, busy = time.perf_counter(), time.thread_time()
+        samples = interleave([functools.partial(clock.call_ms, run) for run in runs], seconds=0.5, least=21)
+        attempts.append((samples, max(0.0, 1 - (time.thread_time() - busy) / (time.perf_counter() - wall))))
+        if attempts[-1][1] <= _QUIET:
+            break
+    return min(attempts, key=lambda attempt: attempt[1])
+
+
+@contextlib.contextmanager
+def _pinned(cores: Sequence[int]) -> Iterator[None]:
+    """Moves this thread to the cores that no build uses. The device's lock keeps other timings off them."""
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores or before)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
+
+
+def _floor_ms(size: Size, ceilings: Ceilings, device: torch.device) -> float:
+    """As `kopt.profile.roofline` reckons it, for the whole model as one region."""
+    precision = environment(device).precision
+    exact = size.half or device.type == "cpu"
+    work = sum(count * (1 if exact else 2 if precision[kind] == "tf32" else 3) for kind, count in size.flops.items())
+    moved = size.inputs + size.weights + size.outputs
+    return ceilings.launch_ms + max(moved / ceilings.bytes, work / ceilings.flops)
+
+
+if __name__ == "__main__":
+    with contextlib.redirect_stdout(sys.stderr):
+        times = time_bundle(msgspec.json.decode(sys.argv[1], type=Request))
+    print(msgspec.json.encode(times).decode())

@@ -1,0 +1,98 @@
+"""From a checkout to cases, sizes and a timing, on the CPU."""
+
+import os
+import types
+
+import pytest
+import torch
+
+import kopt
+from benchmarks import kernelbench, real_models
+from benchmarks.rows import Machine, Row, append_row
+from benchmarks.sets import RESIZED, SETS, VARIANTS
+from benchmarks.sizing import measure_size
+from benchmarks.steps import Request
+from benchmarks.timing import time_bundle
+from kopt.workers.loader import load_spec
+
+PROBLEM = """
+import torch
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randn(8, torch.tensor(16).item() or 16))
+        self.unused = torch.nn.Embedding(1000, 8)
+
+    def forward(self, x):
+        return x @ self.weight
+
+def get_inputs():
+    return [torch.rand(N, 8)]
+
+def get_init_inputs():
+    return []
+
+N = {}"""
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    level = tmp_path / "KernelBench/level1"
+    level.mkdir(parents=True)
+    for number, rows in ((1, 4), (2, 10**9), (13, 5)):
+        (level / f"{number}_product.py").write_text(PROBLEM.format(rows))
+    return tmp_path
+
+
+def test_resized_problems_are_from_outside_the_panel():
+    assert (len(SETS["panel"]), len(RESIZED)) == (50, 10)
+    assert not {name.removesuffix("r") for name in RESIZED} & set(SETS["panel"])
+    assert set(SETS["spot"]) <= set(SETS["panel"])
+
+
+def test_a_spec_takes_new_sizes_and_the_variants_precision(checkout, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda, "matmul", flags := types.SimpleNamespace())
+    case = kernelbench.make_case(checkout, "1-13r", "tf32", "cpu", checkout)
+    assert load_spec(case.spec, seed=0).inputs[0].shape == (RESIZED["1-13r"]["N"], 8)
+    assert vars(flags) == {"allow_tf32": True}
+
+
+def test_sizing_takes_no_memory_and_counts_only_weights_that_are_read(checkout):
+    size = measure_size(kernelbench.make_case(checkout, "1-2", "float32", "cuda", checkout).spec)
+    assert (size.inputs, size.weights, size.outputs) == (32 * 10**9, 512, 64 * 10**9)
+    assert size.flops == {"conv": 0, "matmul": 2 * 8 * 16 * 10**9}
+    assert not size.likes_cuda_graphs
+
+
+def test_the_queue_goes_by_variant_then_longest_first_and_skips_what_is_done(checkout, capsys):
+    results = checkout / "results.jsonl"
+    append_row(results, Row(problem="1-1", variant="float32", outcome="failed", machine=Machine("CPU", 1, "", "")))
+    variants = ["--variant=float32", "--variant=vendor-keep"]
+    kernelbench.main([str(checkout), str(results), "1-1", "1-2", "1-2", *variants, "--plan"])
+    queued = [line.partition(":")[0] for line in capsys.readouterr().out.splitlines()]
+    assert queued == ["1-2.float32", "1-2.vendor-keep", "1-1.vendor-keep"]
+
+
+@pytest.mark.parametrize("problem", ["1-7", "1-1r", "pannel", "1-*"])
+def test_an_unknown_problem_stops_the_run_before_it_starts(checkout, problem):
+    with pytest.raises(SystemExit, match="holds no problem"):
+        kernelbench.main([str(checkout), str(checkout / "results.jsonl"), "1-1", problem])
+    assert not (checkout / "results.jsonl").exists()
+
+
+def test_real_models_get_cuda_graphs_on_a_gpu_and_a_tiny_one_is_not_taken_for_real():
+    assert real_models.make_case("bert", "bf16", "cuda", tiny=False).cuda_graphs is True
+    assert real_models.make_case("bert", "bf16", "cpu", tiny=True).problem == "bert-tiny"
+
+
+def test_a_bundle_is_timed_with_its_own_options_and_the_cores_are_given_back(checkout):
+    case = kernelbench.make_case(checkout, "1-1", "float32", "cpu", checkout)
+    spec, path, cores = load_spec(case.spec, seed=0), str(checkout / "model.kopt"), os.sched_getaffinity(0)
+    options = {"options": VARIANTS["float32"].options}
+    kopt.build(spec.model, spec.inputs, path, compile=options, work_dir=checkout / "work", vendor="keep", quiet=True)
+    times = time_bundle(Request(case.spec, path, measure_size(case.spec), (max(cores),), try_other=False))
+    assert times.interval[0] <= times.speedup <= times.interval[1]
+    assert times.floor_ms is not None
+    assert (times.prepared_bytes, times.queued_speedup, times.other_baseline_ms) == (0, None, None)
+    assert os.sched_getaffinity(0) == cores

@@ -1,0 +1,114 @@
+"""Admission, the rolling pool and a case's steps, with stand-ins for the processes."""
+
+import asyncio
+import math
+import os
+import signal
+
+import msgspec
+import pytest
+from bundles import sample_bundle
+
+from benchmarks.rows import Machine, Row, Times, read_rows
+from benchmarks.runner import drain
+from benchmarks.schedule import GB, Size, Task, next_task
+from benchmarks.sets import Case
+from benchmarks.steps import Setup, Steps
+from kopt.bundle.archive import write_bundle
+from kopt.spec import SpecRef
+
+MACHINE = Machine("A card", 16, "2.11", "3.6")
+
+
+def task(problem, gigabytes=0, rank=0, variant="float32", graphs=None):
+    """It holds 2 GB and twice `gigabytes`."""
+    size = Size(inputs=gigabytes * GB, weights=0, outputs=0, largest=0, ops=1, distinct=1)
+    return Task(Case(problem, variant, SpecRef("model.py", "cuda"), graphs), size, rank)
+
+
+def test_a_small_case_may_pass_a_large_one_only_if_it_cannot_hold_it_up():
+    first, large, small, next_small = task("a", 19), task("b", 36, 1), task("c", 1, 2), task("d", 1, 3)
+    assert next_task([large, small], [first], 80 * GB, math.inf) is small
+    assert next_task([large, next_small], [first, small], 80 * GB, math.inf) is None
+    assert next_task([large, next_small], [small], 80 * GB, math.inf) is large
+
+
+def test_a_case_too_large_for_the_estimate_runs_alone():
+    huge = task("a", 100)
+    assert next_task([huge], [], 80 * GB, math.inf) is huge
+    assert next_task([task("b")], [huge], 80 * GB, math.inf) is None
+
+
+def test_what_cannot_finish_in_time_or_would_share_a_cache_waits():
+    long, again, short = task("a", 10), task("b", variant="tf32"), task("c")
+    assert next_task([long, again, short], [task("b")], 80 * GB, short.seconds) is short
+
+
+class Scripted:
+    """Steps that await `script(task)`, which says whether memory ran out."""
+
+    def __init__(self, task, script):
+        self.task, self.script = task, script
+
+    async def measure(self):
+        self.short_of_memory = await self.script(self.task)
+        return Row(problem=self.task.case.problem, variant="float32", outcome="fallback", machine=MACHINE)
+
+
+def run_pool(results, problems, script, jobs=2):
+    queue = [task(problem, rank=rank) for rank, problem in enumerate(problems)]
+    pool = drain(queue, lambda task: Scripted(task, script), results, jobs, 80 * GB, math.inf)
+    return asyncio.run(asyncio.wait_for(pool, 60))
+
+
+def test_the_pool_rolls_past_a_slow_case_and_a_signal_loses_no_finished_row(tmp_path):
+    results = tmp_path / "results.jsonl"
+
+    async def script(task):
+        if task.case.problem == "d":
+            assert [row.problem for row in read_rows(results)] == ["b", "c"]
+            os.kill(os.getpid(), signal.SIGTERM)
+        if task.case.problem in "ad":
+            await asyncio.Event().wait()
+
+    assert run_pool(results, "abcde", script) == ["a.float32", "d.float32", "e.float32"]
+    assert [(row.problem, row.side_by_side) for row in read_rows(results)] == [("b", 2), ("c", 2)]
+
+
+def test_a_case_that_ran_out_of_memory_beside_others_gets_one_more_try(tmp_path):
+    tries = []
+
+    async def script(task):
+        tries.append((task.case.problem, task.cramped))
+        return task.case.problem == "a"
+
+    assert run_pool(tmp_path / "results.jsonl", "abc", script) == []
+    assert sorted(tries) == [("a", False), ("a", True), ("b", False), ("c", False)]
+    assert sorted(row.problem for row in read_rows(tmp_path / "results.jsonl")) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(("other_ms", "builds"), [(None, [False]), (1.98, [False]), (1.0, [False, True])])
+def test_the_bundle_is_built_again_if_the_baseline_is_faster_with_cuda_graphs(tmp_path, other_ms, builds):
+    built = []
+
+    class Pretending(Steps):
+        async def _python(self, step, module, *arguments):
+            if step == "build":
+                built.append("--compile-option=triton.cudagraphs=true" in arguments)
+                write_bundle(sample_bundle(), arguments[arguments.index("-o") + 1])
+                return b""
+            ms, other = (other_ms, None) if built[-1] else (2.0, other_ms)
+            return msgspec.json.encode(Times(ms, 0.5, ms / 0.5, (0, 9), 0, other_baseline_ms=other))
+
+    row = asyncio.run(Pretending(task("a", 1), Setup(MACHINE, tmp_path, tmp_path, 60)).measure())
+    assert built == builds
+    assert (row.cuda_graphs, row.speedup) == (builds[-1], 2 if builds[-1] else 4)
+
+
+def test_a_time_out_and_a_failure_are_rows_and_name_no_folder(tmp_path):
+    late = asyncio.run(Steps(task("a"), Setup(MACHINE, tmp_path, tmp_path, limit=1e-3)).measure())
+    assert (late.outcome, late.cause, late.cold) == ("timeout", "build: past the limit of 0.001 s", True)
+    missing = Task(Case("a", "tf32", SpecRef(str(tmp_path / "gone.py"), "cpu")), task("a").size)
+    failed = asyncio.run(Steps(missing, Setup(MACHINE, tmp_path, tmp_path, limit=300)).measure())
+    assert (failed.outcome, failed.speedup, failed.cold) == ("failed", 1, False)
+    assert failed.cause.startswith("build exited with 2: kopt: The SPEC file gone.py does not exist")
