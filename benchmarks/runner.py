@@ -31,6 +31,7 @@ def add_flags(parser: argparse.ArgumentParser, variants: Sequence[str], limit: f
     add("--variant", action="append", choices=variants, help=f"may be repeated; by default {variants[0]}")
     add("--device", choices=["cuda", "cpu"], default="cuda")
     add("--jobs", type=_positive(int), help="the most cases at once; by default two for every three cores")
+    add("--memory", type=_positive(float), metavar="GB", help="what estimates may add up to; by default the device's")
     add("--limit", type=_positive(float), default=limit, metavar="SECONDS", help=f"for a case; by default {limit:g}")
     add("--budget", type=_positive(float), default=math.inf, metavar="SECONDS", help="for the run; the rest waits")
     add("--verify", action="store_true", help="also run `kopt verify` on each bundle")
@@ -60,6 +61,7 @@ def run(args: argparse.Namespace, make_cases: Callable[[Path], list[Case]]) -> N
         with _reserved_cores() as quiet:
             setup = Setup(machine, scratch, keep, args.limit, quiet, args.verify)
             jobs = args.jobs or max(1, 2 * machine.cores // 3)
+            memory = args.memory * GB if args.memory else memory
             left = asyncio.run(drain(queue, lambda task: Steps(task, setup), args.results, jobs, memory, end))
     if left:
         print(f"{len(left)} cases are left. The same command goes on with them: {' '.join(left)}", file=sys.stderr)
