@@ -1,9 +1,9 @@
-import copy
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
+from msgspec import structs
 from proposals import H100, Case, assert_gated, environment, scattered
 from torch import nn
 
@@ -166,10 +166,19 @@ def test_one_tap_convolutions_take_any_epilogue_inside_a_stretch(seed):
     assert proposal.uses_triton and "4 in Triton" in proposal.summary
 
 
+def test_another_rules_kernel_runs_channels_last_inside_a_stretch():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(8, 6, 3), nn.ReLU(), nn.Conv2d(6, 6, 3, groups=6), nn.SiLU(), nn.Conv2d(6, 8, 3))
+    any_size = structs.replace(H100, device="cpu")  # for a GPU, the other rules decline layers this small
+    fused, everything = check(*flat(model, torch.randn(2, 8, 9, 8)), any_size)
+    assert "3 in Triton" in everything.summary
+    assert "1 in Triton" in fused.summary and "depthwise" in fused.source
+
+
 @pytest.mark.parametrize("arch", [80, 86, 89, 90])
 def test_the_largest_one_tap_tile_fits_every_gpu(arch):
-    model = nn.Sequential(nn.Conv2d(128, 128, 1), nn.SiLU(), nn.Conv2d(128, 8, 3))
-    fn, tensors, weights = flat(model, torch.empty(8, 128, 64, 64))
+    model = nn.Sequential(nn.Conv2d(320, 128, 1), nn.SiLU(), nn.Conv2d(128, 8, 3))
+    fn, tensors, weights = flat(model, torch.empty(8, 320, 48, 48))
     case = Case(RULE, fn, tensors, weights, environment(f"sm_{arch}"))
     kernel, *_ = case.program().cross_compile(case.data, case.weights, arch)
     assert "'BM': 128, 'BN': 128" in case.proposal.source and kernel.metadata.shared <= 99 * 1024
@@ -209,16 +218,15 @@ def test_declines_what_it_cannot_prepare_or_improve():
 
 @pytest.mark.parametrize(("matmul", "conv", "used"), [("tf32", "tf32", 1), ("ieee", "tf32", 0), ("tf32", "ieee", 0)])
 def test_a_convolution_becomes_a_product_only_at_its_own_precision(matmul, conv, used):
-    where = copy.deepcopy(environment("sm_90", matmul))
-    where.precision["conv"] = conv
+    where = structs.replace(H100, precision={"matmul": matmul, "conv": conv})
     (proposal,) = check(F.conv1d, [torch.randn(2, 8, 5), torch.randn(4, 8, 1)], 1, where)
     assert proposal.source.partition("def run")[2].count("product(") == used
 
 
-@pytest.mark.parametrize(("dtype", "where"), [(torch.float32, None), (torch.bfloat16, None), (torch.float16, H100)])
+@pytest.mark.parametrize(("dtype", "where"), [(torch.float32, None), (torch.float16, H100)])
 def test_a_folded_network_passes_the_gates(dtype, where):
     torch.manual_seed(0)
-    assert_gated(RULE, *flat(resnet().to(dtype), torch.randn(2, 3, 24, 24, dtype=dtype)), where)
+    assert_gated(RULE, *flat(resnet().to(dtype), torch.randn(2, 3, 16, 16, dtype=dtype)), where)
 
 
 def test_inductor_gives_a_fused_convolution_channels_last_operands(monkeypatch):

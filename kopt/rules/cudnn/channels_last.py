@@ -11,7 +11,7 @@ from kopt.rules import source
 from kopt.rules.convolution import Convolution, as_convolution
 from kopt.rules.cudnn import one_tap
 from kopt.rules.cudnn.folding import Layer, layer, with_biases_joined
-from kopt.rules.cudnn.forms import Step, can_fuse, form_of, library_step
+from kopt.rules.cudnn.forms import Step, can_fuse, form_of, has_one_tap, library_step
 from kopt.rules.cudnn.nesting import Nest
 from kopt.rules.cudnn.stretches import is_channels_last, relaid, stretches
 from kopt.rules.linear import RESHAPES
@@ -56,7 +56,7 @@ def _write(
     environment: Environment,
     fused: bool,
 ) -> Proposal | None:
-    """With `fused`, cuDNN does all that it can. The other proposal is for when its choices are poor."""
+    """With `fused`, cuDNN keeps all that it is good at. The other proposal is for when its choices are poor."""
     region, nest = cutter.graph, Nest()
     forms = {conv.node: form_of(region, conv, environment, phases=not fused) for conv in convs}
     steps: list[Step] = []
@@ -67,7 +67,8 @@ def _write(
             continue
         whole = layer(cutter, conv, fused and can_fuse(region, conv, forms[conv.node], environment), taken)
         offers = (one for one in kernels if conv.node in one.site.nodes and taken.isdisjoint(cutter.core(one.site)))
-        if not whole.relu and (kernel := next(offers, None)):
+        stays = whole.relu or (fused and conv.groups == 1 and not has_one_tap(conv))
+        if not stays and (kernel := next(offers, None)):
             steps.append(nest.step(region, kernel))
             taken |= cutter.core(kernel.site)
         else:

@@ -1,6 +1,6 @@
 """What follows a convolution and can go into its weights, or into cuDNN's fused epilogue."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from msgspec import Struct, structs
 
@@ -28,7 +28,7 @@ class Layer(Struct, frozen=True):
     borrows_bias: bool = False
 
 
-def layer(cutter: Cutter, conv: Convolution, fuse: bool, taken: Collection[int]) -> Layer:
+def layer(cutter: Cutter, conv: Convolution, fuse: bool, taken: set[int]) -> Layer:
     """The convolution with as much as it can take in, other than the nodes `taken`."""
     graph, nodes, folds = cutter.graph, [conv.node], []
     while found := _fold(cutter, nodes[-1]):
@@ -36,7 +36,7 @@ def layer(cutter: Cutter, conv: Convolution, fuse: bool, taken: Collection[int])
         folds.append(found[1])
     needs = tuple(read for i in nodes[1:] for read in graph.nodes[i].reads() if read not in nodes)
     tail, residual = _relu_tail(cutter, nodes[-1]) if fuse else ([], None)
-    if tail and tail[-1] not in taken:
+    if tail and taken.isdisjoint(tail):
         return Layer(conv, (*nodes, *tail), tuple(folds), needs, True, residual)
     if any(graph.nodes[i].op == BATCH_NORM for i in nodes):
         return Layer(conv, tuple(nodes), tuple(folds), needs)

@@ -35,11 +35,13 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
 
 def tiling(m: int, n: int, k: int, item_bytes: int) -> dict[str, int]:
     """The largest tile that fills the GPU. It takes at most 96 KB of shared memory."""
-    bm, bn = 128, min((128, 64, 32, 16), key=lambda size: math.ceil(n / size) * (size + 32))
+    # A short sum is bound by memory, and then several programs must share a multiprocessor to hide their epilogues.
+    bm = 128 if k > 256 else 64
+    bn = min((128, 64, 32, 16), key=lambda size: math.ceil(n / size) * (size + 32))
     while math.ceil(m / bm) * math.ceil(n / bn) < _MULTIPROCESSORS and (bm > 64 or bn > 32):
         bm, bn = (64, bn) if bm > 64 else (bm, bn // 2)
     bk = min(128 // item_bytes, max(16, 1 << (k - 1).bit_length()))
-    stages = min(3 if bm + bn > 192 else 4, math.ceil(k / bk) + 1)
+    stages = min(4 if k > 256 and bm + bn <= 192 else 3, math.ceil(k / bk) + 1)
     return {"BM": bm, "BN": bn, "BK": bk, "WARPS": 8 if bm * bn > 128 * 64 else 4, "STAGES": stages}
 
 
@@ -54,11 +56,14 @@ def _can_win(graph: Graph, conv: Convolution) -> bool:
 def _write(region: Graph, conv: Convolution) -> str:
     x, y, result = (region.tensor(i) for i in (conv.x, conv.node, region.outputs[0]))
     hook = emitter.emit(region, "epilogue", [conv.node], region.outputs[0], (*y.shape[:2], math.prod(y.shape[2:])))
-    bias = None if conv.bias is None else variable(region, conv.bias)
+    prepared = {"weight": f"one_tap_weight({variable(region, conv.weight)})"}
+    if conv.bias is not None:
+        prepared["bias"] = f"{variable(region, conv.bias)}.contiguous()"
     prepare = source.replay(region, [i for i in (conv.weight, conv.bias) if i is not None])
-    prepare.append(f"weight, bias = one_tap_weight({variable(region, conv.weight)}, {bias})")
-    operands = f"channels_last({variable(region, conv.x)}), weight, bias, {hook.arguments}"
+    prepare += [f"{name} = {value}" for name, value in prepared.items()]
+    bias = "bias" if "bias" in prepared else None
+    operands = f"channels_last({variable(region, conv.x)}), weight, {bias}, {hook.arguments}"
     run = [f"return one_tap({operands}, torch.{result.dtype}, **tiling)"]
     config = tiling(y.numel // y.shape[1], y.shape[1], x.shape[1], 4 if x.dtype == "float32" else 2)
-    parts = source.entry_points(region, prepare, ["weight", "bias"], run, ["**tiling"], [hook])
+    parts = source.entry_points(region, prepare, list(prepared), run, ["**tiling"], [hook])
     return source.module("A 1x1 convolution.", [source.configs([config]), *parts], ["layout", "one_tap"], [hook])

@@ -36,15 +36,17 @@ def one_tap_product(
             a = tl.where(a == a, ((a.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True), a)
         total = tl.dot(a, b.T, total, input_precision="tf32")
     c = n[None, :]
-    total = epilogue(total + tl.load(bias + c, c < N, 0.0), epilogue_args, m // P, c, m % P, SAMPLES, N, P)
+    if bias is not None:
+        total += tl.load(bias + c, c < N, 0.0).to(tl.float32)
+    total = epilogue(total, epilogue_args, m // P, c, m % P, SAMPLES, N, P)
     tl.store(y + m.to(tl.int64) * N + c, total, (m < SAMPLES * P) & (c < N))
 
 
-def one_tap_weight(weight, bias):
+def one_tap_weight(weight):
     w = weight.flatten(1).contiguous()
     if w.dtype == torch.float32:
         w = torch.where(w == w, ((w.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32), w)
-    return w, w.new_zeros(len(w), dtype=torch.float32) if bias is None else bias.float().contiguous()
+    return w
 
 
 def one_tap(x, w, bias, epilogue_args, dtype, *, BM, BN, BK, WARPS, STAGES):
