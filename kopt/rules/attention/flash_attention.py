@@ -1,0 +1,154 @@
+"""Attention as one kernel, which keeps the scores on the chip."""
+
+import math
+from collections.abc import Iterator
+
+from kopt.bundle.schema import Environment
+from kopt.graph.ir import Graph
+from kopt.graph.printing import variable
+from kopt.graph.regions import Cutter
+from kopt.rules import emitter, source
+from kopt.rules.attention import tilings
+from kopt.rules.attention.match import Attention, find
+from kopt.rules.attention.operands import Operand, own_axes
+from kopt.rules.proposal import Proposal
+
+# Offsets within a block are 32-bit, as are row and program numbers.
+_MOST_STEP, _MOST_ROWS = 2**22, 2**30
+# A mask that is data is read once more for its spans, in a launch of its own.
+_SPANS_FROM = 512
+_NO_STEPS = source.Hook(
+    "epilogue", "@triton.jit\ndef epilogue(v0, i0, i1, i2, n0, n1, n2):\n    return v0", (), (), (), ()
+)
+
+
+def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
+    arch = int(environment.arch.removeprefix("sm_")) if environment.arch.startswith("sm_") else 90
+    if arch < 80:
+        return
+    for site, region, attention in find(cutter):
+        if (axes := attention.axes) and _supported(region, attention, axes) and not _left_to_vendor(region, attention):
+            text, summary = _write(region, attention, axes, arch, environment.precision["matmul"] == "tf32")
+            # Skipping what a mask hides is less work than the region states.
+            yield Proposal("flash_attention", site, text, summary, True, beats_floor=attention.mask is not None)
+
+
+def _is_scaled(region: Graph, attention: Attention) -> bool:
+    """Whether the operands need float16 halves. Weights that no softmax bounds could overflow in their own type."""
+    dtypes = {region.tensor(x.node).dtype for x in attention.operands[:3]}
+    unbounded = "softmax" not in attention.form and attention.dtypes[1] == "float32"
+    return len(dtypes) > 1 or "float32" in dtypes or unbounded
+
+
+def _supported(region: Graph, attention: Attention, axes: tuple[int, ...]) -> bool:
+    m, n, d, e = attention.sizes
+    tensors = [region.tensor(x.node) for x in attention.operands]
+    steps = [step for x in tensors for size, step in zip(x.shape[-2:], x.stride[-2:], strict=True) if size > 1]
+    result = region.tensor(attention.result.node)
+    steps += [result.stride[attention.result.permutation.index(len(result.shape) - i)] for i in (1, 2)]
+    small = max(steps) < _MOST_STEP and math.prod(axes) * max(m, n) < _MOST_ROWS
+    widest = 128 if _is_scaled(region, attention) else 256
+    return small and max(d, e) <= widest and 1e-30 < abs(attention.scale) < 1e30
+
+
+def _left_to_vendor(region: Graph, attention: Attention) -> bool:
+    """cuDNN overlaps softmax and products, which pays on long rows with nothing to skip and no copy to save."""
+    copies = any(node.name == "clone" for node in region.nodes)
+    is_cudnn = "cudnn" in region.nodes[attention.node].name
+    return is_cudnn and min(attention.sizes[:2]) > 1024 and not attention.mask and not copies
+
+
+def _skipping(region: Graph, attention: Attention, batch: int) -> str | None:
+    """When keys that the mask hides may be skipped; None if its spans are not worth finding."""
+    mask, n = attention.mask, attention.sizes[1]
+    if mask is None or attention.causal:
+        return None
+    tensor, constant = region.tensor(mask.operand.node), mask.operand.node in region.weight_only()
+    shared = any(not own for _, own in mask.operand.factors) or tensor.numel < batch * attention.sizes[0] * n
+    whole_rows = tensor.shape[-1] == n and tensor.stride[-1] != 0
+    if not (n > 64 if constant else n >= _SPANS_FROM and shared and whole_rows):
+        return None
+    if mask.kind in ("bias", "hide"):
+        return "always"
+    if attention.steps:  # they may hold another mask, and leave no score that outweighs this one's fill
+        return "never"
+    return "always" if mask.fill <= -1e30 else "if small" if n >= _SPANS_FROM else "never"
+
+
+def _scales_late(attention: Attention) -> bool:
+    """Whether the scale can pass the mask and the maximum. A bias divided by it could overflow."""
+    mask, plain = attention.mask, "softmax" in attention.form and not attention.steps and attention.scale > 0
+    return plain and (mask is None or (mask.kind != "bias" and -mask.fill < 1e30 * attention.scale))
+
+
+def _heads(region: Graph, operand: Operand, axes: tuple[int, ...]) -> str:
+    own = _open(own_axes(operand.factors, axes), axes)
+    return f"by_heads({variable(region, operand.node)}{'.mT' * operand.transposed}, {own})"
+
+
+def _open(own: tuple[int, ...], axes: tuple[int, ...]) -> tuple[int, ...]:
+    """With -1 for the outermost axis, so that its size comes from the tensor."""
+    return tuple(-1 if size > 1 and math.prod(axes[:i]) == 1 else size for i, size in enumerate(own))
+
+
+def _write(region: Graph, attention: Attention, axes: tuple[int, ...], arch: int, tf32: bool) -> tuple[str, str]:
+    (m, n, d, e), mask, batch = attention.sizes, attention.mask, math.prod(axes)
+    weight_only, scaled = region.weight_only(), _is_scaled(region, attention)
+    fused = "scaled_dot_product" in region.nodes[attention.node].name  # those kernels do not heed the TF32 flag
+    low = (fused or not tf32) if scaled else attention.dtypes[1] == "float32"
+    settings: dict[str, object] = {
+        "FORM": attention.form,
+        "SCALE": float(attention.scale),
+        "SCALED": scaled,
+        "LOW": low,
+    }
+    settings |= {"CAUSAL": True} if attention.causal else {}
+    settings |= {"LATE": True} if _scales_late(attention) else {}
+
+    nodes = [x.node for x in attention.operands]
+    prepare = source.replay(region, [i for i in nodes if i in weight_only])
+    run, prepared = source.replay(region, [i for i in nodes if i not in weight_only]), []
+
+    def bind(name: str, node: int, expression: str) -> None:
+        if node in weight_only:
+            prepare.append(f"{name} = {expression}.contiguous()")
+            prepared.append(name)
+        else:
+            run.append(f"{name} = {expression}")
+
+    for name, operand in zip("qkv", attention.operands, strict=False):
+        bind(name, operand.node, _heads(region, operand, axes))
+    skip = _skipping(region, attention, batch)
+    if mask:
+        node = mask.operand.node
+        whole_rows = f".expand(-1, -1, -1, -1, {n})" * (node in weight_only)
+        bind("mask", node, f"unexpanded({_heads(region, mask.operand, axes)}, 5){whole_rows}")
+        settings |= {"MASK": mask.kind, "FILL": mask.fill, "KEEP": mask.keep}
+        if skip and mask.kind == "bias":
+            bind("spans", node, f"spans_of_bias(mask, finite={not attention.steps})")
+        elif skip:
+            bind("spans", node, f"spans_of_flags({'~' * (not mask.keep)}mask, finite={mask.kind != 'hide'})")
+
+    shares_keys = all(own_axes(x.factors, axes)[2] == 1 for x in (attention.k, attention.v))
+    packs = m == 1 and axes[2] > 1 and shares_keys and not attention.steps and not attention.causal
+    settings |= {"PACK": True} if packs else {}
+    steps = attention.steps
+    hook = emitter.emit(region, "epilogue", steps[:1], steps[1], (batch, m, n)) if steps else _NO_STEPS
+
+    result, tensor = attention.result, region.tensor(attention.result.node)
+    order = [result.permutation[i] for i in sorted(range(len(tensor.shape)), key=lambda i: -tensor.stride[i])]
+    given = _open(own_axes(attention.q.factors, axes), axes)
+    full = tuple(-1 if own < 0 else size for own, size in zip(given, axes, strict=True))
+    arguments = ["q, k, v", full, result.batch[1:], order, f"torch.{tensor.dtype}", hook.arguments]
+    arguments += ["mask"] * bool(mask) + ["spans"] * bool(skip)
+    arguments += [f"{name}={value!r}".replace("'", '"') for name, value in settings.items()]
+    run.append(f"out = attend({', '.join(map(str, arguments))}, **tiling)")
+    run.append(f"return out.permute{result.permutation}")
+
+    heads, rows = (batch // axes[2], axes[2]) if packs else (batch, m)
+    work = tilings.Work(heads, rows, n, d, e, scaled, low, "softmax" in attention.form, skip)
+    parts = source.entry_points(region, prepare, prepared, run, ["**tiling"], [hook])
+    summary = f"attention of {batch} heads, {m}x{n}x{d}, in one kernel" + " on float16 tensor cores" * scaled
+    return source.module(
+        f"{summary}.", [source.configs(tilings.configs(work, arch)), *parts], ["flash"], [hook]
+    ), summary

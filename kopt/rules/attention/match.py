@@ -1,0 +1,186 @@
+"""Attention in one form, whether the graph spells it as two products or calls a fused kernel."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec import Struct, structs
+
+from kopt.graph.ir import Graph
+from kopt.graph.regions import Cutter, Site, extract
+from kopt.rules import chains
+from kopt.rules.attention import operands
+from kopt.rules.attention.masks import Mask, as_bias, as_mask
+from kopt.rules.attention.operands import Operand, Result, read_past, write_past
+from kopt.rules.formulas import FLOATS, keeps_order
+from kopt.rules.linear import only_user
+
+_FUSED = {f"_scaled_dot_product_{name}" for name in ("efficient_attention", "cudnn_attention", "flash_attention")}
+_FUSED |= {"_scaled_dot_product_flash_attention_for_cpu"}
+
+Form = Literal["softmax", "safe softmax", "relu", "linear"]
+_FORMS: dict[str, Form] = {"_softmax": "softmax", "_safe_softmax": "safe softmax", "relu": "relu"}
+
+
+class Attention(Struct, frozen=True):
+    """result = form(mask(steps(scale * q @ k.T))) @ v, for M queries of width D and N values of width E.
+
+    `node` is the fused call or the first product, `steps` the first and last node of the other pointwise steps, and
+    `dtypes` the types in which the graph takes the two products.
+    """
+
+    node: int
+    q: Operand
+    k: Operand
+    v: Operand
+    result: Result
+    sizes: tuple[int, int, int, int]  # M, N, D, E
+    dtypes: tuple[str, str]
+    scale: float
+    form: Form
+    inner: tuple[int, ...]
+    mask: Mask | None = None
+    causal: bool = False
+    steps: tuple[int, int] | None = None
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return (self.q, self.k, self.v, *([self.mask.operand] if self.mask else []))
+
+    @property
+    def axes(self) -> tuple[int, ...] | None:
+        return operands.common_axes([*(x.factors for x in self.operands), operands.factors_of(self.result.batch)])
+
+
+def find(cutter: Cutter) -> Iterator[tuple[Site, Graph, Attention]]:
+    """Each attention's site, its region, and the attention by the region's numbers."""
+    for number in range(len(cutter.graph.nodes)):
+        if number in cutter.weight_only or (found := _match(cutter, number)) is None:
+            continue
+        passed = [i for operand in found.operands for i in operand.passed]
+        site = cutter.cut([number, *found.inner, *found.result.passed, *passed])
+        if site and site.outputs == (found.result.node,):
+            region = extract(cutter.graph, site)
+            own = _match(Cutter(region), len(site.inputs) + site.nodes.index(number))
+            if own and region.outputs == (own.result.node,):
+                yield site, region, own
+
+
+def _match(cutter: Cutter, number: int) -> Attention | None:
+    graph, node = cutter.graph, cutter.graph.nodes[number]
+    if node.kind == "fixed" or node.name not in {"bmm", "baddbmm", *_FUSED}:
+        return None
+    tensors = [graph.nodes[i].tensor for i in node.reads()]
+    if not all(x and x.numel and x.dtype in FLOATS for x in tensors):
+        return None
+    return _fused(cutter, number) if node.name in _FUSED else _products(cutter, number)
+
+
+def _fused(cutter: Cutter, number: int) -> Attention | None:
+    graph, node = cutter.graph, cutter.graph.nodes[number]
+    q, k, v, *bias = node.reads()
+    shapes = [graph.tensor(i).shape for i in (q, k, v)]
+    item = only_user(cutter, number)
+    if item is None or graph.nodes[item].args[1:] != (0,) or any(len(shape) != 4 for shape in shapes):
+        return None
+    (batch, heads, m, d), (*_, n, e) = shapes[0], shapes[2]
+    causal, scale = bool(node.kwargs.get("is_causal")), node.kwargs.get("scale", d**-0.5)
+    # The flash kernel alone lines a causal mask up with the last key.
+    if not isinstance(scale, int | float) or (causal and m != n and node.name.endswith("flash_attention")):
+        return None
+    found = [read_past(cutter, q, number), read_past(cutter, k, number), read_past(cutter, v, number, scales=False)]
+    for i, (own_batch, own_heads, *_) in enumerate(shapes):
+        if own_batch != batch or heads % own_heads:
+            return None
+        if own_heads < heads:
+            found[i] = structs.replace(found[i], factors=(*found[i].factors, (heads // own_heads, False)))
+    mask = as_bias(cutter, bias[0], number, (batch, heads)) if bias else None
+    if bias and mask is None:
+        return None
+    dtype, scale = graph.tensor(q).dtype, scale * found[0].scale * found[1].scale
+    query, key, value = found
+    result = write_past(cutter, item)
+    return Attention(
+        number, query, key, value, result, (m, n, d, e), (dtype, dtype), scale, "safe softmax", (item,), mask, causal
+    )
+
+
+def _products(cutter: Cutter, first: int) -> Attention | None:
+    graph, node = cutter.graph, cutter.graph.nodes[first]
+    batch, m, n = graph.tensor(first).shape
+    *bias, left, right = node.reads()
+    inner = chains.after(cutter, [first])
+    scores, last = _skip_moves(cutter, inner[-1] if inner else first, inner)
+    form: Form = "linear"
+    if last is not None and graph.nodes[last].name in ("_softmax", "_safe_softmax"):
+        shape = graph.tensor(last).shape
+        if graph.nodes[last].args[1] not in (-1, len(shape) - 1) or shape[-1:] != (n,):
+            return None
+        form = _FORMS[graph.nodes[last].name]
+        inner.append(last)
+        weights, last = _skip_moves(cutter, last, inner)
+    else:
+        weights, scores = scores, _before_moves(graph, scores, first)
+        if graph.nodes[scores].name == "relu":
+            form, scores = "relu", next(graph.nodes[scores].reads())
+    if last is None or graph.nodes[last].op != "aten.bmm.default" or graph.tensor(weights).shape != (batch, m, n):
+        return None
+    given, values = graph.nodes[last].reads()
+    if given != weights or values == weights or not graph.tensor(values).numel:
+        return None
+
+    scores, mask = _before_moves(graph, scores, first), None
+    on_matrices = scores != first and graph.tensor(scores).shape[-2:] == (m, n)
+    if form != "linear" and on_matrices and (masked := as_mask(cutter, scores, {first, *inner})):
+        mask, scores = masked[0], _before_moves(graph, masked[1], first)
+    scale, start = _leading_scale(cutter, first, scores)
+    alpha = node.kwargs.get("alpha", 1)
+    if not isinstance(alpha, int | float) or not alpha:
+        return None
+    if bias and node.kwargs.get("beta", 1) != 0:
+        if mask or scores != first or form == "linear" or node.kwargs.get("beta", 1) != 1:
+            return None
+        if (mask := as_bias(cutter, bias[0], first, (batch,))) is None:
+            return None
+    q, k, v = read_past(cutter, left, first), read_past(cutter, right, first), read_past(cutter, values, last, False)
+    return Attention(
+        first,
+        q,
+        structs.replace(k, transposed=not k.transposed),
+        v,
+        write_past(cutter, last),
+        (m, n, graph.tensor(left).shape[-1], graph.tensor(values).shape[-1]),
+        (graph.tensor(left).dtype, graph.tensor(values).dtype),
+        alpha * scale * q.scale * k.scale,
+        form,
+        (*inner, last),
+        mask,
+        steps=None if start == scores else (start, scores),
+    )
+
+
+def _moves(graph: Graph, number: int) -> bool:
+    return keeps_order(graph, number) or operands.is_cast(graph, number)
+
+
+def _skip_moves(cutter: Cutter, number: int, inner: list[int]) -> tuple[int, int | None]:
+    """The last of the reshapes and casts that follow this node, which join `inner`, and its only reader."""
+    while (user := only_user(cutter, number)) is not None and _moves(cutter.graph, user):
+        inner.append(number := user)
+    return number, user
+
+
+def _before_moves(graph: Graph, number: int, first: int) -> int:
+    while number != first and _moves(graph, number):
+        number = next(graph.nodes[number].reads())
+    return number
+
+
+def _leading_scale(cutter: Cutter, number: int, last: int) -> tuple[float, int]:
+    """The constant factors that follow this node, up to `last` at most, and the node that has them all."""
+    scale = 1.0
+    while number != last and (user := only_user(cutter, number)) is not None:
+        factor = 1.0 if _moves(cutter.graph, user) else operands.scalar_factor(cutter.graph.nodes[user])
+        if factor is None:
+            break
+        scale, number = scale * factor, user
+    return scale, number

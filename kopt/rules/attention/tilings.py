@@ -1,0 +1,81 @@
+"""The configs of the attention kernel that are worth timing."""
+
+import math
+
+from msgspec import Struct
+
+_HOPPER_SMS = 132
+
+Config = dict[str, int | str]
+
+
+class Work(Struct, frozen=True):
+    """`scaled` and `low` are the kernel's SCALED and LOW, and `skip` is None where the mask has no spans."""
+
+    heads: int
+    m: int
+    n: int
+    d: int
+    e: int
+    scaled: bool
+    low: bool
+    softmax: bool
+    skip: str | None
+
+
+def configs(work: Work, arch: int) -> list[Config]:
+    """The likeliest first. The last fits in 99 KB of shared memory."""
+    if work.m <= 16:
+        chosen = _few_queries(work)
+    elif work.scaled:
+        chosen = _float32(work)
+    else:
+        chosen = _16_bit(work)
+    chosen = chosen if 90 <= arch < 120 else chosen[-1:]
+    if work.skip:
+        chosen = [config | {"SKIP": work.skip} for config in chosen]
+    if work.skip == "if small" and work.n <= 1024:  # the keys' peaks take a launch
+        chosen.insert(1, chosen[0] | {"SKIP": "never"})
+    return [config for i, config in enumerate(chosen) if config not in chosen[:i]]
+
+
+def _tiling(work: Work, bm: int, bn: int, warps: int, stages: int, **others: int) -> Config:
+    """Two stages load a block's operands together, and three load them while the block before is in use."""
+    bn = min(bn, max(16, 1 << (work.n - 1).bit_length()))
+    return {"BM": bm, "BN": bn, "WARPS": warps, "STAGES": min(stages, math.ceil(work.n / bn) + 1), **others}
+
+
+def _few_queries(work: Work) -> list[Config]:
+    """Bound by reading the keys, so they are shared out until every multiprocessor has some."""
+    bn = 64 if max(work.d, work.e) * (2 if work.scaled else 1) <= 128 else 32
+    wanted = min(2 * _HOPPER_SMS // work.heads, work.n // 256, 32) if work.softmax else 1
+    whole = _tiling(work, 16, bn, 4, 2 if work.scaled else 3)
+    if wanted < 2:
+        return [whole]
+    return [whole | {"SPLITS": 1 << (wanted.bit_length() - 1)}, *[whole] * (work.n <= 1024)]
+
+
+def _16_bit(work: Work) -> list[Config]:
+    width = max(work.d, work.e)
+    portable = _tiling(work, 64, 64 if width <= 128 else 32, 4, 3 if width <= 64 else 2)
+    if work.m <= 64 or work.heads * math.ceil(work.m / 128) < _HOPPER_SMS:
+        return [_tiling(work, 64, 128 if width <= 64 else 64, 4, 2), portable]
+    tall = _tiling(work, 128, 64, 8, 3 if width <= 128 else 2)
+    wide = _tiling(work, 128, 128, 8, 2) if work.n > 512 else _tiling(work, 64, 128, 4, 2)
+    return [tall, *[wide] * (width <= 128), portable]
+
+
+def _float32(work: Work) -> list[Config]:
+    """AHEAD makes the halves of k and v once, in passes of their own, and not once for each block of queries."""
+    width = max(work.d, work.e)
+    portable = _tiling(work, 64, 64 if width <= 32 else 32, 4, 2 if width <= 64 else 1)
+    if work.m <= 64:
+        return [_tiling(work, 64, 64, 4, 2), portable]
+    bn = 64 if width <= 96 else 32
+    inside = _tiling(work, 128, bn, 8, 3)
+    if work.m <= 256:
+        return [inside, portable]
+    ahead = _tiling(work, 128, 128 if width <= 32 else bn, 8, 3, AHEAD=True)
+    # Two of these fit a multiprocessor, and one's softmax can run beside the other's products.
+    paired = _tiling(work, 64, 64 if width <= 32 else 32, 4, 3 if width <= 64 else 2, AHEAD=True)
+    return [inside, ahead, paired] if work.m <= 1024 else [ahead, paired]

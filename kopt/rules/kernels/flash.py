@@ -1,0 +1,217 @@
+"""out[B0, B1, B2, M, E] = FORM(mask(epilogue(SCALE * q @ k.T))) @ v, with no scores in memory.
+
+q, k, v and the mask have any strides, and are broadcast over any batch axis. A program takes BM queries through the
+keys in blocks of BN, with a running maximum and sum for the softmax. It makes two passes: over the blocks that nothing
+masks, and over the rest of those that matter. With SPLITS, several programs share a row's keys, and a second
+kernel joins them. LATE leaves SCALE to the softmax's exponent, which saves a product for each score.
+
+16-bit operands multiply exactly, and all sums are float32. The weights are rounded to v's type, or with LOW are kept as
+two such parts. SCALED operands are held in float16 halves: the error is that of float32 sums of N / BN terms, plus at
+worst about 2**-20 * sum(|a| * |b|) in each product.
+"""
+
+# ruff: noqa: ANN001, ANN201, RUF005
+# mypy: allow-untyped-defs
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from kopt.rules.kernels.heads import (
+    add_values,
+    halved,
+    head_operand,
+    head_scores,
+    head_steps,
+    head_widths,
+    in_units,
+    store_head,
+    unexpanded,
+)
+from kopt.rules.kernels.hooks import epilogue
+from kopt.rules.kernels.spans import block_spans, score_bound
+
+
+@triton.jit
+def masked(scores, values, MASK: tl.constexpr, FILL: tl.constexpr, KEEP: tl.constexpr):
+    if MASK == "bias":
+        scores += values.to(tl.float32)
+    elif MASK == "hide":
+        scores = tl.where((values != 0) == KEEP, scores, float("-inf"))
+    elif MASK == "add":
+        scores = tl.where((values != 0) == KEEP, scores, scores + FILL)
+    else:
+        scores = tl.where((values != 0) == KEEP, scores, FILL)
+    return scores
+
+
+@triton.jit
+def finite_top(top):
+    """-inf minus -inf would be NaN in a row that has met no key so far."""
+    return tl.where(top == float("-inf"), 0.0, top)
+
+
+@triton.jit
+def inverse_sum(total, FORM: tl.constexpr):
+    """A row with no keys gives zeros in a safe softmax, and otherwise NaN."""
+    return 1.0 / (tl.where(total == 0, 1.0, total) if FORM == "safe softmax" else total)
+
+
+@triton.jit
+def flash_attention(
+    q, k, v, out, mask, spans, peaks, k_scales, v_scales, epilogue_args, M, N, B0, B1, B2,
+    q0, q1, q2, qr, qc, k0, k1, k2, kr, kc, v0, v1, v2, vr, vc, o0, o1, o2, om, oc,
+    m0, m1, m2, mr, mc, s0, s1, s2, sr, p0, p1, p2, UNIT: tl.constexpr,
+    D: tl.constexpr, D0: tl.constexpr, D1: tl.constexpr, E: tl.constexpr, E0: tl.constexpr, E1: tl.constexpr,
+    FORM: tl.constexpr, SCALE: tl.constexpr, CAUSAL: tl.constexpr, SCALED: tl.constexpr, LOW: tl.constexpr,
+    MASK: tl.constexpr, FILL: tl.constexpr, KEEP: tl.constexpr, MASK_ROWS: tl.constexpr, SPANS: tl.constexpr,
+    SKIP: tl.constexpr, CLEAR: tl.constexpr, RAGGED: tl.constexpr, SINGLE: tl.constexpr, LATE: tl.constexpr,
+    AHEAD: tl.constexpr, SPLITS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    # A head's programs are neighbours, to share its keys through L2. Under a causal mask its last rows take longest.
+    blocks = tl.cdiv(M, BM)
+    tile, split = tl.program_id(0) // SPLITS, tl.program_id(0) % SPLITS
+    batch, row = tile // blocks, (blocks - 1 - tile % blocks) * BM
+    b0, b1, b2 = (batch // B2 // B1).to(tl.int64), (batch // B2 % B1).to(tl.int64), (batch % B2).to(tl.int64)
+    q += (b0 * q0 + b1 * q1 + b2 * q2) * UNIT
+    k_at, v_at = (b0 * k0 + b1 * k1 + b2 * k2) * UNIT, (b0 * v0 + b1 * v1 + b2 * v2) * UNIT
+    if AHEAD:
+        k_scales += k_at // ((D0 + D1) * (2 if LOW else 1) * BN) * BN
+        v_scales += v_at // ((E0 + E1) * (2 if LOW else 1) * BN) * BN
+    m = tl.minimum(row + tl.arange(0, BM), M - 1)
+    mask += b0 * m0 + b1 * m1 + b2 * m2 + row.to(tl.int64) * mr
+    if SPANS:  # before the queries, so that both wait for memory together
+        spans += b0 * s0 + b1 * s1 + b2 * s2 + m.to(tl.int64) * sr
+        row_spans = (tl.load(spans), tl.load(spans + 1), tl.load(spans + 2), tl.load(spans + 3))
+    q_hi, q_lo, q_scale = head_operand(q, q, row, M, qr * UNIT, qc, BM, D, D0, D1, True, SCALED, LOW, False)
+
+    first, end, clear_first, clear_end = 0, tl.cdiv(N, BN), 0, N // BN if CLEAR else 0
+    if SPANS:
+        low, high, clear_first, clear_end = block_spans(row_spans, BN)
+        if SKIP == "always":
+            first, end = low, high
+        elif SKIP == "if small":  # exp(-104) is 0 in float32
+            bound = score_bound(q_hi, q_scale, peaks + (b0 * p0 + b1 * p1 + b2 * p2), N)
+            small = 2.1 * tl.abs(bound * SCALE) + 104.0 < -FILL
+            first, end = tl.where(small, low, first), tl.where(small, high, end)
+    if CAUSAL:
+        end, clear_end = tl.minimum(end, tl.cdiv(row + BM, BN)), tl.minimum(clear_end, (row + 1) // BN)
+    end = tl.maximum(first, end)
+    if SPLITS > 1:
+        share = tl.cdiv(end - first, SPLITS)
+        first, end = tl.minimum(first + split * share, end), tl.minimum(first + (split + 1) * share, end)
+    clear_first = tl.minimum(tl.maximum(clear_first, first), end)
+    clear = tl.maximum(tl.minimum(clear_end, end) - clear_first, 0)
+
+    total = (tl.zeros((BM, E0), tl.float32),)
+    if E1 > 0:
+        total = total + (tl.zeros((BM, E1), tl.float32),)
+    top, weight = tl.full((BM,), float("-inf"), tl.float32), tl.zeros((BM,), tl.float32)
+    rate: tl.constexpr = 1.4426950408889634 * (SCALE if LATE else 1.0)
+    for EDGE in tl.static_range(0 if CLEAR else 1, 2):
+        for i in tl.range(0, 1 if SINGLE else end - first - clear if EDGE else clear, num_stages=STAGES):
+            start = (first + i + tl.where(first + i < clear_first, 0, clear) if EDGE else clear_first + i) * BN
+            n = start + tl.arange(0, BN)
+            k_hi, k_lo, k_scale = head_operand(
+                k + k_at, k_scales, start, N, kr * UNIT, kc, BN, D, D0, D1, EDGE and RAGGED, SCALED, LOW, AHEAD
+            )
+            v_hi, v_lo, v_scale = head_operand(
+                v + v_at, v_scales, start, N, vr * UNIT, vc, BN, E, E0, E1, EDGE and RAGGED, SCALED, LOW, AHEAD
+            )
+            scores = head_scores(q_hi, q_lo, k_hi, k_lo, LOW and SCALED)
+            if SCALED:
+                scores = scores * k_scale[None, :] * q_scale[:, None]
+            if not LATE:
+                # The zero ends the product here. Fused into the subtraction below, it would not cancel its maximum.
+                scores *= SCALE
+                scores = epilogue(scores, epilogue_args, batch, m[:, None], n[None, :], B0 * B1 * B2, M, N) + 0.0
+            if EDGE and MASK != "":
+                offsets = tl.arange(0, BN)[None, :] * mc
+                at = mask + start.to(tl.int64) * mc + (offsets + (m - row)[:, None] * mr if MASK_ROWS else offsets)
+                values = tl.load(at, n[None, :] < N, 0) if RAGGED else tl.load(at)
+                scores = masked(scores, values, MASK, FILL / SCALE if LATE else FILL, KEEP)
+            if EDGE and (CAUSAL or RAGGED):
+                seen = n[None, :] <= tl.minimum(m, N - 1)[:, None] if CAUSAL else n[None, :] < N
+                scores = tl.where(seen, scores, 0.0 if FORM == "linear" else float("-inf"))
+            decay = tl.full((BM,), 1.0, tl.float32)
+            if FORM == "relu":
+                scores = tl.maximum(scores, 0.0, tl.PropagateNan.ALL)
+            elif FORM != "linear":
+                higher = tl.maximum(top, tl.max(scores, 1))
+                decay, top = tl.exp2((top - finite_top(higher)) * rate), higher
+                powers = (scores - finite_top(top)[:, None]) * rate
+                # Lifting all the weights keeps the low parts of small ones within float16's range.
+                scores = tl.exp2(powers + 14.0 if LOW and not SCALED else powers)
+                weight = weight * decay + tl.sum(scores, 1)
+            total = add_values(total, decay, scores, v_hi, v_lo, v_scale, SCALED, LOW)
+
+    if SPLITS > 1:
+        out += ((batch.to(tl.int64) * M + row) * SPLITS + split) * (E + 4)
+        store_head(out, total, M - row, SPLITS * (E + 4), 1, E)
+        r = tl.arange(0, BM)
+        tl.store(out + r * SPLITS * (E + 4) + E, top * SCALE if LATE else top, r < M - row)
+        tl.store(out + r * SPLITS * (E + 4) + E + 1, weight, r < M - row)
+    else:
+        if FORM != "relu" and FORM != "linear":
+            inverse = inverse_sum(weight, FORM)[:, None]
+            total = (total[0] * inverse, total[1] * inverse) if E1 > 0 else (total[0] * inverse,)
+        out += (b0 * o0 + b1 * o1 + b2 * o2 + row.to(tl.int64) * om) * UNIT
+        store_head(out, total, M - row, om * UNIT, oc, E)
+
+
+@triton.jit
+def join_splits(
+    parts, out, M, B1, B2, o0, o1, o2, om, oc, E: tl.constexpr, WIDTH: tl.constexpr, FORM: tl.constexpr,
+    SPLITS: tl.constexpr,
+):  # fmt: skip
+    row, e = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
+    parts += (row * SPLITS + tl.arange(0, SPLITS)) * (E + 4)
+    tops = tl.load(parts + E)
+    decay = tl.exp2((tops - finite_top(tl.max(tops))) * 1.4426950408889634)
+    total = tl.sum(tl.load(parts[:, None] + e[None, :], e[None, :] < E, 0.0) * decay[:, None], 0)
+    batch = row // M
+    out += batch // B2 // B1 * o0 + batch // B2 % B1 * o1 + batch % B2 * o2 + row % M * om
+    tl.store(out + e * oc, total * inverse_sum(tl.sum(tl.load(parts + E + 1) * decay), FORM), e < E)
+
+
+def by_heads(x, axes):
+    """A view of a batch of matrices, or of what broadcasts to one, with these three batch axes."""
+    return x.reshape(*axes, *(1, 1, *x.shape)[-2:])
+
+
+def attend(
+    q, k, v, axes, heads, order, dtype, epilogue_args, mask=None, spans=None, *, FORM, SCALE, SCALED, LOW,
+    CAUSAL=False, MASK="", FILL=0.0, KEEP=True, SKIP="never", LATE=False, PACK=False, AHEAD=False, SPLITS=1,
+    BM, BN, WARPS, STAGES,
+):  # fmt: skip
+    """`q` expands to the batch `axes`. The result is [-1, *heads, M, E], with its dimensions in memory in `order`."""
+    (b0, b1, b2, m, d), (n, e) = q.expand(*axes, -1, -1).shape, v.shape[3:]
+    q, k, v = unexpanded(q), unexpanded(k), unexpanded(v)
+    sizes = (b0 * b1 * b2 // math.prod(heads), *heads, m, e)[-len(order) :]
+    out = q.new_empty([sizes[i] for i in order], dtype=dtype)
+    result = out.permute([order.index(i) for i in range(len(order))])
+    target = result.view(b0, b1, b2, m, e)
+    if PACK:  # single queries that share their keys become the rows of one block
+        q, target, mask, spans = (x if x is None else x.transpose(2, 3) for x in (q, target, mask, spans))
+        b2, m = m, b2
+    peaks = k.abs().amax(-1).contiguous() if SKIP == "if small" else None
+    (k, k_scales), (v, v_scales) = (halved(x, LOW, BN) if AHEAD else (x, q) for x in (k, v))
+    steps, unit = in_units(q, k, v, target)
+    for x, count in ((mask, 5), (spans, 4), (peaks, 3)):
+        steps += [0] * count if x is None else head_steps(x)[:count]
+    rows = math.prod((b0, b1, b2, m))
+    parts = q.new_empty((rows, SPLITS, e + 4), dtype=torch.float32) if SPLITS > 1 else out
+    ragged = not isinstance(n, int) or n % BN != 0
+    single = isinstance(n, int) and n <= BN and SCALED and spans is None and SPLITS == 1
+    # A second pass costs a second start of the pipeline, which short rows do not repay.
+    clear = spans is not None or (mask is None and (CAUSAL or ragged) and n > 4 * BN * SPLITS)
+    flash_attention[(b0 * b1 * b2 * triton.cdiv(m, BM) * SPLITS,)](
+        q, k, v, parts, *(q if x is None else x for x in (mask, spans, peaks)), k_scales, v_scales, *epilogue_args,
+        m, n, b0, b1, b2, *steps, unit, *head_widths(d), *head_widths(e), FORM, SCALE, CAUSAL, SCALED, LOW,
+        MASK, FILL, KEEP, mask is not None and mask.shape[3] > 1, spans is not None, SKIP, clear, ragged, single,
+        LATE, AHEAD, SPLITS, BM, BN, STAGES, num_warps=WARPS, num_stages=STAGES,
+    )  # fmt: skip
+    if SPLITS > 1:
+        join_splits[(rows,)](parts, out, m, b1, b2, *head_steps(target), e, triton.next_power_of_2(e), FORM, SPLITS)
+    return result
