@@ -13,18 +13,23 @@ from kopt.rules.attention.match import Attention, find
 from kopt.rules.attention.operands import Operand, own_axes
 from kopt.rules.proposal import Proposal
 
+# The widest heads whose sums fit in registers.
+WIDEST_IN_HALVES, _WIDEST = 128, 256
 # Offsets within a block are 32-bit, as are row and program numbers.
 _MOST_STEP, _MOST_ROWS = 2**22, 2**30
 # A mask that is data is read once more for its spans, in a launch of its own.
 _SPANS_FROM = 512
-_NO_STEPS = source.Hook(
+NO_STEPS = source.Hook(
     "epilogue", "@triton.jit\ndef epilogue(v0, i0, i1, i2, n0, n1, n2):\n    return v0", (), (), (), ()
 )
 
 
+def architecture(environment: Environment) -> int:
+    return int(environment.arch.removeprefix("sm_")) if environment.arch.startswith("sm_") else 90
+
+
 def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
-    arch = int(environment.arch.removeprefix("sm_")) if environment.arch.startswith("sm_") else 90
-    if arch < 80:
+    if (arch := architecture(environment)) < 80:
         return
     for site, region, attention in find(cutter):
         if (axes := attention.axes) and _supported(region, attention, axes) and not _left_to_vendor(region, attention):
@@ -47,7 +52,7 @@ def _supported(region: Graph, attention: Attention, axes: tuple[int, ...]) -> bo
     result = region.tensor(attention.result.node)
     steps += [result.stride[attention.result.permutation.index(len(result.shape) - i)] for i in (1, 2)]
     small = max(steps) < _MOST_STEP and math.prod(axes) * max(m, n) < _MOST_ROWS
-    widest = 128 if _is_scaled(region, attention) else 256
+    widest = WIDEST_IN_HALVES if _is_scaled(region, attention) else _WIDEST
     return small and max(d, e) <= widest and 1e-30 < abs(attention.scale) < 1e30
 
 
@@ -133,7 +138,7 @@ def _write(region: Graph, attention: Attention, axes: tuple[int, ...], arch: int
     packs = m == 1 and axes[2] > 1 and shares_keys and not attention.steps and not attention.causal
     settings |= {"PACK": True} if packs else {}
     steps = attention.steps
-    hook = emitter.emit(region, "epilogue", steps[:1], steps[1], (batch, m, n)) if steps else _NO_STEPS
+    hook = emitter.emit(region, "epilogue", steps[:1], steps[1], (batch, m, n)) if steps else NO_STEPS
 
     result, tensor = attention.result, region.tensor(attention.result.node)
     order = [result.permutation[i] for i in sorted(range(len(tensor.shape)), key=lambda i: -tensor.stride[i])]

@@ -54,18 +54,18 @@ class Attention(Struct, frozen=True):
 def find(cutter: Cutter) -> Iterator[tuple[Site, Graph, Attention]]:
     """Each attention's site, its region, and the attention by the region's numbers."""
     for number in range(len(cutter.graph.nodes)):
-        if number in cutter.weight_only or (found := _match(cutter, number)) is None:
+        if number in cutter.weight_only or (found := as_attention(cutter, number)) is None:
             continue
         passed = [i for operand in found.operands for i in operand.passed]
         site = cutter.cut([number, *found.inner, *found.result.passed, *passed])
         if site and site.outputs == (found.result.node,):
             region = extract(cutter.graph, site)
-            own = _match(Cutter(region), len(site.inputs) + site.nodes.index(number))
+            own = as_attention(Cutter(region), len(site.inputs) + site.nodes.index(number))
             if own and region.outputs == (own.result.node,):
                 yield site, region, own
 
 
-def _match(cutter: Cutter, number: int) -> Attention | None:
+def as_attention(cutter: Cutter, number: int) -> Attention | None:
     graph, node = cutter.graph, cutter.graph.nodes[number]
     if node.kind == "fixed" or node.name not in {"bmm", "baddbmm", *_FUSED}:
         return None

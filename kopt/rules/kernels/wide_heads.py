@@ -1,0 +1,25 @@
+"""float32 attention over q[B, H, M, D], k[B, H, N, D] and v[B, H, N, E], for heads too wide to keep in registers.
+
+Each product is a split product, and has its error. The scores go through memory, and Inductor makes the mask, the
+softmax and the split of its result one pass over them. A row with no keys gives zeros.
+"""
+
+# ruff: noqa: ANN001, ANN003, ANN201
+# mypy: allow-untyped-defs
+import torch
+
+from kopt.rules.kernels.halves import split, split_fused
+from kopt.rules.kernels.split_tiles import multiply
+
+
+def attend_in_steps(q, k, v, bias=None, *, SCALE, CAUSAL, **tiling):
+    (batch, heads, m, _), (n, e) = q.shape, v.shape[2:]
+    scores = multiply(split(q), split(k), (batch * heads, m, n), (), alpha=SCALE, **tiling).view(batch, heads, m, n)
+    if bias is not None:
+        scores = scores + bias
+    if CAUSAL:
+        future = torch.arange(n, device=q.device) > torch.arange(m, device=q.device)[:, None]
+        scores = scores.masked_fill(future, float("-inf"))
+    weights = torch.ops.aten._safe_softmax.default(scores, -1)
+    halves = split_fused(weights) if n % 32 == 0 else split(weights)
+    return multiply(halves, split(v.mT), (batch * heads, m, e), (), **tiling).view(batch, heads, m, e)

@@ -1,0 +1,45 @@
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.proposals import Case, assert_gated, environment, scattered
+
+
+def heads(m, n, width, dtype=torch.float32, device="cpu", batch=(1, 1)):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(*batch, rows, width, generator=generator).to(device, dtype) for rows in (m, n, n)]
+
+
+@pytest.mark.parametrize(("n", "causal"), [(32, True), (45, False)])
+def test_matches_float64_on_odd_shapes_and_strides(n, causal):
+    rng = random.Random(n)
+    tensors = [scattered(rng, 1, 2, rows, 140).contiguous()[..., :131] for rows in (67, n, n)]
+    bias = scattered(rng, 67, n).clone()
+    bias[5] = float("-inf")
+
+    def attention(q, k, v, bias):
+        return F.scaled_dot_product_attention(q, k, v, None if causal else bias, is_causal=causal, scale=0.1)
+
+    made = Case("wide_attention", attention, [*tensors, bias], weights=1)
+    torch.testing.assert_close(made.run().double(), made.exact(), rtol=0, atol=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("m", "width", "dtype", "arch"),
+    [
+        (64, 128, torch.float32, "sm_90"),
+        (8, 160, torch.float32, "sm_90"),
+        (64, 320, torch.float16, "sm_90"),
+        (64, 160, torch.float32, "sm_75"),
+    ],
+)
+def test_declines_narrow_heads_few_queries_and_other_types(m, width, dtype, arch):
+    tensors = heads(m, 32, width, dtype)
+    assert not Case("wide_attention", F.scaled_dot_product_attention, tensors, where=environment(arch)).proposals
+
+
+@pytest.mark.gpu
+def test_passes_the_gates_on_a_gpu():
+    assert_gated("wide_attention", F.scaled_dot_product_attention, heads(512, 512, 1024, device="cuda", batch=(2, 8)))
