@@ -144,6 +144,13 @@ def test_a_chain_is_left_to_the_kernel_that_reads_it_next(rest):
     assert not any(made.graph.nodes[i].name == "relu" for found in made.proposals for i in found.site.nodes)
 
 
+def test_the_count_of_rows_is_read_from_the_data(kernel):
+    x, more, w = normal((5, 32), (70, 32), (8, 32))
+    made = case(lambda x, w: (x @ w.T).relu(), x, w, weights=1)
+    (found,) = made.program().run([more], made.program().prepare([w]))
+    torch.testing.assert_close(found, made.fn(more, w))
+
+
 def test_siblings_split_their_operand_once():
     def projections(x, u, v, w, bias):
         return x @ u.T, functional.linear(x, v, bias), x @ w.T

@@ -18,7 +18,6 @@ from kopt.rules.split.writing import write
 
 # Row numbers and steps of K are 32-bit in the kernels and in TMA. Offsets are 64-bit.
 _MOST_ROWS = 2**31 - 2**16
-_MOST_SIBLINGS = 8
 # Bytes and multiplications in a microsecond on an H100. They only rank the two methods; the direct one's is a guess.
 _BYTES, _HALVES, _DIRECT = 3e6, 115e6, 50e6
 _LAUNCH = 2.0
@@ -43,8 +42,8 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
         tail = tails.follow(cutter, linear.node, halved.__contains__)
         # Inductor fuses what follows into the sum of K's parts.
         fused = bool(tail.nodes) and not any("PARTS" in config for config in best)
-        # The bare product stands in if its tail is slow, fails a gate, or goes to another region.
         yield from _proposal(cutter, [linear], tail if fused else None, best)
+        # A bare product stands in if the tail is slow, fails a gate, or goes to another region.
         if 1 / _CLOSE**2 < ratio < _CLOSE:
             yield from _proposal(cutter, [linear], None, other)
         elif fused:
@@ -94,7 +93,7 @@ def _siblings(cutter: Cutter, linears: Sequence[Linear]) -> list[list[Linear]]:
     for linear in linears:
         if cutter.weight_only.issuperset(i for i in (linear.right, linear.bias) if i is not None):
             groups[reshapes(graph, linear.left)[-1], graph.tensor(linear.left).shape].append(linear)
-    return [group[:_MOST_SIBLINGS] for group in groups.values() if len(group) > 1]
+    return [group for group in groups.values() if len(group) > 1]
 
 
 def _proposal(cutter: Cutter, linears: Sequence[Linear], tail: Tail | None, configs: list[Config]) -> list[Proposal]:

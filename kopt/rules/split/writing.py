@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from msgspec import structs
+
 from kopt.graph.ir import Graph
 from kopt.graph.printing import statement, variable
 from kopt.rules import emitter, source
@@ -52,11 +54,21 @@ class _Writer:
         self.run.append(f"{name} = {'split_fused' if fusible(region.tensor(number), k_axis) else 'split'}({rows})")
         return name
 
+    def shape(self, linear: Linear) -> str:
+        """Batch, M and N. Those of data are read from it, so that they can be symbolic."""
+        region, sizes = self.region, [str(size) for size in linear.sizes(self.region)[:3]]
+        for place, operand, axis in ((1, linear.left, -2), (2, linear.right, -1)):
+            if (number := before_copy(region, operand)) not in self.weight_only:
+                name, rank = variable(region, number), len(region.tensor(number).shape)
+                sizes[0] = " * ".join(f"{name}.shape[{i}]" for i in range(rank - 2)) or "1"
+                sizes[place] = f"{name}.shape[{axis}]"
+        return f"({', '.join(sizes)})"
+
     def product(self, linear: Linear, operands: str, hook: source.Hook, tail: Tail) -> None:
         """Sets the variable of the tail's last value."""
         region = self.region
-        _, m, n, _ = sizes = linear.sizes(region)
-        arguments = [operands, str(sizes[:3]), hook.arguments]
+        _, m, n, _ = linear.sizes(region)
+        arguments = [operands, self.shape(linear), hook.arguments]
         if linear.alpha != 1:
             arguments.append(f"alpha={float(linear.alpha)}")
         if linear.bias is not None:
@@ -72,14 +84,19 @@ class _Writer:
         self.run.append(f"out = {self.launcher}({', '.join(arguments)}, **tiling)")
         if tail.ending in ("", "triu", "tril"):
             result = tail.last if tail.ending else tail.value
-            self.run.append(f"{variable(region, result)} = out.view({region.tensor(result).shape})")
+            self.run.append(f"{variable(region, result)} = out.view({_any_first(region.tensor(result).shape)})")
             return
         # The same reduction, of the tiles' partial results.
         reduced = next(region.nodes[tail.last].reads())
         if region.nodes[tail.last].name == "mean":
             self.run.append(f"out = out * (out.shape[-1] / {n})")
-        self.run.append(f"{variable(region, reduced)} = out.view({(*region.tensor(reduced).shape[:-1], -1)})")
+        rows = _any_first(region.tensor(reduced).shape[:-1])
+        self.run.append(f"{variable(region, reduced)} = out.view(*{rows}, out.shape[-1])")
         self.run += [statement(region, i) for i in range(tail.last, len(region.nodes)) if i not in self.weight_only]
+
+
+def _any_first(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (-1, *shape[1:]) if shape else ()
 
 
 def write(region: Graph, linears: Sequence[Linear], tail: Tail | None, configs: Sequence[Config]) -> tuple[str, str]:
@@ -90,9 +107,11 @@ def write(region: Graph, linears: Sequence[Linear], tail: Tail | None, configs: 
     hook = emitter.emit(region, "epilogue", [first.node], tail.value if tail else first.node, (batch, m, n))
     writer = _Writer(region, launcher)
     left = writer.operand("a", first.left, -1)
-    for linear, name in zip(linears, "bcdefghi", strict=False):
-        right = writer.operand(name, linear.right, -2)
-        writer.product(linear, f"{left}, {right}", hook, tail or Tail((), linear.node))
+    for count, linear in enumerate(linears):
+        right = writer.operand(f"b{count or ''}", linear.right, -2)
+        writer.product(
+            structs.replace(linear, left=first.left), f"{left}, {right}", hook, tail or Tail((), linear.node)
+        )
     writer.run.append(f"return {', '.join(variable(region, i) for i in region.outputs)}")
     prepared = list(dict.fromkeys(writer.prepared))
     entries = source.entry_points(region, writer.prepare, prepared, writer.run, ["**tiling"], [hook])
