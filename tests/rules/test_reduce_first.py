@@ -2,7 +2,7 @@ import random
 
 import pytest
 import torch
-from proposals import Case, scattered
+from proposals import Case, assert_gated, scattered
 from torch.nn.functional import linear
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
@@ -81,6 +81,28 @@ def test_whole_and_widening_reductions_work(reduce):
     assert_rounded_once(case(lambda x, w: reduce(linear(x, w).float() * 2), x, w, weights=1))
 
 
+RESIDUALS = [
+    lambda x, r, w, v: (r + linear(x, w, v)).mean(1),
+    lambda x, r, w, v: ((r[:, :1] - linear(x, w) * v + r) * v / 3 + v).sum((0, 2)),
+    lambda x, r, w, v: torch.addmm(r[0], x[0], w.T, beta=2).sum(1),
+]
+
+
+@pytest.mark.parametrize("fn", RESIDUALS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_residual_is_summed_beside_the_product(fn, dtype):
+    rng = random.Random(0)
+    shapes = (3, 6, 7), (3, 6, 5), (5, 7), (5,)
+    assert_rounded_once(case(fn, *(scattered(rng, *shape, dtype=dtype) for shape in shapes), weights=2))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_mean_over_tokens_passes_the_gates(device):
+    rng = random.Random(0)
+    tensors = [scattered(rng, *shape).to(device) for shape in [(8, 50, 96), (8, 50, 32), (32, 96), (32,)]]
+    assert_gated("reduce_first", RESIDUALS[0], tensors, 2)
+
+
 def test_a_sum_over_features_leaves_one_row_of_weights():
     rng = random.Random(0)
     tensors = scattered(rng, 6, 7), scattered(rng, 50, 7), scattered(rng, 50)
@@ -121,7 +143,7 @@ def test_a_nan_reaches_only_the_results_that_depend_on_it():
         lambda x, w: (x.long() @ w.long()).sum(1),
         lambda x, w: (x[:0] @ w).sum(0),
         lambda x, w: (x @ w[:, :1]).sum(1),
-        lambda x, w: torch.addmm(x, x, w).sum(1),
+        lambda x, w: ((y := x @ w) + y).sum(1),
         lambda x, w: (x.view(2, 3, 6) @ w.view(2, 6, 3)).sum(0),
     ],
 )

@@ -18,7 +18,7 @@ Groups = tuple[tuple[int, ...], ...]
 
 
 class Step(Struct, frozen=True):
-    """Applies `number`, times the weight-only `node` if there is one. That broadcasts against `groups`."""
+    """Applies `number`, times `node` if there is one. That broadcasts against `groups`, and is data only if added."""
 
     op: Literal["+", "*", "/"]
     number: float = 1
@@ -60,7 +60,8 @@ def follow(cutter: Cutter, linear: Linear) -> Chain | None:
             return None
         node = graph.nodes[user]
         if node.op in REDUCTIONS:
-            usable = all(step.node is None or step.node in cutter.weight_only for step in steps)
+            data = [step for step in steps if step.node is not None and step.node not in cutter.weight_only]
+            usable = all(step.op == "+" and step.node not in nodes for step in data)
             chain = Chain((*nodes, user), tuple(steps), groups, _summed(node, groups))
             return chain if usable and graph.tensor(user).dtype in FLOATS else None
         more = steps_of(graph, user, nodes[-1], groups)

@@ -36,7 +36,10 @@ def _movable(graph: Graph, chain: Chain) -> bool:
 
 
 class _Writer:
-    """Collects `prepare` and `run` for: result = gain * (a * scales) @ (b * scales).T + offset + constant."""
+    """Collects `prepare` and `run` for: result = gain * (a * scales) @ (b * scales).T + offset + constant + rest.
+
+    `offset` depends on weights alone, and `rest` is the data that is added, such as a residual.
+    """
 
     def __init__(self, region: Graph, linear: Linear, chain: Chain) -> None:
         self.region, self.linear, self.chain = region, linear, chain
@@ -50,7 +53,7 @@ class _Writer:
         self.prepared: list[str] = []
         self.run: list[str] = []
         self.scales: dict[int, list[str]] = {_ROWS: [], _COLUMNS: []}
-        self.gain, self.constant, self.has_offset = 1.0, 0.0, False
+        self.gain, self.constant, self.has_offset, self.has_rest = 1.0, 0.0, False, False
 
     def apply(self, step: Step) -> None:
         if step.node is None and step.op == "+":
@@ -59,6 +62,11 @@ class _Writer:
             factor = step.number if step.op == "*" else 1 / step.number
             self.gain, self.constant = self.gain * factor, self.constant * factor
             self.prepare += [f"offset = offset * {factor!r}"] if self.has_offset else []
+            self.run += [f"rest = rest * {factor!r}"] if self.has_rest and factor != 1 else []
+        elif step.node not in self.weight_only:
+            value = f"{step.number!r} * spread({variable(self.region, step.node)}, {step.groups}, {self.wide})"
+            self.run.append(f"rest = rest + {value}" if self.has_rest else f"rest = {value}")
+            self.has_rest = True
         else:
             value = f"spread({variable(self.region, step.node)}, {step.groups})"
             if step.op == "+":
@@ -74,6 +82,9 @@ class _Writer:
         name = f"scale{sum(map(len, self.scales.values()))}"
         self.prepare.append(f"{name} = {value}")
         self.prepare += [f"offset = offset * {name}"] if self.has_offset else []
+        if self.has_rest:
+            self._keep(f"rest_{name}", f"{name}.to({self.wide})")
+            self.run.append(f"rest = rest * rest_{name}")
         if self.constant:
             self._add(f"{self.constant!r} * {name}")
             self.constant = 0.0
@@ -114,6 +125,11 @@ class _Writer:
             ]
             self._keep("offset", f"(offset / {divisor}).to({self.wide})")
             self.run.append("y = y + offset")
+        if self.has_rest:
+            # The rows first: they are usually the most, and the rest is then read once.
+            axes = [i for i in (_ROWS, _COLUMNS, _BATCH) if self.chain.summed[i]]
+            self.run += [f"rest = {self.fold('rest', i, i, self.wide)}" for i in axes]
+            self.run.append(f"y = y + rest / {divisor}")
         result = self.region.tensor(last)
         self.run.append(f"return y.to(torch.{result.dtype}).contiguous().view({result.shape})")
 

@@ -11,14 +11,14 @@ import math
 import torch
 
 
-def spread(x, groups):
+def spread(x, groups, dtype=torch.float64):
     """`x` broadcasts against the three groups of sizes that B, M and N are split into. Returns [B or 1, ...]."""
     own = [1] * (sum(map(len, groups)) - x.dim()) + list(x.shape)
     wanted, at = [], 0
     for sizes in groups:
         wanted.append(sizes if math.prod(own[at : at + len(sizes)]) > 1 else (1,) * len(sizes))
         at += len(sizes)
-    return x.to(torch.float64).expand([n for sizes in wanted for n in sizes]).reshape([math.prod(s) for s in wanted])
+    return x.to(dtype).expand([n for sizes in wanted for n in sizes]).reshape([math.prod(s) for s in wanted])
 
 
 def fold(x, axis, sizes, summed, dtype):
