@@ -122,7 +122,7 @@ def test_only_a_small_forward_convolution_is_left(name, weight):
     fn, *shapes = CASES[name]
     made = Case("pool_first", fn, weights(*shapes), 2)
     assert ("aten.convolution" in made.proposal.source) == bool(weight)
-    assert not weight or Program(made.proposal.source).prepare(made.weights)[0].shape == weight
+    assert not weight or Program(made.proposal.source).prepare(made.weights)[-1].shape == weight
 
 
 @pytest.mark.parametrize("name", ["one axis", "pool", "one tap"])

@@ -41,10 +41,10 @@ def _sources(plan: "_Plan", environment: Environment) -> list[tuple[str, bool]]:
     rules = (*conv_rules.RULES, *cudnn.RULES) if environment.device == "cuda" else ()
     found = [(text, inner.uses_triton) for text, inner in own.delegated(rules, environment)]
     triton, aten = ([pair for pair in found if pair[1] == wanted][:1] for wanted in (True, False))
-    fast = triton + (aten or [(own.plain(), False)])
+    fast = triton + (aten or [(_Writer(plan, plan.x.dtype).plain(), False)])
     if triton or plan.wide == plan.x.dtype:
         return fast
-    return [*fast, (_Writer(plan, plan.wide).convolution().plain(), False)]
+    return [*fast, (_Writer(plan, plan.wide).plain(), False)]
 
 
 def _plan(cutter: Cutter, number: int) -> "_Plan | None":
@@ -127,7 +127,11 @@ class _Writer:
         parts = source.entry_points(plan.graph, self.prepare, prepared, self.run)
         return source.module(f"The {plan.summary}.", parts, kernels=("folding",))
 
-    def convolution(self) -> Rewrite:
+    def plain(self) -> str:
+        """A CPU starts each sum from the bias, and then rounds every term at the bias's size."""
+        return self.convolution(bias_last=self.biased and self.dtype == "float32").plain()
+
+    def convolution(self, bias_last: bool = False) -> Rewrite:
         plan, conv, sizes = self.plan, self.plan.conv, self.plan.pooled.sizes
         lengths = [sizes[dim] if dim in plan.boxes else plan.x.shape[dim] for dim in plan.kept]
         made = [sizes[dim] for dim in plan.kept]
@@ -149,9 +153,11 @@ class _Writer:
         after = [f"y = y[..., {crop}]"] if made != [sizes[dim] for dim in plan.kept] else []
         result = self._dense((*sizes[:2], *made), channels_last=x.stride[1] == 1 < x.shape[1])
         settings = (stride, padding, dilation, plan.transposed, extra, plan.groups)
-        inner = remainder.convolution(x, self._dense(weight), self.biased, settings, result)
+        inner = remainder.convolution(x, self._dense(weight), self.biased and not bias_last, settings, result)
+        after += [f"y = y + bias.view(-1{', 1' * len(made)})"] if bias_last else []
         after.append(reshaped_to(self.result))
-        return Rewrite(plan.graph, plan.summary, self.prepare, self.tables, self.run, inner, after)
+        kept = [*self.tables, "bias"] if bias_last else self.tables
+        return Rewrite(plan.graph, plan.summary, self.prepare, kept, self.run, inner, after)
 
     def _fit(self, slides: list[Slide], lengths: list[int], wanted: list[int]) -> tuple[list[int], list[int]]:
         """Cuts or pads `x` where equal padding on both sides will not do. Returns its sizes, and the result's."""
