@@ -61,7 +61,7 @@ def test_passes_the_gates(device):
         lambda y: (y + y.amax(1, keepdim=True))[:, 0],
         lambda y: F.layer_norm(y, (6, 6))[:, 0],
         lambda y: (y + y.mT)[:, 0],
-        lambda y: (y @ y)[:, 0],
+        lambda y: (y @ y)[..., 0],
         lambda y: y.view(2, 4, 9)[:, 0],
         lambda y: F.scaled_dot_product_attention(y[None], y[None], y[None])[:, :, 0],
     ],

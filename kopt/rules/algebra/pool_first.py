@@ -195,8 +195,7 @@ class _Writer:
         self.run += [f"x = x.sum({plain}, keepdim=True, dtype={wide})"] if plain else []
         for dim, summed in sorted(plan.totals.items(), key=lambda item: -plan.x.shape[item[0]]):
             if not summed.is_plain:
-                self.run.append(f"x = sum_interior(x, {dim}, *{summed.interior}, {wide})")
-                self.run.append(f"x = mix_along(x, {dim}, {self._table(dim, summed.sums)})")
+                self.run.append(f"x = tap_sums(x, {dim}, *{summed.interior}, {self._table(dim, summed.sums)})")
         for dim, width in plan.boxes.items():
             size = plan.pooled.sizes[dim]
             boxes = f"x.narrow({dim}, 0, {size * width}).unflatten({dim}, {size, width})"

@@ -109,9 +109,10 @@ def _operands(graph: Graph, number: int, place: _Place, size: int) -> dict[int, 
     if node.kind == "view" and (found := _in_viewed(node, shape, node.tensor.shape, place, size)):
         return {first: found}
     if linear := as_linear(graph, number):
-        if place.dim or (node.name != "bmm" and linear.left == linear.right):
+        rows = len(node.tensor.shape) - 2
+        if place.dim > rows or (place.dim == rows and linear.left == linear.right):
             return None
-        factors = [linear.left, linear.right] if node.name == "bmm" else [linear.left]
+        factors = [linear.left] if place.dim == rows else [linear.left, linear.right]
         added = _broadcast(graph, reads[:-2], node.tensor.shape, place)
         return None if linear.right in added else added | dict.fromkeys(factors, place)
     if node.name in ("_softmax", "_safe_softmax", "_log_softmax", "mean", "sum"):

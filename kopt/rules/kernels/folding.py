@@ -34,11 +34,17 @@ def mix_along(x, axis, table):
     return torch.where(table != 0, x.unsqueeze(axis) * table, 0).sum(axis + 1)
 
 
-def sum_interior(x, axis, start, stop, period, dtype):
-    """Keeps the borders of an axis, and sums what lies between them into one value for each place in the period."""
-    inner = x.narrow(axis, start, stop - start).unflatten(axis, (-1, period)).sum(axis, dtype=dtype)
-    parts = [x.narrow(axis, 0, start), inner, x.narrow(axis, stop, x.shape[axis] - stop)]
-    return torch.cat([part.to(dtype) for part in parts if part.shape[axis]], axis)
+def tap_sums(x, axis, start, stop, period, table):
+    """For each row of the table, the sum of what one tap meets along an axis, in the table's type.
+
+    The columns are the positions before `start`, the places in the period up to `stop`, and the positions after it.
+    """
+    inner = x.narrow(axis, start, stop - start).unflatten(axis, (-1, period)).sum(axis, dtype=table.dtype)
+    sums = mix_along(inner, axis, table[:, start : start + period])
+    for first, columns in ((0, table[:, :start]), (stop, table[:, start + period :])):
+        if columns.shape[1]:
+            sums = sums + mix_along(x.narrow(axis, first, columns.shape[1]), axis, columns)
+    return sums
 
 
 def axes_to_channels(x, axes):
