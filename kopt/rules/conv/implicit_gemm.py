@@ -32,12 +32,12 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
                 continue
             if site := cutter.cut(tail.nodes):
                 region = extract(graph, site)
-                text, summary = _write(region, tail.pools, halves)
+                text, summary = _write(region, tail.pools, halves, environment.arch == "sm_90")
                 yield Proposal("gemm_conv", site, text, summary, uses_triton=True)
                 break
 
 
-def _write(region: Graph, pools: bool, halves: list[int]) -> tuple[str, str]:
+def _write(region: Graph, pools: bool, halves: list[int], hopper: bool) -> tuple[str, str]:
     conv = operands.only_convolution(region)
     tail = tails.follow(Cutter(region), conv, pools)
     planned = plan.make(region, conv, tail)
@@ -62,7 +62,7 @@ def _write(region: Graph, pools: bool, halves: list[int]) -> tuple[str, str]:
     parts = source.entry_points(region, prepare, ["w", "scales", "bias"], run, ["**tiling"], hooks)
     fused = ", ".join(dict.fromkeys(op_names(region, tail.nodes[1:])))
     summary = f"{operands.describe(region, conv)} as an implicit product" + (f", with {fused}" if fused else "")
-    parts = [source.configs(plan.configs(planned, halves)), *parts]
+    parts = [source.configs(plan.configs(planned, halves, hopper)), *parts]
     return source.module(f"{summary}.", parts, ["conv_gemm"], [*hooks, switch]), summary
 
 

@@ -56,6 +56,11 @@ class Plan(Struct, frozen=True):
         return self.padded * math.prod(axis.kernel / axis.up for axis in self.axes)
 
     @property
+    def live(self) -> int:
+        """How many tiles of results a program holds at once."""
+        return 2 if self.tail.pools else min(4, _power_of_2(self.axes[2].cell))
+
+    @property
     def packed(self) -> int:
         return self.padded * math.prod(axis.size for axis in self.axes)
 
@@ -74,6 +79,8 @@ def make(graph: Graph, conv: Convolution, tail: Tail) -> Plan:
         low, shift = -(-before // up), -before % up
         size = ((cells * cell - 1) * stride + (kernel - 1) * gap + shift) // up + 1
         axes.append(Axis(kernel, stride, up, gap, shift, up // math.gcd(up, gap), size, cell, cells, out, low))
+    # With an odd width, Triton cannot tell that the pixels that it packs are neighbours.
+    axes[2] = axes[2]._replace(size=axes[2].size + axes[2].size % 2)
     padded = 2 if c_in <= 2 else 4 if c_in <= 4 else math.ceil(c_in / 8) * 8
     return Plan(tuple(axes), y.shape[0] * conv.groups, padded, c_out, tail)
 
@@ -87,28 +94,30 @@ def forms(graph: Graph, conv: Convolution, tf32: bool) -> list[int]:
     return [2] if not tf32 else [1, 2] if doubtful else [1]
 
 
-def configs(plan: Plan, halves: list[int]) -> list[dict[str, int]]:
+def configs(plan: Plan, halves: list[int], hopper: bool) -> list[dict[str, int]]:
     """The largest tile that the registers hold, and smaller ones, of which more run at once."""
     tilings = [_tiling(plan, halves[0], registers) for registers in (128, 64)]
+    fills_128 = plan.width == 128 if plan.tail.mixes_channels else plan.width % 128 == 0
     if plan.padded == 8 and halves[0] == 1:  # asynchronous copies of 16 bytes bypass L1, where these taps overlap
         tilings.append((*tilings[1][:-1], 1))
+    elif hopper and halves[0] == 1 and plan.depth >= 512 and plan.live <= 2 and fills_128:
+        tilings.append((1, 256 // plan.live, 128, 64, 8, 4))  # one program a multiprocessor, which reads L2 least
     tilings += [_tiling(plan, count, 128) for count in halves[1:]]
     return [dict(zip(_KEYWORDS, tiling, strict=True)) for tiling in dict.fromkeys(tilings)]
 
 
 def _tiling(plan: Plan, halves: int, registers: int) -> tuple[int, ...]:
     """`registers` is what each thread may spend on accumulators."""
-    lanes = 1 if plan.tail.pools else min(4, _power_of_2(plan.axes[2].cell))
-    live = lanes + plan.tail.pools + 2 * (halves - 1)
+    live = plan.live + 2 * (halves - 1)
     bc = max(16, _power_of_2(plan.width))
     if not plan.tail.mixes_channels:
         bc = min(bc, 128 if live == 1 and -plan.width % 128 < 64 else 64 if live < 4 else 32)
-    bp = 256 if registers > 64 and lanes == 1 else 128
+    bp = 256 if registers > 64 and halves == 1 and (plan.tail.pools or plan.live == 1) else 128
     while bp > 64 and (bp * bc * live > 128 * registers or _wasteful(plan, bp)):
         bp //= 2
-    warps = 4 if bp * bc * live <= 128 * 128 else 8
-    # The step that pads the sum least, unless a larger one is within a tenth of it.
-    bk = min((64, 32, 16), key=lambda step: math.ceil(plan.depth / step) * (step + 8))
+    warps = 4 if bp * bc * live <= 128 * registers else 8
+    # A step of the sum costs its length, padding included, and a little more.
+    bk = 64 if plan.padded % 64 == 0 else min((64, 32, 16), key=lambda step: math.ceil(plan.depth / step) * (step + 8))
     while bk > 16 and 3 * (bp + bc) * bk * 2 * halves > _SHARED_BYTES:
         bk //= 2
     roomy = 4 * (bp + bc) * bk * 2 * halves <= _SHARED_BYTES * registers // 128 and plan.depth > 4 * bk

@@ -147,7 +147,11 @@ def convolve_packed(
     n = n.to(tl.int64)
     if REDUCE == "none":
         to = p * (G * CO) + c if LAST else c * STORED + p
-        tl.store(y + n * (G * CO * STORED) + to, v, live & real)
+        kept = live & real
+        if not LAST and POOL == "none" and (CELL_W != LANES or (LANES == 1 and PHASES > 1)):
+            # Triton cannot tell that these pixels are neighbours, and might run a warp along the channels.
+            to, v, kept = to.T.reshape(BC * BP * LANES), v.T.reshape(BC * BP * LANES), kept.T.reshape(BC * BP * LANES)
+        tl.store(y + n * (G * CO * STORED) + to, v, kept)
     elif REDUCE == "pixels":
         tl.store(y + (n * PARTS + part) * (G * CO) + c, tl.sum(tl.where(live, v, 0.0), 0, keep_dims=True), real)
     else:
