@@ -6,7 +6,7 @@ window's own values, so nothing is subtracted and a large neighbour does no harm
 """
 
 # ruff: noqa: ANN001, ANN201
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment,var-annotated"
 import triton
 import triton.language as tl
 

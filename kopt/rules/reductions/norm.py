@@ -19,13 +19,13 @@ _SOFTMAX = {"aten._softmax.default": "softmax", "aten._log_softmax.default": "lo
 _GROUP, _LAYER = "aten.native_group_norm.default", "aten.native_layer_norm.default"
 _INSTANCE = ("aten.native_batch_norm.default", "aten._native_batch_norm_legit.no_stats")
 
-# Inductor keeps a contiguous row up to this long in registers or in L1, except in a group norm.
+# Inductor makes one launch for a row up to this long, and rereads it from cache. A group norm takes it two.
 _SHORT_ROW = 4096
 _MOST_RESIDENT = 16384
 # Every chunk of a row reads the statistics of all the others.
 _MOST_ROW = 2**23
 _MOST_COLUMN = 1024
-# Past this, a row has left L2 before its last chunk is read.
+# A relay needs a whole row, and as much output, to fit in L2.
 _MOST_RELAY_BYTES = 2**23 + 2**22
 
 
