@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from msgspec import structs
 from proposals import H100, Case, assert_gated, environment, scattered
 
 from kopt.gates.region import RegionGate
@@ -12,6 +13,7 @@ from kopt.graph.printing import op_names
 from kopt.graph.regions import Cutter
 from kopt.graph.trace import trace_function
 from kopt.rules import matmul
+from kopt.rules.matmul import mlp
 
 TF32 = environment("sm_90", "tf32")
 HALF = torch.float16
@@ -69,6 +71,12 @@ def layer_normed(x, gain, shift, q, k):
     return F.linear(h := F.layer_norm(x, gain.shape, gain, shift), q), F.linear(h, k)
 
 
+def block(x, up, up_bias, down, down_bias, scale):
+    """A channels-last block of a convolutional network."""
+    y = F.linear(F.gelu(F.linear(x, up, up_bias)), down, down_bias)
+    return y.permute(0, 3, 1, 2) * scale[:, None, None] + x.permute(0, 3, 1, 2)
+
+
 def problems(m, n, k):
     """Functions with their shapes and their number of weights."""
     return {
@@ -77,6 +85,7 @@ def problems(m, n, k):
         "siblings": (siblings, [(m, k), (n, k), (n // 3 + 1, k), (n // 2, k), (n // 3 + 1,)], 4),
         "normed_gated": (normed_gated, [(m, k), (k,), (n, k), (n, k)], 3),
         "layer_normed": (layer_normed, [(m, k), (k,), (k,), (n, k), (n + 3, k)], 4),
+        "block": (block, [(2, m // 8, 4, k), (n, k), (n,), (k, n), (k,), (k,)], 5),
     }
 
 
@@ -111,7 +120,7 @@ def test_narrowed_operands_keep_tf32s_bits_across_float32s_range():
     assert (error.abs() <= 2**-10 * (a.double().abs() @ b.double().abs().T)).all()
 
 
-@pytest.mark.parametrize("name", problems(1, 1, 1))
+@pytest.mark.parametrize("name", ["residual", "gated", "siblings", "normed_gated", "layer_normed"])
 def test_thin_products_match_float64_on_odd_shapes_and_strides(name):
     rng = random.Random(name)
     for m, k in ((1, rng.randrange(2, 60)), (rng.randrange(2, 17), rng.randrange(520, 1100))):
@@ -120,6 +129,55 @@ def test_thin_products_match_float64_on_odd_shapes_and_strides(name):
         case = Case("thin_matmul", fn, [tensors[0] / 16, *(x / 4 for x in tensors[1:])], weights, H100)
         assert len(case.proposals) == 1
         assert_close(case, rng.choice(case.configs), roundings=6)
+
+
+def test_an_rms_norm_can_scale_the_sums_instead():
+    """This is bfloat16's path, which the interpreter can take only in float16."""
+    fn, shapes, weights = problems(3, 20, 300)["normed_gated"]
+    case = Case("thin_matmul", fn, normal(*shapes), weights, H100)
+    assert case.proposal.source.count("tl.bfloat16") == 1
+    case.proposal = structs.replace(case.proposal, source=case.proposal.source.replace("tl.bfloat16", "tl.float16"))
+    assert_close(case)
+
+
+def test_an_epilogue_goes_on_past_a_permutation():
+    def fn(x, r, w, scale):
+        return (F.linear(x, w).permute(2, -1, 0, 1) * scale).tanh() + r
+
+    rng = random.Random(0)
+    x, w = normal((3, 5, 7, 9), (11, 9))
+    sides = [scattered(rng, *shape, dtype=HALF) for shape in ((7, 11, 3, 5), (11, 1, 5))]
+    assert_close(Case("fused_matmul", fn, [x, sides[0], w, sides[1]], 2, H100))
+
+
+@pytest.fixture
+def few_rows(monkeypatch):
+    monkeypatch.setattr(mlp, "_LEAST_ROWS", 1)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_two_layers_match_float64_on_odd_shapes_and_strides(seed, few_rows):
+    rng = random.Random(seed)
+    m, k, h, n = rng.randrange(1, 150), rng.choice([5, 37, 96]), rng.randrange(1, 150), rng.choice([3, 64, 75, 130])
+    tensors = [scattered(rng, *shape, dtype=HALF) / 4 for shape in ((m, k), (m, n), (k, h), (n, h), (n,))]
+    # Past the last hidden column this activation is infinite.
+    case = Case("fused_mlp", lambda x, r, u, d, b: F.linear((x @ u).abs().log(), d, b) + r, tensors, 3, H100)
+    assert_close(case, rng.choice(case.configs))
+
+
+@pytest.mark.parametrize(
+    ("fn", "m", "k", "matches"),
+    [
+        (lambda x, u, d: (x @ u).relu() @ d, 8192, 96, True),
+        (lambda x, u, d: (x @ u).relu() @ d, 512, 96, False),
+        (lambda x, u, d: (x @ u).relu() @ d, 8192, 384, False),
+        (lambda x, u, d: ((h := (x @ u).relu()) @ d, h), 8192, 96, False),
+        (lambda x, u, d: (x @ u).softmax(1) @ d, 8192, 96, False),
+        (lambda x, u, d: (x @ u).relu().view(-1, 64) @ d[:64], 8192, 96, False),
+    ],
+)
+def test_two_layers_are_fused_only_if_narrow_and_alone_in_reading_the_hidden_rows(fn, m, k, matches):
+    assert ("fused_mlp" in dict(found(fn, [(m, k), (k, 128), (128, k)], 2))) == matches
 
 
 def test_a_decoder_layer_takes_four_launches():
@@ -214,10 +272,10 @@ def test_products_that_cannot_win_or_cannot_be_done_are_declined(fn, dtype, wher
     [
         ("fused_matmul", "residual", (40, 24, 32), HALF),
         ("thin_matmul", "normed_gated", (4, 16, 64), HALF),
-        ("thin_matmul", "layer_normed", (4, 13, 64), HALF),
+        ("fused_mlp", "block", (16, 32, 16), HALF),
     ],
 )
-def test_kernels_pass_the_gates_on_a_cpu(rule, name, sizes, dtype):
+def test_kernels_pass_the_gates_on_a_cpu(rule, name, sizes, dtype, few_rows):
     fn, shapes, weights = problems(*sizes)[name]
     assert_gated(rule, fn, normal(*shapes, dtype=dtype), weights, TF32)
 
@@ -236,9 +294,12 @@ def test_narrowed_operands_pass_the_gates_against_a_tf32_product():
 
 
 @pytest.mark.parametrize("arch", [80, 86, 89])
-@pytest.mark.parametrize(("rule", "name", "m"), [("fused_matmul", "gated", 256), ("thin_matmul", "normed_gated", 16)])
+@pytest.mark.parametrize(
+    ("rule", "name", "m"),
+    [("fused_matmul", "gated", 256), ("thin_matmul", "normed_gated", 16), ("fused_mlp", "block", 4096)],
+)
 def test_kernels_fit_gpus_without_tma(arch, rule, name, m):
-    fn, shapes, weights = problems(m, 256, 1024)[name]
+    fn, shapes, weights = problems(m, 256, 96 if rule == "fused_mlp" else 1024)[name]
     case = Case(rule, fn, normal(*shapes, dtype=torch.bfloat16), weights, environment(f"sm_{arch}"))
     (kernel,) = case.program().cross_compile(case.data, case.weights, arch)
     assert kernel.metadata.shared <= 99 * 1024
@@ -253,6 +314,7 @@ def test_kernels_fit_gpus_without_tma(arch, rule, name, m):
         ("fused_matmul", "gated", (1000, 2816, 1024), HALF),
         ("fused_matmul", "siblings", (512, 768, 768), torch.bfloat16),
         ("fused_matmul", "residual", (1024, 4096, 4096), torch.float32),
+        ("fused_mlp", "block", (25088, 384, 96), torch.bfloat16),
         ("thin_matmul", "normed_gated", (4, 5632, 2048), torch.bfloat16),
         ("thin_matmul", "layer_normed", (1, 768, 768), HALF),
         ("thin_matmul", "residual", (16, 2048, 5632), torch.bfloat16),

@@ -117,7 +117,7 @@ def packed(x):
 
 def narrow(x):
     """float16 rows and a root for each, with x = rows * root**2. Inductor can fuse this into what makes `x`."""
-    peaks = torch.where(x.abs() < float("inf"), x.abs(), 0.0).amax(1)
+    peaks = x.nan_to_num(0.0, 0.0, 0.0).abs().amax(1)
     exponent = (((peaks.view(torch.int32) >> 23) - 140) >> 1).clamp(min=-63)
     rows = x * ((127 - 2 * exponent) << 23).view(torch.float32)[:, None]
     return packed(rows.to(torch.float16)), ((127 + exponent) << 23).view(torch.float32)

@@ -13,6 +13,7 @@ from kopt.graph.regions import Cutter, Site
 from kopt.rules import chains, emitter, source
 from kopt.rules.formulas import FLOATS, keeps_order
 from kopt.rules.linear import Linear, as_linear
+from kopt.rules.matmul import permuted
 
 HALVES = ("float16", "bfloat16")
 # Up to this many rows, a product's time is that of reading its weight.
@@ -129,7 +130,7 @@ def _epilogue(cutter: Cutter, values: Sequence[int]) -> tuple[int, ...]:
         chain.pop()
         while chain and keeps_order(graph, chain[-1]):
             chain.pop()
-    return tuple(chain)
+    return tuple(chain if chain or len(values) > 1 else permuted.chain_after(cutter, values[0]))
 
 
 def renumbered(group: Group, site: Site, region: Graph) -> Group:
@@ -139,14 +140,16 @@ def renumbered(group: Group, site: Site, region: Graph) -> Group:
     return Group(tuple(filter(None, linears)), tuple(numbers[i] for i in group.chain))
 
 
-def hook(region: Graph, group: Group) -> source.Hook:
+def hook(region: Graph, group: Group, name: str = "epilogue") -> source.Hook:
+    if (permute := permuted.find(region, group.chain)) is not None:
+        return permuted.hook(region, name, permute, group.results[0])
     m, widths, _ = group.sizes(region)
     values = group.values if group.gated else group.values[:1]
-    return emitter.emit(region, "epilogue", values, group.results[0], (m, widths[0]))
+    return emitter.emit(region, name, values, group.results[0], (m, widths[0]))
 
 
-def biases(region: Graph, group: Group) -> list[str]:
-    """Statements of `prepare` that put all the products' biases in one float32 vector `bias`; none without any."""
+def biases(region: Graph, group: Group, name: str = "bias") -> list[str]:
+    """Statements of `prepare` that put all the products' biases in one float32 vector; none without any."""
     given = [linear.bias for linear in group.linears if linear.bias is not None]
     if not given:
         return []
@@ -156,11 +159,13 @@ def biases(region: Graph, group: Group) -> list[str]:
         else f"{variable(region, linear.bias)}.reshape(-1).expand({n})"
         for linear, n in zip(group.linears, group.sizes(region)[1], strict=True)
     ]
-    return [*source.replay(region, given), f"bias = torch.cat([{', '.join(parts)}]).float()"]
+    return [*source.replay(region, given), f"{name} = torch.cat([{', '.join(parts)}]).float()"]
 
 
 def returned(region: Graph, group: Group) -> str:
     """The statement that returns the list `outs` of matrices in the results' shapes."""
+    if (permute := permuted.find(region, group.chain)) is not None:
+        return f"return outs[0].{permuted.view(region, permute)}"
     shapes = (region.tensor(result).shape for result in group.results)
     return "return " + ", ".join(
         f"outs[{i}].view({(-1, *shape[1:]) if shape else ()})" for i, shape in enumerate(shapes)
