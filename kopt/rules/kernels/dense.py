@@ -56,22 +56,15 @@ def dense_store(out, value, m, left, M, START: tl.constexpr, WIDTH: tl.constexpr
 
 
 @triton.jit
-def dense_tile(
-    tile, a, b, second, a_roots, b_roots, bias, out0, out1, out2, epilogue_args, M,
-    N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, K: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, TMA: tl.constexpr, TMA_OUT: tl.constexpr,
+def dense_finish(
+    total, other, a_roots, b_roots, bias, out0, out1, out2, epilogue_args, top, left, M,
+    N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
+    GATED: tl.constexpr, TMA_OUT: tl.constexpr,
 ):  # fmt: skip
     N: tl.constexpr = N0 + N1 + N2
-    top, left = dense_corner(tile, M, N, BM, BN)
-    total, other = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
-    for k in range(0, K, BK):
-        rows = dense_block(a, top, k, M, K, BM, BK, TMA)
-        total = tl.dot(rows, dense_block(b, left, k, N, K, BN, BK, TMA).T, total)
-        if second is not None:
-            other = tl.dot(rows, dense_block(second, left, k, N, K, BN, BK, TMA).T, other)
     m, n = (top + tl.arange(0, BM))[:, None], (left + tl.arange(0, BN))[None, :]
     total = dense_affine(total, a_roots, b_roots, bias, m, n, M, N)
-    if second is not None:
+    if GATED:
         other = dense_affine(other, a_roots, b_roots, bias, m, N + n, M, 2 * N)
         total = epilogue(total, other, epilogue_args, m, n, M, N)
     else:
@@ -86,6 +79,30 @@ def dense_tile(
         dense_store(out1, total, m, left, M, N0, N1, BN)
         if out2 is not None:
             dense_store(out2, total, m, left, M, N0 + N1, N2, BN)
+
+
+@triton.jit
+def dense_tile(
+    tile, a, b, second, a_roots, b_roots, bias, out0, out1, out2, epilogue_args, M,
+    N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, K: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, TMA: tl.constexpr, TMA_OUT: tl.constexpr,
+):  # fmt: skip
+    N: tl.constexpr = N0 + N1 + N2
+    top, left = dense_corner(tile, M, N, BM, BN)
+    total, other = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
+    for k in range(0, K, BK):
+        rows = dense_block(a, top, k, M, K, BM, BK, TMA)
+        total = tl.dot(rows, dense_block(b, left, k, N, K, BN, BK, TMA).T, total)
+        if second is not None:
+            other = tl.dot(rows, dense_block(second, left, k, N, K, BN, BK, TMA).T, other)
+    # Half a tile at a time needs fewer registers and less shared memory, and one half's store hides behind the other.
+    totals = tl.split(total.reshape(BM, 2, BN // 2).permute(0, 2, 1))
+    others = tl.split(other.reshape(BM, 2, BN // 2).permute(0, 2, 1))
+    for half in tl.static_range(2):
+        dense_finish(
+            totals[half], others[half], a_roots, b_roots, bias, out0, out1, out2, epilogue_args, top,
+            left + half * (BN // 2), M, N0, N1, N2, BM, BN // 2, second is not None, TMA_OUT,
+        )  # fmt: skip
 
 
 @triton.jit
@@ -136,7 +153,7 @@ def dense(
         a, b = TensorDescriptor.from_tensor(a, [BM, BK]), TensorDescriptor.from_tensor(b, [BN, BK])
         second = None if second is None else TensorDescriptor.from_tensor(second, [BN, BK])
     if tma_out:
-        targets[0] = TensorDescriptor.from_tensor(outs[0], [BM, BN])
+        targets[0] = TensorDescriptor.from_tensor(outs[0], [BM, BN // 2])
     dense_product[(PROGRAMS or tiles,)](
         a, b, second, *roots, bias, *targets, *epilogue_args, m, *[*widths, 0, 0][:3], k,
         BM, BN, BK, TMA, tma_out, PROGRAMS, num_warps=WARPS, num_stages=STAGES,

@@ -68,8 +68,11 @@ def _tiles(m: int, n: int, bm: int, bn: int) -> int:
     return math.ceil(m / bm) * math.ceil(n / bn)
 
 
-def configs(m: int, n: int, k: int, gated: bool, stays: bool, arch: int) -> list[dict[str, int]]:
-    """Tilings to try, the likeliest first. `n` counts both halves of a gated pair; `stays` allows persistence."""
+def configs(m: int, n: int, k: int, gated: bool, stays: bool, sides: bool, arch: int) -> list[dict[str, int]]:
+    """Tilings to try, the likeliest first. `n` counts both halves of a gated pair.
+
+    `stays` allows programs that take many tiles. `sides` is for an epilogue that reads data, which needs shared memory.
+    """
     if not 90 <= arch < 120:
         chosen = [(128, 128, 32, False, 0, 4, 4), (64, 128, 64, False, 0, 4, 3)]
     elif m <= 64 or _tiles(m, n, 128, 128) <= _HOPPER_SMS // 2:
@@ -79,7 +82,7 @@ def configs(m: int, n: int, k: int, gated: bool, stays: bool, arch: int) -> list
     else:
         # Several programs to a multiprocessor can hide each other's epilogue, and one wide tile loads the least.
         paired = [(128, 128, 64, True, 0, 8, 3), (64, 128, 64, True, 0, 4, 3 if k > 128 else 2)]
-        wide = (128, 256, 64, True, _HOPPER_SMS, 8, 3) if stays and k < 2048 else (128, 256, 64, True, 0, 8, 4)
+        wide = (128, 256, 64, True, _HOPPER_SMS, 8, 4 - sides) if stays and k < 2048 else (128, 256, 64, True, 0, 8, 4)
         chosen = paired[::-1] if k <= 256 or n <= 128 else [*paired, wide] if k < 2048 else [wide, paired[0]]
     return [dict(zip(_KEYWORDS, (bm, bn // (1 + gated), *rest), strict=True)) for bm, bn, *rest in chosen]
 
@@ -114,8 +117,9 @@ def _write(region: Graph, group: Group, arch: int) -> tuple[str, str]:
         prepare, prepared = [*prepare, *bias], [*prepared, "bias"]
         arguments.append("bias=bias")
     run += [f"outs = dense({', '.join(arguments)}, **tiling)", groups.returned(region, group)]
-    stays = dtype != "float32" and len(stored) == 1 and stored[0] % 8 == 0
-    parts = [source.configs(configs(m, sum(widths), k, group.gated, stays, arch))]
+    # With a gated pair, the compiler would wait for each step of a program that stays.
+    stays = dtype != "float32" and len(widths) == 1 and widths[0] % 8 == 0
+    parts = [source.configs(configs(m, sum(widths), k, group.gated, stays, bool(hook.run), arch))]
     parts += source.entry_points(region, prepare, prepared, run, ["**tiling"], [hook])
     summary = f"{group.describe(region)}, in one kernel" + " on row-scaled float16, which has TF32's 11 bits" * narrowed
     return source.module(f"{summary}.", parts, ["dense"], [hook]), summary
