@@ -30,7 +30,7 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
     for group in groups.groups(cutter, linears, lambda _: True):
         norm = norm_before(graph, cutter.weight_only, group.linears[0].left)
         normed = group.cut(cutter, norm.nodes) if norm and group.sizes(graph)[0] <= _MOST_NORMED_ROWS else None
-        if normed and _feeds_epilogue(graph, group, normed.nodes):
+        if normed and _feeds_epilogue(cutter, group, normed.nodes):
             normed = None
         if site := normed or group.cut(cutter):
             region = extract(graph, site)
@@ -38,10 +38,10 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
             yield Proposal("thin_matmul", site, text, summary, uses_triton=True)
 
 
-def _feeds_epilogue(graph: Graph, group: Group, inside: tuple[int, ...]) -> bool:
+def _feeds_epilogue(cutter: Cutter, group: Group, inside: tuple[int, ...]) -> bool:
     """Whether the epilogue reads a part of the norm, which the kernel does not keep."""
-    reads = {read for i in group.chain for read in graph.nodes[i].reads()} - {*group.chain, *group.values}
-    return not reads.intersection(inside) <= graph.weight_only()
+    reads = {read for i in group.chain for read in cutter.graph.nodes[i].reads()} - {*group.chain, *group.values}
+    return not reads.intersection(inside) <= cutter.weight_only
 
 
 def configs(m: int, n: int, k: int, gated: bool, arch: int) -> list[dict[str, int]]:
