@@ -119,7 +119,9 @@ def alignment(graph: Graph, conv: Convolution, environment: Environment) -> int:
         return 1
     if graph.tensor(conv.node).dtype != "float32":
         return 8
-    return 4 if environment.precision["conv"] == "tf32" else 1
+    # cuDNN runs these in full float32 even where TF32 is allowed, and the gates then ask for that accuracy.
+    exact = conv.rank == 3 and not conv.transposed and conv.channels(graph)[0] < _FEW_CHANNELS
+    return 4 if environment.precision["conv"] == "tf32" and not exact else 1
 
 
 def _unfolded_axes(graph: Graph, conv: Convolution, environment: Environment) -> int:
