@@ -134,6 +134,12 @@ def test_what_is_left_goes_to_the_convolution_rules_on_a_gpu(name):
         torch.testing.assert_close(result(made, proposal).double(), made.exact(), rtol=0, atol=0.02)
 
 
+def test_float16_sums_do_not_overflow_on_the_way_to_a_mean():
+    x, w = torch.full((1, 2, 100, 4), 1000.0).half(), torch.ones(3, 2, 1, 1).half()
+    made = Case("pool_first", lambda x, w: F.conv2d(x, w).mean(2), [x, w], 1)
+    assert [result(made, proposal).unique().tolist() for proposal in made.proposals] == [[2000]]
+
+
 def test_many_channels_are_multiplied_by_blas():
     tensors = weights((40, 512, 2), (512, 256, 1), dtype=torch.float64)
     made = Case("pool_first", lambda x, w, b: F.conv1d(x, w, b, groups=2).mean(2), tensors, 2)

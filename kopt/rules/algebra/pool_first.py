@@ -37,6 +37,8 @@ def _sources(plan: "_Plan", environment: Environment) -> list[tuple[str, bool]]:
     """A convolution that remains is tried in its own type too: that is faster, and often accurate enough."""
     if not plan.kept:
         return [(_Writer(plan, plan.wide).product(), False)]
+    if plan.x.dtype == "float16" and (plan.totals or plan.boxes or plan.pooled.sizes[0] < plan.x.shape[0]):
+        return [(_Writer(plan, plan.wide).plain(), False)]  # a sum of the input can overflow where its mean does not
     own = _Writer(plan, plan.x.dtype).convolution()
     rules = (*conv_rules.RULES, *cudnn.RULES) if environment.device == "cuda" else ()
     found = [(text, inner.uses_triton) for text, inner in own.delegated(rules, environment)]
