@@ -102,7 +102,7 @@ def test_hidden_blocks_are_not_read():
 
 @pytest.mark.parametrize(("size", "skips"), [(1, True), (300, False)])
 def test_a_finite_fill_hides_only_the_scores_that_it_outweighs(size, skips):
-    q, k, v = normal((1, 3, 8), (1, 512, 8), (1, 512, 8))
+    q, k, v = normal((1, 17, 8), (1, 512, 8), (1, 512, 8))
     made = case(
         lambda q, k, v, keep: (q @ k.mT + torch.where(keep, 0.0, -65504.0)).softmax(-1) @ v,
         *(q * size, k * size, v, torch.arange(512) < 70),
@@ -121,6 +121,11 @@ def test_the_math_form_keeps_float32_accuracy_for_grouped_16_bit_heads():
     made = case(layer, x, keep)
     assert {made.region.tensor(i).dtype for i in made.region.inputs} == {"float16", "bool"}
     assert (made.run() != layer(x.double(), keep).half()).float().mean() < 0.01
+
+
+def test_a_fused_call_gives_each_key_head_to_neighbouring_queries():
+    tensors = normal((1, 4, 5, 8), *[(1, 2, 7, 8)] * 2)
+    check(case(lambda *x: F.scaled_dot_product_attention(*x, is_causal=True, enable_gqa=True), *tensors))
 
 
 def test_windows_take_a_scale_and_a_bias_by_head_and_a_mask_by_window():

@@ -75,9 +75,12 @@ def _skipping(region: Graph, attention: Attention, batch: int) -> str | None:
         return None
     if mask.kind in ("bias", "hide"):
         return "always"
-    if attention.steps:  # they may hold another mask, and leave no score that outweighs this one's fill
-        return "never"
-    return "always" if mask.fill <= -1e30 else "if small" if n >= _SPANS_FROM else "never"
+    # Other steps may hold another mask, and leave no score that outweighs this one's fill.
+    if mask.fill <= -1e30 and not attention.steps:
+        return "always"
+    if attention.sizes[0] <= tilings.FEW_QUERIES:  # a bound would read the keys, which is half of all the work
+        return None
+    return "if small" if n >= _SPANS_FROM and not attention.steps else "never"
 
 
 def _scales_late(attention: Attention) -> bool:
@@ -151,7 +154,8 @@ def _write(region: Graph, attention: Attention, axes: tuple[int, ...], arch: int
     run.append(f"return out.permute{result.permutation}")
 
     heads, rows = (batch // axes[2], axes[2]) if packs else (batch, m)
-    work = tilings.Work(heads, rows, n, d, e, scaled, low, "softmax" in attention.form, skip)
+    side_bytes = 4 * len(hook.operands) + (0 if mask is None else 4 if mask.kind == "bias" else 1)
+    work = tilings.Work(heads, rows, n, d, e, scaled, low, "softmax" in attention.form, skip, side_bytes)
     parts = source.entry_points(region, prepare, prepared, run, ["**tiling"], [hook])
     summary = f"attention of {batch} heads, {m}x{n}x{d}, in one kernel" + " on float16 tensor cores" * scaled
     return source.module(

@@ -94,7 +94,7 @@ def _fused(cutter: Cutter, number: int) -> Attention | None:
         if own_heads < heads:
             found[i] = structs.replace(found[i], factors=(*found[i].factors, (heads // own_heads, False)))
     mask = as_bias(cutter, bias[0], number, (batch, heads)) if bias else None
-    if bias and mask is None:
+    if len(bias) != (mask is not None):
         return None
     dtype, scale = graph.tensor(q).dtype, scale * found[0].scale * found[1].scale
     query, key, value = found

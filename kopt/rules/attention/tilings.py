@@ -4,13 +4,19 @@ import math
 
 from msgspec import Struct
 
+FEW_QUERIES = 16
 _HOPPER_SMS = 132
+# Less what reductions and scales take.
+_HOPPER_SHARED, _LEAST_SHARED = 220 * 1024, 96 * 1024
 
-Config = dict[str, int | str]
+Config = dict[str, int]
 
 
 class Work(Struct, frozen=True):
-    """`scaled` and `low` are the kernel's SCALED and LOW, and `skip` is None where the mask has no spans."""
+    """`scaled` and `low` are the kernel's SCALED and LOW, and `skip` is None where the mask has no spans.
+
+    `side_bytes` is what masks and other steps load for each score, at most.
+    """
 
     heads: int
     m: int
@@ -21,22 +27,44 @@ class Work(Struct, frozen=True):
     low: bool
     softmax: bool
     skip: str | None
+    side_bytes: int
 
 
-def configs(work: Work, arch: int) -> list[Config]:
-    """The likeliest first. The last fits in 99 KB of shared memory."""
-    if work.m <= 16:
+def configs(work: Work, arch: int) -> list[dict[str, object]]:
+    """The likeliest first. Other GPUs than Hopper get the last, fitted to 99 KB of shared memory."""
+    if work.m <= FEW_QUERIES:
         chosen = _few_queries(work)
     elif work.scaled:
         chosen = _float32(work)
     else:
         chosen = _16_bit(work)
-    chosen = chosen if 90 <= arch < 120 else chosen[-1:]
-    if work.skip:
-        chosen = [config | {"SKIP": work.skip} for config in chosen]
+    chosen, room = (chosen, _HOPPER_SHARED) if 90 <= arch < 120 else (chosen[-1:], _LEAST_SHARED)
+    skip = {"SKIP": work.skip} if work.skip else {}
+    found: list[dict[str, object]] = [{**_fitted(work, config, room), **skip} for config in chosen]
     if work.skip == "if small" and work.n <= 1024:  # the keys' peaks take a launch
-        chosen.insert(1, chosen[0] | {"SKIP": "never"})
-    return [config for i, config in enumerate(chosen) if config not in chosen[:i]]
+        found.insert(1, found[0] | {"SKIP": "never"})
+    return [config for i, config in enumerate(found) if config not in found[:i]]
+
+
+def _fitted(work: Work, config: Config, room: int) -> Config:
+    while config["BN"] > 16 and _shared_bytes(work, config) > room:
+        config = config | {"BN": config["BN"] // 2}
+    return config
+
+
+def _shared_bytes(work: Work, config: Config) -> int:
+    """Operands of a product take a buffer a stage. What passes through registers first takes one fewer."""
+    bm, bn, stages = config["BM"], config["BN"], config["STAGES"]
+    d, e = _padded(work.d), _padded(work.e)
+    held = 4 if work.scaled and work.low else 2
+    each = held + 4 * (stages - 1) if work.scaled and not config.get("AHEAD") else held * stages
+    return bm * d * held + bn * (d + e) * each + bm * bn * work.side_bytes * max(1, stages - 1)
+
+
+def _padded(width: int) -> int:
+    """A head is held in two parts, each a power of two from 16."""
+    first = max(16, 1 << (width.bit_length() - 1))
+    return first + (max(16, 1 << (width - first - 1).bit_length()) if width > first else 0)
 
 
 def _tiling(work: Work, bm: int, bn: int, warps: int, stages: int, **others: int) -> Config:
