@@ -46,7 +46,8 @@ def as_mask(cutter: Cutter, number: int, fed: set[int]) -> tuple[Mask, int] | No
 
 def as_bias(cutter: Cutter, number: int, user: int, batch: tuple[int, ...]) -> Mask | None:
     """An additive mask, read past what `scaled_dot_product_attention` does to it: flags to floats, padding, expand."""
-    graph, passed = cutter.graph, []
+    graph = cutter.graph
+    passed: list[int] = []
     while only_user(cutter, number) == user:
         node, read = graph.nodes[number], next(graph.nodes[number].reads(), number)
         if node.name == "where" and len(node.args) == 3 and graph.tensor(number).dtype in FLOATS:

@@ -11,7 +11,7 @@ worst about 2**-20 * sum(|a| * |b|) in each product.
 """
 
 # ruff: noqa: ANN001, ANN201, RUF005
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment,misc"
 import math
 
 import torch

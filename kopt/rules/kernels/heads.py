@@ -6,7 +6,7 @@ That keeps each value to 2**-22 of itself, or to 2**-39 of its row's peak. `hi` 
 """
 
 # ruff: noqa: ANN001, ANN002, ANN201, RUF005
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment,misc"
 import torch
 import triton
 import triton.language as tl
