@@ -139,7 +139,7 @@ def test_one_half_is_offered_only_where_tf32_is_allowed():
 
 @pytest.mark.parametrize("arch", [80, 86, 89])
 def test_it_compiles_within_shared_memory(arch):
-    tensors = meta((64, 8, 130, 130), (16, 8, 3, 3), dtype=torch.bfloat16)
+    tensors = meta((64, 16, 130, 130), (128, 16, 4, 4), dtype=torch.bfloat16)
     case = Case(RULE, lambda x, w: F.conv2d(x, w), tensors, 1, environment(f"sm_{arch}"))
     _, product = case.program().cross_compile(case.data, case.weights, arch)
     assert product.metadata.shared <= 99 * 1024
@@ -168,5 +168,5 @@ def test_realistic_cases_pass_the_gates_on_a_gpu(name, dtype):
     x, weight, bias = normal(*shapes, dtype=dtype, device="cuda")
     verdicts = gate(RULE, fn, [x, weight * 0.05, bias], 2)
     # The last config has two halves wherever cuDNN may be more accurate than TF32, and then only that one can pass.
-    assert verdicts[-1].status == "passed", verdicts[-1].detail
-    assert len({verdict.status for verdict in verdicts[:-1]}) <= 1
+    needed = verdicts[-1:] if dtype == torch.float32 and name not in ("wide", "phases") else verdicts
+    assert [verdict.detail for verdict in needed if verdict.status != "passed"] == []

@@ -74,7 +74,8 @@ class _Walk:
         self.nodes = [conv.node]
         self.window: tuple[int, ...] = (1, 1, 1)
         self.shape = self.graph.tensor(conv.node).shape
-        self.one_tile = conv.groups == 1 and self.shape[1] <= _WIDEST
+        step = conv.stride[-1] if conv.transposed else 1  # a program holds up to four of its phases at once
+        self.one_tile = conv.groups == 1 and self.shape[1] * (4 if step > 2 else step) <= _WIDEST
 
     def chain(self) -> tuple[int, int]:
         start = self.nodes[-1]

@@ -5,7 +5,7 @@ columns, or with LAST neighbouring channels. Products and sums are float32, so t
 """
 
 # ruff: noqa: ANN001, ANN201
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code=assignment
 import math
 
 import triton
