@@ -31,16 +31,17 @@ def build(
     *,
     context: Callable[[], contextlib.AbstractContextManager[Any]] | None = None,
     draw: Callable[[], Any] | None = None,
+    dynamic_shapes: Any = None,
     **options: Any,
 ) -> Inspection:
     """Finds and proves replacements for `model` on the example `inputs`, and writes them to a bundle at `path`."""
-    return build_bundle(Spec(model, inputs, context, draw), os.fspath(path), parse_options(options))
+    return build_bundle(Spec(model, inputs, context, draw, dynamic_shapes), os.fspath(path), parse_options(options))
 
 
 def build_bundle(spec: Spec | SpecRef, path: str, options: Options) -> Inspection:
     check_writable(path)
     work = functools.partial(_build, check_endpoint_first(options))
-    write_bundle(run_session(spec, options, work, journalled=True), path)
+    write_bundle(run_session(spec, options, work, journalled=True, ranges=None), path)
     return inspect(path)
 
 
@@ -58,8 +59,9 @@ async def _build(endpoint_checked: bool, session: Session) -> Bundle:
         session.progress.say(f"{session.reused} results came from the journal; a new --work-dir measures afresh")
     _require(findings.proofs, options.require_speedup)
     chosen = {call: proof.kept for call, proof in enumerate(findings.proofs)}
+    least = {call: proof.least for call, proof in enumerate(findings.proofs)}
     gates = [gate for proof in findings.proofs for gate in proof.gates]
-    return assemble(session, chosen, gates, build_record(survey, findings))
+    return assemble(session, chosen, gates, build_record(survey, findings), least)
 
 
 def _require(proofs: list[Proof], speedup: float | None) -> None:

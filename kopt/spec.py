@@ -25,13 +25,14 @@ class Spec:
     """What a SPEC factory may return.
 
     `context` returns a context manager for each call to run in, such as autocast. `draw` returns fresh, valid inputs
-    in the form of `inputs`.
+    in the form of `inputs`. `dynamic_shapes` names the dimensions that vary, in torch.export's syntax.
     """
 
     model: Callable[..., Any]
     inputs: Any
     context: Callable[[], contextlib.AbstractContextManager[Any]] | None = None
     draw: Callable[[], Any] | None = None
+    dynamic_shapes: Any = None
 
 
 class SpecRef(Struct, frozen=True):

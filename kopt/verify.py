@@ -14,17 +14,19 @@ from kopt.bundle.schema import BuildRecord, Bundle, CoveredCall, Evidence, GateR
 from kopt.bundle.signing import Key
 from kopt.bundle.stamp import Stamp, stamp_for
 from kopt.errors import IncompatibleBundle, UsageError
-from kopt.gates.verdicts import judge_no_loss, summary
+from kopt.gates.verdicts import judge_no_loss
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.regions import Site, extract
 from kopt.options import Options, parse_options
 from kopt.results import Verification
+from kopt.search import across
 from kopt.search.assemble import evidence
 from kopt.search.opening import run_session
 from kopt.search.session import Session
 from kopt.search.survey import Occurrence, Region
 from kopt.search.together import together
 from kopt.spec import Spec, SpecRef
+from kopt.workers.jobs import Range
 
 _OPTIONS = ("seed", "work_dir", "workers", "job_timeout", "quiet")
 
@@ -58,7 +60,8 @@ def verify_bundle(
     bundle = (stamp.open(path) if stamp else read_bundle(path)).bundle
     tolerance = bundle.evidence[0].tolerance if bundle.evidence else None
     options = structs.replace(options, compile=bundle.stitch.compile, tolerance=tolerance, speed_gate=not accuracy_only)
-    found = run_session(spec, options, functools.partial(_verify, bundle))
+    ranges = tuple(Range(call.arguments, call.bounds) for call in bundle.stitch.calls if call.bounds)
+    found = run_session(spec, options, functools.partial(_verify, bundle), ranges=ranges)
     passed = all(gate.status != "failed" for gate in found.gates)
     if passed and stamp:
         stamp.write(bundle, found)
@@ -78,54 +81,65 @@ async def _verify(bundle: Bundle, session: Session) -> Evidence:
         for one, trial in zip(replacements, trials, strict=True)
         for gate in trial.gates
     ]
+    staged = {index: _staged(session, bundle, bundle.stitch.calls[index]) for index in matches}
+    for index, call in matches.items():
+        found = await across.gate_regions(session, call, staged[index], first=0)
+        gates += [structs.replace(gate, call=index) for gate in found]
     # A replacement that failed in a worker may crash whatever runs it, so the model never does.
-    blocked = "A replacement failed an earlier gate." if any(trial.failure for trial in trials) else None
-    for index, covered in enumerate(bundle.stitch.calls):
-        skip = blocked or (None if index in matches else "The baseline is kept, so there is nothing to check.")
-        results = await _model_gates(session, bundle, covered, matches.get(index, 0), skip)
-        gates += [structs.replace(result, call=index) for result in results]
+    blocked = "A replacement failed an earlier gate." if any(gate.status == "failed" for gate in gates) else None
+    for index in range(len(bundle.stitch.calls)):
+        if skip := blocked or (None if index in matches else "The baseline is kept, so there is nothing to check."):
+            found = [GateResult("model", "skipped", skip), GateResult("speed", "skipped", skip)]
+        else:
+            found = await _model_gates(session, matches[index], staged[index])
+        gates += [structs.replace(gate, call=index) for gate in found]
     return evidence(session, gates)
 
 
-async def _model_gates(
-    session: Session, bundle: Bundle, covered: CoveredCall, call: int, skip: str | None
-) -> tuple[GateResult, GateResult]:
-    if skip:
-        return GateResult("model", "skipped", skip), GateResult("speed", "skipped", skip)
+def _staged(session: Session, bundle: Bundle, covered: CoveredCall) -> Bundle:
     used = {placement.replacement for graph in covered.graphs for placement in graph.placements}
     replacements = tuple(one for one in bundle.stitch.replacements if one.id in used)
     stitch = structs.replace(bundle.stitch, calls=(covered,), replacements=replacements)
-    staged = Bundle(stitch, {name: bundle.sources[name] for name in used}, (evidence(session, ()),), BuildRecord())
+    return Bundle(stitch, {name: bundle.sources[name] for name in used}, (evidence(session, ()),), BuildRecord())
+
+
+async def _model_gates(session: Session, call: int, staged: Bundle) -> list[GateResult]:
     session.progress.say(f"Call {call}: checking the whole model")
-    accuracy = await session.gate_model(call, staged)
-    if accuracy.status == "failed" or not session.options.speed_gate:
+    gates = await across.gate_model(session, call, staged)
+    if gates[-1].status == "failed" or not session.options.speed_gate:
         why = "The model gate failed." if session.options.speed_gate else "Only accuracy was asked for."
-        return accuracy, GateResult("speed", "skipped", why)
-    speed = await session.gate_speed(call, staged)
-    session.progress.say(f"Call {call}: {summary(speed.timing) if speed.timing else speed.detail}")
-    return accuracy, judge_no_loss(speed)
+        return [*gates, GateResult("speed", "skipped", why)]
+    for sample, work in enumerate(across.work(session, call)):
+        if work >= staged.stitch.calls[0].least:
+            speed = await session.gate_speed(call, staged, sample=sample)
+            across.report(session, call, speed)
+            gates.append(judge_no_loss(speed))
+    return gates
 
 
 def _match_calls(bundle: Bundle, session: Session) -> dict[int, int]:
     """For each of the bundle's calls that has replacements, the example call that is the same."""
-    examples = {call.arguments: index for index, call in enumerate(session.trace.calls)}
-    matches = {}
+    calls, matches = session.trace.calls, {}
     for index, covered in enumerate(bundle.stitch.calls):
         if not any(graph.placements for graph in covered.graphs):
             continue
-        if covered.arguments not in examples:
+        alike = [
+            i for i, call in enumerate(calls) if (call.arguments, call.bounds) == (covered.arguments, covered.bounds)
+        ]
+        if not alike:
+            examples = dict.fromkeys(describe_call(call.arguments, call.bounds) for call in calls)
             raise IncompatibleBundle(
-                f"The bundle covers the call {describe_call(covered.arguments)}, and the example inputs are "
-                f"{' and '.join(map(describe_call, examples))}. Verify with the inputs and device of its build."
+                f"The bundle covers the call {describe_call(covered.arguments, covered.bounds)}, and the example "
+                f"inputs are {' and '.join(examples)}. Verify with the inputs and device of its build."
             )
-        matches[index] = examples[covered.arguments]
-        ours = sorted(graph.fingerprint for graph in session.trace.calls[matches[index]].graphs)
+        ours = {i: sorted(graph.fingerprint for graph in calls[i].graphs) for i in alike}
         theirs = sorted(graph.fingerprint for graph in covered.graphs)
-        if ours != theirs:
+        if theirs not in ours.values():
             raise IncompatibleBundle(
-                f"The model's graphs are {_short(ours)}, and the bundle's are {_short(theirs)}: its code, mode, "
-                "weight types or autocast differ from the build's. Build it again."
+                f"The model's graphs are {' or '.join(map(_short, ours.values()))}, and the bundle's are "
+                f"{_short(theirs)}: its code, mode, weight types or autocast differ from the build's. Build it again."
             )
+        matches[index] = next(i for i in alike if ours[i] == theirs)
     return matches
 
 
@@ -134,7 +148,7 @@ def _short(fingerprints: list[str]) -> str:
 
 
 def _regions(bundle: Bundle, session: Session, matches: dict[int, int]) -> dict[str, Region]:
-    """Each replacement's region, cut from the model as it is now."""
+    """Each replacement's region, cut from the model as it is now. In a range, it is cut anew at each sample."""
     claimed = {one.id: one.region for one in bundle.stitch.replacements}
     regions: dict[str, Region] = {}
     for index, call in matches.items():
@@ -146,10 +160,12 @@ def _regions(bundle: Bundle, session: Session, matches: dict[int, int]) -> dict[
                     content = extract(traced.graph, site)
                 except (LookupError, ValueError):
                     content = None
-                if content is None or fingerprint(content) != claimed[placement.replacement]:
+                ranged = bundle.stitch.calls[index].bounds
+                if content is None or not (ranged or fingerprint(content) == claimed[placement.replacement]):
                     raise IncompatibleBundle(
                         f"The stitch map puts {placement.replacement} where its region is not. Build the bundle again."
                     )
                 region = Region(claimed[placement.replacement], content, [Occurrence(call, number, site)])
-                regions.setdefault(placement.replacement, region)
+                if not ranged:
+                    regions.setdefault(placement.replacement, region)
     return regions

@@ -4,7 +4,9 @@ import statistics
 from collections import defaultdict
 from typing import Any
 
+from kopt.bundle.calls import describe_bounds
 from kopt.bundle.schema import CoveredCall, Evidence, LlmUse, Placement, Stitch
+from kopt.bundle.sizes import describe
 from kopt.results import Inspection
 from kopt_cli import evidence
 from kopt_cli.text import counted, indented, mebibytes, milliseconds, ops, section, settings, table
@@ -67,17 +69,23 @@ def _llm_use(used: LlmUse | None) -> list[str]:
 
 
 def _speed(bundle: Inspection, each: Evidence) -> list[str]:
-    gates = {gate.call: gate for gate in each.gates if gate.gate == "speed"}
     rows = []
     for i, call in enumerate(bundle.stitch.calls):
-        gate = gates.get(i)
-        timing = gate.timing if gate else None
-        kept = not any(graph.placements for graph in call.graphs)
-        times = (evidence.median(timing.baseline_ms), evidence.median(timing.kopt_ms)) if timing else ("-", "-")
-        figure = evidence.speedup(timing) if timing else "not measured"
-        extra = f"{mebibytes(timing.prepared_bytes)} of prepared weights" if timing and timing.prepared_bytes else ""
-        rows.append((f"{i}: {_call(call, most=2)}", *times, figure, "baseline kept" if kept else extra))
+        timed = [(gate.sizes, gate.timing) for gate in each.gates if (gate.gate, gate.call) == ("speed", i)]
+        for sizes, timing in timed or [({}, None)]:
+            times = (evidence.median(timing.baseline_ms), evidence.median(timing.kopt_ms)) if timing else ("-", "-")
+            figure = evidence.speedup(timing) if timing else "not measured"
+            note = "" if any(graph.placements for graph in call.graphs) else "baseline kept"
+            if timing and timing.prepared_bytes:
+                note = f"{mebibytes(timing.prepared_bytes)} of prepared weights"
+            rows.append((f"{i}: {describe(sizes) or _call(call, most=2)}", *times, figure, note))
+        if call.least:
+            rows.append((f"{i}: {_small(call)}", "-", "-", "", "baseline kept"))
     return table(("call", "baseline", "kopt", "speedup", ""), rows)
+
+
+def _small(call: CoveredCall) -> str:
+    return f"{' x '.join(bound.name for bound in call.bounds)} < {call.least}"
 
 
 def _call(call: CoveredCall, most: int | None = None) -> str:
@@ -89,7 +97,9 @@ def _call(call: CoveredCall, most: int | None = None) -> str:
             value += f" stride [{', '.join(map(str, tensor.stride))}]"
         shown.append(value if path.isdigit() else f"{path}={value}")
     shown += ["..."] * (len(call.arguments) > len(shown))
-    bounds = "".join(f", {bound.min} <= {bound.name} <= {bound.max}" for bound in call.bounds)
+    bounds = f", {describe_bounds(call.bounds)}" if call.bounds else ""
+    if call.least:
+        bounds += f"; the baseline serves {_small(call)}"
     return f"({', '.join(shown)}){bounds}"
 
 

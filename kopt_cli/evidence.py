@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Sequence
 
 from kopt.bundle.schema import Environment, Evidence, GateResult, Timing
+from kopt.bundle.sizes import describe
 from kopt_cli.text import counted, indented, mebibytes, milliseconds, settings, table
 
 
@@ -58,7 +59,8 @@ def _unmeasured(gates: Sequence[GateResult]) -> list[str]:
 
 
 def _subject(gate: GateResult) -> str:
-    return gate.replacement or ("-" if gate.call is None else f"call {gate.call}")
+    subject = gate.replacement or ("-" if gate.call is None else f"call {gate.call}")
+    return f"{subject} at {describe(gate.sizes)}" if gate.sizes else subject
 
 
 def _name(gate: GateResult) -> str:

@@ -2,13 +2,18 @@
 
 from collections.abc import Sequence
 
-from kopt.bundle.schema import Argument
+from kopt.bundle.schema import Argument, Bound
 
 
-def describe_call(arguments: Sequence[Argument]) -> str:
+def describe_bounds(bounds: Sequence[Bound]) -> str:
+    return ", ".join(f"{bound.min} <= {bound.name} <= {bound.max}" for bound in bounds)
+
+
+def describe_call(arguments: Sequence[Argument], bounds: Sequence[Bound] = ()) -> str:
     def one(argument: Argument) -> str:
         if tensor := argument.tensor:
-            return f"{argument.path}={tensor.dtype}{list(tensor.shape)} stride {list(tensor.stride)} on {tensor.device}"
+            shape, stride = (", ".join(map(str, sizes)) for sizes in (tensor.shape, tensor.stride))
+            return f"{argument.path}={tensor.dtype}[{shape}] stride [{stride}] on {tensor.device}"
         return f"{argument.path}={argument.value}"
 
-    return "(" + ", ".join(map(one, arguments)) + ")"
+    return "(" + ", ".join(map(one, arguments)) + ")" + (f" with {describe_bounds(bounds)}" if bounds else "")

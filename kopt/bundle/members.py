@@ -9,7 +9,8 @@ import msgspec
 from msgspec import Struct
 
 from kopt.bundle.container import MAX_BYTES, REBUILD, Container
-from kopt.bundle.schema import FORMAT_VERSION, BuildRecord, Bundle, Evidence, Manifest, Stitch
+from kopt.bundle.schema import FORMAT_VERSION, BuildRecord, Bundle, CoveredCall, Evidence, Manifest, Stitch
+from kopt.bundle.sizes import MAX_DIMENSIONS, terms
 from kopt.bundle.syntax import MAX_SOURCE_BYTES
 from kopt.errors import BundleError
 from kopt.version import VERSION
@@ -132,6 +133,8 @@ def _check_stitch(stitch: Stitch) -> None:
     except msgspec.ValidationError as error:
         allowed = ", ".join(CompileArguments.__struct_fields__)
         raise BundleError(f"a compile argument is not allowed ({error}); the known are {allowed}. {REBUILD}") from None
+    for call in stitch.calls:
+        _check_bounds(call)
     ids = {replacement.id for replacement in stitch.replacements}
     for placement in (each for call in stitch.calls for graph in call.graphs for each in graph.placements):
         if placement.replacement not in ids:
@@ -139,6 +142,19 @@ def _check_stitch(stitch: Stitch) -> None:
         if (lowest := min((0, *placement.nodes, *placement.inputs, *placement.outputs))) < 0:
             found = f"a placement of {placement.replacement!r} names node {lowest}"
             raise BundleError(f"{found}, and nodes count from 0. {REBUILD}")
+
+
+def _check_bounds(call: CoveredCall) -> None:
+    names = {bound.name for bound in call.bounds}
+    tensors = [argument.tensor for argument in call.arguments if argument.tensor]
+    try:
+        used = {name for x in tensors for size in (*x.shape, *x.stride) for _, some in terms(size) for name in some}
+    except ValueError as error:
+        raise BundleError(f"a size is malformed: {error}. {REBUILD}") from None
+    sound = used == names and names <= {size for x in tensors for size in x.shape}
+    sound &= all(len(x.shape) == len(x.stride) for x in tensors) and all(1 <= b.min <= b.max for b in call.bounds)
+    if not sound or len(names) != len(call.bounds) or len(names) > MAX_DIMENSIONS:
+        raise BundleError(f"a call's shapes and strides do not agree with its bounds. {REBUILD}")
 
 
 def _check_evidence(evidence: tuple[Evidence, ...], calls: int) -> None:

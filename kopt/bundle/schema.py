@@ -70,11 +70,16 @@ class StitchedGraph(Struct, frozen=True):
 
 
 class CoveredCall(Struct, frozen=True):
-    """A call that the evidence covers. A model with graph breaks has several graphs."""
+    """A call that the evidence covers. A model with graph breaks has several graphs.
+
+    With `bounds` it has one graph, and there is a call for each graph that torch needs to span them. The placements
+    apply where the product of the dimensions is at least `least`.
+    """
 
     arguments: tuple[Argument, ...]
     graphs: tuple[StitchedGraph, ...]
     bounds: tuple[Bound, ...] = ()
+    least: int = 0
 
 
 class Replacement(Struct, frozen=True):
@@ -141,7 +146,7 @@ class GateResult(Struct, frozen=True, omit_defaults=True):
     """One gate's verdict: on a replacement (`static`, `region`) or on a call, by index (`model`, `speed`).
 
     `blind` means that zeros, or another input's answer, would have passed too. `sliced` means that float64 covered
-    slices of the inputs only.
+    slices of the inputs only. `sizes` says where in a call's bounds the gate ran.
     """
 
     gate: Literal["static", "region", "model", "speed"]
@@ -153,6 +158,7 @@ class GateResult(Struct, frozen=True, omit_defaults=True):
     blind: bool = False
     sliced: bool = False
     timing: Timing | None = None
+    sizes: dict[str, int] = {}
 
 
 class Evidence(Struct, frozen=True):

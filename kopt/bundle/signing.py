@@ -51,7 +51,7 @@ def key_id(public: bytes) -> str:
 def claimed_signer(container: Container) -> str | None:
     """The id of the key that the bundle names, unchecked."""
     signature = _read(container)
-    return signature and key_id(bytes.fromhex(signature.key))
+    return key_id(bytes.fromhex(signature.key)) if signature else None
 
 
 def check_signature(container: Container, trusted: Iterable[bytes]) -> None:

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import math
 import operator
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -13,19 +13,29 @@ from torch import fx
 from kopt.graph import internals
 from kopt.graph.ir import Arg, Atom, Const, Graph, Kind, Node, Ref, Tensor
 
+Evaluate = Callable[[Any], Any]
+
 aten = torch.ops.aten
 _COPIES = (aten.clone.default, aten.detach.default, aten.alias.default)
 _UNDECLARED_VIEWS = (aten._unsafe_view.default,)
 _UNREPEATABLE = (torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 
 
-def tensor_type(value: Any) -> Tensor | None:
-    """None for anything but a dense tensor of a fixed shape."""
+def tensor_type(value: Any, evaluate: Evaluate | None = None) -> Tensor | None:
+    """None for anything but a dense tensor whose shape is fixed, or given by `evaluate`."""
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
         return None
-    if not all(isinstance(n, int) for n in (*value.shape, *value.stride())):
+    shape, stride = tuple(value.shape), value.stride()
+    if evaluate:
+        shape, stride = tuple(map(evaluate, shape)), tuple(map(evaluate, stride))
+    elif not all(isinstance(n, int) for n in (*shape, *stride)):
         return None
-    return Tensor(tuple(value.shape), value.stride(), str(value.dtype).removeprefix("torch."), value.device.type)
+    return Tensor(shape, stride, str(value.dtype).removeprefix("torch."), value.device.type)
+
+
+def is_size(node: fx.Node) -> bool:
+    """Whether it is arithmetic on symbolic sizes, or one of them."""
+    return isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool | int | float)
 
 
 def allocate(tensor: Tensor, device: torch.device | str | None = None) -> torch.Tensor:
@@ -33,31 +43,36 @@ def allocate(tensor: Tensor, device: torch.device | str | None = None) -> torch.
     return torch.empty_strided(tensor.shape, tensor.stride, dtype=dtype, device=device or tensor.device)
 
 
-def from_module(module: fx.GraphModule, weights: Collection[int]) -> tuple[Graph, list[fx.Node]]:
+def from_module(
+    module: fx.GraphModule, weights: Collection[int], evaluate: Evaluate | None = None
+) -> tuple[Graph, list[fx.Node]]:
     """The graph, and the fx node behind each of its nodes. `weights` holds positions among the inputs.
 
-    Copies that change nothing get no number, because torch versions differ in which of them they leave.
+    Copies that change nothing get no number, because torch versions differ in which of them they leave. Nor does
+    arithmetic on symbolic sizes, where `evaluate` gives their values.
     """
-    numbers: dict[fx.Node, int] = {}
+    atoms: dict[fx.Node, Any] = {}
     nodes: list[Node] = []
     origins: list[fx.Node] = []
     written = {node.args[0] for node in module.graph.nodes if _writes(node)}
     for node in module.graph.nodes:
-        tensor = tensor_type(node.meta.get("val"))
+        tensor = tensor_type(node.meta.get("val"), evaluate)
         if node.op == "output":
             continue
-        if node.target in _COPIES and _same_layout(tensor, nodes[numbers[node.args[0]]].tensor):
-            numbers[node] = numbers[node.args[0]]
+        if node.target in _COPIES and tensor and _layout(node) == _layout(node.all_input_nodes[0]):
+            atoms[node] = atoms[node.all_input_nodes[0]]
             continue
+        atoms[node] = _atom(evaluate(node.meta["val"]), atoms) if evaluate and is_size(node) else Ref(len(nodes))
         if node.op == "placeholder":
             is_weight = len(nodes) in weights and node not in written and tensor is not None
             nodes.append(Node("input", "weight" if is_weight else "data", tensor))
+        elif isinstance(atoms[node], Ref):
+            nodes.append(_node(module, node, tensor, atoms, nodes, evaluate))
         else:
-            nodes.append(_node(module, node, tensor, numbers, nodes))
-        numbers[node] = len(origins)
+            continue
         origins.append(node)
-    results = internals.tree_leaves(module.graph.output_node().args[0])
-    return Graph(tuple(nodes), tuple(numbers[x] for x in results if isinstance(x, fx.Node))), origins
+    results = [atoms[x] for x in internals.tree_leaves(module.graph.output_node().args[0]) if isinstance(x, fx.Node)]
+    return Graph(tuple(nodes), tuple(x.node for x in results if isinstance(x, Ref))), origins
 
 
 def to_module(graph: Graph) -> fx.GraphModule:
@@ -84,10 +99,11 @@ def to_module(graph: Graph) -> fx.GraphModule:
     return fx.GraphModule(torch.nn.Module(), built)
 
 
-def _same_layout(a: Tensor | None, b: Tensor | None) -> bool:
-    if a is None or b is None:
-        return False
-    return all(size < 2 or x == y for size, x, y in zip(a.shape, a.stride, b.stride, strict=True))
+def _layout(node: fx.Node) -> list[str] | None:
+    """As text, so that symbolic strides are equal at every size or at none."""
+    if (tensor := tensor_type(node.meta.get("val"), str)) is None:
+        return None
+    return [str(step) for size, step in zip(tensor.shape, tensor.stride, strict=True) if str(size) not in ("0", "1")]
 
 
 def _writes(node: fx.Node) -> bool:
@@ -95,19 +111,24 @@ def _writes(node: fx.Node) -> bool:
 
 
 def _node(
-    module: fx.GraphModule, node: fx.Node, tensor: Tensor | None, numbers: dict[fx.Node, int], nodes: list[Node]
+    module: fx.GraphModule,
+    node: fx.Node,
+    tensor: Tensor | None,
+    known: dict[fx.Node, Any],
+    nodes: list[Node],
+    evaluate: Evaluate | None,
 ) -> Node:
     target: Any = node.target
     if node.op == "get_attr":
         return Node("constant", "fixed", tensor, (_digest(operator.attrgetter(target)(module)),))
     if target is operator.getitem:
-        source = nodes[numbers[node.all_input_nodes[0]]]
+        source = nodes[known[node.all_input_nodes[0]].node]
         kind: Kind = source.kind if tensor and not source.is_input else "fixed"
-        return Node("getitem", kind, tensor, tuple(_arg(arg, numbers) for arg in node.args))
+        return Node("getitem", kind, tensor, tuple(_arg(arg, known) for arg in node.args))
     if not isinstance(target, internals.OpOverload):
         # A higher-order op's other arguments hold table indices, which differ from process to process.
-        return Node(target.__name__, "fixed", tensor, tuple(Ref(numbers[x]) for x in node.all_input_nodes))
-    args, kwargs = _by_schema(node, numbers)
+        return Node(target.__name__, "fixed", tensor, tuple(known[x] for x in node.all_input_nodes))
+    args, kwargs = _by_schema(node, known)
     made = Node(str(target), "compute", tensor, args, kwargs)
     atoms = [atom for arg in (*args, *kwargs.values()) for atom in (arg if isinstance(arg, tuple) else (arg,))]
     results = internals.tree_leaves(node.meta.get("val"))
@@ -116,8 +137,8 @@ def _node(
         and not _writes(node)
         and not _unrepeatable(target, made)
         and not any(isinstance(atom, Const) and atom.kind == "opaque" for atom in atoms)
-        and any(tensor_type(result) for result in results)
-        and all(tensor_type(result) for result in results if isinstance(result, torch.Tensor))
+        and any(tensor_type(result, evaluate) for result in results)
+        and all(tensor_type(result, evaluate) for result in results if isinstance(result, torch.Tensor))
     )
     kind = "pointwise" if torch.Tag.pointwise in target.tags else "compute"
     kind = "view" if target.is_view or target in _UNDECLARED_VIEWS else kind
@@ -132,30 +153,30 @@ def _unrepeatable(target: Any, node: Node) -> bool:
     return any(tag in target.tags for tag in _UNREPEATABLE)
 
 
-def _by_schema(node: fx.Node, numbers: dict[fx.Node, int]) -> tuple[tuple[Arg, ...], dict[str, Arg]]:
+def _by_schema(node: fx.Node, known: dict[fx.Node, Any]) -> tuple[tuple[Arg, ...], dict[str, Arg]]:
     """One spelling for a call, however its caller mixed positions, keywords and defaults."""
     args: list[Arg] = []
     kwargs: dict[str, Arg] = {}
     for position, formal in enumerate(internals.schema_of(node.target).arguments):
         if position >= len(node.args) and formal.name not in node.kwargs:
             continue
-        value = _arg(node.args[position] if position < len(node.args) else node.kwargs[formal.name], numbers)
+        value = _arg(node.args[position] if position < len(node.args) else node.kwargs[formal.name], known)
         if not formal.has_default_value() and not formal.kwarg_only and not kwargs:
             args.append(value)
-        elif not formal.has_default_value() or value != _arg(formal.default_value, numbers):
+        elif not formal.has_default_value() or value != _arg(formal.default_value, known):
             kwargs[formal.name] = value
     return tuple(args), kwargs
 
 
-def _arg(value: Any, numbers: dict[fx.Node, int]) -> Arg:
+def _arg(value: Any, known: dict[fx.Node, Any]) -> Arg:
     if isinstance(value, list | tuple):
-        return tuple(_atom(item, numbers) for item in value)
-    return _atom(value, numbers)
+        return tuple(_atom(item, known) for item in value)
+    return _atom(value, known)
 
 
-def _atom(value: Any, numbers: dict[fx.Node, int]) -> Atom:
+def _atom(value: Any, known: dict[fx.Node, Any]) -> Atom:
     if isinstance(value, fx.Node):
-        return Ref(numbers[value])
+        return known[value]
     if isinstance(value, float) and not math.isfinite(value):
         return Const("float", repr(value))
     if value is None or isinstance(value, bool | int | float | str):

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import copy
+import functools
 import itertools
 import operator
 import sys
@@ -24,9 +25,13 @@ from torch._higher_order_ops import triton_kernel_wrap
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils import _python_dispatch, _pytree
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 Backend = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
+Around = Callable[[Any, Any], contextlib.AbstractContextManager[Any]]
 OpOverload = torch._ops.OpOverload
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 tree_leaves = _pytree.tree_leaves
@@ -39,9 +44,16 @@ _serial = itertools.count()
 
 
 def compile_apart(
-    model: Callable[..., Any], backend: Backend, dynamic: bool | None = None, fullgraph: bool = False
+    model: Callable[..., Any],
+    backend: Backend,
+    dynamic: bool | None = None,
+    fullgraph: bool = False,
+    around: Around | None = None,
 ) -> Callable[..., Any]:
-    """Like torch.compile, with a limit on recompilation and a history of shapes that no other caller shares."""
+    """Like torch.compile, with a limit on recompilation and a history of shapes that no other caller shares.
+
+    A call's first graph is compiled inside `around(args, kwargs)`.
+    """
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         return model(*args, **kwargs)
@@ -51,7 +63,8 @@ def compile_apart(
     context: Any = torch._dynamo.optimize(backend, nopython=fullgraph, dynamic=dynamic or None)
     if hasattr(context, "callback"):  # absent under TORCHDYNAMO_DISABLE
         callback = context.callback
-        callback._torchdynamo_orig_backend = _OwnLimit(callback._torchdynamo_orig_backend, static=dynamic is False)
+        arounds = {code: around} if around else {}
+        callback._torchdynamo_orig_backend = _OwnLimit(callback._torchdynamo_orig_backend, dynamic is False, arounds)
     return context(own)
 
 
@@ -62,9 +75,9 @@ class _OwnLimit:
     guards pass, whichever backend made it.
     """
 
-    def __init__(self, compile_frame: Any, static: bool) -> None:
+    def __init__(self, compile_frame: Any, static: bool, arounds: Mapping[types.CodeType, Around]) -> None:
         self._torchdynamo_orig_backend = compile_frame
-        self.static = static
+        self.static, self.arounds = static, arounds
         self.counts: weakref.WeakKeyDictionary[types.CodeType, int] = weakref.WeakKeyDictionary()
 
     def __getattr__(self, name: str) -> Any:
@@ -77,10 +90,35 @@ class _OwnLimit:
         patch: dict[str, Any] = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
         if self.static:
             patch |= {"automatic_dynamic_shapes": False, "assume_static_by_default": True}
-        with torch._dynamo.config.patch(patch):
+        around = self.arounds.get(frame.f_code)
+        inside = around(frame.f_locals["args"], frame.f_locals["kwargs"]) if around else contextlib.nullcontext()
+        with torch._dynamo.config.patch(patch), inside:
             result = self._torchdynamo_orig_backend(frame, *args, **kwargs)
         self.counts[frame.f_code] = count + 1
         return result
+
+
+@contextlib.contextmanager
+def dynamic_axes(tensor: torch.Tensor, axes: Sequence[int]) -> Iterator[None]:
+    """What Dynamo compiles inside the block leaves these sizes open. The tensor keeps no mark."""
+    with mock.patch.dict(vars(tensor), _dynamo_weak_dynamic_indices=set()):
+        torch._dynamo.maybe_mark_dynamic(tensor, list(axes))
+        yield
+
+
+def symbol_of(size: Any) -> Any:
+    """The symbol that a symbolic size is; None for a number or a formula."""
+    return size.node.expr if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol else None
+
+
+def evaluator(symbols: Mapping[Any, Any]) -> Callable[[Any], Any]:
+    """Gives a symbolic number's value, which is symbolic if the symbols' are. An unknown symbol is a KeyError."""
+    value = functools.cache(functools.partial(sympy_interp, PythonReferenceAnalysis, dict(symbols)))
+    return lambda x: value(x.node.expr) if isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool) else x
+
+
+def state_bound(size: torch.SymInt, most: int) -> None:
+    torch._check(size <= most)
 
 
 def recompile_unless(holds: Callable[[], bool], description: str) -> None:
@@ -232,6 +270,22 @@ def trace_ops(fn: Callable[..., Any], likes: Sequence[torch.Tensor | Callable[[]
         return make_fx(lambda *args: fn(*args))(*fakes)
 
 
+def trace_open(
+    fn: Callable[..., Any], ranges: Mapping[str, tuple[int, int, int]], make: Callable[..., Sequence[torch.Tensor]]
+) -> tuple[fx.GraphModule, list[str]]:
+    """The ops of `fn(*sizes, *make(*sizes))`, and what they assume of the sizes besides (example, least, most)."""
+    known = ShapeEnv()
+    mode, sizes, names = FakeTensorMode(allow_non_fake_inputs=True, shape_env=known), [], {}
+    for name, (example, least, most) in ranges.items():
+        symbol = known.create_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)
+        known.constrain_symbol_range(symbol, least, most)
+        sizes.append(known.create_symintnode(symbol, hint=example))
+        names[symbol] = type(symbol)(name)
+    with torch._guards.tracing(None), torch.inference_mode(False), torch.no_grad(), autocast_off(), mode:
+        module = make_fx(lambda *args: fn(*args), tracing_mode="symbolic")(*sizes, *make(*sizes))
+    return module, [str(guard.expr.xreplace(names)) for guard in known.guards]
+
+
 def record_launch(
     kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any], descriptors: dict[str, list[int]]
 ) -> None:
@@ -329,7 +383,7 @@ def around_compiler(
 
     hooks = [(compiling, convert_frame, "_compile"), (compiling, compile_fx, "compile_fx")]
     hooks += [(compiling, triton, "compile"), (compiling, triton.compiler, "compile"), (compiling, build, "_build")]
-    hooks += [(compiling, sys.modules[__name__], "trace_ops")]
+    hooks += [(compiling, sys.modules[__name__], "trace_ops"), (compiling, sys.modules[__name__], "trace_open")]
     with contextlib.ExitStack() as stack:
         for context, owner, name in [*hooks, (timing, benchmarker, "benchmark_gpu")]:
             stack.enter_context(mock.patch.object(owner, name, within(context, getattr(owner, name))))

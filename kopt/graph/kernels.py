@@ -19,7 +19,7 @@ from kopt.graph.interpreter import interpret
 
 # Inductor drops every other launch option, so the kernel that served would not be the one that was gated.
 _OPTIONS = {"num_warps": 4, "num_stages": 3}
-_interpreted: dict[str, Callable[[list[torch.Tensor], list[torch.Tensor]], None]] = {}
+_interpreted: dict[str, Callable[[list[torch.Tensor], list[torch.Tensor], list[int]], None]] = {}
 
 
 @dataclass(frozen=True)
@@ -102,6 +102,11 @@ def launch_now(call: KernelCall) -> None:
 def record(call: KernelCall, source: str, read_only: Collection[int]) -> None:
     """Adds the launch to the trace in progress. `read_only` holds the storage ids of the replacement's inputs."""
     tensors, descriptors = call.tensors(), call.descriptors()
+    for parameter in call.kernel.params:
+        if parameter.is_constexpr and isinstance(call.arguments[parameter.name], torch.SymInt):
+            call.arguments[parameter.name] = int(
+                call.arguments[parameter.name]
+            )  # which the trace notes as an assumption
     if any(tensor.is_cuda for tensor in tensors.values()):
         kernel = triton.autotune([triton.Config({}, **call.options)], key=[])(call.kernel)
         internals.record_launch(kernel, call.grid, call.arguments | tensors, descriptors)
@@ -110,21 +115,22 @@ def record(call: KernelCall, source: str, read_only: Collection[int]) -> None:
     written = [name for name, tensor in tensors.items() if internals.storage_id(tensor) not in read_only]
     read = [name for name in tensors if name not in written]
     scalars = {name: value for name, value in call.arguments.items() if name not in tensors}
-    kernel, grid = call.kernel, call.grid
-    key = hashlib.sha256(repr((source, kernel.__name__, grid, scalars, descriptors, written)).encode()).hexdigest()
+    varying = [name for name, value in scalars.items() if isinstance(value, torch.SymInt)]
+    sizes, kernel = [*call.grid, *map(scalars.pop, varying)], call.kernel
+    key = hashlib.sha256(repr((source, kernel.__name__, scalars, varying, descriptors, written)).encode()).hexdigest()
 
-    def launch(outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> None:
-        given: dict[str, Any] = dict(zip(written + read, outputs + inputs, strict=True))
+    def launch(outputs: list[torch.Tensor], inputs: list[torch.Tensor], numbers: list[int]) -> None:
+        given: dict[str, Any] = dict(zip(written + read + varying, [*outputs, *inputs, *numbers[3:]], strict=True))
         given |= {name: TensorDescriptor.from_tensor(given[name], block) for name, block in descriptors.items()}
-        interpret(kernel, grid, scalars | given)
+        interpret(kernel, tuple(numbers[:3]), scalars | given)
 
     _interpreted[key] = launch
-    _interpret_op(key, [tensors[name] for name in written], [tensors[name] for name in read])
+    _interpret_op(key, [tensors[name] for name in written], [tensors[name] for name in read], sizes)
 
 
 @torch.library.custom_op("kopt::interpret", mutates_args=("written",))
-def _interpret_op(key: str, written: list[torch.Tensor], read: list[torch.Tensor]) -> None:
-    _interpreted[key](list(written), list(read))
+def _interpret_op(key: str, written: list[torch.Tensor], read: list[torch.Tensor], sizes: list[int]) -> None:
+    _interpreted[key](list(written), list(read), sizes)
 
 
 def compile_for(call: KernelCall, arch: int) -> Any:

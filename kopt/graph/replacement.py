@@ -1,7 +1,9 @@
 """A replacement's source, loaded: `prepare` and `run`, to be called or traced."""
 
+import ast
 import functools
 import hashlib
+import inspect
 import linecache
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -9,9 +11,11 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from kopt.bundle.allowlist import check_source
 from kopt.bundle.schema import Setting
+from kopt.bundle.sizes import SIZE_PREFIX
 from kopt.errors import ReplacementError
 from kopt.graph import internals, kernels
 from kopt.graph.convert import allocate, tensor_type
@@ -21,6 +25,8 @@ from kopt.graph.printing import describe
 FILE_PREFIX = "<replacement "
 
 Tensors = tuple[torch.Tensor, ...]
+# From the open sizes to the types of the inputs and outputs, and the size of every named dimension.
+Types = Callable[[Mapping[str, Any]], tuple[Sequence[Tensor], Sequence[Tensor], Mapping[str, Any]]]
 
 
 class Program:
@@ -42,6 +48,18 @@ class Program:
     def prepares(self) -> bool:
         return "prepare" in self._module
 
+    @functools.cached_property
+    def preparation(self) -> str:
+        """Equal for programs whose `prepare` is the same code, which can then share what it makes."""
+        bound = [(_names(statement), statement) for statement in ast.parse(self.source).body]
+        needed: dict[ast.stmt, None] = {}
+        wanted = {"prepare"}
+        while fresh := [statement for names, statement in bound if names & wanted and statement not in needed]:
+            needed |= dict.fromkeys(fresh)
+            wanted |= {node.id for statement in fresh for node in ast.walk(statement) if isinstance(node, ast.Name)}
+        tuned = {name: choice for name, choice in self.autotune.items() if name in wanted}
+        return hashlib.sha256(repr((sorted(map(ast.dump, needed)), tuned)).encode()).hexdigest()
+
     @property
     def uses_triton(self) -> bool:
         return bool(self._kernels)
@@ -57,20 +75,40 @@ class Program:
 
     def trace(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> fx.GraphModule:
         """`run` as a graph from data and prepared tensors to the region's outputs, with the region's strides."""
+        likes = [functools.partial(allocate, tensor) for tensor in inputs]
+        return internals.trace_ops(lambda *args: self._recorded(args, outputs, {}), likes)
 
-        def run(*args: torch.Tensor) -> Tensors:
-            read_only = {internals.storage_id(arg) for arg in args}
-            module = self._bound(functools.partial(kernels.record, source=self.source, read_only=read_only))
-            results = _tensors(module["run"](*args, **self.config), "run")
-            if any(internals.version(arg) for arg in args):
-                raise ReplacementError("`run` writes to one of its inputs. Write to a new tensor.")
-            if any(internals.storage_id(result) in read_only for result in results):
-                raise ReplacementError("`run` returns an input or a view of one. Return a new tensor.")
-            if len(results) != len(outputs):
-                raise ReplacementError(f"`run` returns {len(results)} tensors, and the region has {len(outputs)}.")
-            return _apart([_conform(i, *pair) for i, pair in enumerate(zip(results, outputs, strict=True))])
+    def trace_open(self, ranges: Mapping[str, tuple[int, int, int]], types: Types) -> fx.GraphModule:
+        """The same for named dimensions, each (example, least, most), which are the graph's first inputs."""
 
-        return internals.trace_ops(run, [functools.partial(allocate, tensor) for tensor in inputs])
+        def at(sizes: Sequence[Any]) -> Any:
+            return types(dict(zip(ranges, sizes, strict=False)))
+
+        def run(*args: Any) -> Tensors:
+            _, outputs, sizes = at(args)
+            taken = inspect.signature(self._module["run"]).parameters
+            keywords = {SIZE_PREFIX + name: size for name, size in sizes.items() if SIZE_PREFIX + name in taken}
+            return self._recorded(args[len(ranges) :], outputs, keywords)
+
+        module, assumed = internals.trace_open(run, ranges, lambda *sizes: list(map(allocate, at(sizes)[0])))
+        if assumed:
+            raise ReplacementError(
+                f"`run` holds only where {' and '.join(assumed[:3])}, and must serve every size in the bounds. Do not "
+                "branch on a size that varies, pass it as a constexpr, or use len() or next_power_of_2 on it."
+            )
+        return module
+
+    def _recorded(self, args: Sequence[torch.Tensor], outputs: Sequence[Tensor], sizes: dict[str, Any]) -> Tensors:
+        read_only = {internals.storage_id(arg) for arg in args}
+        module = self._bound(functools.partial(kernels.record, source=self.source, read_only=read_only))
+        results = _tensors(module["run"](*args, **self.config | sizes), "run")
+        if any(internals.version(arg) for arg in args):
+            raise ReplacementError("`run` writes to one of its inputs. Write to a new tensor.")
+        if any(internals.storage_id(result) in read_only for result in results):
+            raise ReplacementError("`run` returns an input or a view of one. Return a new tensor.")
+        if len(results) != len(outputs):
+            raise ReplacementError(f"`run` returns {len(results)} tensors, and the region has {len(outputs)}.")
+        return _apart([_conform(i, *pair) for i, pair in enumerate(zip(results, outputs, strict=True))])
 
     def cross_compile(self, data: Sequence[torch.Tensor], weights: Sequence[torch.Tensor], arch: int = 90) -> list[Any]:
         """Each launch's kernel, compiled for `arch` and not run."""
@@ -105,6 +143,15 @@ def _load(source: str) -> dict[str, Any]:
     module: dict[str, Any] = {"__name__": f"replacement_{digest}"}
     exec(compile(source, filename, "exec", dont_inherit=True), module)
     return module
+
+
+def _names(statement: ast.stmt) -> set[str]:
+    """Those that a module-level statement binds."""
+    if isinstance(statement, ast.FunctionDef):
+        return {statement.name}
+    found = list(ast.walk(statement))
+    stored = {node.id for node in found if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    return stored | {(node.asname or node.name).partition(".")[0] for node in found if isinstance(node, ast.alias)}
 
 
 def _configs(module: dict[str, Any]) -> list[dict[str, Setting]]:
@@ -143,14 +190,14 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 
 def _conform(position: int, result: torch.Tensor, expected: Tensor) -> torch.Tensor:
-    found = tensor_type(result)
+    found = tensor_type(result, lambda size: size)
     if found is None or (found.shape, found.dtype, found.device) != (expected.shape, expected.dtype, expected.device):
         raise ReplacementError(
             f"Output {position} is {f'{describe(found)} on {found.device}' if found else 'not a dense tensor'}, "
             f"and the region's is {describe(expected)} on {expected.device}."
         )
     steps = list(zip(expected.shape, expected.stride, found.stride, strict=True))
-    if all(size < 2 or wanted == step for size, wanted, step in steps):
+    if all(statically_known_true(size < 2) or statically_known_true(wanted == step) for size, wanted, step in steps):
         return result
     # Later views rely on eager's strides. Inductor is free to fuse this copy away.
     distinct = result[tuple(slice(None) if wanted else slice(1) for _, wanted, _ in steps)]

@@ -19,19 +19,20 @@ class Traced:
     """One graph of a model. Writes to its inputs are `copy_` nodes at the end of `module`."""
 
     def __init__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
-        self._inputs = inputs
         self._aot = internals.functionalize(module, inputs)
         self.module = self._aot.module
         self.fakes = self._aot.fakes
         self.static = self._aot.static
+        # By position in `module`, which is unknown where tensor subclasses were taken apart.
+        self.inputs = dict(enumerate(inputs)) if len(inputs) == len(self.fakes) else {}
 
     def convert(self, model: Any) -> tuple[Graph, list[fx.Node]]:
         """The graph as data, and the fx node behind each of its nodes."""
-        weights: set[int] = set()
-        if len(self._inputs) == len(self.fakes):
-            owned = {id(tensor) for tensor in owned_tensors(model) if type(tensor) in _PLAIN}
-            weights = {i for i in self.static if id(self._inputs[i]) in owned}
-        return from_module(self.module, weights)
+        return from_module(self.module, self.weights(model))
+
+    def weights(self, model: Any) -> set[int]:
+        owned = {id(tensor) for tensor in owned_tensors(model) if type(tensor) in _PLAIN}
+        return {i for i, x in self.inputs.items() if i in self.static and id(x) in owned}
 
     def bind(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """What a backend returns to have `fn` run in place of `module`."""

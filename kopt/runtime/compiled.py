@@ -10,9 +10,10 @@ from torch import fx
 
 from kopt.graph import internals
 from kopt.graph.convert import tensor_type
-from kopt.graph.ir import Graph, Tensor
+from kopt.graph.ir import Graph
 from kopt.graph.replacement import Program
 from kopt.graph.stitch import Patch, drop_inputs, stitch
+from kopt.graph.symbolic import Symbolic
 from kopt.runtime.prepared import Feed, WeightStore, picker
 
 
@@ -35,6 +36,7 @@ class Source:
     inputs: Sequence[Any]
     examples: Sequence[Any]
     static: Sequence[int]
+    symbolic: Symbolic | None = None
 
 
 def compile_stitched(
@@ -47,20 +49,8 @@ def compile_stitched(
     feed = Feed(store, needs)
     groups = feed.groups(source.inputs)
     remaining = iter(groups)
-    traces: dict[tuple[Program, tuple[Tensor, ...]], fx.GraphModule] = {}
-    patches = []
-    # A traced `torch.empty(..., device=x.device)` names the current GPU, which need not be the model's.
-    gpu = next((x.device for x in source.inputs if isinstance(x, torch.Tensor) and x.is_cuda), None)
-    for piece in placed:
-        extra = next(remaining) if piece.program.prepares else ()
-        direct = [i for i in piece.inputs if not (piece.program.prepares and graph.nodes[i].kind == "weight")]
-        key = (piece.program, (*map(graph.tensor, direct), *filter(None, map(tensor_type, extra))))
-        if key not in traces:
-            with torch.cuda.device(gpu) if gpu else contextlib.nullcontext():
-                traces[key] = piece.program.trace(key[1], [graph.tensor(i) for i in piece.outputs])
-        inputs, outputs = ([source.origins[i] for i in numbers] for numbers in (direct, piece.outputs))
-        views = [source.origins[i] for i in piece.outputs if graph.base(i) in set(piece.outputs) - {i}]
-        patches.append(Patch(traces[key], inputs, outputs, len(extra), views))
+    traces: dict[object, fx.GraphModule] = {}
+    patches = [patch_for(source, piece, next(remaining) if piece.program.prepares else (), traces) for piece in placed]
     prepared: list[torch.Tensor] = [tensor for group in groups for tensor in group]
     examples = [*source.examples, *internals.as_fakes(prepared)]
     static: Collection[int] = {*source.static, *range(len(source.examples), len(examples))}
@@ -73,3 +63,24 @@ def compile_stitched(
     compiled = internals.inductor_for_aten(module, [examples[i] for i in kept], static, config)
     pick = picker(kept[: -len(prepared)])
     return lambda *args: compiled(*pick(args), *feed(args))
+
+
+def patch_for(
+    source: Source, piece: Placed, prepared: Sequence[torch.Tensor], traces: dict[object, fx.GraphModule]
+) -> Patch:
+    """`traces` spares equal layers a second trace."""
+    graph, program = source.graph, piece.program
+    direct = [i for i in piece.inputs if not (program.prepares and graph.nodes[i].kind == "weight")]
+    inputs, outputs = ([source.origins[i] for i in numbers] for numbers in (direct, piece.outputs))
+    extra = list(filter(None, map(tensor_type, prepared)))
+    key = (program, (*map(graph.tensor, direct), *extra))
+    # A traced `torch.empty(..., device=x.device)` names the current GPU, which need not be the model's.
+    gpu = next((x.device for x in source.inputs if isinstance(x, torch.Tensor) and x.is_cuda), None)
+    with torch.cuda.device(gpu) if gpu else contextlib.nullcontext():
+        if source.symbolic:
+            module = source.symbolic.trace(program, direct, extra, piece.outputs)
+            inputs = [*source.symbolic.dimensions.values(), *inputs]
+        else:
+            module = traces[key] = traces.get(key) or program.trace(key[1], [graph.tensor(i) for i in piece.outputs])
+    views = [source.origins[i] for i in piece.outputs if graph.base(i) in set(piece.outputs) - {i}]
+    return Patch(module, inputs, outputs, len(prepared), views)

@@ -113,9 +113,12 @@ def load(
 
 
 def warmup(fast: Loaded, inputs: Any) -> Status:
-    """Compiles now, by calling the model on `inputs` without gradients. Under `strict`, a miss raises."""
+    """Compiles now, by calling the model on `inputs` without gradients. Under `strict`, a miss raises.
+
+    A call within the bundle's bounds is also made at other sizes, enough to compile for them all.
+    """
     server = _server(fast)
-    for call in as_calls(inputs):
+    for call in (one for given in as_calls(inputs) for one in server.spread(given)):
         with torch.no_grad():
             for _ in range(3 if server.uses_cuda_graphs else 1):  # CUDA graphs warm up, record, then replay
                 fast(*call.args, **call.kwargs)

@@ -19,6 +19,7 @@ _watching: "weakref.WeakSet[WeightStore]" = weakref.WeakSet()
 
 @dataclass
 class _Slot:
+    program: Program
     # Holding the storage stops a new tensor from coming back at the same address with the same version.
     weights: list[torch.Tensor]
     versions: list[int]
@@ -30,7 +31,7 @@ class WeightStore:
 
     def __init__(self, model: Any = None) -> None:
         self._model = model
-        self._slots: dict[tuple[Program, tuple[int, ...]], _Slot] = {}
+        self._slots: dict[object, _Slot] = {}
         self.feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
         self.lock = threading.RLock()
         self._hooked: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
@@ -44,11 +45,11 @@ class WeightStore:
         return sum(size for storage, size in sizes.items() if storage not in weights)
 
     def get(self, program: Program, weights: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        key = (program, tuple(map(_pointer, weights)))
+        key = (program.preparation, *((_pointer(x), x.shape, x.stride(), x.dtype) for x in weights))
         versions = internals.versions(weights)
         slot = self._slots.get(key)
         if slot is None:
-            slot = self._slots[key] = _Slot([w.detach() for w in weights], versions, program.prepare(weights))
+            slot = self._slots[key] = _Slot(program, [w.detach() for w in weights], versions, program.prepare(weights))
             if any(weight.is_inference() for weight in weights):
                 self._watch_loads()
         elif slot.versions != versions:
@@ -72,8 +73,8 @@ class WeightStore:
     def refresh(self) -> None:
         with self.lock:
             self.drop_unused()
-            for (program, _), slot in self._slots.items():
-                _overwrite(slot.tensors, program.prepare(slot.weights))
+            for slot in self._slots.values():
+                _overwrite(slot.tensors, slot.program.prepare(slot.weights))
                 _settle(slot.tensors)
 
     def distrust(self) -> None:

@@ -4,7 +4,8 @@ import functools
 import logging
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 import torch
@@ -12,16 +13,17 @@ from torch import fx
 
 from kopt.bundle.calls import describe_call
 from kopt.bundle.compat import mismatch
-from kopt.bundle.schema import Argument, Bundle, CoveredCall, Evidence
+from kopt.bundle.schema import Argument, Bound, Bundle, CoveredCall, Evidence
 from kopt.errors import FallbackWarning, IncompatibleBundle
 from kopt.graph import internals
 from kopt.graph.environment import environment, unguarded_flags
-from kopt.graph.fingerprint import fingerprint
 from kopt.graph.replacement import Program
 from kopt.graph.trace import needs_gradients, trace
-from kopt.runtime.compiled import Placed, Source, compile_stitched
+from kopt.runtime.compiled import Placed, compile_stitched
 from kopt.runtime.prepared import WeightStore
+from kopt.runtime.ranges import Opener, read
 from kopt.runtime.signature import arguments_of, quick_key
+from kopt.spec import Call
 
 OnMiss = Literal["compile", "eager", "raise"]
 Route = Callable[..., Any]
@@ -68,12 +70,22 @@ class Server:
         self._routes: dict[Any, tuple[Route, str | None]] = {}
         apart = functools.partial(internals.compile_apart, model, fullgraph=bool(arguments.get("fullgraph")))
         self._plain = apart(self._compile_plain, arguments.get("dynamic"))
-        self._covered = {
-            call.arguments: apart(functools.partial(self._compile_covered, call), dynamic=False)
-            if any(p.replacement in self._programs for graph in call.graphs for p in graph.placements)
-            else self._plain
-            for call in (bundle.stitch.calls if bundle and self._programs else ())
-        }
+        grouped: dict[tuple[Arguments, tuple[Bound, ...]], list[CoveredCall]] = defaultdict(list)
+        for call in bundle.stitch.calls if bundle else ():
+            grouped[call.arguments, call.bounds].append(call)
+        self._covered: dict[Arguments, Route] = {}
+        self._ranges: list[tuple[Opener, Route]] = []
+        self._described = [describe_call(*key) for key in grouped] if self._programs else []
+        for (pattern, bounds), calls in grouped.items():
+            opener = Opener(pattern, bounds) if bounds else None
+            route = apart(self._compile_plain, dynamic=False, around=opener.compiling) if opener else self._plain
+            if any(p.replacement in self._programs for c in calls for graph in c.graphs for p in graph.placements):
+                backend = functools.partial(self._compile_covered, calls, opener)
+                route = apart(backend, dynamic=False, around=opener.compiling if opener else None)
+            if opener:
+                self._ranges.append((opener, route))
+            else:
+                self._covered[pattern] = route
 
     @property
     def uses_cuda_graphs(self) -> bool:
@@ -91,6 +103,12 @@ class Server:
         self.calls[current.path] += 1
         return result
 
+    def spread(self, call: Call) -> Iterable[Call]:
+        """The call and, if it lies in a range, others that bring every graph of that range."""
+        arguments = arguments_of(call.args, call.kwargs)
+        ranged = None if arguments in self._covered else self._range(arguments)
+        return (one for _, one in ranged[0].spread(call)) if ranged else [call]
+
     def report(self, reason: str) -> None:
         """Records a fallback. Only the first is a warning; `status` and the log have them all."""
         if reason not in self.fallbacks and len(self.fallbacks) < _MAX_REASONS:
@@ -102,20 +120,25 @@ class Server:
 
     def _route(self, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Route, str | None]:
         arguments = arguments_of(args, kwargs)
-        found: tuple[Route, str | None] = (self._covered.get(arguments, self._plain), None)
-        if arguments in self._given_up:
-            found = (self._model if self._on_miss == "eager" else self._plain, self._given_up[arguments])
-        elif self._covered and arguments not in self._covered:
-            covered = " or ".join(map(describe_call, list(self._covered)[:3]))
-            reason = (
-                f"No evidence covers the call {describe_call(arguments)}; the bundle covers {covered}. "
-                "Add this call to the build's example inputs."
+        pattern, route = arguments, self._covered.get(arguments)
+        if route is None and (ranged := self._range(arguments)):
+            pattern, route = ranged[0].pattern, ranged[1]
+        miss = self._given_up.get(pattern)
+        if route is None and self._described:
+            miss = (
+                f"No evidence covers the call {describe_call(arguments)}; the bundle covers "
+                f"{' or '.join(self._described[:3])}. Add this call to the build's example inputs or dynamic_shapes."
             )
-            found = (self._model if self._on_miss == "eager" else self._plain, reason)
+        found = (
+            (self._model if self._on_miss == "eager" else self._plain, miss) if miss else (route or self._plain, None)
+        )
         if len(self._routes) >= _MAX_ROUTES:
             self._routes.clear()
         self._routes[key] = found
         return found
+
+    def _range(self, arguments: Arguments) -> tuple[Opener, Route] | None:
+        return next(((opener, route) for opener, route in self._ranges if opener.covers(arguments)), None)
 
     def _missed(self, reason: str) -> None:
         if self._on_miss == "raise":
@@ -132,7 +155,9 @@ class Server:
 
         return run
 
-    def _compile_covered(self, call: CoveredCall, module: fx.GraphModule, inputs: list[Any]) -> Route:
+    def _compile_covered(
+        self, calls: list[CoveredCall], opener: Opener | None, module: fx.GraphModule, inputs: list[Any]
+    ) -> Route:
         if needs_gradients(inputs):
             reason = "Gradients are on, and a bundle is for inference. Call the model under torch.no_grad()."
             return self._compile_miss(reason, module, inputs)
@@ -143,21 +168,25 @@ class Server:
             _guard(unguarded_flags())
             return self._compile_miss(change, module, inputs)
         traced = trace(module, inputs)
-        graph, origins = traced.convert(self._model)
-        found = fingerprint(graph)
-        stitched = next((known for known in call.graphs if known.fingerprint == found), None)
-        if stitched is None:
+        source, found = read(traced, inputs, self._model, opener)
+        graph, symbolic = source.graph, source.symbolic
+        known = {stitched.fingerprint: (stitched, call.least) for call in calls for stitched in call.graphs}
+        if found not in known:
             reason = (
                 f"The model's graph {found[:8]} is not among the bundle's "
-                f"({', '.join(known.fingerprint[:8] for known in call.graphs[:5])}): its code, mode, weight types or "
+                f"({', '.join(name[:8] for name in list(known)[:5])}): its code, mode, weight types or "
                 "autocast differ from the build's. Call it as it was built, in eval mode, or build it again."
             )
-            self._note_unknown(call, found)
+            self._note_unknown(calls[0], found)
             return self._compile_miss(reason, module, inputs)
+        stitched, least = known[found]
         placements = [p for p in stitched.placements if p.replacement in self._programs]
+        if symbolic and not placements:
+            return self._compile_plain(module, inputs)
+        if symbolic:
+            symbolic.state_bounds()
         _guard(unguarded_flags([graph.nodes[i] for p in placements for i in p.nodes]))
         placed = [Placed(self._programs[p.replacement], p.inputs, p.outputs) for p in placements]
-        source = Source(traced.module, graph, origins, inputs, traced.fakes, traced.static)
         compiled, current = traced.bind(compile_stitched(source, placed, self.store, self._config)), self.current
         self.applied |= dict.fromkeys(p.replacement for p in placements)
         if any(
@@ -175,7 +204,10 @@ class Server:
                 current.path = "optimised"
             return compiled(*args)
 
-        return run
+        if not (symbolic and least):
+            return run
+        work, plain = symbolic.work(), self._compile_plain(module, inputs)
+        return lambda *args: run(*args) if work(args) >= least else plain(*args)
 
     def _note_unknown(self, call: CoveredCall, graph: str) -> None:
         """Covered calls compile statically, which has no end where each brings new graphs. torch.compile's does."""

@@ -14,27 +14,35 @@ _Tensor = torch.Tensor
 
 def arguments_of(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Argument, ...]:
     """The call as a bundle records it."""
-    named = [*((str(i), arg) for i, arg in enumerate(args)), *sorted(kwargs.items())]
-    return tuple(leaf for path, value in named for leaf in _leaves(path, value))
+    return tuple(_argument(*leaf) for leaf in leaves_of(args, kwargs))
 
 
-def _leaves(path: str, value: Any) -> Iterator[Argument]:
-    if tensor := tensor_type(value):
-        # The stride of a dimension of size 1 addresses nothing.
-        stride = tuple(step if size > 1 else 0 for size, step in zip(tensor.shape, tensor.stride, strict=True))
-        yield Argument(path, tensor=TensorType(tensor.shape, stride, tensor.dtype, tensor.device))
-    elif isinstance(value, list | tuple):
+def leaves_of(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for path, value in (*enumerate(args), *sorted(kwargs.items())):
+        yield from _leaves(str(path), value)
+
+
+def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, list | tuple):
         for i, item in enumerate(value):
             yield from _leaves(f"{path}.{i}", item)
     elif isinstance(value, dict):
         for name in sorted(value, key=str):
             yield from _leaves(f"{path}.{name}", value[name])
-    elif value is None or isinstance(value, bool | int | float):
-        yield Argument(path, value=repr(value))
-    elif isinstance(value, str):  # it may be sample data, which stays out of bundles
-        yield Argument(path, value="str:" + hashlib.sha256(value.encode(errors="replace")).hexdigest()[:16])
     else:
-        yield Argument(path, value=type(value).__name__)
+        yield path, value
+
+
+def _argument(path: str, value: Any) -> Argument:
+    if tensor := tensor_type(value):
+        # The stride of a dimension of size 1 addresses nothing.
+        stride = tuple(step if size > 1 else 0 for size, step in zip(tensor.shape, tensor.stride, strict=True))
+        return Argument(path, tensor=TensorType(tensor.shape, stride, tensor.dtype, tensor.device))
+    if value is None or isinstance(value, bool | int | float):
+        return Argument(path, value=repr(value))
+    if isinstance(value, str):  # it may be sample data, which stays out of bundles
+        return Argument(path, value="str:" + hashlib.sha256(value.encode(errors="replace")).hexdigest()[:16])
+    return Argument(path, value=type(value).__name__)
 
 
 def quick_key(value: Any) -> Any:

@@ -20,7 +20,7 @@ async def start_ahead(session: Session) -> None:
     for c, call in enumerate(session.trace.calls):
         total = sum(flops(traced.graph, node) * traced.runs for traced in call.graphs for node in traced.graph.nodes)
         work: dict[tuple[str, str], float] = {}
-        for g, traced in enumerate(call.graphs):
+        for g, traced in enumerate(() if call.bounds else call.graphs):
             for proposal in propose(Cutter(traced.graph), environment):
                 content = extract(traced.graph, proposal.site)
                 key = fingerprint(content), proposal.source

@@ -23,6 +23,7 @@ def assemble(
     chosen: Mapping[int, Sequence[Choice]],
     gates: Sequence[GateResult] = (),
     record: BuildRecord | None = None,
+    least: Mapping[int, int] = {},
 ) -> Bundle:
     """A bundle for the calls in `chosen`. Before gates 3 and 4 have run, this is the staged bundle that they judge."""
     candidates = {choice.candidate.id: choice.candidate for choices in chosen.values() for choice in choices}
@@ -30,7 +31,7 @@ def assemble(
     stitch = Stitch(
         session.trace.name,
         session.options.compile,
-        tuple(_covered(session, call, choices) for call, choices in chosen.items()),
+        tuple(_covered(session, call, choices, least.get(call, 0)) for call, choices in chosen.items()),
         tuple(candidate.replacement for candidate in candidates.values()),
     )
     own = [
@@ -46,7 +47,7 @@ def evidence(session: Session, gates: Sequence[GateResult]) -> Evidence:
     return Evidence(session.trace.target.environment, session.options.seed, tuple(gates), session.options.tolerance)
 
 
-def _covered(session: Session, call: int, choices: Sequence[Choice]) -> CoveredCall:
+def _covered(session: Session, call: int, choices: Sequence[Choice], least: int) -> CoveredCall:
     traced = session.trace.calls[call]
     graphs = []
     for index, graph in enumerate(traced.graphs):
@@ -57,4 +58,4 @@ def _covered(session: Session, call: int, choices: Sequence[Choice]) -> CoveredC
             if place.graph == index
         ]
         graphs.append(StitchedGraph(graph.fingerprint, tuple(sorted(placements, key=lambda p: p.outputs))))
-    return CoveredCall(traced.arguments, tuple(graphs))
+    return CoveredCall(traced.arguments, tuple(graphs), traced.bounds, least)

@@ -24,10 +24,14 @@ _MAX_DEFAULT_WORKERS = 8
 
 
 def run_session(
-    spec: Spec | SpecRef, options: Options, work: Callable[[Session], Awaitable[T]], journalled: bool = False
+    spec: Spec | SpecRef,
+    options: Options,
+    work: Callable[[Session], Awaitable[T]],
+    journalled: bool = False,
+    ranges: tuple[jobs.Range, ...] | None = (),
 ) -> T:
     """Runs `work` to its end. A live model is worked on in this thread, and a SPEC in a worker of its own."""
-    settings = jobs.Settings(options.compile, options.seed, options.tolerance)
+    settings = jobs.Settings(options.compile, options.seed, options.tolerance, ranges)
     progress = Progress(options.quiet)
     with contextlib.ExitStack() as stack:
         if isinstance(spec, SpecRef):

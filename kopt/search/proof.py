@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
 from kopt.bundle.schema import Bundle, GateResult, Timing
-from kopt.gates.verdicts import judge_gain, summary
+from kopt.search import across
 from kopt.search.assemble import assemble
 from kopt.search.candidates import Candidate, Choice, contenders
 from kopt.search.selection import choose
@@ -21,33 +21,47 @@ _MOST_TIMINGS = 4
 
 @dataclass
 class Proof:
-    """What a call keeps, with the evidence, and the gate that each dropped candidate fell at."""
+    """What a call keeps, with the evidence, and the gate that each dropped candidate fell at.
+
+    In a range, what is kept applies where the product of the sizes is at least `least`.
+    """
 
     kept: list[Choice] = field(default_factory=list)
     gates: tuple[GateResult, ...] = ()
     dropped: dict[Candidate, GateResult] = field(default_factory=dict)
+    least: int = 0
 
     @property
     def speedup(self) -> float:
-        return next((gate.timing.speedup for gate in self.gates if gate.timing and self.kept), 1.0)
+        timings = (gate.timing for gate in self.gates if gate.gate == "speed" and self.kept)
+        return min((timing.speedup for timing in timings if timing), default=1.0)
 
 
 async def prove(session: Session, survey: Survey, call: int, candidates: Sequence[Candidate]) -> Proof:
     """Each round drops at least one candidate or ends. A dropped one's place goes to the next best."""
     proof, useful = Proof(), set[Candidate]()
+
+    async def accuracy(call: int, staged: Bundle) -> GateResult:
+        return (await across.gate_model(session, call, staged))[-1]
+
     while choices := choose(survey, call, [c for c in candidates if c not in proof.dropped]):
+        staged = _staged(session, call, choices)
+        passed = await across.gate_regions(session, call, staged)
+        if failures := {gate.replacement: gate for gate in passed if gate.status == "failed"}:
+            proof.dropped |= {c.candidate: failures[c.candidate.id] for c in choices if c.candidate.id in failures}
+            continue
         session.progress.say(f"Call {call}: checking the whole model with {len(choices)} replacements")
-        accuracy = await session.gate_model(call, _staged(session, call, choices))
-        if accuracy.status == "failed":
-            culprit, failure = await _at_fault(session, call, choices, session.gate_model, accuracy)
+        passed += await across.gate_model(session, call, staged)
+        if passed[-1].status == "failed":
+            culprit, failure = await _at_fault(session, call, choices, accuracy, passed[-1])
             session.progress.say(f"Call {call}: {culprit.id} failed the model gate: {failure.detail}")
             proof.dropped[culprit] = failure
             continue
         if not session.options.speed_gate:
             skipped = GateResult("speed", "skipped", "The speed gate was turned off.", call=call)
-            return Proof(choices, (accuracy, skipped), proof.dropped)
-        speed = await session.gate_speed(call, _staged(session, call, choices))
-        session.progress.say(f"Call {call}: {summary(speed.timing) if speed.timing else speed.detail}")
+            return Proof(choices, (*passed, skipped), proof.dropped)
+        speed = await session.gate_speed(call, staged)
+        across.report(session, call, speed)
         if speed.timing is None:  # a timed run crashed or was wrong, which is no reason to lose the others
             culprit, failure = await _at_fault(session, call, choices, session.gate_speed, speed)
             proof.dropped[culprit] = failure
@@ -55,10 +69,10 @@ async def prove(session: Session, survey: Survey, call: int, candidates: Sequenc
         if useless := await _useless(session, call, choices, speed.timing, useful):
             proof.dropped |= useless
             continue
-        verdict = judge_gain(speed)
-        if verdict.status == "passed":
-            return Proof(choices, (accuracy, verdict), proof.dropped)
-        proof.dropped |= {choice.candidate: verdict for choice in choices}
+        verdicts, least = await across.gains(session, call, staged, speed)
+        if verdicts[0].status == "passed":
+            return Proof(choices, (*passed, *verdicts), proof.dropped, least)
+        proof.dropped |= {choice.candidate: verdicts[0] for choice in choices}
     reason = "The baseline is kept, so there is nothing to check."
     proof.gates = (GateResult("model", "skipped", reason, call=call), GateResult("speed", "skipped", reason, call=call))
     return proof
@@ -100,7 +114,7 @@ async def _useless(
     shortfall = max(0.0, _gain(choices) - baseline_ms * (1 - 1 / timing.speedup))
     beyond_doubt = 2 * shortfall + _SLACK * baseline_ms / timing.speedup
     doubtful = [choice for choice in choices if choice.gain_ms <= beyond_doubt and choice.candidate not in useful]
-    kept, useless = list(choices), {}
+    kept, useless = list(choices), dict[Candidate, GateResult]()
     for group in _groups(doubtful):
         if not (others := [other for other in kept if other not in group]):
             break

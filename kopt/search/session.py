@@ -13,6 +13,7 @@ from kopt.bundle.allowlist import check_source
 from kopt.bundle.schema import Bundle, GateResult, Setting
 from kopt.errors import BatchPending, ReplacementError
 from kopt.gates.errors import shorten
+from kopt.graph.regions import Site
 from kopt.options import Options
 from kopt.profile.counters import Counters
 from kopt.progress import Progress
@@ -155,13 +156,18 @@ class Session:
             self.progress.say(self.without_ncu)
         return found
 
-    async def gate_model(self, call: int, staged: Bundle) -> GateResult:
-        return await self._model_gate("model", jobs.GateModel(self._subject, call, staged))
+    async def gate_model(self, call: int, staged: Bundle, sample: int = 0) -> GateResult:
+        return await self._model_gate("model", jobs.GateModel(self._subject, call, staged, sample), sample)
 
-    async def gate_speed(self, call: int, staged: Bundle, against: Bundle | None = None) -> GateResult:
-        return await self._model_gate("speed", jobs.GateSpeed(self._subject, call, staged, against))
+    async def gate_speed(self, call: int, staged: Bundle, against: Bundle | None = None, sample: int = 0) -> GateResult:
+        return await self._model_gate("speed", jobs.GateSpeed(self._subject, call, staged, against, sample), sample)
 
-    async def _model_gate(self, gate: Any, job: jobs.GateModel | jobs.GateSpeed) -> GateResult:
+    async def trace_open(self, call: int, source: str, frozen: Frozen, sites: Sequence[Site]) -> GateResult:
+        return await self._model_gate("static", jobs.TraceOpen(self._subject, call, source, frozen, tuple(sites)), None)
+
+    async def _model_gate(
+        self, gate: Any, job: jobs.GateModel | jobs.GateSpeed | jobs.TraceOpen, sample: int | None
+    ) -> GateResult:
         async def run() -> GateResult:
             self._require_device()
             try:
@@ -170,7 +176,10 @@ class Session:
                 return GateResult(gate, "failed", shorten(str(failed)))
 
         result = await self._once(gate, structs.astuple(job)[1:], GateResult, run)
-        return structs.replace(result, call=job.call)
+        samples = self.trace.calls[job.call].samples
+        return structs.replace(
+            result, call=job.call, sizes=samples[sample].sizes if samples and sample is not None else {}
+        )
 
     async def _once(
         self,
@@ -219,7 +228,7 @@ class Session:
         first = region.occurrences[0]
         files = {node: str(self._tensors / f"{region.fingerprint}-{node}") for node in first.site.inputs}
         try:
-            await self._on_model(jobs.ExportTensors(self._subject, first.call, first.graph, files))
+            await self._on_model(jobs.ExportTensors(self._subject, first.call, first.graph, files, first.sample))
         except JobFailed as failed:
             if is_mishap(failed):  # or every later candidate for the region would fail with it
                 del self._exports[region.fingerprint]

@@ -13,6 +13,7 @@ from kopt.options import Options
 from kopt.profile.roofline import floor_ms
 from kopt.rules import propose
 from kopt.rules.proposal import Proposal
+from kopt.search.general import general_proposals
 from kopt.workers.jobs import Profile, Trace
 
 _NEAR_FLOOR = 1.15
@@ -30,6 +31,7 @@ class Occurrence:
     launches: tuple[Launch, ...] = ()
     ms: float = 0.0
     runs: int = 1
+    sample: int = 0
 
 
 @dataclass(eq=False)
@@ -89,7 +91,7 @@ class Survey:
         for (c, g), cutter in self.cutters.items():
             for site in _fusion_groups(cutter, profile.launches[c][g]):
                 self.add(c, g, site).is_group = True
-            for proposal in propose(cutter, trace.target.environment):
+            for proposal in _proposals(trace, c, cutter):
                 region = self.add(c, g, proposal.site)
                 if all(known.source != proposal.source for known in region.proposals):
                     region.proposals.append(proposal)
@@ -159,6 +161,13 @@ class Survey:
     def why_untried(self, region: Region) -> str:
         objections = (self.objection(region, proposal) for proposal in (*region.proposals, None))
         return next(filter(None, objections), "no rule applies")
+
+
+def _proposals(trace: Trace, call: int, cutter: Cutter) -> Iterator[Proposal]:
+    traced, environment = trace.calls[call], trace.target.environment
+    if traced.bounds:
+        return general_proposals(traced.probes, traced.samples[0].sizes, environment)
+    return propose(cutter, environment)
 
 
 def _working(graph: Graph, nodes: Sequence[int]) -> set[int]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
@@ -167,7 +168,7 @@ class Team:
                 return
             failure = GateResult("speed", "failed", "The model is no faster than with the rules alone.", call=call)
             proof.dropped |= dict.fromkeys(theirs, failure)
-        findings.proofs[call] = Proof(by_rules.kept, by_rules.gates, proof.dropped | by_rules.dropped)
+        findings.proofs[call] = dataclasses.replace(by_rules, dropped=proof.dropped | by_rules.dropped)
 
 
 def _fell(candidate: Candidate, proofs: Sequence[Proof]) -> GateResult | None:

@@ -1,43 +1,37 @@
 """The process that holds the model: tracing it, profiling it and handing out its activations."""
 
 import contextlib
+import functools
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from kopt.errors import KoptError, ResourceError, SpecError, UsageError
-from kopt.gates.state import preserved
+from kopt.bundle.schema import GateResult
+from kopt.errors import SpecError, UsageError
+from kopt.gates.errors import explain_error
 from kopt.graph import internals
 from kopt.graph.environment import environment
-from kopt.graph.fingerprint import fingerprint
-from kopt.graph.trace import trace
+from kopt.graph.regions import Site
+from kopt.graph.replacement import Program
 from kopt.graph.weights import owned_tensors
 from kopt.profile.ceilings import measure_ceilings
 from kopt.profile.launches import profile_launches
-from kopt.runtime.compiled import Source
+from kopt.runtime.compiled import Placed, patch_for
 from kopt.runtime.signature import arguments_of
-from kopt.spec import Call, Spec, as_calls
+from kopt.spec import Spec, as_calls
 from kopt.workers import tensors
+from kopt.workers.capture import Captured, blame, capture, fresh, seeded
 from kopt.workers.device import lock_for, using
-from kopt.workers.jobs import Profile, Settings, Subject, Target, Trace, TracedCall, TracedGraph
-from kopt.workers.loader import load_spec, user_error
+from kopt.workers.jobs import Profile, Settings, Subject, Target, Trace
+from kopt.workers.loader import load_spec
 from kopt.workers.prover import Prover
 
 _hosts: dict[str, "Host"] = {}
 _tokens = itertools.count()
-
-
-@dataclass
-class _Seen:
-    """A graph, with the inputs of its first run in a call."""
-
-    source: Source
-    runs: int = 0
 
 
 class Host:
@@ -61,20 +55,15 @@ class Host:
         except RuntimeError as error:
             cause = str(error).split(", known options")[0].rstrip(".")
             raise UsageError(f"torch.compile refuses the compile arguments: {cause}. Correct them.") from None
-        self._graphs: list[list[_Seen]] = []
         self._prover: tuple[int, Prover] | None = None
 
     def trace(self) -> Trace:
-        calls = tuple(
-            TracedCall(
-                arguments_of(call.args, call.kwargs),
-                tuple(TracedGraph(fingerprint(seen.source.graph), seen.source.graph, seen.runs) for seen in graphs),
-            )
-            for call, graphs in zip(self.calls, self._traced(), strict=True)
-        )
+        calls = tuple(captured.describe() for captured in self._captured)
         with using(self.device):
             content = tensors.digest(self._tensors())
-        shape = [(call.arguments, [(graph.fingerprint, graph.runs) for graph in call.graphs]) for call in calls]
+        shape = [
+            (call.arguments, call.bounds, [(graph.fingerprint, graph.runs) for graph in call.graphs]) for call in calls
+        ]
         content += " with draw" if self.spec.draw else ""
         digest = hashlib.sha256(repr((shape, content)).encode()).hexdigest()
         warnings = []
@@ -82,25 +71,22 @@ class Host:
             warnings.append("The model is in train mode. Call model.eval() first if it serves in eval mode.")
         if not all(call.graphs for call in calls):
             warnings.append("torch.compile captures no graph of a call, so nothing in that call can be replaced.")
-        if any(
-            not traced.graph.nodes[i].tensor for call in calls for traced in call.graphs for i in traced.graph.inputs
-        ):
-            warnings.append("A graph has an input of no fixed shape, and ops on it stay. Drop mark_dynamic, if used.")
+        fixed = [traced.graph for call in calls if not call.bounds for traced in call.graphs]
+        if any(not graph.nodes[i].tensor for graph in fixed for i in graph.inputs):
+            warnings.append("A graph has an input of no fixed shape, and ops on it stay. Declare it in dynamic_shapes.")
         target = Target(environment(self.device), self.device.index or 0)
         return Trace(self.name, target, calls, digest, tuple(warnings))
 
     def profile(self) -> Profile:
-        graphs = self._traced()
-        with using(self.device), self._blame("torch.compile fails on the model"):
-            found = [
-                [profile_launches(_fresh(seen.source), self.config, self.device) for seen in call] for call in graphs
-            ]
+        sources = [captured.fixed_sources() for captured in self._captured]
+        with using(self.device), blame("torch.compile fails on the model"):
+            found = [[profile_launches(fresh(one), self.config, self.device) for one in call] for call in sources]
             ceilings = measure_ceilings(self.device)
         launches = tuple(tuple(launches for launches, _ in call) for call in found)
         return Profile(launches, tuple(tuple(sources for _, sources in call) for call in found), ceilings)
 
-    def export(self, call: int, graph: int, files: dict[int, str]) -> None:
-        source = self._traced()[call][graph].source
+    def export(self, call: int, graph: int, files: dict[int, str], sample: int = 0) -> None:
+        source = self._captured[call].runs[sample].graphs[graph].source
         wanted = {source.origins[number]: path for number, path in files.items()}
         lock = lock_for(self.device)
 
@@ -113,80 +99,35 @@ class Host:
                         tensors.write(content, wanted.pop(node))
                 return value
 
-        with using(self.device), internals.autocast_off(), self._same_random_numbers():
-            Export(source.module).run(*_fresh(source).inputs)
+        with using(self.device), internals.autocast_off(), seeded(self.settings.seed, self.device):
+            Export(source.module).run(*fresh(source).inputs)
+
+    def trace_open(self, call: int, text: str, frozen: tuple[Any, Any], sites: Sequence[Site]) -> GateResult:
+        source = self._captured[call].runs[0].graphs[0].source
+        try:
+            program = Program(text, *frozen)
+            with using(self.device):
+                for site in sites:
+                    piece = Placed(program, site.inputs, site.outputs)
+                    weights = [source.inputs[i] for i in site.inputs if source.graph.nodes[i].kind == "weight"]
+                    patch_for(source, piece, program.prepare(weights) if program.prepares else (), {})
+        except Exception as error:  # noqa: BLE001 - a gate that throws has failed
+            return GateResult("static", "failed", explain_error(error))
+        return GateResult("static", "passed", "It assumes nothing of the sizes but their bounds.")
 
     def prover(self, call: int) -> Prover:
         if self._prover is None or self._prover[0] != call:
-            self._prover = call, Prover(self.spec, self.calls[call], self.settings, self.device)
+            self._prover = call, Prover(self.spec, self._captured[call], self.settings, self.device)
         return self._prover[1]
 
     def _tensors(self) -> list[torch.Tensor]:
         leaves = internals.tree_leaves([(call.args, call.kwargs) for call in self.calls])
         return [*owned_tensors(self.spec.model), *(leaf for leaf in leaves if isinstance(leaf, torch.Tensor))]
 
-    def _traced(self) -> list[list[_Seen]]:
-        if not self._graphs:
-            with using(self.device):
-                self._graphs = [self._trace_call(call) for call in self.calls]
-        return self._graphs
-
-    def _trace_call(self, call: Call) -> list[_Seen]:
-        model, graphs = self.spec.model, dict[str, _Seen]()
-
-        def backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-            traced = trace(module, inputs)
-            graph, origins = traced.convert(model)
-            key = fingerprint(graph)
-
-            def run(*args: Any) -> Any:
-                if key not in graphs:
-                    graphs[key] = _Seen(_fresh(Source(traced.module, graph, origins, args, args, traced.static)))
-                graphs[key].runs += 1
-                return traced.module(*args)
-
-            return traced.bind(run)
-
-        fullgraph = bool(self.settings.compile.get("fullgraph"))
-        steps = {
-            "The model fails on its own example inputs": model,
-            "torch.compile fails on the model": internals.compile_apart(model, backend, False, fullgraph),
-        }
-        for failure, fn in steps.items():
-            context = self.spec.context or contextlib.nullcontext
-            with self._blame(failure), context(), preserved(model, call), self._same_random_numbers():
-                fn(*call.args, **call.kwargs)
-        return list(graphs.values())
-
-    @contextlib.contextmanager
-    def _same_random_numbers(self) -> Iterator[None]:
-        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-            torch.manual_seed(self.settings.seed)
-            yield
-
-    @contextlib.contextmanager
-    def _blame(self, failure: str) -> Iterator[None]:
-        try:
-            yield
-        except KoptError:
-            raise
-        except torch.OutOfMemoryError as error:
-            raise ResourceError(
-                f"The GPU ran out of memory: {user_error(error)}. Free it, or build smaller."
-            ) from error
-        except Exception as error:  # the user's code, or the compiler on it
-            raise SpecError(f"{failure}: {user_error(error)}. Fix that first, then build again.") from error
-
-
-def _fresh(source: Source) -> Source:
-    """With its own copies of the inputs that the graph writes."""
-    written = {next(node.reads()) for node in source.graph.nodes if node.op == "aten.copy_.default"}
-    inputs = [
-        x.new_empty_strided(x.shape, x.stride()).copy_(x) if i in written else x for i, x in enumerate(source.inputs)
-    ]
-    # Outside inference mode, the compiler cannot make a stand-in for an inference tensor that requires gradients.
-    inputs = [x.detach() if isinstance(x, torch.Tensor) and x.is_inference() else x for x in inputs]
-    return Source(source.module, source.graph, source.origins, inputs, inputs, source.static)
+    @functools.cached_property
+    def _captured(self) -> list[Captured]:
+        with using(self.device):
+            return capture(self.spec, self.calls, self.settings, self.device)
 
 
 @contextlib.contextmanager

@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from kopt.bundle.schema import Argument, Bundle, Environment, GateResult, Launch, Setting, Timing
+from kopt.bundle.schema import Argument, Bound, Bundle, Environment, GateResult, Launch, Setting, Timing
 from kopt.graph.ir import Graph
+from kopt.graph.regions import Site
 from kopt.profile.counters import Counters
 from kopt.profile.roofline import Ceilings
 from kopt.spec import SpecRef
@@ -15,12 +16,20 @@ if TYPE_CHECKING:
     from kopt.workers.host import Host
 
 
+class Range(Struct, frozen=True):
+    """A call with named dimensions."""
+
+    arguments: tuple[Argument, ...]
+    bounds: tuple[Bound, ...]
+
+
 class Settings(Struct, frozen=True):
-    """The options that a job's result depends on."""
+    """The options that a job's result depends on. If `ranges` is None, the model's `dynamic_shapes` gives them."""
 
     compile: dict[str, Any]
     seed: int
     tolerance: float | None
+    ranges: tuple[Range, ...] | None = ()
 
 
 class Target(Struct, frozen=True):
@@ -36,9 +45,24 @@ class TracedGraph(Struct, frozen=True):
     runs: int
 
 
+class Sample(Struct, frozen=True):
+    """A graph with symbolic sizes, at these."""
+
+    sizes: dict[str, int]
+    graph: Graph
+
+
 class TracedCall(Struct, frozen=True):
+    """A range has one of these for each graph that it needs. `graphs` then holds that graph at the first sample.
+
+    `samples` are the sizes to gate it at, and `probes` those at which to ask the rules.
+    """
+
     arguments: tuple[Argument, ...]
     graphs: tuple[TracedGraph, ...]
+    bounds: tuple[Bound, ...] = ()
+    samples: tuple[Sample, ...] = ()
+    probes: tuple[Sample, ...] = ()
 
 
 class Trace(Struct, frozen=True):
@@ -105,9 +129,23 @@ class ExportTensors(Job[None], frozen=True):
     call: int
     graph: int
     files: dict[int, str]
+    sample: int = 0
 
     def execute(self) -> None:
-        self.subject.host().export(self.call, self.graph, self.files)
+        self.subject.host().export(self.call, self.graph, self.files, self.sample)
+
+
+class TraceOpen(Job[GateResult], frozen=True):
+    """The part of gate 1 that only a range needs: the candidate, which has passed the rest, assumes no size."""
+
+    subject: Subject
+    call: int
+    source: str
+    frozen: tuple[dict[str, Setting], dict[str, int]]
+    sites: tuple[Site, ...]
+
+    def execute(self) -> GateResult:
+        return self.subject.host().trace_open(self.call, self.source, self.frozen, self.sites)
 
 
 class CompileBaseline(Job[None], frozen=True):
@@ -124,9 +162,10 @@ class GateModel(Job[GateResult], frozen=True):
     subject: Subject
     call: int
     staged: Bundle
+    sample: int = 0
 
     def execute(self) -> GateResult:
-        return self.subject.host().prover(self.call).accuracy(self.staged)
+        return self.subject.host().prover(self.call).accuracy(self.staged, self.sample)
 
 
 class GateSpeed(Job[GateResult], frozen=True):
@@ -136,9 +175,10 @@ class GateSpeed(Job[GateResult], frozen=True):
     call: int
     staged: Bundle
     against: Bundle | None = None
+    sample: int = 0
 
     def execute(self) -> GateResult:
-        return self.subject.host().prover(self.call).speed(self.staged, self.against)
+        return self.subject.host().prover(self.call).speed(self.staged, self.against, self.sample)
 
 
 class RegionInputs(Struct, frozen=True):

@@ -21,27 +21,34 @@ from kopt.gates.speed import Contender, time_models
 from kopt.gates.state import Snapshot, preserved
 from kopt.graph import internals
 from kopt.runtime.load import Loaded, last_miss, load, prepared_bytes, status, unknown_graphs
+from kopt.runtime.ranges import Opener
 from kopt.runtime.signature import arguments_of
 from kopt.spec import Call, Spec, as_calls
+from kopt.workers.capture import Captured
 from kopt.workers.device import using
 from kopt.workers.job import retire, stage
 from kopt.workers.jobs import Settings
 
 
 class Prover:
-    """For one example call. It keeps the baseline, the references and the last few stitched models."""
+    """For one example call, or the samples of one graph of a range.
+
+    It keeps the baseline, the last few stitched models, and the references of the last sample.
+    """
 
     _state: Snapshot  # while a job runs
 
-    def __init__(self, spec: Spec, call: Call, settings: Settings, device: torch.device) -> None:
-        self._spec, self._call, self._settings, self._device = spec, call, settings, device
-        self._stitched: dict[str, tuple[Loaded, Contender]] = {}
+    def __init__(self, spec: Spec, captured: Captured, settings: Settings, device: torch.device) -> None:
+        self._spec, self._captured, self._settings, self._device = spec, captured, settings, device
+        self._sample = 0
+        self._stitched: dict[str, tuple[Loaded, dict[int, Contender]]] = {}
+        self._baselines: dict[int, Contender] = {}
 
     def warm(self) -> None:
-        with self._running():
+        with self._running(0):
             _ = self._baseline
 
-    def accuracy(self, staged: Bundle) -> GateResult:
+    def accuracy(self, staged: Bundle, sample: int = 0) -> GateResult:
         def judge() -> GateResult:
             fast, _ = self._load(staged)
             applied, wanted = set(status(fast).applied), set(staged.sources)
@@ -57,9 +64,9 @@ class Prover:
                 return structs.replace(verdict, status="failed", detail=detail)
             return verdict
 
-        return self._guarded(GateResult("model", "failed"), judge)
+        return self._guarded(GateResult("model", "failed"), judge, sample)
 
-    def speed(self, staged: Bundle, against: Bundle | None) -> GateResult:
+    def speed(self, staged: Bundle, against: Bundle | None, sample: int = 0) -> GateResult:
         def measure() -> GateResult:
             other = self._load(against)[1] if against else self._baseline
             fast, ours = self._load(staged)
@@ -68,20 +75,33 @@ class Prover:
             timing = result.timing and structs.replace(result.timing, prepared_bytes=prepared_bytes(fast))
             return structs.replace(result, timing=timing)
 
-        return self._guarded(GateResult("speed", "failed"), measure)
+        return self._guarded(GateResult("speed", "failed"), measure, sample)
+
+    @property
+    def _call(self) -> Call:
+        return self._captured.runs[self._sample].call
+
+    @property
+    def _baseline(self) -> Contender:
+        if self._sample not in self._baselines:
+            self._baselines[self._sample] = Contender.warmed(self._compiled, self._state, self._device)
+        return self._baselines[self._sample]
 
     @functools.cached_property
-    def _baseline(self) -> Contender:
-        """Compiled for this call's shapes alone, as the stitched model is."""
+    def _compiled(self) -> Callable[..., Any]:
+        """For this call's shapes alone, or with its range's dimensions open, as the stitched model is."""
         arguments = self._settings.compile
         backend = functools.partial(internals.inductor, config=internals.inductor_config(arguments))
-        compiled = internals.compile_apart(self._spec.model, backend, False, bool(arguments.get("fullgraph")))
-        return Contender.warmed(compiled, self._state, self._device)
+        opener = self._captured.opener
+        fullgraph = bool(arguments.get("fullgraph"))
+        return internals.compile_apart(
+            self._spec.model, backend, False, fullgraph, opener.compiling if opener else None
+        )
 
     @functools.cached_property
     def _gate(self) -> ModelGate:
         draw = self._spec.draw
-        fresh = (lambda: _matching(draw(), self._call)) if draw else None
+        fresh = (lambda: _matching(draw(), self._call, self._captured.opener)) if draw else None
         settings = self._settings
         return ModelGate(self._spec.model, self._call, self._baseline.fn, settings.seed, settings.tolerance, fresh)
 
@@ -89,19 +109,19 @@ class Prover:
         with tempfile.TemporaryDirectory(prefix="kopt-") as folder:
             path = Path(folder, "staged.kopt")
             digest = write_bundle(staged, path)
-            entry = self._stitched.pop(digest, None)
-            if entry is None:
-                fast = load(self._spec.model, path, strict=True, on_miss="eager")
-                entry = fast, Contender.warmed(fast, self._state, self._device)
-                if miss := last_miss(fast):  # only fresh inputs may take a branch that the bundle lacks
-                    raise IncompatibleBundle(miss)
-        self._stitched = dict(list(self._stitched.items())[-1:]) | {digest: entry}
-        return entry
+            known = self._stitched.pop(digest, None)
+            fast, warmed = known or (load(self._spec.model, path, strict=True, on_miss="eager"), {})
+        if self._sample not in warmed:
+            warmed[self._sample] = Contender.warmed(fast, self._state, self._device)
+            if miss := last_miss(fast):  # only fresh inputs may take a branch that the bundle lacks
+                raise IncompatibleBundle(miss)
+        self._stitched = dict(list(self._stitched.items())[-1:]) | {digest: (fast, warmed)}
+        return fast, warmed[self._sample]
 
-    def _guarded(self, failed: GateResult, gate: Callable[[], GateResult]) -> GateResult:
+    def _guarded(self, failed: GateResult, gate: Callable[[], GateResult], sample: int) -> GateResult:
         stage(failed.gate)
         try:
-            with self._running():
+            with self._running(sample):
                 return gate()
         except (ResourceError, SpecError):
             raise
@@ -110,17 +130,22 @@ class Prover:
             return structs.replace(failed, detail=explain_error(error))
 
     @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
+    def _running(self, sample: int) -> Iterator[None]:
+        if sample != self._sample:
+            self._sample = sample
+            vars(self).pop("_gate", None)
         context = self._spec.context or contextlib.nullcontext
         quiet = warnings.catch_warnings(action="ignore", category=FallbackWarning)
         with using(self._device), quiet, context(), preserved(self._spec.model, self._call) as self._state:
             yield
 
 
-def _matching(drawn: Any, example: Call) -> Call:
-    """Of the calls that `draw` made, the one with the example's shapes."""
+def _matching(drawn: Any, example: Call, opener: Opener | None) -> Call:
+    """Of the calls that `draw` made, the one with the example's shapes, or one that can be given them."""
     wanted = arguments_of(example.args, example.kwargs)
     for call in as_calls(drawn):
         if arguments_of(call.args, call.kwargs) == wanted:
             return call
+        if opener and opener.sizes(call.args, call.kwargs):
+            return opener.resized(call, opener.sizes(example.args, example.kwargs) or {})
     raise SpecError(f"`draw` made no call like {describe_call(wanted)}. Have it return inputs shaped as the examples.")

@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from stitching import OFFSET, bundle_for, saved
+from stitching import MARKED_LINEAR, OFFSET, bundle_for, saved
 from torch import nn
 from torch.testing import assert_close
 
@@ -14,6 +14,8 @@ import kopt
 from kopt.graph import internals
 from kopt.graph.environment import unguarded_flags
 from kopt.graph.ir import Node, Tensor
+from kopt.graph.replacement import Program
+from kopt.runtime.prepared import WeightStore
 
 X = torch.linspace(-1, 1, 18).view(3, 6)
 
@@ -111,3 +113,12 @@ def test_a_call_that_keeps_bringing_new_graphs_goes_to_torch_compile(tmp_path):
         assert_close(fast(X * n), model(X * n))
     *graphs, last = kopt.status(fast).fallbacks
     assert len(graphs) == 8 and "no longer serves" in last
+
+
+def test_replacements_for_several_shapes_share_what_they_prepare():
+    other_run = MARKED_LINEAR.replace("torch.addmm(bias, x, weight)", "x @ weight + bias")
+    other_prepare = MARKED_LINEAR.replace("bias +", "bias -")
+    store, weights = WeightStore(), [torch.ones(4, 3), torch.ones(4)]
+    first, same, different = (store.get(Program(text), weights) for text in (MARKED_LINEAR, other_run, other_prepare))
+    assert first is same and first is not different
+    assert store.get(Program(MARKED_LINEAR), [weights[0].view(3, 4), weights[1]])[0].shape == (4, 3)

@@ -68,7 +68,9 @@ class _Writer:
             self.run.append(f"rest = rest + {value}" if self.has_rest else f"rest = {value}")
             self.has_rest = True
         else:
-            value = f"spread({variable(self.region, step.node)}, {step.groups})"
+            # Sizes that it does not follow are left out, so that `prepare` holds for any count of rows.
+            groups = tuple(g if step.varies(self.region, i) else (1,) * len(g) for i, g in enumerate(step.groups))
+            value = f"spread({variable(self.region, step.node)}, {groups})"
             if step.op == "+":
                 self._add(value if step.number == 1 else f"{step.number!r} * {value}")
             else:
@@ -117,19 +119,20 @@ class _Writer:
         divisor = count if self.region.nodes[last].name == "mean" else 1
         product = f"thin_product(a, b, {self.wide})" if self.thin else f"a.to({self.wide}) @ b.to({self.wide}).mT"
         self.run.append(f"y = {self.fold(product, _BATCH, 0, self.wide)}")
-        self.run += [f"y = y * {self.gain / divisor!r}"] if self.gain != divisor else []
-        self.run += [f"y = y + {self.constant * count / divisor!r}"] if self.constant else []
+        self.run += [f"y = y * {self.gain!r}"] if self.gain != 1 else []
+        self.run += [f"y = y + {self.constant!r} * {count}"] if self.constant else []
         if self.has_offset:
-            self.prepare += [
-                f"offset = {self.fold('offset', i, i, 'torch.float64')}" for i in range(3) if self.chain.summed[i]
-            ]
-            self._keep("offset", f"(offset / {divisor}).to({self.wide})")
-            self.run.append("y = y + offset")
+            steps = [step for step in self.chain.steps if step.node in self.weight_only]
+            varying = [i for i in range(3) if any(step.varies(self.region, i) for step in steps)]
+            self.prepare += [f"offset = {self.fold('offset', i, i, 'torch.float64')}" for i in varying]
+            self._keep("offset", f"offset.to({self.wide})")
+            self.run.append(f"y = y + offset * {count // math.prod(map(self.chain.count, varying))}")
         if self.has_rest:
             # The rows first: they are usually the most, and the rest is then read once.
             axes = [i for i in (_ROWS, _COLUMNS, _BATCH) if self.chain.summed[i]]
             self.run += [f"rest = {self.fold('rest', i, i, self.wide)}" for i in axes]
-            self.run.append(f"y = y + rest / {divisor}")
+            self.run.append("y = y + rest")
+        self.run += [f"y = y / {divisor}"] if divisor != 1 else []
         result = self.region.tensor(last)
         self.run.append(f"return y.to(torch.{result.dtype}).contiguous().view({result.shape})")
 

@@ -1,0 +1,113 @@
+"""An ATen graph with symbolic sizes, read at any sizes of its named dimensions.
+
+Everything else in kopt sees graphs of fixed sizes, whose node numbers are the same across the range.
+"""
+
+import hashlib
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from torch import fx
+
+from kopt.bundle.schema import Bound, TensorType
+from kopt.bundle.sizes import Sizes, evaluate
+from kopt.graph import internals
+from kopt.graph.convert import from_module, is_size, tensor_type
+from kopt.graph.fingerprint import fingerprint
+from kopt.graph.ir import Graph, Tensor
+from kopt.graph.replacement import Program
+
+_PRIMES = (3, 5, 7, 11)
+
+
+class Symbolic:
+    """`given` holds the types of those inputs, by position, that are the call's arguments; `sizes` are that call's."""
+
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        weights: Collection[int],
+        given: Mapping[int, TensorType],
+        bounds: Sequence[Bound],
+        sizes: Sizes,
+    ) -> None:
+        self.module, self._weights, self._bounds, self._sizes = module, weights, bounds, sizes
+        inputs = module.graph.find_nodes(op="placeholder")
+        self._meanings: dict[Any, int | str] = {}
+        for position, wanted in given.items():
+            fake = inputs[position].meta["val"]
+            for size, meaning in zip((*fake.stride(), *fake.shape), (*wanted.stride, *wanted.shape), strict=True):
+                if (symbol := internals.symbol_of(size)) is not None:
+                    self._meanings[symbol] = meaning
+        held = {self._meanings.get(internals.symbol_of(node.meta.get("val"))): node for node in inputs}
+        # A dimension is absent where torch has fixed it for this graph, or the graph never reads its tensors.
+        self.dimensions = {bound.name: held[bound.name] for bound in bounds if bound.name in held and bound.max > 2}
+        self.graph, self.origins = self._read(sizes)
+        self._at_primes = self.at({bound.name: prime for bound, prime in zip(bounds, _PRIMES, strict=False)})
+        self._traces: dict[object, fx.GraphModule] = {}
+
+    @property
+    def fingerprint(self) -> str:
+        """The same at whichever sizes the graph was traced."""
+        graphs = self.at({bound.name: bound.max for bound in self._bounds}), self._at_primes
+        return hashlib.sha256("".join(map(fingerprint, graphs)).encode()).hexdigest()[:32]
+
+    def probes(self) -> list[Sizes]:
+        """Odd sizes near the upper bounds, and then those with one dimension at a time a little smaller.
+
+        They lie just under a power of two, so that a rule takes the same decisions at all of them.
+        """
+        base = dict(self._sizes)
+        for i, bound in enumerate(bound for bound in self._bounds if bound.name in self.dimensions):
+            base[bound.name] = max(1 << (bound.max - 1).bit_length(), 16 << i) - 1 - 6 * i
+        return [base, *(base | {name: base[name] - less} for name in self.dimensions for less in (2, 4))]
+
+    def at(self, sizes: Sizes) -> Graph:
+        return self._read(sizes)[0]
+
+    def fixed(self, sizes: Sizes) -> tuple[fx.GraphModule, list[fx.Node]]:
+        """A module with these sizes written in, and its node for each number."""
+        graph, value = fx.Graph(), self._evaluator(sizes)
+        made: dict[fx.Node, fx.Node] = {}
+        for node in self.module.graph.nodes:
+            if node.op == "placeholder" or not is_size(node):
+                made[node] = graph.node_copy(node, lambda x: value(x.meta["val"]) if is_size(x) else made[x])
+                made[node].meta = {}
+        return fx.GraphModule(self.module, graph), [made[node] for node in self.origins]
+
+    def state_bounds(self) -> None:
+        """Tells the trace in progress, so that Inductor can choose 32-bit indices with no guard of its own."""
+        for bound in self._bounds:
+            if bound.name in self.dimensions:
+                internals.state_bound(self.dimensions[bound.name].meta["val"], bound.max)
+
+    def trace(
+        self, program: Program, inputs: Sequence[int], prepared: Sequence[Tensor], outputs: Sequence[int]
+    ) -> fx.GraphModule:
+        """`run` for every size in the bounds. The graph's inputs are `dimensions`, `inputs` and `prepared`."""
+
+        def types(open_sizes: Mapping[str, Any]) -> tuple[list[Tensor], list[Tensor], Mapping[str, Any]]:
+            value = self._evaluator(sizes := self._sizes | dict(open_sizes))
+            ins, outs = ([tensor_type(self.origins[i].meta["val"], value) for i in x] for x in (inputs, outputs))
+            return [*filter(None, ins), *prepared], [*filter(None, outs)], sizes
+
+        ranges = {
+            b.name: (self._sizes[b.name], max(b.min, 2), b.max) for b in self._bounds if b.name in self.dimensions
+        }
+        key = (program, *prepared, *(g.tensor(i) for g in (self.graph, self._at_primes) for i in (*inputs, *outputs)))
+        if key not in self._traces:
+            self._traces[key] = program.trace_open(ranges, types)
+        return self._traces[key]
+
+    def work(self) -> Callable[[Sequence[Any]], int]:
+        """The product of the dimensions, from the graph's arguments."""
+        positions = [self.origins.index(node) for node in self.dimensions.values()]
+        fixed = math.prod(size for name, size in self._sizes.items() if name not in self.dimensions)
+        return lambda args: math.prod([args[position] for position in positions], start=fixed)
+
+    def _read(self, sizes: Sizes) -> tuple[Graph, list[fx.Node]]:
+        return from_module(self.module, self._weights, self._evaluator(sizes))
+
+    def _evaluator(self, sizes: Mapping[str, Any]) -> Any:
+        return internals.evaluator({symbol: evaluate(meaning, sizes) for symbol, meaning in self._meanings.items()})

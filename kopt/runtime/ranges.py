@@ -1,0 +1,89 @@
+"""Calls over a range of sizes: knowing one, making one of any size, and compiling for them all."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from kopt.bundle.schema import Argument, Bound, TensorType
+from kopt.bundle.sizes import Sizes, evaluate, samples, sizes_of, within
+from kopt.graph import internals
+from kopt.graph.fingerprint import fingerprint
+from kopt.graph.symbolic import Symbolic
+from kopt.graph.trace import Traced
+from kopt.runtime.compiled import Source
+from kopt.runtime.signature import arguments_of, leaves_of
+from kopt.spec import Call
+
+
+class Opener:
+    """Has Dynamo leave the named dimensions of a call open."""
+
+    def __init__(self, pattern: tuple[Argument, ...], bounds: tuple[Bound, ...]) -> None:
+        self.pattern, self.bounds = pattern, bounds
+        self._compiling: Call | None = None  # Dynamo compiles one frame at a time
+
+    def covers(self, arguments: Sequence[Argument]) -> bool:
+        sizes = sizes_of(self.pattern, arguments)
+        return sizes is not None and within(self.bounds, sizes)
+
+    def sizes(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sizes | None:
+        return sizes_of(self.pattern, arguments_of(args, kwargs))
+
+    def spread(self, call: Call) -> Iterator[tuple[Sizes, Call]]:
+        """A covered call, and then the same at the other sizes that are gated."""
+        for sizes in samples(self.bounds, self.sizes(call.args, call.kwargs) or {}):
+            yield sizes, self.resized(call, sizes)
+
+    def resized(self, call: Call, sizes: Sizes) -> Call:
+        """The call with its tensors cut short or repeated, which keeps token ids and masks valid."""
+        swaps = {}
+        for tensor, wanted in self._open(call):
+            shape, stride = ([evaluate(x, sizes) for x in group] for group in (wanted.shape, wanted.stride))
+            if list(tensor.shape) != shape:
+                values = tensor.detach()
+                for axis in _axes(wanted):
+                    places = torch.arange(shape[axis], device=tensor.device) % tensor.shape[axis]
+                    values = values.index_select(axis, places)
+                swaps[id(tensor)] = values.new_empty_strided(shape, stride).copy_(values)
+        args, kwargs = internals.tree_map_only(torch.Tensor, lambda x: swaps.get(id(x), x), (call.args, call.kwargs))
+        return Call(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def compiling(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            self._compiling = Call(*args, **kwargs)
+            stack.callback(setattr, self, "_compiling", None)
+            for tensor, wanted in self._open(self._compiling):
+                stack.enter_context(internals.dynamic_axes(tensor, _axes(wanted)))
+            yield
+
+    def symbolic(self, traced: Traced, model: Any) -> Symbolic | None:
+        """None for a graph that follows a break, or has sizes that the call's dimensions do not give."""
+        if (call := self._compiling) is None:
+            return None
+        types = {id(tensor): wanted for tensor, wanted in self._open(call)}
+        given = {position: types[id(x)] for position, x in traced.inputs.items() if id(x) in types}
+        sizes = self.sizes(call.args, call.kwargs) or {}
+        try:
+            return Symbolic(traced.module, traced.weights(model), given, self.bounds, sizes)
+        except KeyError:
+            return None
+
+    def _open(self, call: Call) -> Iterator[tuple[torch.Tensor, TensorType]]:
+        for argument, (_, value) in zip(self.pattern, leaves_of(call.args, call.kwargs), strict=True):
+            if argument.tensor and _axes(argument.tensor):
+                yield value, argument.tensor
+
+
+def read(traced: Traced, inputs: Sequence[Any], model: Any, opener: Opener | None) -> tuple[Source, str]:
+    """A graph that Dynamo has just captured, and its fingerprint."""
+    symbolic = opener.symbolic(traced, model) if opener else None
+    graph, origins = (symbolic.graph, symbolic.origins) if symbolic else traced.convert(model)
+    source = Source(traced.module, graph, origins, inputs, traced.fakes, traced.static, symbolic)
+    return source, symbolic.fingerprint if symbolic else fingerprint(graph)
+
+
+def _axes(tensor: TensorType) -> list[int]:
+    return [axis for axis, size in enumerate(tensor.shape) if isinstance(size, str)]

@@ -1,0 +1,158 @@
+"""Running a model's example calls under Dynamo, to find their graphs and those graphs' real inputs."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from kopt.bundle.schema import Argument
+from kopt.bundle.sizes import Sizes, describe
+from kopt.errors import KoptError, ResourceError, SpecError
+from kopt.gates.state import preserved
+from kopt.graph import internals
+from kopt.graph.trace import trace
+from kopt.runtime.compiled import Source
+from kopt.runtime.ranges import Opener, read
+from kopt.runtime.signature import arguments_of
+from kopt.spec import Call, Spec
+from kopt.workers.declared import declared
+from kopt.workers.jobs import Sample, Settings, TracedCall, TracedGraph
+from kopt.workers.loader import user_error
+
+
+@dataclass
+class Seen:
+    """A graph, with the inputs of its first run in a call."""
+
+    fingerprint: str
+    source: Source
+    runs: int = 0
+
+
+@dataclass
+class Run:
+    call: Call
+    graphs: list[Seen]
+    sizes: Sizes
+
+
+@dataclass
+class Captured:
+    """One run of a call with fixed shapes, or those runs in a range that share a graph."""
+
+    arguments: tuple[Argument, ...]
+    runs: list[Run]
+    opener: Opener | None = None
+
+    def describe(self) -> TracedCall:
+        seen = self.runs[0].graphs
+        graphs = tuple(TracedGraph(one.fingerprint, one.source.graph, one.runs) for one in seen)
+        if not self.opener or not (symbolic := seen[0].source.symbolic):
+            return TracedCall(self.arguments, graphs)
+        points = [run.sizes for run in self.runs], symbolic.probes()
+        samples, probes = (tuple(Sample(sizes, symbolic.at(sizes)) for sizes in some) for some in points)
+        return TracedCall(self.arguments, graphs, self.opener.bounds, samples, probes)
+
+    def fixed_sources(self) -> list[Source]:
+        """The first run's graphs. Symbolic sizes compile only inside the trace that made them."""
+        sources = [seen.source for seen in self.runs[0].graphs]
+        if not sources or not sources[0].symbolic:
+            return sources
+        module, origins = sources[0].symbolic.fixed(self.runs[0].sizes)
+        return [dataclasses.replace(sources[0], module=module, origins=origins, symbolic=None)]
+
+
+def capture(spec: Spec, calls: Sequence[Call], settings: Settings, device: torch.device) -> list[Captured]:
+    found: dict[object, Captured] = {}
+    for call in calls:
+        arguments, opener = arguments_of(call.args, call.kwargs), _opener(spec, call, settings)
+        tracer = _Tracer(spec, settings, device, opener)
+        if opener is None:
+            found[arguments] = Captured(arguments, [tracer.run(call, {})])
+            continue
+        for sizes, sample in opener.spread(call):
+            run = tracer.run(sample, sizes)
+            if len(run.graphs) != 1 or not run.graphs[0].source.symbolic:
+                raise SpecError(
+                    f"At {describe(sizes)}, torch.compile captures {len(run.graphs)} graphs, and dynamic_shapes needs "
+                    "one, whose sizes all follow from the named dimensions. Remove the graph breaks "
+                    "(TORCH_LOGS=graph_breaks lists them), or give a list of example inputs instead."
+                )
+            key = opener.pattern, opener.bounds, run.graphs[0].fingerprint
+            runs = found.setdefault(key, Captured(opener.pattern, [], opener)).runs
+            runs += [] if any(known.sizes == sizes for known in runs) else [run]
+    return list(found.values())
+
+
+def _opener(spec: Spec, call: Call, settings: Settings) -> Opener | None:
+    ranges = settings.ranges
+    if ranges is None and spec.dynamic_shapes is not None:
+        ranges = tuple(filter(None, [declared(spec.dynamic_shapes, spec.model, call)]))
+    openers = (Opener(one.arguments, one.bounds) for one in ranges or ())
+    return next((opener for opener in openers if opener.covers(arguments_of(call.args, call.kwargs))), None)
+
+
+class _Tracer:
+    def __init__(self, spec: Spec, settings: Settings, device: torch.device, opener: Opener | None) -> None:
+        self._spec, self._seed, self._device, self._opener = spec, settings.seed, device, opener
+        self._graphs: dict[str, Seen] = {}
+        fullgraph = bool(settings.compile.get("fullgraph"))
+        self._compiled = internals.compile_apart(
+            spec.model, self._backend, False, fullgraph, opener.compiling if opener else None
+        )
+
+    def run(self, call: Call, sizes: Sizes) -> Run:
+        model, self._graphs = self._spec.model, {}
+        where = f" at {describe(sizes)}, which dynamic_shapes allows" if sizes else ""
+        steps = {"The model fails on its own example inputs": model, "torch.compile fails on the model": self._compiled}
+        for failure, fn in steps.items():
+            context = self._spec.context or contextlib.nullcontext
+            with blame(failure + where), context(), preserved(model, call), seeded(self._seed, self._device):
+                fn(*call.args, **call.kwargs)
+        return Run(call, list(self._graphs.values()), sizes)
+
+    def _backend(self, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        traced = trace(module, inputs)
+        source, key = read(traced, (), self._spec.model, self._opener)
+
+        def run(*args: Any) -> Any:
+            if key not in self._graphs:
+                self._graphs[key] = Seen(key, fresh(dataclasses.replace(source, inputs=args)))
+            self._graphs[key].runs += 1
+            return traced.module(*args)
+
+        return traced.bind(run)
+
+
+def fresh(source: Source) -> Source:
+    """With its own copies of the inputs that the graph writes."""
+    written = {next(node.reads()) for node in source.graph.nodes if node.op == "aten.copy_.default"}
+    inputs = [
+        x.new_empty_strided(x.shape, x.stride()).copy_(x) if i in written else x for i, x in enumerate(source.inputs)
+    ]
+    # Outside inference mode, the compiler cannot make a stand-in for an inference tensor that requires gradients.
+    inputs = [x.detach() if isinstance(x, torch.Tensor) and x.is_inference() else x for x in inputs]
+    return dataclasses.replace(source, inputs=inputs, examples=inputs)
+
+
+@contextlib.contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(seed)
+        yield
+
+
+@contextlib.contextmanager
+def blame(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except KoptError:
+        raise
+    except torch.OutOfMemoryError as error:
+        raise ResourceError(f"The GPU ran out of memory: {user_error(error)}. Free it, or build smaller.") from error
+    except Exception as error:  # the user's code, or the compiler on it
+        raise SpecError(f"{failure}: {user_error(error)}. Fix that first, then build again.") from error
