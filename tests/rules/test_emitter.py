@@ -180,3 +180,9 @@ def test_a_kernel_file_gets_a_parameter_for_each_operand():
         hook = source.Hook("epilogue", "", operands, (), (), ())
         spliced = source._spliced(source._File((), (), "", lines), [hook])
         assert spliced == f"def kernel({wanted}):\ndef launch(x, epilogue_args, n):"
+
+
+def test_exact_gelu_is_as_accurate_as_torchs_at_any_magnitude():
+    x = torch.cat([torch.linspace(-12, 12, 4001), torch.logspace(-30, 38, 69), -torch.logspace(-30, 38, 69)])[None]
+    error = (Emitted(F.gelu, [x]).run() - exact(F.gelu, [x])).abs()
+    assert (error <= 2**-22 * x.abs()).all()
