@@ -23,8 +23,12 @@ class Options(Struct, frozen=True, kw_only=True):
     tolerance: Annotated[float, Meta(gt=0, lt=1)] | None = None
     require_speedup: Annotated[float, Meta(gt=0)] | None = None
     max_extra_memory: Annotated[int, Meta(ge=0)] | None = None
+    start_from: str | None = None
+    precompile: bool = False
     work_dir: str | None = None
     workers: Annotated[int, Meta(ge=1)] | None = None
+    devices: Annotated[tuple[Annotated[int, Meta(ge=0)], ...], Meta(min_length=1)] | None = None
+    ray: str | None = None
     job_timeout: Annotated[float, Meta(gt=0)] = 300.0
     quiet: bool = False
     llm_url: str | None = None

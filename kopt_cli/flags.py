@@ -28,6 +28,13 @@ def _pairs(context: click.Context, parameter: click.Parameter, given: tuple[str,
     return pairs
 
 
+def _numbers(context: click.Context, parameter: click.Parameter, given: str | None) -> tuple[int, ...] | None:
+    try:
+        return None if given is None else tuple(map(int, given.split(",")))
+    except ValueError:
+        raise click.BadParameter(f"{given!r} is not a list of GPU numbers, such as 0,1.") from None
+
+
 def _together(*decorators: Decorator) -> Decorator:
     def apply(function: Any) -> Any:
         for decorator in reversed(decorators):
@@ -60,6 +67,11 @@ vendor = click.option(
     type=click.Choice(["keep", "auto", "all"]),
     help="Which library calls to try replacing: none, those far from their floor (the default), or all.",
 )
+scale = _together(
+    click.option("--devices", metavar="N,N", callback=_numbers, help="This machine's GPUs to spread candidates over."),
+    click.option("--ray", metavar="ADDRESS", help="A Ray cluster to spread candidates over."),
+)
+precompile = click.option("--precompile", is_flag=True, default=None, help="Put compiled code in the bundle.")
 gates = _together(
     click.option("--tolerance", type=float, help="Also pass what is allclose within this tolerance: a looser rule."),
     click.option("--no-speed-gate", is_flag=True, help="Keep what is accurate, even if it is not faster."),

@@ -40,6 +40,9 @@ def cli() -> None:
 @flags.gates
 @click.option("--require-speedup", type=float, metavar="X", help="Below this speedup, write nothing and exit with 4.")
 @click.option("--max-extra-memory", metavar="SIZE", help="The most that prepared weights may take, such as 2GiB.")
+@click.option("--from", "start_from", metavar="OLD", help="Also try the replacements of this bundle.")
+@flags.precompile
+@flags.scale
 @flags.agents
 @flags.as_json
 def build(output: str, as_json: bool, **given: Any) -> int:
@@ -57,6 +60,7 @@ def build(output: str, as_json: bool, **given: Any) -> int:
 @click.option("--accuracy-only", is_flag=True, help="Skip the speed gate.")
 @click.option("--stamp", is_flag=True, help="Add this machine's evidence to a copy of the bundle. Needs -o.")
 @click.option("-o", "output", metavar="NEW", help="Where --stamp writes the copy.")
+@flags.precompile
 @click.option("--key", metavar="PEM", help="The private key with which --stamp signs the copy.")
 @click.option("--drop-signature", is_flag=True, help="Let --stamp write an unsigned copy of a signed bundle.")
 @flags.as_json
