@@ -201,9 +201,10 @@ class BuildRecord(Struct, frozen=True):
 
 
 class Bundle(Struct, frozen=True):
-    """A whole bundle in memory. `sources` is keyed by replacement id."""
+    """A whole bundle in memory. `sources` is keyed by replacement id, and `precompiled` by name within its folder."""
 
     stitch: Stitch
     sources: dict[str, str]
     evidence: tuple[Evidence, ...]
     build: BuildRecord
+    precompiled: dict[str, bytes] = {}
