@@ -24,13 +24,13 @@ def run(x, weight, bias):
 """
 
 
-def trace_of(model, inputs, context=None):
-    return Host(Spec(model, inputs, context), Settings({}, 0, None)).trace()
+def trace_of(model, inputs, context=None, dynamic_shapes=None):
+    return Host(Spec(model, inputs, context, dynamic_shapes=dynamic_shapes), Settings({}, 0, None, None)).trace()
 
 
-def bundle_for(model, inputs, op="addmm", source=MARKED_LINEAR, compile=None, context=None):
+def bundle_for(model, inputs, op="addmm", source=MARKED_LINEAR, compile=None, context=None, dynamic_shapes=None):
     """Puts `source` in place of every `op`."""
-    trace = trace_of(model, inputs, context)
+    trace = trace_of(model, inputs, context, dynamic_shapes)
     calls, replacements = [], {}
     for call in trace.calls:
         graphs = []
@@ -43,7 +43,7 @@ def bundle_for(model, inputs, op="addmm", source=MARKED_LINEAR, compile=None, co
                     one = replacements.setdefault(region, Replacement(f"r{len(replacements)}", region, "file:test", ""))
                     placements.append(Placement(one.id, site.nodes, site.inputs, site.outputs))
             graphs.append(StitchedGraph(traced.fingerprint, tuple(placements)))
-        calls.append(CoveredCall(call.arguments, tuple(graphs)))
+        calls.append(CoveredCall(call.arguments, tuple(graphs), call.bounds))
     stitch = Stitch("test", compile or {}, tuple(calls), tuple(replacements.values()))
     evidence = Evidence(environment(torch.device(trace.target.environment.device)), 0, ())
     return Bundle(stitch, {one.id: source for one in replacements.values()}, (evidence,), BuildRecord())

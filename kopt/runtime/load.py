@@ -1,5 +1,6 @@
 """`load`, `warmup`, `status` and `refresh`."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, get_args
@@ -32,7 +33,7 @@ class Status(Struct, frozen=True):
     sha256: str | None
 
 
-class Loaded(torch.nn.Module):
+class LoadedModule(torch.nn.Module):
     """Like torch.compile's result: it holds the model as `_orig_mod`, and passes attributes on to it."""
 
     def __init__(self, model: Callable[..., Any], server: Server, sha256: str | None, strict: bool) -> None:
@@ -64,6 +65,22 @@ class Loaded(torch.nn.Module):
             super().__setattr__(name, value)
 
 
+class LoadedFunction:
+    """The same for a function or a method. A module would not do: `model.forward = module` is silently ignored."""
+
+    def __init__(self, model: Callable[..., Any], server: Server, sha256: str | None, strict: bool) -> None:
+        functools.update_wrapper(self, model, updated=())
+        self._kopt_server, self._kopt_sha256, self._kopt_strict = server, sha256, strict
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if _is_tracing():
+            return internals.untraced(self._kopt_server.serve)(args, kwargs)
+        return self._kopt_server.serve(args, kwargs)
+
+
+Loaded = LoadedModule | LoadedFunction
+
+
 def load(
     model: Callable[..., Any],
     path: PathLike | Sequence[PathLike],
@@ -83,8 +100,9 @@ def load(
         raise UsageError(f"The model is a {type(model).__name__}. Call kopt.load(model, path), in that order.")
     if on_miss not in get_args(OnMiss):
         raise UsageError(f"on_miss is {on_miss!r}. Use one of {', '.join(map(repr, get_args(OnMiss)))}.")
+    loaded = LoadedModule if isinstance(model, torch.nn.Module) else LoadedFunction
     if disable or os.environ.get("KOPT_DISABLE", "").lower() in ("1", "true", "yes"):
-        return Loaded(model, Server(model, {}), None, strict=False)
+        return loaded(model, Server(model, {}), None, strict=False)
     paths = [path] if isinstance(path, str | os.PathLike) else list(path)
     digests = [None] * len(paths) if sha256 is None else [sha256] if isinstance(sha256, str) else list(sha256)
     if not paths or len(digests) != len(paths):
@@ -101,7 +119,7 @@ def load(
         # With nothing to apply a bundle fits anywhere, but a later one that was built here is the better choice.
         if reason is None or (len(bundles) == 1 and not bundle.stitch.replacements):
             server = Server(model, _usable(bundle), bundle, _programs(bundle, excluded), on_miss)
-            return Loaded(model, server, opened.sha256, strict)
+            return loaded(model, server, opened.sha256, strict)
         reasons.append(
             f"{opened.path}: {reason.rstrip('.')}. To prove it here: kopt verify {opened.path} SPEC --stamp -o NEW.kopt"
         )
@@ -109,7 +127,7 @@ def load(
         raise IncompatibleBundle("\n".join(reasons))
     server = Server(model, _usable(bundles[0].bundle, or_defaults=True))
     server.report("\n".join(reasons) + "\nUsing plain torch.compile.")
-    return Loaded(model, server, None, strict)
+    return loaded(model, server, None, strict)
 
 
 def warmup(fast: Loaded, inputs: Any) -> Status:

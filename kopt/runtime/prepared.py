@@ -3,15 +3,18 @@
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from kopt.graph import internals
+from kopt.graph.convert import tensor_type
 from kopt.graph.replacement import Program
 from kopt.graph.weights import owned_tensors
+
+_Home = tuple[torch.nn.Module, str]  # where the model keeps a weight
 
 _pointer = torch.Tensor.data_ptr
 _watching: "weakref.WeakSet[WeightStore]" = weakref.WeakSet()
@@ -24,6 +27,8 @@ class _Slot:
     weights: list[torch.Tensor]
     versions: list[int]
     tensors: tuple[torch.Tensor, ...]
+    homes: list[_Home | None]
+    witnesses: list[torch.Tensor]
 
 
 class WeightStore:
@@ -35,6 +40,7 @@ class WeightStore:
         self.feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
         self.lock = threading.RLock()
         self._hooked: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+        self._homes: dict[int, _Home] = {}
 
     @property
     def nbytes(self) -> int:
@@ -46,16 +52,24 @@ class WeightStore:
 
     def get(self, program: Program, weights: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         key = (program.preparation, *((_pointer(x), x.shape, x.stride(), x.dtype) for x in weights))
-        versions = internals.versions(weights)
         slot = self._slots.get(key)
+        witnesses = slot.witnesses if slot else self.witnesses(weights)
+        versions = internals.versions([*weights, *witnesses])
         if slot is None:
-            slot = self._slots[key] = _Slot(program, [w.detach() for w in weights], versions, program.prepare(weights))
+            held, homes = [weight.detach() for weight in weights], list(map(self._home, weights))
+            slot = self._slots[key] = _Slot(program, held, versions, program.prepare(weights), homes, witnesses)
             if any(weight.is_inference() for weight in weights):
                 self._watch_loads()
         elif slot.versions != versions:
             _overwrite(slot.tensors, program.prepare(weights))
             slot.versions = versions
         return slot.tensors
+
+    def witnesses(self, weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Batch norm in train mode writes its statistics without a new version. Its count of batches gets one."""
+        modules = dict.fromkeys(home[0] for home in map(self._home, weights) if home and home[1].startswith("running_"))
+        counts = (getattr(module, "num_batches_tracked", None) for module in modules)
+        return [count for count in counts if isinstance(count, torch.Tensor)]
 
     def drop_unused(self, in_use: Sequence[torch.Tensor] = ()) -> None:
         """Frees what was prepared from weights that the model has let go of."""
@@ -71,11 +85,17 @@ class WeightStore:
                 feed.ready.clear()
 
     def refresh(self) -> None:
+        """Prepares every weight again, also those that the model has replaced since the last call."""
         with self.lock:
+            wanted = [(slot.program, _successors(slot)) for slot in self._slots.values()]
             self.drop_unused()
             for slot in self._slots.values():
+                slot.versions = internals.versions([*slot.weights, *slot.witnesses])
                 _overwrite(slot.tensors, slot.program.prepare(slot.weights))
-                _settle(slot.tensors)
+            for program, weights in wanted:
+                if weights:
+                    self.get(program, weights)
+            _settle([tensor for slot in self._slots.values() for tensor in slot.tensors])
 
     def distrust(self) -> None:
         """Has the next call prepare again what came from weights that keep no version."""
@@ -86,14 +106,42 @@ class WeightStore:
             for feed in self.feeds:
                 feed.ready.clear()
 
+    def _modules(self) -> Iterable[torch.nn.Module]:
+        root = getattr(self._model, "__self__", self._model)
+        return root.modules() if isinstance(root, torch.nn.Module) else ()
+
+    def _home(self, weight: torch.Tensor) -> _Home | None:
+        if _resident(self._homes.get(id(weight))) is not weight:
+            self._homes = {
+                id(value): (module, name)
+                for module in self._modules()
+                for name, value in (
+                    *module.named_parameters(recurse=False),
+                    *module.named_buffers(recurse=False),
+                    *vars(module).items(),
+                )
+                if isinstance(value, torch.Tensor)
+            }
+        return self._homes.get(id(weight))
+
     def _watch_loads(self) -> None:
         """Parameters made in inference mode keep no version, so only a hook sees `load_state_dict` write them."""
         _watching.add(self)
-        root = getattr(self._model, "__self__", self._model)
-        for module in root.modules() if isinstance(root, torch.nn.Module) else ():
+        for module in self._modules():
             if module not in self._hooked and any(x.is_inference() for x in module.parameters(recurse=False)):
                 self._hooked.add(module)
                 weakref.finalize(self, module.register_load_state_dict_post_hook(_after_load).remove)
+
+
+def _resident(home: _Home | None) -> Any:
+    return getattr(*home, None) if home else None
+
+
+def _successors(slot: _Slot) -> list[torch.Tensor]:
+    """What the model now keeps in place of the slot's weights; nothing if a graph could not take them."""
+    found = list(map(_resident, slot.homes))
+    same = all(tensor_type(new) == tensor_type(old) for new, old in zip(found, slot.weights, strict=True))
+    return found if same else []
 
 
 def _after_load(module: torch.nn.Module, keys: Any) -> None:
@@ -109,24 +157,25 @@ class Feed:
         self._store = store
         self._needs = needs
         self._pick = picker(sorted({position for _, positions in needs for position in positions}))
-        self.ready: dict[tuple[int, ...], tuple[list[int], list[torch.Tensor]]] = {}
+        self.ready: dict[tuple[int, ...], tuple[list[int], list[torch.Tensor], list[torch.Tensor]]] = {}
         with store.lock:
             store.feeds.add(self)
 
     def __call__(self, args: Sequence[Any]) -> list[torch.Tensor]:
         weights = self._pick(args)
         key = tuple(map(_pointer, weights))
-        versions = internals.versions(weights)
         known = self.ready.get(key)
-        if known is not None and known[0] == versions:
+        if known is not None and known[0] == internals.versions([*weights, *known[2]] if known[2] else weights):
             return known[1]
         with self._store.lock:
+            witnesses = known[2] if known else self._store.witnesses(weights)
+            versions = internals.versions([*weights, *witnesses])
             if known is None:
                 self._store.drop_unused(weights)
             tensors = [tensor for group in self.groups(args) for tensor in group]
             if known is None or not any(map(internals.volatile, weights)):  # those come here on every call
                 _settle(tensors)
-            self.ready[key] = (versions, tensors)
+            self.ready[key] = (versions, tensors, witnesses)
         return tensors
 
     def groups(self, args: Sequence[Any]) -> list[tuple[torch.Tensor, ...]]:

@@ -11,7 +11,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import kopt
-from kopt.graph import internals
 from kopt.graph.environment import unguarded_flags
 from kopt.graph.ir import Node, Tensor
 from kopt.graph.replacement import Program
@@ -19,13 +18,7 @@ from kopt.runtime.prepared import WeightStore
 
 X = torch.linspace(-1, 1, 18).view(3, 6)
 
-
-@pytest.fixture(autouse=True)
-def without_code_generation(monkeypatch):
-    monkeypatch.setattr(internals, "inductor", lambda module, inputs, config: module.forward)
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("without_code_generation")
 
 
 def test_a_precision_flag_that_changes_falls_back_until_it_changes_back(tmp_path):

@@ -10,16 +10,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import kopt
-from kopt.graph import internals
 from kopt.runtime.load import prepared_bytes
 
-
-@pytest.fixture(autouse=True)
-def without_code_generation(monkeypatch):
-    """Routing and weights do not depend on Inductor's C++, which takes seconds a graph."""
-    monkeypatch.setattr(internals, "inductor", lambda module, inputs, config: module.forward)
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("without_code_generation")
 
 
 @pytest.fixture

@@ -1,0 +1,106 @@
+"""The ways in which a served model gets new weights."""
+
+import copy
+import gc
+import threading
+import weakref
+
+import pytest
+import torch
+from stitching import OFFSET, bundle_for, saved
+from torch import nn
+from torch.testing import assert_close
+
+import kopt
+from kopt.graph.replacement import Program
+
+pytestmark = pytest.mark.usefixtures("without_code_generation")
+X = torch.linspace(-1, 1, 18).view(3, 6)
+
+
+class Twice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(6, 6), nn.Linear(6, 6)
+
+    def forward(self, x):
+        return self.first(x) - self.second(x.flip(1))
+
+
+def served(model, folder):
+    fast = kopt.load(model, saved(bundle_for(copy.deepcopy(model.eval()), (X,)), folder), on_miss="raise")
+    fast(X)
+    return fast
+
+
+def checkpoint(model):
+    return {name: torch.randn_like(value) for name, value in model.state_dict().items()}
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_refresh_prepares_at_once_frees_the_old_storage_and_never_recompiles(tmp_path, monkeypatch, assign):
+    model = nn.Linear(6, 4)
+    fast = served(model, tmp_path)
+    for _ in range(3):
+        model.load_state_dict(checkpoint(model), assign=assign)
+        kopt.refresh(fast)
+        old = weakref.ref(model.weight.untyped_storage())
+        with monkeypatch.context() as patch, torch.compiler.set_stance("fail_on_recompile"):
+            patch.setattr(Program, "prepare", None)
+            assert_close(fast(X), model(X) + OFFSET)
+    model.load_state_dict(checkpoint(model), assign=True)
+    kopt.refresh(fast)
+    gc.collect()
+    assert old() is None
+
+
+def test_weights_that_were_moved_with_to_are_seen_and_another_dtype_falls_back(tmp_path):
+    model = nn.Linear(6, 4)
+    fast = served(model, tmp_path)
+    model.to(torch.bfloat16)
+    kopt.refresh(fast)
+    with pytest.raises(kopt.IncompatibleBundle):
+        fast(X.bfloat16())
+    model.to(torch.float32)
+    assert_close(fast(X), model(X) + OFFSET)
+
+
+def test_tied_weights_change_together_and_untying_them_is_never_missed(tmp_path):
+    model = Twice()
+    model.second.weight = model.first.weight
+    path = saved(bundle_for(model.eval(), (X,)), tmp_path)
+    fast = kopt.load(model, path)
+    for _ in range(2):
+        assert_close(fast(X), model(X), atol=1e-4, rtol=0)
+        model.first.weight.normal_()
+    model.second.weight = nn.Parameter(torch.randn(6, 6))
+    with pytest.warns(kopt.FallbackWarning):
+        assert_close(fast(X), model(X))
+    assert kopt.status(fast).calls == {"optimised": 2, "compiled": 1, "eager": 0}
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_updates_under_traffic_leave_nothing_stale(tmp_path, assign):
+    model, done, errors = Twice(), threading.Event(), []
+    fast = served(model, tmp_path)
+
+    def traffic():
+        try:
+            with torch.no_grad():
+                while not done.wait(0.0005):
+                    fast(X)
+        except Exception as error:  # noqa: BLE001
+            errors.append(error)
+
+    threads = [threading.Thread(target=traffic) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    try:
+        for _ in range(40):
+            model.load_state_dict(checkpoint(model), assign=assign)
+            assert_close(fast(X), model(X), atol=1e-4, rtol=0)
+    finally:
+        done.set()
+        for thread in threads:
+            thread.join()
+    assert errors == []

@@ -1,0 +1,97 @@
+"""What only Inductor's real output shows."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+from stitching import MARKED_LINEAR, OFFSET, bundle_for, saved
+from torch import nn
+from torch.testing import assert_close
+
+import kopt
+from kopt.graph import internals
+
+
+@dataclasses.dataclass
+class Step:
+    y: torch.Tensor
+    past: None = None
+
+
+class Decoder(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 4)
+        self.register_buffer("cache", torch.zeros(5, 4))
+
+    def forward(self, x, position, mask=None):
+        self.cache[position] = super().forward(x)
+        return Step(self.cache.sum(0))
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def test_a_cache_written_in_place_an_unaligned_input_and_a_replaced_bundle(tmp_path):
+    x = torch.randn(7)[1:].view(1, 6)
+    for sign in "+-":  # the second finds the first's code in Inductor's cache
+        model, offset = Decoder().eval(), float(f"{sign}{OFFSET}")
+        call = kopt.Call(x.clone(), torch.tensor([0]), mask=None)
+        source = MARKED_LINEAR.replace(f" + {OFFSET}", "").replace("weight)\n", f"weight) {sign} {OFFSET}\n")
+        fast = kopt.load(model, saved(bundle_for(model, call, source=source), tmp_path), on_miss="raise")
+        row = nn.Linear.forward(model, x)[0] + offset
+        for position in range(3):
+            assert_close(fast(x, torch.tensor([position]), mask=None).y, row * (position + 1))
+        assert_close(model.cache[:3], row.expand(3, 4))
+
+
+def test_weights_prepared_weights_and_caches_stay_static_for_cuda_graphs(tmp_path, monkeypatch):
+    seen = []
+
+    def inductor(module, inputs, config):
+        marks = (node.meta.get("tensor_dict", {}) for node in module.graph.find_nodes(op="placeholder"))
+        seen.extend(
+            (tuple(x.shape), "_dynamo_static_input_type" in mark) for x, mark in zip(inputs, marks, strict=True)
+        )
+        return module.forward
+
+    model, call = Decoder().eval(), (torch.randn(1, 6), torch.tensor([0]))
+    fast = kopt.load(model, saved(bundle_for(model, call), tmp_path))
+    monkeypatch.setattr(internals, "inductor", inductor)
+    fast(*call)
+    assert dict(seen) == {(1, 6): False, (1,): False, (5, 4): True, (6, 4): True, (4,): True}
+
+
+def test_a_server_writes_only_to_the_temporary_folder_and_opens_no_socket(tmp_path):
+    script = """
+        import os, sys, tempfile
+
+        def forbid(event, args):
+            writes = event == "os.mkdir" or (event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR))
+            if writes and isinstance(args[0], str | os.PathLike):
+                path = os.path.abspath(args[0])
+                assert path.startswith((folder, os.devnull)) or os.path.isdir(path), path
+            assert event != "socket.connect", args
+
+        folder = tempfile.gettempdir()
+        sys.addaudithook(forbid)
+        import torch, kopt
+
+        fast = kopt.load(Decoder().eval(), sys.argv[1], on_miss="raise")
+        assert kopt.warmup(fast, (torch.randn(1, 6), torch.tensor([0]))).applied
+    """
+    script = textwrap.dedent(script).replace(
+        "import torch, kopt", "import torch, kopt\nfrom test_with_inductor import Decoder"
+    )
+    path = saved(bundle_for(Decoder().eval(), (torch.randn(1, 6), torch.tensor([0]))), tmp_path)
+    folders = os.pathsep.join(map(str, Path(__file__).parents[:3]))
+    env = os.environ | {"PYTHONPATH": folders, "PYTHONDONTWRITEBYTECODE": "1"}
+    done = subprocess.run([sys.executable, "-c", script, path], cwd="/", env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
