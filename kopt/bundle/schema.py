@@ -192,12 +192,59 @@ class LlmUse(Struct, frozen=True):
     largest_prompt_tokens: int
 
 
+class GraphProfile(Struct, frozen=True):
+    """The baseline's launches for one graph of one call, both by index. The call runs the graph `runs` times.
+
+    `count` and `ms` cover all the launches of one run. `launches` lists them in order, or the slowest of very many.
+    """
+
+    call: int
+    graph: int
+    runs: int
+    count: int
+    ms: float
+    launches: tuple[Launch, ...]
+
+
+class Displaced(Struct, frozen=True):
+    """What a replacement stands in for, as text to read: its region's ops, and Inductor's kernels by launch name."""
+
+    region: str
+    kernels: dict[str, str] = {}
+
+
+class Tried(Struct, frozen=True, omit_defaults=True):
+    """A candidate, or an agent's plan that led to none. `parent` is the index of the earlier one that it started from.
+
+    `speedup` is on the region alone. `rejected` says why each of the agent's failed attempts failed.
+    """
+
+    region: str
+    origin: str
+    outcome: Literal["kept", "unused", "slower", "dropped", "failed", "unfinished"]
+    id: str | None = None
+    summary: str = ""
+    detail: str = ""
+    speedup: float | None = None
+    parent: int | None = None
+    iteration: int = 0
+    direction: str = ""
+    plan: str = ""
+    rejected: tuple[str, ...] = ()
+
+
 class BuildRecord(Struct, frozen=True):
-    """evidence/build.json: what the build considered. `notes` hold what applies to the whole model."""
+    """evidence/build.json: what the build considered. `notes` hold what applies to the whole model.
+
+    `profiles`, `displaced` (by replacement id) and `tried` are only for readers, and may be absent or cut short.
+    """
 
     decisions: tuple[Decision, ...] = ()
     notes: tuple[str, ...] = ()
     llm: LlmUse | None = None
+    profiles: tuple[GraphProfile, ...] = ()
+    displaced: dict[str, Displaced] = {}
+    tried: tuple[Tried, ...] = ()
 
 
 class Bundle(Struct, frozen=True):

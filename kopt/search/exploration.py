@@ -21,6 +21,7 @@ from kopt.search import trajectories
 from kopt.search.beam import Beam, Node, meltdown
 from kopt.search.candidates import Candidate
 from kopt.search.journal import journal_key
+from kopt.search.lineage import Branch
 from kopt.search.memory import Experience, Queue, worth_keeping
 from kopt.search.recall import Recall
 from kopt.search.session import Session
@@ -59,6 +60,7 @@ class Exploration:
     def __init__(self, session: Session, llm: Llm, recall: Recall, target: Target) -> None:
         self.target = target
         self.candidates: list[Candidate] = []
+        self.branches: list[Branch] = []
         self.outcomes: list[Outcome] = []
         self.failure = ""
         self._session, self._llm, self._options = session, llm, session.options
@@ -92,7 +94,8 @@ class Exploration:
         """A new try after the whole model failed gate 3 or 4."""
         task = prompt("repair", gate=failure.gate, detail=failure.detail)
         slot = Slot("repair", self.target.region.fingerprint, round_)
-        return await self._write(executor(self._llm, slot, self.target.brief, candidate.source, task))
+        writer = executor(self._llm, slot, self.target.brief, candidate.source, task)
+        return await self._write(writer, candidate, Plan(f"repair after the {failure.gate} gate", failure.detail))
 
     def ranked(self) -> list[Candidate]:
         """One for each source, the best first, whatever the order in which the replies came."""
@@ -110,7 +113,7 @@ class Exploration:
                 writer = fusion(self._llm, name, target.brief, part, target.members, target.reason)
             else:
                 writer = synthesis(self._llm, name, target.brief, part)
-            root = await self._write(writer)
+            root = await self._write(writer, None, Plan("", target.reason))
             self.failure = "" if root else f"the {writer.conversation.slot.role} agent gave up: {writer.gave_up}"
         if root is None or root.trial.timing is None:
             return None
@@ -138,7 +141,7 @@ class Exploration:
     async def _execute(self, slot: Slot, parent: Node, plan: Plan) -> Step:
         task = f"Carry out this plan, {plan.direction}:\n\n{plan.plan}"
         writer = executor(self._llm, slot, self.target.brief, parent.payload.source, task)
-        candidate = await self._write(writer)
+        candidate = await self._write(writer, parent.payload, plan)
         if candidate is None:
             # A plan that was cut short says nothing of its direction, and a rerun may yet finish it.
             return Step(slot, parent, plan, None, writer.gave_up if writer.attempts and not writer.stopped else "")
@@ -147,21 +150,24 @@ class Exploration:
         child = Node(self._ms(candidate), slot.chain, candidate, (*parent.directions, plan.direction))
         return Step(slot, parent, plan, child, "")
 
-    async def _write(self, writer: Writer) -> Candidate | None:
-        region, role = self.target.region, writer.conversation.slot.role
+    async def _write(self, writer: Writer, parent: Candidate | None, plan: Plan) -> Candidate | None:
+        region, slot = self.target.region, writer.conversation.slot
+        origin = f"agent:{slot.role}"
 
         async def judge(source: str) -> Trial:
             trial = await self._session.trial(region, source, final=True)
             outcome = Candidate(region, source, "", "", trial).outcome
-            self._session.progress.say(f"{region.label}, agent:{role}: {outcome}")
+            self._session.progress.say(f"{region.label}, {origin}: {outcome}")
             return trial
 
         attempt = await writer.write(judge, self._options.attempts)
         self._keep(writer.conversation, writer.attempts)
-        if attempt is None:
-            return None
-        candidate = Candidate(region, attempt.source, f"agent:{role}", attempt.summary or "no summary", attempt.trial)
-        self.candidates.append(candidate)
+        candidate = None
+        if attempt:
+            candidate = Candidate(region, attempt.source, origin, attempt.summary or "no summary", attempt.trial)
+            self.candidates.append(candidate)
+        rejected = tuple(failure for each in writer.attempts if (failure := each.trial.failure))
+        self.branches.append(Branch(region, slot, parent, plan, candidate, rejected, writer.stopped))
         return candidate
 
     async def _learn(self, steps: Sequence[Step]) -> None:

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 
 from kopt.bundle.schema import BuildRecord, Decision, LlmUse
+from kopt.search.baseline import displaced, profiles
 from kopt.search.candidates import Candidate
+from kopt.search.lineage import Branch, lineage
 from kopt.search.proof import Proof
 from kopt.search.survey import Region, Survey
 
@@ -19,6 +21,7 @@ class Findings:
     fruitless: dict[Region, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     llm: LlmUse | None = None
+    branches: list[Branch] = field(default_factory=list)
 
 
 def build_record(survey: Survey, findings: Findings) -> BuildRecord:
@@ -31,7 +34,11 @@ def build_record(survey: Survey, findings: Findings) -> BuildRecord:
     notes = [*survey.trace.warnings, *findings.notes]
     if not survey.regions:
         notes.append("torch.compile launches nothing for this model that a replacement could stand in for.")
-    return BuildRecord(tuple(decisions), tuple(notes), findings.llm)
+    tried, left_out = lineage(survey, findings.candidates, findings.branches, findings.proofs)
+    if left_out:
+        notes.append(f"The record of the search is full, so it leaves out the last {left_out} candidates.")
+    kept = [choice for proof in findings.proofs for choice in proof.kept]
+    return BuildRecord(tuple(decisions), tuple(notes), findings.llm, profiles(survey), displaced(survey, kept), tried)
 
 
 def _outcome(survey: Survey, region: Region, findings: Findings) -> tuple[str | None, str]:

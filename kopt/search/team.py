@@ -109,6 +109,7 @@ class Team:
             await self._hold_against(findings, call, proof)
         for exploration in self._explorations:
             findings.candidates += exploration.ranked()
+            findings.branches += exploration.branches
             if exploration.failure:
                 findings.fruitless[exploration.target.region] = exploration.failure
         self._recall.record([outcome for exploration in self._explorations for outcome in exploration.outcomes])
