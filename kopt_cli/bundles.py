@@ -29,7 +29,7 @@ def inspected(bundle: Inspection) -> list[str]:
     stitch = bundle.stitch
     claim = [f"Names the signer {bundle.signed_by}, which inspect does not check"] if bundle.signed_by else []
     lines = [f"{bundle.path}: format {bundle.format}, sha256 {bundle.sha256}", *claim, *_outcome(bundle)]
-    lines += section("Covered calls", [f"{i}: {_call(call)}" for i, call in enumerate(stitch.calls)])
+    lines += section("Covered calls", [f"{i}: {call_in_words(call)}" for i, call in enumerate(stitch.calls)])
     lines += section("Stitch map", _stitch_map(stitch))
     for each in bundle.evidence:
         title = f"Evidence on {evidence.machine(each.environment)}"
@@ -57,11 +57,11 @@ def _outcome(bundle: Inspection) -> list[str]:
         f"torch.compile arguments: {settings(stitch.compile) or 'the defaults'}",
         *section("Replaced", table((*header, "by", "why"), replaced)),
         *section("Not replaced", table((*header, "why"), kept)),
-        *section("Notes", [*bundle.build.notes, *_llm_use(bundle.build.llm)]),
+        *section("Notes", [*bundle.build.notes, *llm_use(bundle.build.llm)]),
     ]
 
 
-def _llm_use(used: LlmUse | None) -> list[str]:
+def llm_use(used: LlmUse | None) -> list[str]:
     if used is None:
         return []
     tokens = f"{used.prompt_tokens:,} prompt tokens (the largest prompt had {used.largest_prompt_tokens:,})"
@@ -78,17 +78,17 @@ def _speed(bundle: Inspection, each: Evidence) -> list[str]:
             note = "" if any(graph.placements for graph in call.graphs) else "baseline kept"
             if timing and timing.prepared_bytes:
                 note = f"{mebibytes(timing.prepared_bytes)} of prepared weights"
-            rows.append((f"{i}: {describe(sizes) or _call(call, most=2)}", *times, figure, note))
+            rows.append((f"{i}: {describe(sizes) or call_in_words(call, most=2)}", *times, figure, note))
         if call.least:
-            rows.append((f"{i}: {_small(call)}", "-", "-", "", "baseline kept"))
+            rows.append((f"{i}: {small_sizes(call)}", "-", "-", "", "baseline kept"))
     return table(("call", "baseline", "kopt", "speedup", ""), rows)
 
 
-def _small(call: CoveredCall) -> str:
+def small_sizes(call: CoveredCall) -> str:
     return f"{' x '.join(bound.name for bound in call.bounds)} < {call.least}"
 
 
-def _call(call: CoveredCall, most: int | None = None) -> str:
+def call_in_words(call: CoveredCall, most: int | None = None) -> str:
     shown = []
     for argument in call.arguments[:most]:
         tensor, path = argument.tensor, argument.path
@@ -99,7 +99,7 @@ def _call(call: CoveredCall, most: int | None = None) -> str:
     shown += ["..."] * (len(call.arguments) > len(shown))
     bounds = f", {describe_bounds(call.bounds)}" if call.bounds else ""
     if call.least:
-        bounds += f"; the baseline serves {_small(call)}"
+        bounds += f"; the baseline serves {small_sizes(call)}"
     return f"({', '.join(shown)}){bounds}"
 
 

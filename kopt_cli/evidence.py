@@ -27,7 +27,7 @@ def in_full(evidence: Evidence, replaces: bool = True) -> list[str]:
 
 def gate_table(gates: Sequence[GateResult]) -> list[str]:
     """A failure's detail may run to many lines, so it follows the table."""
-    rows = [(gate.gate, _subject(gate), gate.status, _summary(gate)) for gate in gates]
+    rows = [(gate.gate, subject_of(gate), gate.status, gate_summary(gate)) for gate in gates]
     lines = table(("gate", "of", "result", ""), rows)
     for gate in gates:
         if gate.status == "failed" and gate.detail:
@@ -58,17 +58,17 @@ def _unmeasured(gates: Sequence[GateResult]) -> list[str]:
     return [f"{_name(gate)} was skipped." for gate in skipped]
 
 
-def _subject(gate: GateResult) -> str:
+def subject_of(gate: GateResult) -> str:
     subject = gate.replacement or ("-" if gate.call is None else f"call {gate.call}")
     return f"{subject} at {describe(gate.sizes)}" if gate.sizes else subject
 
 
 def _name(gate: GateResult) -> str:
-    subject = _subject(gate)
+    subject = subject_of(gate)
     return f"The {gate.gate} gate" + ("" if subject == "-" else f" of {subject}")
 
 
-def _summary(gate: GateResult) -> str:
+def gate_summary(gate: GateResult) -> str:
     parts = []
     if gate.draws:
         ratios = {

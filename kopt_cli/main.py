@@ -19,6 +19,7 @@ from kopt.errors import KoptError, ResourceError, SpeedupNotReached, UsageError
 from kopt.results import Explanation, RegionProfile
 from kopt.version import VERSION
 from kopt_cli import bundles, flags, reports
+from kopt_cli.reporting import make_report, reported
 from kopt_cli.text import as_json_line, as_json_text, printable
 
 INTERRUPTED = 130
@@ -82,6 +83,19 @@ def verify(bundle: str, accuracy_only: bool, stamp: bool, output: str | None, as
 def inspect(bundle: str, as_json: bool) -> int:
     """Show a bundle's stitch map and evidence. Runs none of it."""
     _report(lambda: inspection.inspect(bundle), bundles.inspected, as_json)
+    return 0
+
+
+@cli.command()
+@click.argument("bundle")
+@click.option("-o", "output", metavar="FILE", help="The file to write. Default: report.html, or stdout for --markdown.")
+@click.option("--markdown", is_flag=True, help="Give a summary for a pull request instead of the page.")
+@flags.as_json
+def report(bundle: str, output: str | None, markdown: bool, as_json: bool) -> int:
+    """Write a bundle's verdict, sources, evidence and search as one HTML page. Runs none of it."""
+    if output is None and not (markdown or as_json):
+        output = "report.html"
+    _report(lambda: make_report(bundle, output, markdown), reported, as_json)
     return 0
 
 
