@@ -12,6 +12,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from kopt.config import configure, origins
+from kopt.errors import KoptError
 from kopt.version import VERSION
 
 SUPPORTED = {"torch": ((2, 11), (2, 14)), "triton": ((3, 6), None)}
@@ -40,7 +42,7 @@ class Diagnosis(Struct, frozen=True):
 def diagnose() -> Diagnosis:
     findings = [Finding("kopt", "ok", f"{VERSION} on Python {platform.python_version()}"), *map(_package, SUPPORTED)]
     gpus, lock = _gpus() if sys.modules.get("torch") else ([], None)
-    findings += [*gpus, compiler(), nsight_compute(lock)]
+    findings += [*gpus, compiler(), nsight_compute(lock), *configuration()]
     return Diagnosis(all(finding.status != "problem" for finding in findings), tuple(findings))
 
 
@@ -86,6 +88,29 @@ def nsight_compute(gpu_lock: str | None) -> Finding:
     if not worked or f'"{_METRIC}"' not in output:
         return Finding("ncu", "warning", f"{path} read no counter: {_gist(output)}. {_WITHOUT_NCU}")
     return Finding("ncu", "ok", f"{path}, counters permitted")
+
+
+def configuration() -> list[Finding]:
+    """What a build would take from the variables and the file, and whether the endpoint that they name answers."""
+    try:
+        detail = "; ".join(f"{', '.join(keys)} from {source}" for source, keys in origins().items())
+        options = configure({})
+    except KoptError as error:
+        return [Finding("configuration", "problem", str(error))]
+    found = Finding("configuration", "ok", detail or "None, so the defaults apply.")
+    return [found, endpoint(options.llm_url, str(options.llm_model))] if options.llm_url else [found]
+
+
+def endpoint(url: str, model: str) -> Finding:
+    """Sends the same tiny request as a build starts with."""
+    try:
+        from kopt.agents.client import Endpoint
+        from kopt.agents.llm import check_endpoint
+
+        check_endpoint(url, model)
+    except (KoptError, ImportError) as error:
+        return Finding("endpoint", "problem", str(error))
+    return Finding("endpoint", "ok", f"{Endpoint(url).shown} serves {model}")
 
 
 def _package(name: str) -> Finding:

@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -46,39 +47,65 @@ class Options(Struct, frozen=True, kw_only=True):
     concurrency: Annotated[int, Meta(ge=1)] = 8
 
 
-def parse_options(given: dict[str, Any]) -> Options:
-    """Options from keywords. None means the default."""
-    _known(given, Options.__struct_fields__, "option")
-    values = {name: value for name, value in given.items() if value is not None}
-    values |= {name: os.fspath(value) for name, value in values.items() if isinstance(value, os.PathLike)}
-    if isinstance(values.get("max_extra_memory"), str):
-        values["max_extra_memory"] = _bytes(values["max_extra_memory"])
-    try:
-        options = msgspec.convert(values, Options)
-        stored = msgspec.json.decode(msgspec.json.encode(options.compile))
-    except (msgspec.ValidationError, TypeError) as error:
-        raise UsageError(f"Bad option: {error}. See docs/reference.md for each option's values.") from None
-    _known(options.compile, COMPILE_ARGUMENTS, "compile argument")
-    if stored != options.compile:
-        raise UsageError(f"compile={options.compile!r} cannot be stored in a bundle. Use only JSON values in it.")
+def parse_options(given: Mapping[str, Any], origins: Mapping[str, str] = {}) -> Options:
+    """Options from keywords. None means the default. `origins` says how an error is to name each value."""
+    check_known(given, Options.__struct_fields__, "option")
+
+    def named(name: str) -> str:
+        return origins.get(name, f"the option {name}")
+
+    options = Options(**{name: checked(name, value, named(name)) for name, value in given.items() if value is not None})
     if options.require_speedup and not options.speed_gate:
-        raise UsageError("require_speedup needs the speed gate, which is turned off. Drop one of the two.")
+        raise UsageError(
+            f"A required speedup ({named('require_speedup')}) needs the speed gate, which {named('speed_gate')} turns "
+            "off. Drop one of the two."
+        )
     if options.llm_url and options.llm_batch:
-        raise UsageError("--llm-url and --llm-batch are two ways to get replies. Give one of them.")
+        raise UsageError(f"Both {named('llm_url')} and {named('llm_batch')} are ways to get replies. Give one of them.")
     if bool(options.llm_model) != bool(options.llm_url or options.llm_batch):
-        raise UsageError("The agents need --llm-model NAME, and either --llm-url URL or --llm-batch DIR. Give both.")
+        alone = next(name for name in ("llm_model", "llm_url", "llm_batch") if getattr(options, name))
+        raise UsageError(
+            "The agents need --llm-model NAME, and either --llm-url URL or --llm-batch DIR. "
+            f"Only {named(alone)} is set: give both."
+        )
     return options
 
 
-def _bytes(text: str) -> int:
+def checked(name: str, value: Any, origin: str, strict: bool = True) -> Any:
+    """One option's value in its own type. Unless `strict`, a number or a boolean may be text."""
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if name == "max_extra_memory" and isinstance(value, str):
+        value = _bytes(value, origin)
+    try:
+        value = getattr(msgspec.convert({name: value}, Options, strict=strict), name)
+        storable = name != "compile" or msgspec.json.decode(msgspec.json.encode(value)) == value
+    except (msgspec.ValidationError, TypeError) as error:
+        cause = str(error).partition(" - at `")[0].replace(" | null", "")
+        raise UsageError(f"Bad value for {origin}: {cause}. See docs/reference.md for each option's values.") from None
+    if name == "compile":
+        check_known(value, COMPILE_ARGUMENTS, "compile argument", f" in {origin}")
+    if not storable:
+        raise UsageError(f"Bad value for {origin}: a bundle cannot store {value!r}. Use only JSON values in it.")
+    return value
+
+
+def check_known(given: Collection[str], names: Collection[str], what: str, where: str = "") -> None:
+    for name in sorted(set(given) - set(names)):
+        remedy = f"Did you mean {near!r}?" if (near := nearest(name, names)) else f"Known: {', '.join(names)}."
+        raise UsageError(f"Unknown {what} {name!r}{where}. {remedy}")
+
+
+def nearest(name: str, names: Collection[str], cutoff: float = 0.6) -> str | None:
+    """Also for a flag's spelling, such as `from` or `no-ncu`."""
+    plain = name.lower().replace("-", "_").lstrip("_").removeprefix("no_")
+    plain = {"from": "start_from", "compile_option": "compile", "compile_options": "compile"}.get(plain, plain)
+    return next(iter(difflib.get_close_matches(plain, names, 1, cutoff)), None)
+
+
+def _bytes(text: str, origin: str) -> int:
     found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
     if not found:
-        raise UsageError(f"{text!r} is not an amount of memory. Give bytes, or a size such as 512MB or 2GiB.")
+        raise UsageError(
+            f"Bad value for {origin}: {text!r} is not an amount of memory. Give bytes, or a size such as 512MB or 2GiB."
+        )
     return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
-
-
-def _known(given: dict[str, Any], names: tuple[str, ...], what: str) -> None:
-    for name in given.keys() - set(names):
-        nearest = difflib.get_close_matches(name, names, n=1)
-        remedy = f"Did you mean {nearest[0]!r}?" if nearest else f"Known: {', '.join(names)}."
-        raise UsageError(f"Unknown {what} {name!r}. {remedy}")

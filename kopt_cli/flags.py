@@ -6,13 +6,16 @@ from typing import Any
 import click
 import msgspec
 
-from kopt.options import Options, parse_options
+from kopt.config import configure, configured_device
+from kopt.options import Options
 from kopt.spec import SpecRef
 
 Decorator = Callable[[Any], Any]
 
 SPEC_HELP = """SPEC is file.py with Model, get_inputs and get_init_inputs; or example:NAME; or file.py:factory or
-package.module:factory, which returns (model, inputs) or a kopt.Spec."""
+package.module:factory, which returns (model, inputs) or a kopt.Spec.
+
+Options come from flags, then from variables such as KOPT_WORK_DIR, then from [tool.kopt] in pyproject.toml."""
 
 
 def _pairs(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
@@ -46,7 +49,7 @@ def _together(*decorators: Decorator) -> Decorator:
 
 _PAIRS: dict[str, Any] = {"multiple": True, "metavar": "KEY=VALUE", "callback": _pairs}
 
-# A flag that is not given is None, which leaves each default in one place: kopt.options.
+# A flag that is not given is None, which leaves it to kopt.config, and each default in one place: kopt.options.
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 spec = _together(
     click.argument("spec"),
@@ -56,7 +59,7 @@ spec = _together(
     click.option("--work-dir", metavar="DIR", help="Holds the journal, from which a build resumes. Default: .kopt."),
     click.option("--workers", type=int, help="The most worker processes to use."),
     click.option("--job-timeout", type=float, metavar="SECONDS", help="The time limit of a job. Default: 300."),
-    click.option("--quiet", is_flag=True, default=None, help="Print no progress."),
+    click.option("--quiet/--no-quiet", default=None, help="Print no progress."),
 )
 compiling = _together(
     click.option("--mode", help="torch.compile's mode, for the baseline and the bundle alike."),
@@ -71,10 +74,10 @@ scale = _together(
     click.option("--devices", metavar="N,N", callback=_numbers, help="This machine's GPUs to spread candidates over."),
     click.option("--ray", metavar="ADDRESS", help="A Ray cluster to spread candidates over."),
 )
-precompile = click.option("--precompile", is_flag=True, default=None, help="Put compiled code in the bundle.")
+precompile = click.option("--precompile/--no-precompile", default=None, help="Put compiled code in the bundle.")
 gates = _together(
     click.option("--tolerance", type=float, help="Also pass what is allclose within this tolerance: a looser rule."),
-    click.option("--no-speed-gate", is_flag=True, help="Keep what is accurate, even if it is not faster."),
+    click.option("--no-speed-gate/--speed-gate", default=None, help="Keep what is accurate, even if it is not faster."),
 )
 agents = _together(
     click.option("--llm-url", metavar="URL", help="An OpenAI-compatible endpoint, which turns the agents on."),
@@ -84,9 +87,11 @@ agents = _together(
     click.option("--plans", type=int, help="Plans in each round. Default: 4."),
     click.option("--attempts", type=int, help="Tries at each plan, with the errors fed back. Default: 4."),
     click.option("--beam-width", type=int, help="Candidates kept between rounds. Default: 4."),
-    click.option("--no-memory", is_flag=True, help="Give the agents no experience or guidelines, and record none."),
+    click.option(
+        "--no-memory/--memory", default=None, help="Give the agents no experience or guidelines, and record none."
+    ),
     click.option("--memory-file", metavar="FILE", help="The cross-run memory. Default: ~/.cache/kopt/memory.json."),
-    click.option("--no-ncu", is_flag=True, help="Do not profile with Nsight Compute."),
+    click.option("--no-ncu/--ncu", default=None, help="Do not profile with Nsight Compute."),
     click.option("--max-tokens", type=int, help="Ask nothing more once this many tokens are used."),
     click.option("--max-time", type=float, metavar="SECONDS", help="Ask nothing more after this long."),
     click.option("--concurrency", type=int, help="The most requests in flight. Default: 8."),
@@ -94,9 +99,17 @@ agents = _together(
 
 
 def arguments(flags: dict[str, Any]) -> tuple[SpecRef, Options]:
+    """A command takes from the configuration only the options that it has flags for."""
     rest = dict(flags)
-    reference = SpecRef(rest.pop("spec"), rest.pop("device"), rest.pop("args"))
-    compile_arguments = {"mode": rest.pop("mode", None), "options": rest.pop("compile_options", None)}
-    rest["compile"] = {name: value for name, value in compile_arguments.items() if value} or None
-    rest |= {name: False for name in ("speed_gate", "memory", "ncu") if rest.pop(f"no_{name}", False)}
-    return reference, parse_options(rest)
+    reference = SpecRef(rest.pop("spec"), rest.pop("device") or configured_device(), rest.pop("args"))
+    if "mode" in rest:
+        compile_arguments = {"mode": rest.pop("mode"), "options": rest.pop("compile_options")}
+        rest["compile"] = {name: value for name, value in compile_arguments.items() if value} or None
+    for name in ("speed_gate", "memory", "ncu"):
+        if f"no_{name}" in rest:
+            rest[name] = None if (off := rest.pop(f"no_{name}")) is None else not off
+    context = click.get_current_context()
+    # Compiled code goes into a bundle, and `verify` writes none without --stamp.
+    names = rest.keys() - ({"precompile"} if context.params.get("stamp") is False else set())
+    spelt = {str(flag.name).removeprefix("no_"): flag.opts[0] for flag in context.command.params}
+    return reference, configure(rest, names, spelt)
