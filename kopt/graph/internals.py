@@ -7,6 +7,7 @@ import functools
 import itertools
 import operator
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -60,12 +61,62 @@ def compile_apart(
 
     code = forward.__code__.replace(co_name=f"forward_{next(_serial)}")
     own = types.FunctionType(code, forward.__globals__, closure=forward.__closure__)
-    context: Any = torch._dynamo.optimize(backend, nopython=fullgraph, dynamic=dynamic or None)
+    turn, kept = _Turn() if around else None, _Kept(backend)
+    context: Any = torch._dynamo.optimize(
+        _held_weakly(weakref.ref(kept), turn), nopython=fullgraph, dynamic=dynamic or None
+    )
     if hasattr(context, "callback"):  # absent under TORCHDYNAMO_DISABLE
         callback = context.callback
         arounds = {code: around} if around else {}
         callback._torchdynamo_orig_backend = _OwnLimit(callback._torchdynamo_orig_backend, dynamic is False, arounds)
-    return context(own)
+    compiled = context(own)
+    compiled._kopt_kept = kept
+    return functools.partial(turn.take, compiled) if turn else compiled
+
+
+class _Kept:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.graphs: list[Callable[..., Any]] = []
+
+
+def _held_weakly(kept: Callable[[], Any], turn: "_Turn | None") -> Backend:
+    """Dynamo's caches are never collected, and would keep a dropped model's weights alive through its backend."""
+
+    def backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        kept().graphs.append(compiled := kept().backend(module, inputs))
+        graph: Any = weakref.ref(compiled)
+
+        def run(*args: Any) -> Any:
+            if turn:
+                turn.end()
+            return graph()(*args)
+
+        return run
+
+    return backend
+
+
+class _Turn:
+    """One thread at a time looks for its graph. Dynamo reorders a frame's graphs on every hit, so a thread that is
+    searching them meanwhile can miss its own, and compile it again."""
+
+    def __init__(self) -> None:
+        self._lock, self._holder = threading.Lock(), 0
+
+    def take(self, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.end()  # a model may call itself
+        self._lock.acquire()
+        self._holder = threading.get_ident()
+        try:
+            return compiled(*args, **kwargs)
+        finally:
+            self.end()
+
+    def end(self) -> None:
+        if self._holder == threading.get_ident():
+            self._holder = 0
+            self._lock.release()
 
 
 class _OwnLimit:

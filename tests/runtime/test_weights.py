@@ -1,7 +1,8 @@
 """The ways in which a served model gets new weights."""
 
-import copy
+import concurrent.futures
 import gc
+import sys
 import threading
 import weakref
 
@@ -28,7 +29,7 @@ class Twice(nn.Module):
 
 
 def served(model, folder):
-    fast = kopt.load(model, saved(bundle_for(copy.deepcopy(model.eval()), (X,)), folder), on_miss="raise")
+    fast = kopt.load(model, saved(bundle_for(model.eval(), (X,)), folder), on_miss="raise")
     fast(X)
     return fast
 
@@ -52,6 +53,32 @@ def test_refresh_prepares_at_once_frees_the_old_storage_and_never_recompiles(tmp
     kopt.refresh(fast)
     gc.collect()
     assert old() is None
+
+
+@pytest.mark.parametrize("as_method", [False, True])
+def test_a_dropped_model_is_freed_with_what_was_prepared_for_it(tmp_path, as_method):
+    model = nn.Linear(6, 4).eval()
+    fast = kopt.load(model.forward if as_method else model, saved(bundle_for(model, (X,)), tmp_path))
+    if as_method:
+        model.forward = fast
+    fast(X)
+    held = [weakref.ref(x) for x in (model, model.weight.untyped_storage(), fast._kopt_server.store)]
+    del model, fast
+    gc.collect()
+    assert [reference() is None for reference in held] == [True] * 3
+
+
+def test_threads_that_use_a_ranges_graphs_in_turn_never_recompile(tmp_path):
+    model, shapes = nn.Linear(6, 4).eval(), [{0: torch.export.Dim("rows", max=9)}]
+    fast = kopt.load(model, saved(bundle_for(model, (X,), dynamic_shapes=shapes), tmp_path))
+    kopt.warmup(fast, (X,))
+    call, interval = torch.no_grad()(lambda n: len(fast(X[: 1 + n % 2]))), sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with torch.compiler.set_stance("fail_on_recompile"), concurrent.futures.ThreadPoolExecutor(4) as threads:
+            assert sum(threads.map(call, range(3000))) == 4500
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def test_weights_that_were_moved_with_to_are_seen_and_another_dtype_falls_back(tmp_path):
