@@ -13,6 +13,20 @@ def mismatch(evidence: Sequence[Evidence], here: Environment) -> str | None:
     return "; ".join(nearest.values()) or None
 
 
+def with_stamp(evidence: Sequence[Evidence], new: Evidence) -> tuple[Evidence, ...]:
+    """`new` takes the place of earlier stamps from the same kind of machine. The build's own evidence always stays."""
+
+    def superseded(old: Evidence) -> bool:
+        alike = old.environment.name == new.environment.name and not _reasons(old, new.environment).keys() - {"a gate"}
+        return alike and _timed(new) >= _timed(old)
+
+    return (*evidence[:1], *(old for old in evidence[1:] if not superseded(old)), new)
+
+
+def _timed(evidence: Evidence) -> bool:
+    return any(gate.gate == "speed" and gate.status == "passed" for gate in evidence.gates)
+
+
 def _reasons(evidence: Evidence, here: Environment) -> dict[str, str]:
     there = evidence.environment
     pairs = {

@@ -2,7 +2,7 @@ import pytest
 from bundles import ENVIRONMENT
 from msgspec.structs import replace
 
-from kopt.bundle.compat import mismatch
+from kopt.bundle.compat import mismatch, with_stamp
 from kopt.bundle.schema import Evidence, GateResult
 
 
@@ -41,3 +41,20 @@ def test_failed_or_absent_evidence_covers_nothing():
 def test_the_reason_is_against_the_nearest_evidence():
     others = [evidence(arch="sm_80"), evidence(torch="2.14.1", triton="3.8.0"), evidence(torch="2.12.0")]
     assert mismatch(others, ENVIRONMENT) == "torch is 2.11 here and 2.12 in the evidence"
+
+
+def test_repeated_stamps_cover_each_environment_and_stop_growing():
+    built = evidence()
+    stamps = [evidence(), evidence(torch="2.14.1"), evidence(arch="sm_80"), evidence(name="NVIDIA B100")]
+    held = (built,)
+    for seed in range(5):
+        for stamp in stamps:
+            held = with_stamp(held, replace(stamp, seed=seed))
+    assert held == (built, *(replace(stamp, seed=4) for stamp in stamps))
+    assert len(with_stamp(held, evidence(torch="2.14.2"))) == len(held)
+
+
+def test_a_stamp_of_accuracy_alone_does_not_displace_one_that_was_timed():
+    built, timed, untimed = evidence(arch="sm_80"), evidence(), evidence("skipped")
+    assert with_stamp(with_stamp((built, timed), untimed), untimed) == (built, timed, untimed)
+    assert with_stamp((built, timed, untimed), timed) == (built, timed)
