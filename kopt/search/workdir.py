@@ -8,32 +8,34 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from kopt.errors import UsageError
+from kopt.errors import ResourceError, UsageError
+from kopt.gates.disk import FULL
 
 DEFAULT = ".kopt"
 JOURNAL = "journal"
 _PREFIX = "captured-tensors-"
+_TEMPORARY = "kopt-temporary-work-"
 
 
 @contextlib.contextmanager
 def work_folder(path: str | None) -> Iterator[tuple[Path, Path]]:
     """The folder (a temporary one if None), and a folder for tensors that is gone afterwards."""
     with contextlib.ExitStack() as stack:
-        folder = Path(path or stack.enter_context(tempfile.TemporaryDirectory(prefix="kopt-"))).absolute()
         try:
-            if not folder.exists():
+            if not path:
+                path = str(stack.enter_context(_claimed(Path(tempfile.gettempdir()), _TEMPORARY)))
+            folder = Path(path).absolute()
+            ignore = folder / ".gitignore"
+            if not folder.exists() or (ignore.exists() and not ignore.stat().st_size):  # A crash may leave it empty.
                 folder.mkdir(parents=True, exist_ok=True)
-                (folder / ".gitignore").write_text("*\n")
-            # Under the folder's own lock, so that no other run sees ours before it is claimed.
-            with _locked(folder, fcntl.LOCK_EX):
-                _remove_abandoned(folder)
-                tensors = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=folder))
-                stack.enter_context(_locked(tensors, fcntl.LOCK_EX))
+                ignore.write_text("*\n")
+            tensors = stack.enter_context(_claimed(folder, _PREFIX))
         except OSError as error:
-            raise UsageError(
-                f"Cannot use {folder} as the work folder: {error.strerror}. Choose another with --work-dir."
+            full = error.errno in FULL
+            remedy = "Free some space, or choose" if full else "Choose"
+            raise (ResourceError if full else UsageError)(
+                f"Cannot use {path or 'TMPDIR'} as the work folder: {error.strerror}. {remedy} another with --work-dir."
             ) from None
-        stack.callback(shutil.rmtree, tensors, ignore_errors=True)
         yield folder, tensors
 
 
@@ -47,11 +49,22 @@ def why_unwritable(folder: Path) -> str | None:
     return None
 
 
-def _remove_abandoned(folder: Path) -> None:
-    """A killed run leaves its tensors behind, and no longer holds their lock."""
-    for stale in folder.glob(f"{_PREFIX}*"):
+@contextlib.contextmanager
+def _claimed(parent: Path, prefix: str) -> Iterator[Path]:
+    """A new folder that is removed afterwards. A killed run leaves its own unlocked, and the next removes that."""
+    for stale in parent.glob(f"{prefix}*"):
         with contextlib.suppress(OSError), _locked(stale, fcntl.LOCK_EX | fcntl.LOCK_NB):
-            shutil.rmtree(stale)
+            if stale.stat().st_uid == os.geteuid():
+                shutil.rmtree(stale)
+    with contextlib.ExitStack() as stack:
+        while True:  # Until it is locked, another run may take it for a killed one's.
+            folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+            with contextlib.suppress(FileNotFoundError):
+                stack.enter_context(_locked(folder, fcntl.LOCK_EX))
+            if folder.exists():
+                break
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        yield folder
 
 
 @contextlib.contextmanager

@@ -11,6 +11,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from kopt.gates.disk import disk_fault
+
 T = TypeVar("T")
 
 # An error travels as a value, since futures refuse or convert some exceptions.
@@ -55,7 +57,7 @@ class Caller:
         except KeyboardInterrupt:
             raise
         except BaseException as error:  # noqa: BLE001 - raised again where the call is awaited
-            outcome = None, error
+            outcome = None, disk_fault(error) or error
         self._soon(lambda: None if answer.done() else answer.set_result(outcome))
 
     def _interrupt(self, task: asyncio.Task[Any]) -> None:

@@ -16,6 +16,7 @@ from pathlib import Path
 import msgspec
 
 from kopt.errors import KoptError, ResourceError
+from kopt.gates.disk import disk_fault
 from kopt.workers import serve
 from kopt.workers.job import Cause, JobFailed
 
@@ -110,6 +111,8 @@ class Worker:
         return self._process.poll() is not None
 
     def failure(self, cause: Cause, what: str, detail: str) -> KoptError:
+        if cause == "crashed" and (fault := disk_fault(None, self.log.parent)):
+            return fault
         detail = " ".join(detail.split())
         if len(detail) > _QUOTE_CHARACTERS:
             detail = f"{detail[: _QUOTE_CHARACTERS // 2]} ... {detail[-_QUOTE_CHARACTERS // 2 :]}"

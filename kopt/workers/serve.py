@@ -6,6 +6,7 @@ A frame is a length and then msgpack. The worker sends Ready once. It answers ea
 Stage and Waiting, and then one of Done, Refused and Raised.
 """
 
+import contextlib
 import ctypes
 import faulthandler
 import importlib
@@ -18,11 +19,13 @@ import sys
 import threading
 import time
 import traceback
+from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
-from kopt.errors import KoptError
+from kopt.errors import KoptError, ResourceError
+from kopt.gates.disk import disk_fault
 from kopt.workers.job import report_to
 
 LENGTH = struct.Struct("<Q")
@@ -118,12 +121,14 @@ class _Server:
             job = msgspec.msgpack.decode(request.fields, type=pkgutil.resolve_name(request.name))
             self._send(Started())
             return Done(msgspec.msgpack.encode(job.execute()), self._retire)
-        except KoptError as error:
-            traceback.print_exc()
-            classes = tuple(class_name(cls) for cls in type(error).__mro__ if issubclass(cls, KoptError))
-            return Refused(classes, _encodable(str(error)), self._retire)
         except BaseException as error:  # noqa: BLE001 - a job runs foreign code, which may even call sys.exit
-            traceback.print_exc()
+            with contextlib.suppress(OSError):  # The log's disk may be full.
+                traceback.print_exc()
+            known = disk_fault(error, *_log_folder()) or error
+            if isinstance(known, KoptError):
+                classes = tuple(class_name(cls) for cls in type(known).__mro__ if issubclass(cls, KoptError))
+                # A compiler remembers what it failed to build, and would go on without it.
+                return Refused(classes, _encodable(str(known)), self._retire or isinstance(known, ResourceError))
             return Raised(_encodable("".join(traceback.format_exception_only(error))))
 
     def _send(self, message: Message) -> None:
@@ -136,6 +141,11 @@ class _Server:
         while len(data) < size and (chunk := self._socket.recv(min(size - len(data), 1 << 20))):
             data += chunk
         return data
+
+
+def _log_folder() -> list[Path]:
+    log = Path("/proc/self/fd/2").resolve()
+    return [log.parent] if log.is_file() else []
 
 
 def _encodable(text: str) -> str:
@@ -166,6 +176,8 @@ def main(descriptor: str, parent: str, *preload: str) -> None:
     server = _Server(int(descriptor))
     os.register_at_fork(after_in_child=server.disconnect)
     _die_with(int(parent))
+    with contextlib.suppress(OSError):  # When memory runs out, the kernel is to take a worker and spare the build.
+        Path("/proc/self/oom_score_adj").write_text("1000")
     faulthandler.enable()
     del sys.argv[1:]  # A model's file may parse the command line when it is imported.
     for module in preload:

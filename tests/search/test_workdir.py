@@ -1,6 +1,10 @@
 """Captured tensors do not outlive their run."""
 
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
+from worker_jobs import python
 
 from kopt.errors import UsageError
 from kopt.search.workdir import why_unwritable, work_folder
@@ -19,6 +23,26 @@ def test_a_run_clears_a_killed_runs_tensors_and_spares_a_live_ones(tmp_path):
         abandoned.mkdir()
         with work_folder(str(tmp_path)):
             assert live.exists() and not abandoned.exists()
+
+
+def test_a_killed_run_s_temporary_folder_goes_with_the_next_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    python("import os, kopt.search.workdir as w\nwith w.work_folder(None): os.kill(os.getpid(), 9)").communicate()
+    assert list(tmp_path.glob("*/captured*"))
+    with work_folder(None) as (folder, _):
+        assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_runs_that_start_together_keep_their_tensors(tmp_path):
+    def run(_):
+        with work_folder(str(tmp_path)) as (_, tensors):
+            (tensors / "x").write_text("kept")
+            return (tensors / "x").read_text()
+
+    with ThreadPoolExecutor(4) as threads:
+        assert set(threads.map(run, range(200))) == {"kept"}
+    assert not list(tmp_path.iterdir())
 
 
 def test_without_a_path_nothing_is_left():

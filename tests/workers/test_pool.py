@@ -1,6 +1,7 @@
 import asyncio
 import os
 import signal
+from pathlib import Path
 
 import pytest
 from worker_jobs import Echo, Payload, Pid, Script, Surroundings, Worded, WrongType, is_dead, python, until
@@ -115,6 +116,12 @@ def test_a_job_that_breaks_the_contract_is_named(with_pool):
             await pool.run(Local())
         with pytest.raises(JobFailed, match="WrongType returned a result of the wrong type"):
             await pool.run(WrongType())
+
+
+def test_a_worker_is_the_first_to_go_when_memory_runs_out(with_pool):
+    @with_pool()
+    async def _(pool):
+        assert Path(f"/proc/{await pool.run(Pid())}/oom_score_adj").read_text() == "1000\n"
 
 
 def test_no_job_is_blamed_for_a_worker_that_died_idle(with_pool):
