@@ -5,12 +5,17 @@ import re
 from kopt.bundle.schema import GateResult
 from kopt.workers.jobs import Trial
 
-_SUDDEN = re.compile(r"MemoryError|out of memory|can't allocate memory|_ALLOC_FAILED|with signal SIG(KILL|TERM)")
+_SUDDEN = re.compile(
+    r"MemoryError|out of memory|[Cc]an(no|')t allocate memory|_ALLOC_FAILED|bad_alloc"
+    r"|Too many open files|can't start new thread"
+    # A scheduler signals every process of a job, and the kernel may pick a compiler when memory runs out.
+    r"|with (signal |<Signals.)SIG(KILL|TERM|HUP|INT|XCPU)|KeyboardInterrupt|signal terminated program"
+)
 _SLOW = "ran past its limit"
 
 
 def is_sudden(outcome: object) -> bool:
-    """Whether memory ran out or a worker was killed, which is worth a second try at once."""
+    """Whether the machine ran short or a process was killed, which is worth a second try at once."""
     return bool(_SUDDEN.search(_words(outcome)))
 
 
