@@ -13,11 +13,15 @@ from urllib.parse import quote
 from kopt.errors import ResourceError
 from kopt.workers.job import waiting
 
+_NOTE_BYTES = 48
+_DEATH_SECONDS = 10.0
+
 
 class DeviceLock:
     """An flock that belongs to a thread. `held` and `released` nest in any order.
 
-    Each hold opens the file anew, so the flock keeps threads apart just as it does processes.
+    Each hold opens the file anew, so the flock keeps threads apart just as it does processes. The file names the
+    holder meanwhile: a killed one loses its flock before the driver has stopped its kernels and freed its memory.
     """
 
     def __init__(self, name: str) -> None:
@@ -91,6 +95,8 @@ class DeviceLock:
             # If a cleaner removed the file during the wait, newcomers lock another one, and so must we.
             with suppress(FileNotFoundError):
                 if os.path.samestat(os.fstat(descriptor), path.stat()):
+                    _outlive(os.pread(descriptor, _NOTE_BYTES, 0).strip())
+                    _note(descriptor, _identity(os.getpid()))
                     self._hold = (threading.get_ident(), descriptor, time.monotonic())
         finally:
             if not self.is_held:
@@ -106,6 +112,7 @@ class DeviceLock:
         finally:
             self._hold = None
             self._seconds += time.monotonic() - hold[2]
+            _note(hold[1], b"")
             self._close(hold[1])
 
     def _close(self, descriptor: int) -> None:
@@ -120,6 +127,29 @@ class DeviceLock:
         while self._descriptors:
             os.close(self._descriptors.pop())
         self._hold, self._seconds = None, 0.0
+
+
+def _note(descriptor: int, holder: bytes) -> None:
+    with suppress(OSError):  # The lock works on a full disk too.
+        os.pwrite(descriptor, holder.ljust(_NOTE_BYTES), 0)
+
+
+def _identity(pid: int) -> bytes:
+    """The pid with its start time, which no other process shares. Empty once all its threads have ended."""
+    try:
+        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except (OSError, ValueError):
+        return b""
+    return b"" if state in b"ZX" and int(fields[16]) <= 1 else b"%d %s" % (pid, fields[18])
+
+
+def _outlive(holder: bytes) -> None:
+    """Wait for the end of a holder that did not release the lock, but give up on one that is stuck in a driver."""
+    if (pid := holder.partition(b" ")[0]).isdigit():
+        deadline = time.monotonic() + _DEATH_SECONDS
+        with waiting():
+            while _identity(int(pid)) == holder and time.monotonic() < deadline:
+                time.sleep(0.005)
 
 
 def _open_shared(path: Path) -> int:

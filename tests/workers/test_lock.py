@@ -135,6 +135,16 @@ time.sleep(60)
             os.kill(int(child), signal.SIGKILL)
 
 
+def test_a_holder_that_lost_the_lock_by_dying_is_waited_for_until_it_is_gone(lock):
+    """Its descriptors close before its end, as they do while a driver stops its kernels."""
+    code = "with lock.held():\n os.closerange(3, 99); print(); time.sleep(0.3); os._exit(1)"
+    with python(PRELUDE + code) as dying:
+        dying.stdout.readline()
+        with lock.held():
+            assert is_dead(dying.pid)
+    assert not lock.path.read_bytes().strip()
+
+
 def test_any_user_may_open_the_file_whatever_the_umask(lock):
     before = os.umask(0o077)
     try:
