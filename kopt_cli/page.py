@@ -20,6 +20,7 @@ _HEAD = Html(f"""<meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <style>{STYLE}</style>""")
 _MOST_OPEN = 3
+_MOST_REASONS = 3
 
 
 def page(opened: Opened, report: Report) -> str:
@@ -58,7 +59,7 @@ def _verdict(bundle: Bundle, report: Report) -> Html:
         (tag("p.warning", text) for text in report.warnings),
         machines,
         tag("p.dim", method) if measured else None,
-        _figures(bundle),
+        _figures(bundle) if bundle.stitch.replacements else _reasons(bundle),
     )
 
 
@@ -76,9 +77,13 @@ def _speed(speed: Speed) -> Html:
     return tag("div.speed", label, tag("div", tag("b", f"{speed.speedup:.2f}x"), interval), tag("div.pair", bars))
 
 
-def _figures(bundle: Bundle) -> Html | None:
-    if not bundle.stitch.replacements:
-        return None
+def _reasons(bundle: Bundle) -> Html:
+    slowest = sorted(bundle.build.decisions, key=lambda one: -one.ms)[:_MOST_REASONS]
+    rows = [(ops(one.ops), one.reason, milliseconds(one.ms)) for one in slowest]
+    return table(("Slowest regions", "Why each stays", "Time"), rows, [2])
+
+
+def _figures(bundle: Bundle) -> Html:
     found = [gate for each in bundle.evidence[:1] for gate in each.gates]
     places = sum(len(graph.placements) for call in bundle.stitch.calls for graph in call.graphs)
     figures = [("Replacements", f"{len(bundle.stitch.replacements)}, in {counted(places, 'place')}")]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kopt.bundle.schema import Bundle, GraphProfile, Launch, Placement, Timing
+from kopt.bundle.sizes import describe
 from kopt_cli import evidence
 from kopt_cli.bundles import call_in_words
 from kopt_cli.markup import Content, Html, bar, replacement_link, tag
@@ -28,18 +29,14 @@ def launches(bundle: Bundle) -> list[Html]:
     charts = [chart for index in range(len(bundle.stitch.calls)) if (chart := _call(bundle, index))]
     if not charts:
         return []
-    key = [
-        tag("p.key", tag("span.swatch.before"), tag("b", "Before: "), "torch.compile's launches, timed in the model.")
-    ]
+    key = [tag("p", tag("span.swatch.before"), tag("b", "Before: "), "torch.compile's launches, timed in the model.")]
     if bundle.stitch.replacements:
         text = (
             "each replacement, timed on its region alone. The stitched model is timed only as a whole, so these "
             "need not add up to the times above."
         )
-        key.append(tag("p.key", tag("span.swatch.after"), tag("b", "After: "), text))
+        key.append(tag("p", tag("span.swatch.after"), tag("b", "After: "), text))
     scope = "Each is device time on the machine that built the bundle, summed over one call."
-    if any(call.bounds for call in bundle.stitch.calls):
-        scope += " A range is profiled at one size for each of its calls."
     if not bundle.build.profiles:
         scope += " This bundle records only the launches that were displaced."
     return [*key, tag("p.dim", scope), *charts]
@@ -50,12 +47,10 @@ def _call(bundle: Bundle, index: int) -> Html | None:
     if not groups:
         return None
     most = max(row.ms for rows in groups.values() for row in rows)
-    titles = {_IN_PART: "Inductor compiles the rest of their ops anew", _STAYS: "left to torch.compile"}
+    titles = {_IN_PART: (_IN_PART, tag("span.dim", ": Inductor compiles their other ops anew")), _STAYS: _STAYS}
     parts = []
     for name in sorted(groups, key=lambda name: (name in titles, name == _STAYS, -sum(row.ms for row in groups[name]))):
-        title = (
-            (name, tag("span.dim", f": {titles[name]}")) if name in titles else ("Replaced by ", replacement_link(name))
-        )
+        title = titles.get(name) or ("Replaced by ", replacement_link(name))
         before = sorted((row for row in groups[name] if row.kind == "before"), key=lambda row: -row.ms)
         lines = [_line(row, most) for row in before]
         if rest := before[_MOST_ROWS:]:
@@ -63,9 +58,9 @@ def _call(bundle: Bundle, index: int) -> Html | None:
             lines[_MOST_ROWS:] = [tag("details", tag("summary", more), lines[_MOST_ROWS:])]
         after = (_line(row, most) for row in groups[name] if row.kind == "after")
         parts.append(tag("div.group", tag("h4", title), lines, after))
-    return tag(
-        "article", tag("h3", f"Call {index} ", tag("code.dim", call_in_words(bundle.stitch.calls[index], 2))), parts
-    )
+    sizes = next((describe(profile.sizes) for profile in bundle.build.profiles if profile.call == index), "")
+    inputs = f"at {sizes}" if sizes else call_in_words(bundle.stitch.calls[index], 2)
+    return tag("article", tag("h3", f"Call {index} ", tag("code.dim", inputs)), parts)
 
 
 def _line(row: _Row, most: float) -> Html:

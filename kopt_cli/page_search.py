@@ -10,7 +10,7 @@ from kopt_cli.text import counted, milliseconds, ops
 
 _MEANINGS = {
     "kept": "in the bundle",
-    "unused": "passed gates 1 and 2, but another was chosen",
+    "unused": "passed gates 1 and 2, but not chosen",
     "slower": "not faster than Inductor on its region",
     "dropped": "passed on its region, then fell at a later gate",
     "failed": "did not pass gates 1 and 2",
@@ -32,7 +32,7 @@ def search(bundle: Bundle) -> list[Html]:
     if build.decisions:
         method = (
             "Time is the region's share of torch.compile's launches, in all its places. Regions overlap, so the "
-            "times do not add up. The floor is an estimate from this machine's measured bandwidth and arithmetic rate."
+            "times do not add up. The floor is an estimate from the machine's measured bandwidth and arithmetic rate."
         )
         first, rest = build.decisions[:_MOST_ROWS], build.decisions[_MOST_ROWS:]
         more = (
@@ -47,8 +47,9 @@ def _regions(bundle: Bundle, decisions: Sequence[Decision]) -> Html:
     for one in decisions:
         link = (replacement_link(one.replacement), " ") if one.replacement in bundle.sources else None
         times = milliseconds(one.ms), milliseconds(one.floor_ms)
-        rows.append((tag("code.id", one.region[:8]), ops(one.ops), str(one.count), *times, (link, one.reason)))
-    return table(("Region", "Ops", "Places", "Time", "Floor", "Outcome"), rows, [2, 3, 4])
+        where = tag("div.dim", tag("code.id", one.region[:8]), f", {counted(one.count, 'place')}")
+        rows.append(((ops(one.ops), where), (link, one.reason), *times))
+    return table(("Region", "Outcome", "Time", "Floor"), rows, [2, 3])
 
 
 def _trees(bundle: Bundle) -> list[Html]:

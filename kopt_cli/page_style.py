@@ -62,7 +62,6 @@ th, td { text-align: left; vertical-align: baseline; padding: 4px 16px 4px 0; bo
   overflow-wrap: break-word; }
 td code { overflow-wrap: anywhere; }
 th { color: var(--dim); font-weight: normal; font-size: 13px; }
-#search table { min-width: 680px; }
 summary { cursor: pointer; font-size: 14px; }
 summary::marker { color: var(--dim); }
 .result { padding: 3px 0 3px 18px; font-size: 14px; }
@@ -83,6 +82,8 @@ summary::marker { color: var(--dim); }
   .beside { grid-template-columns: minmax(0, 1fr); }
   .launch { grid-template-columns: minmax(0, 1fr) 76px; }
   .launch > :first-child { grid-column: 1 / -1; }
+  table { font-size: 13px; }
+  th, td { padding-right: 8px; }
   .tree .tree { margin-left: 6px; padding-left: 4px; }
 }
 """

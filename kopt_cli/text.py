@@ -54,7 +54,7 @@ def milliseconds(ms: float) -> str:
 
 
 def mebibytes(size: int) -> str:
-    return f"{size / 2**20:.1f} MiB"
+    return f"{size / 2**20:.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"
 
 
 def ops(names: Sequence[str], most: int = 5) -> str:

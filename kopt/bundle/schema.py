@@ -196,6 +196,7 @@ class GraphProfile(Struct, frozen=True):
     """The baseline's launches for one graph of one call, both by index. The call runs the graph `runs` times.
 
     `count` and `ms` cover all the launches of one run. `launches` lists them in order, or the slowest of very many.
+    `sizes` says where in the call's bounds they were timed.
     """
 
     call: int
@@ -204,6 +205,7 @@ class GraphProfile(Struct, frozen=True):
     count: int
     ms: float
     launches: tuple[Launch, ...]
+    sizes: dict[str, int] = {}
 
 
 class Displaced(Struct, frozen=True):

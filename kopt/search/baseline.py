@@ -27,8 +27,9 @@ def profiles(survey: Survey) -> tuple[GraphProfile, ...]:
         launches = survey.profile.launches[call][graph]
         slowest = sorted(range(len(launches)), key=lambda i: -launches[i].ms)
         listed = sorted(slowest[: fitting((launches[i] for i in slowest), MAX_PART_BYTES // len(survey.cutters))])
-        runs, ms = survey.trace.calls[call].graphs[graph].runs, round(sum(launch.ms for launch in launches), 5)
-        found.append(GraphProfile(call, graph, runs, len(launches), ms, tuple(launches[i] for i in listed)))
+        traced, ms = survey.trace.calls[call], round(sum(launch.ms for launch in launches), 5)
+        runs, sizes = traced.graphs[graph].runs, traced.samples[0].sizes if traced.samples else {}
+        found.append(GraphProfile(call, graph, runs, len(launches), ms, tuple(launches[i] for i in listed), sizes))
     return tuple(found)
 
 

@@ -96,7 +96,10 @@ def recorded(text="words"):
         Tried(text, text, "unused", text, text, text, 1.5, None, 0, text, text, (text,)),
         Tried(text, text, "kept", "sum-first", text, speedup=2.0, parent=0),
     )
-    profiles, displaced = (GraphProfile(0, 0, 2, 5, 4.0, launches),), {"sum-first": Displaced(text, {text: text})}
+    profiles, displaced = (
+        (GraphProfile(0, 0, 2, 5, 4.0, launches, {text: 8}),),
+        {"sum-first": Displaced(text, {text: text})},
+    )
     build = BuildRecord(decisions, (text,), LlmUse(text, 1, 2, 3, 4), profiles, displaced, tried)
     stitch = Stitch(text, {"mode": text, "options": {text: text}}, (call,), (one,))
     return Bundle(stitch, {"sum-first": f"# {text}"}, (Evidence(environment, 0, gates),) * 2, build)
@@ -147,6 +150,11 @@ def test_no_speed_is_claimed_without_the_evidence_for_it(report, bundle, verdict
     assert found["headline"] in html and found["headline"] in markdown
 
 
+def test_a_kept_baseline_says_why_at_the_top(report):
+    html, markdown, _ = report(baseline_kept(sample_bundle()))
+    assert "at its floor" in html.partition("</header>")[0] and "at its floor" in markdown
+
+
 def test_the_headline_says_where_the_baseline_serves(report):
     bundle = sample_bundle(calls=2)
     first, second = bundle.stitch.calls
@@ -169,12 +177,12 @@ def test_weaker_evidence_is_called_out_before_any_figure(report):
 
 
 def test_each_launch_is_listed_once_under_its_fate_with_all_its_runs(report):
-    chart = Page(report(recorded())[0]).between("Replaced by", "Replacements")
+    chart = Page(report(recorded())[0]).between("Call 0 at words=8 Replaced by", "Replacements")
     assert re.fullmatch(
         r" sum-first extern_kernels.mm . 2 library call: mm 1.00 ms"
         r" The replacement, alone . 2 1.00 ms each, against 2.00 ms for Inductor's code alone 2.00 ms"
         r" Replaced in part .* fused words . 2 triton: sum, words; leaves words 500.0 us"
-        r" Not replaced .* stays words . 2 library call: words 6.00 ms Smaller launches . 4 .* 500.0 us ",
+        r" Not replaced stays words . 2 library call: words 6.00 ms Smaller launches . 4 .* 500.0 us ",
         chart,
     )
 
