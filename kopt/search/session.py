@@ -165,6 +165,11 @@ class Session:
     async def trace_open(self, call: int, source: str, frozen: Frozen, sites: Sequence[Site]) -> GateResult:
         return await self._model_gate("static", jobs.TraceOpen(self._subject, call, source, frozen, tuple(sites)), None)
 
+    async def unjournalled(self, job_for: Callable[[jobs.Subject], Job[T]]) -> T:
+        """Runs a job where the model is, and keeps no record of its answer."""
+        self._require_device()
+        return await self._on_model(job_for(self._subject))
+
     async def _model_gate(
         self, gate: Any, job: jobs.GateModel | jobs.GateSpeed | jobs.TraceOpen, sample: int | None
     ) -> GateResult:

@@ -110,7 +110,7 @@ class Prover:
             path = Path(folder, "staged.kopt")
             digest = write_bundle(staged, path)
             known = self._stitched.pop(digest, None)
-            fast, warmed = known or (load(self._spec.model, path, strict=True, on_miss="eager"), {})
+            fast, warmed = known or (load(self._spec.model, path, strict=True, on_miss="eager", sha256=digest), {})
         if self._sample not in warmed:
             warmed[self._sample] = Contender.warmed(fast, self._state, self._device)
             if miss := last_miss(fast):  # only fresh inputs may take a branch that the bundle lacks
