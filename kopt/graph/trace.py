@@ -23,6 +23,7 @@ class Traced:
         self.module = self._aot.module
         self.fakes = self._aot.fakes
         self.static = self._aot.static
+        self.direct = self._aot.plain  # whether `bind` is `bind_directly`
         # By position in `module`, which is unknown where tensor subclasses were taken apart.
         self.inputs = dict(enumerate(inputs)) if len(inputs) == len(self.fakes) else {}
 
@@ -36,18 +37,22 @@ class Traced:
 
     def bind(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """What a backend returns to have `fn` run in place of `module`."""
-        if not self._aot.plain:
-            self._aot.slot.append(fn)
-            return self._aot.wrapper
-        # `fn` comes from Inductor with a wrapper of its own, and a second one would cost time on every call.
-        if not internals.autocast_on():
-            return fn
+        if self.direct:
+            return bind_directly(fn)
+        self._aot.slot.append(fn)
+        return self._aot.wrapper
 
-        def without_autocast(*args: Any) -> Any:
-            with internals.autocast_off():
-                return fn(*args)
 
-        return without_autocast
+def bind_directly(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn` comes from Inductor with a wrapper of its own, and a second one would cost time on every call."""
+    if not internals.autocast_on():
+        return fn
+
+    def without_autocast(*args: Any) -> Any:
+        with internals.autocast_off():
+            return fn(*args)
+
+    return without_autocast
 
 
 def trace(module: fx.GraphModule, inputs: Sequence[Any]) -> Traced:
