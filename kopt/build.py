@@ -8,13 +8,15 @@ from typing import Any
 
 from kopt.bundle.archive import check_writable, write_bundle
 from kopt.bundle.schema import Bundle
+from kopt.config import configure
 from kopt.errors import SpeedupNotReached
 from kopt.inspection import inspect
-from kopt.options import Options, parse_options
+from kopt.options import Options
 from kopt.results import Inspection
 from kopt.search.ahead import start_ahead
 from kopt.search.assemble import assemble
 from kopt.search.candidates import try_rules
+from kopt.search.carry import Carry, read_old
 from kopt.search.opening import run_session
 from kopt.search.proof import Proof, prove_calls
 from kopt.search.record import Findings, build_record
@@ -35,26 +37,30 @@ def build(
     **options: Any,
 ) -> Inspection:
     """Finds and proves replacements for `model` on the example `inputs`, and writes them to a bundle at `path`."""
-    return build_bundle(Spec(model, inputs, context, draw, dynamic_shapes), os.fspath(path), parse_options(options))
+    return build_bundle(Spec(model, inputs, context, draw, dynamic_shapes), os.fspath(path), configure(options))
 
 
 def build_bundle(spec: Spec | SpecRef, path: str, options: Options) -> Inspection:
     check_writable(path)
+    read_old(options)  # so that a bad one fails before any long work
     work = functools.partial(_build, check_endpoint_first(options))
     write_bundle(run_session(spec, options, work, journalled=True, ranges=None), path)
     return inspect(path)
 
 
 async def _build(endpoint_checked: bool, session: Session) -> Bundle:
-    options = session.options
+    options, old = session.options, read_old(session.options)
     async with hire(session, endpoint_checked) if options.llm_model else contextlib.nullcontext() as agents:
         await start_ahead(session)
         survey = Survey(session.trace, await session.profile(), options)
-        candidates = await try_rules(session, survey)
+        carry = Carry(old, session, survey) if old else None
+        candidates = await (carry.try_with_rules() if carry else try_rules(session, survey))
         if agents:
             findings = await agents.search(survey, candidates)
         else:
             findings = Findings(candidates, await prove_calls(session, survey, candidates))
+    if carry:
+        findings.notes += carry.notes(findings)
     if session.reused:
         session.progress.say(f"{session.reused} results came from the journal; a new --work-dir measures afresh")
     _require(findings.proofs, options.require_speedup)

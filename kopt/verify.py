@@ -13,11 +13,12 @@ from kopt.bundle.calls import describe_call
 from kopt.bundle.schema import BuildRecord, Bundle, CoveredCall, Evidence, GateResult
 from kopt.bundle.signing import Key
 from kopt.bundle.stamp import Stamp, stamp_for
+from kopt.config import configure
 from kopt.errors import IncompatibleBundle, UsageError
 from kopt.gates.verdicts import judge_no_loss
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.regions import Site, extract
-from kopt.options import Options, parse_options
+from kopt.options import Options
 from kopt.results import Verification
 from kopt.search import across
 from kopt.search.assemble import evidence
@@ -51,7 +52,8 @@ def verify(
         )
     stamp = stamp_for(stamp_to, key, drop_signature)
     spec = Spec(model, inputs, context, draw)
-    return verify_bundle(spec, os.fspath(path), parse_options(options), accuracy_only, stamp)
+    configurable = [name for name in _OPTIONS if stamp or name != "precompile"]
+    return verify_bundle(spec, os.fspath(path), configure(options, configurable), accuracy_only, stamp)
 
 
 def verify_bundle(
@@ -137,7 +139,8 @@ def _match_calls(bundle: Bundle, session: Session) -> dict[int, int]:
         if theirs not in ours.values():
             raise IncompatibleBundle(
                 f"The model's graphs are {' or '.join(map(_short, ours.values()))}, and the bundle's are "
-                f"{_short(theirs)}: its code, mode, weight types or autocast differ from the build's. Build it again."
+                f"{_short(theirs)}: its code, mode, weight types or autocast differ from the build's, or this torch "
+                "traces it to other ops. Carry its replacements over with `kopt build --from`."
             )
         matches[index] = next(i for i in alike if ours[i] == theirs)
     return matches

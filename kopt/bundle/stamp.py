@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from msgspec import structs
 
 from kopt.bundle.archive import Opened, Path, check_writable, read_bundle, write_bundle
+from kopt.bundle.compat import with_stamp
 from kopt.bundle.schema import Bundle, Evidence
 from kopt.bundle.signing import Key, Signer, key_id
 from kopt.errors import UsageError
@@ -31,7 +32,7 @@ class Stamp:
         return read_bundle(source, trusted=[self.signer.public])
 
     def write(self, bundle: Bundle, evidence: Evidence) -> None:
-        write_bundle(structs.replace(bundle, evidence=(*bundle.evidence, evidence)), self.path, self.signer)
+        write_bundle(structs.replace(bundle, evidence=with_stamp(bundle.evidence, evidence)), self.path, self.signer)
 
 
 def stamp_for(path: Path | None, key: Key | None, drop_signature: bool) -> Stamp | None:

@@ -106,7 +106,7 @@ class Team:
         assert by_rules is not None
         findings = Findings([*rules], await self._prove(survey, rules))
         for call, proof in enumerate(by_rules):
-            await self._hold_against(findings, call, proof)
+            await self._hold_against(findings, call, proof, rules)
         for exploration in self._explorations:
             findings.candidates += exploration.ranked()
             findings.branches += exploration.branches
@@ -155,10 +155,10 @@ class Team:
                 entered[exploration].append(candidate)
         return proofs
 
-    async def _hold_against(self, findings: Findings, call: int, by_rules: Proof) -> None:
+    async def _hold_against(self, findings: Findings, call: int, by_rules: Proof, given: Sequence[Candidate]) -> None:
         """The agents' result stays only if it beats the rules' in the whole model, timed side by side."""
         session, proof = self._session, findings.proofs[call]
-        theirs = [choice.candidate for choice in proof.kept if choice.candidate.origin.startswith("agent:")]
+        theirs = [choice.candidate for choice in proof.kept if choice.candidate not in given]
         if theirs and not (by_rules.kept and session.options.speed_gate):
             return
         if theirs:
