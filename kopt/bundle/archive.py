@@ -1,10 +1,13 @@
 """Reading and writing .kopt files. Reading runs nothing from the bundle."""
 
 import contextlib
+import errno
+import glob
 import hashlib
 import os
 import secrets
 import stat
+import time
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -95,6 +98,8 @@ def check_writable(path: Path) -> None:
         open(probe, "xb").close()
         os.unlink(probe)
     except (OSError, ValueError) as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise ResourceError(f"Cannot write the bundle {path}: {_cause(error)}. Free some space.") from None
         remedy = "Name a file in a folder that you can write to."
         raise UsageError(f"Cannot write the bundle {path}: {_cause(error)}. {remedy}") from None
 
@@ -116,6 +121,7 @@ def _read(path: str) -> bytes:
 def _replace(target: str, data: bytes) -> None:
     with contextlib.suppress(FileNotFoundError):
         _check_replaceable(target)
+    _remove_abandoned(os.path.dirname(target))
     temporary = _temporary(target)
     try:
         with open(temporary, "xb") as file:
@@ -143,6 +149,14 @@ def _check_replaceable(target: str) -> None:
 
 def _temporary(target: str) -> str:
     return os.path.join(os.path.dirname(target), f".kopt-{secrets.token_hex(8)}.tmp")
+
+
+def _remove_abandoned(folder: str) -> None:
+    """What writers that were killed left. No live one takes an hour."""
+    for name in glob.glob(f".kopt-{'[0-9a-f]' * 16}.tmp", root_dir=folder):
+        with contextlib.suppress(OSError):
+            if time.time() - os.lstat(path := os.path.join(folder, name)).st_mtime > 3600:
+                os.unlink(path)
 
 
 def _cause(error: Exception) -> str:

@@ -6,9 +6,12 @@ import copy
 import functools
 import itertools
 import operator
+import os
+import shlex
 import sys
 import threading
 import types
+import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -439,6 +442,45 @@ def around_compiler(
         for context, owner, name in [*hooks, (timing, benchmarker, "benchmark_gpu")]:
             stack.enter_context(mock.patch.object(owner, name, within(context, getattr(owner, name))))
         stack.enter_context(_compiling_neighbours(compiling))
+        stack.enter_context(whole_cache_files())
+        yield
+
+
+@contextlib.contextmanager
+def whole_cache_files() -> Iterator[None]:
+    """Inductor writes these in place and trusts any that exist, so a kill or a full disk would spoil its cache."""
+    from torch._inductor import cpp_builder
+    from torch._inductor.runtime.static_triton_launcher import StaticallyLaunchedTritonKernel as Kernel
+
+    run, reload = cpp_builder.run_compile_cmd, Kernel.reload_cubin_from_raw
+
+    @contextlib.contextmanager
+    def renamed_to(target: str) -> Iterator[str]:
+        partial = f"{target}.{uuid.uuid4().hex}.part"
+        try:
+            yield partial
+            os.replace(partial, target)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(partial)
+
+    def run_compiler(cmd_line: str, cwd: str) -> None:
+        words = shlex.split(cmd_line)
+        at = words.index("-o") + 1
+        with renamed_to(os.path.join(cwd, words[at])) as words[at]:
+            run(shlex.join(words), cwd)
+
+    def reload_cubin(kernel: Any, filepath: str) -> str:
+        if kernel.cubin_path is None:
+            with renamed_to(filepath) as partial:
+                reload(kernel, partial)
+            kernel.cubin_path = filepath
+        return kernel.cubin_path
+
+    with (
+        mock.patch.object(cpp_builder, "run_compile_cmd", run_compiler),
+        mock.patch.object(Kernel, "reload_cubin_from_raw", reload_cubin),
+    ):
         yield
 
 

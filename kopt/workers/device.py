@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
+from kopt.errors import ResourceError
 from kopt.graph import internals
 from kopt.workers.lock import DeviceLock, device_lock
 
@@ -21,6 +22,19 @@ def lock_for(device: torch.device) -> DeviceLock:
 
     lock.before_release = hand_over
     return lock
+
+
+def require_usable(device: torch.device) -> None:
+    """A live model's process cannot be replaced after an illegal address, and later candidates are not to blame."""
+    try:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise ResourceError(
+            f"An earlier kernel left the GPU unusable for this process: {cause}. "
+            "Run again in a new process, or use `kopt build SPEC`, which replaces its workers."
+        ) from None
 
 
 @contextlib.contextmanager

@@ -25,7 +25,7 @@ from kopt.runtime.ranges import Opener
 from kopt.runtime.signature import arguments_of
 from kopt.spec import Call, Spec, as_calls
 from kopt.workers.capture import Captured
-from kopt.workers.device import using
+from kopt.workers.device import require_usable, using
 from kopt.workers.job import retire, stage
 from kopt.workers.jobs import Settings
 
@@ -120,6 +120,7 @@ class Prover:
 
     def _guarded(self, failed: GateResult, gate: Callable[[], GateResult], sample: int) -> GateResult:
         stage(failed.gate)
+        require_usable(self._device)
         try:
             with self._running(sample):
                 return gate()
