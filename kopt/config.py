@@ -22,7 +22,7 @@ _SWITCHES = [name for name, kind in Options.__annotations__.items() if kind is b
 _WORDS = {"yes": True, "on": True, "no": False, "off": False}
 _SECRET_NAME = re.compile(r"(key|token|secret|password|authorization)$", re.IGNORECASE)
 _SECRET_IN_URL = re.compile(r"//[^/?#]*@|[?&](?!api-version=)[^=&]*=")
-_KEY_REMEDY = "A project file is shared, so it may hold no key. Remove it, and set KOPT_API_KEY instead."
+_NO_KEY = "A project file is shared, so it may hold no key. Set KOPT_API_KEY"
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,7 @@ def configured_device() -> str | None:
 
 
 def origins() -> dict[str, list[str]]:
-    """The keys that each source sets, without their values. Raises UsageError if the device is none."""
-    configured_device()
+    """The keys that each source sets, without their values."""
     return {source: sorted(layer) for source, layer in reversed(_layers().items()) if layer}
 
 
@@ -164,10 +163,9 @@ def _from_table(table: Any, path: Path) -> dict[str, _Value]:
     for spelt, value in table.items():
         key, origin = spelt.replace("-", "_"), f"{spelt} {where}"
         if key not in _KEYS and _SECRET_NAME.search(key) and not nearest(key, _KEYS, cutoff=0.9):
-            raise UsageError(f"Refused {origin}. {_KEY_REMEDY}")
+            raise UsageError(f"Refused {origin}. {_NO_KEY} instead.")
         if key == "llm_url" and _SECRET_IN_URL.search(str(value)):
-            remedy = "A project file is shared, so it may hold no key. Set KOPT_API_KEY, or KOPT_LLM_URL for all of it."
-            raise UsageError(f"Refused {origin}: the URL has a user name or a query that may be a key. {remedy}")
+            raise UsageError(f"Refused {origin}: it has a user name or a query. {_NO_KEY}, or KOPT_LLM_URL.")
         check_known([key if key in _KEYS else spelt], _KEYS, "key", f" {where}")
         if key in found:
             raise UsageError(f"{key} is set twice {where}, with dashes and with underscores. Keep one.")

@@ -12,7 +12,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from kopt.config import configure, origins
+from kopt.config import configure, configured_device, origins
 from kopt.errors import KoptError
 from kopt.version import VERSION
 
@@ -95,6 +95,7 @@ def configuration() -> list[Finding]:
     try:
         detail = "; ".join(f"{', '.join(keys)} from {source}" for source, keys in origins().items())
         options = configure({})
+        configured_device()
     except KoptError as error:
         return [Finding("configuration", "problem", str(error))]
     found = Finding("configuration", "ok", detail or "None, so the defaults apply.")

@@ -1,9 +1,10 @@
 """A model with its example inputs, as the caller gives it. Imports no torch."""
 
+import codecs
 import contextlib
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
@@ -71,10 +72,24 @@ def split_spec(text: str) -> tuple[str, str]:
     if where == "example" and name not in EXAMPLES:
         raise SpecError(f"There is no example {name!r}. Known: {', '.join(f'example:{known}' for known in EXAMPLES)}.")
     if where.endswith(".py"):
-        if not Path(where).is_file():
-            raise SpecError(f"The SPEC file {where} does not exist. Check the path.")
+        _check_file(where)
     elif not name or not all(part.isidentifier() for part in where.split(".")):
-        raise SpecError(
-            f"{text!r} is not a SPEC. Give file.py, file.py:factory, package.module:factory or example:NAME."
-        )
+        forms = "Give file.py, file.py:factory, package.module:factory or example:NAME."
+        if os.path.isfile(f"{where}.py"):
+            forms = f"Did you mean {where}.py{colon if name else ''}{name}?"
+        elif os.path.isfile(where):
+            forms = "A SPEC file is Python source, and its name ends in `.py`."
+        raise SpecError(f"{text!r} is not a SPEC. {forms}")
     return where, name
+
+
+def _check_file(path: str) -> None:
+    if not os.path.isfile(path):
+        raise SpecError(f"The SPEC file {path} does not exist. Check the path.")
+    try:
+        with open(path, "rb") as file:
+            start = file.read(2)
+    except OSError as error:
+        raise SpecError(f"Cannot read the SPEC file {path}: {error.strerror}. Check its permissions.") from None
+    if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        raise SpecError(f"The SPEC file {path} is UTF-16, which Python does not read. Save it as UTF-8.")

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from kopt.bundle.archive import Opened, read_bundle
 from kopt.bundle.schema import Placement, Replacement
 from kopt.bundle.sizes import SIZE_PREFIX, Sizes
+from kopt.errors import BundleError
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.printing import op_names
 from kopt.graph.regions import Site, extract
@@ -21,7 +22,10 @@ from kopt.search.together import together
 
 
 def read_old(options: Options) -> Opened | None:
-    return read_bundle(options.start_from) if options.start_from else None
+    try:
+        return read_bundle(options.start_from) if options.start_from else None
+    except BundleError as error:
+        raise BundleError(f'{error} It is the start_from option; --from "" builds without it.') from None
 
 
 class Carry:

@@ -6,9 +6,10 @@ import os
 import pytest
 from scripted_server import fail, in_turn, say, scripted_server
 
-from kopt import UsageError, doctor
+from kopt import SpecError, UsageError, doctor
 from kopt.config import configure
 from kopt.options import Options
+from kopt.spec import split_spec
 
 LINES = {"build": "m.py", "verify": "m.kopt m.py", "check": "m.py new.py", "explain": "m.py"}
 URL, SECRET = "http://127.0.0.1:9/v1", "sk-0123456789"
@@ -144,6 +145,21 @@ def test_an_error_says_where_the_value_came_from(project, kopt, library, table, 
     assert (done.code, calls) == (2, [])
     assert [word for word in words if word not in done.err] == []
     assert SECRET not in done.err
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding", "text", "words"),
+    [
+        ("mon modèle.py", "utf-16", "mon modèle.py:make", "Save it as UTF-8"),
+        ("mon modèle.py", "utf-8", "./mon modèle:make", "Did you mean ./mon modèle.py:make?"),
+        ("MODEL.PY", "utf-8", "MODEL.PY", "ends in `.py`"),
+    ],
+)
+def test_a_spec_file_that_python_would_not_read_is_refused_with_the_cause(project, name, encoding, text, words):
+    (project() / "models" / name).write_text("import torch\n", encoding=encoding)
+    with pytest.raises(SpecError) as caught:
+        split_spec(text)
+    assert words in str(caught.value)
 
 
 def test_variables_of_other_programs_are_left_alone(project):
