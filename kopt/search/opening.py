@@ -1,7 +1,6 @@
 """Opening a session: its work folder, journal and workers, and the thread that they run on."""
 
 import contextlib
-import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import TypeVar
@@ -14,13 +13,15 @@ from kopt.search.workdir import DEFAULT, JOURNAL, work_folder
 from kopt.spec import Spec, SpecRef, split_spec
 from kopt.workers import jobs
 from kopt.workers.caller import Caller, drive
-from kopt.workers.pool import Pool
+from kopt.workers.cluster import Cluster
+from kopt.workers.gpus import Gpus
+from kopt.workers.pool import Pool, region_pool, workers_each
+from kopt.workers.spread import Spread
 
 T = TypeVar("T")
 
 # Compiling a whole model takes far longer than trying one candidate.
 _MODEL_TIMEOUT_FACTOR = 10
-_MAX_DEFAULT_WORKERS = 8
 
 
 def run_session(
@@ -45,9 +46,9 @@ def run_session(
         journal = stack.enter_context(Journal(folder / JOURNAL)) if journalled else None
 
         async def main(caller: Caller) -> T:
-            async with _pools(options, folder / "logs") as (model_pool, pool):
+            async with _workers(options, folder / "logs", progress, journalled) as (model_pool, pool, spread):
                 on_model = model_pool.run if isinstance(spec, SpecRef) else lambda job: caller.call(job.execute)
-                session = Session(options, subject, on_model, pool, journal, tensors, progress)
+                session = Session(options, subject, on_model, pool, journal, tensors, progress, spread)
                 try:
                     await session.start()
                     return await work(session)
@@ -58,16 +59,18 @@ def run_session(
 
 
 @contextlib.asynccontextmanager
-async def _pools(options: Options, logs: Path) -> AsyncIterator[tuple[Pool, Pool]]:
-    size = options.workers or min(_MAX_DEFAULT_WORKERS, max(1, _cores() // 2))
-    # A region has few kernels, and Inductor's own pool of compilers takes longer to start than they do to compile.
-    env = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+async def _workers(
+    options: Options, logs: Path, progress: Progress, building: bool
+) -> AsyncIterator[tuple[Pool, Pool, Spread | None]]:
+    """Only a build is spread. The other commands speak of this device, whatever the configuration says."""
+    spread: Spread | None = None
+    if building and options.ray is not None:
+        spread = Cluster(options, logs, progress.say, progress.warn)
+    elif building and options.devices:
+        spread = Gpus(options, logs, progress.say, progress.warn)
     async with (
         Pool(1, options.job_timeout * _MODEL_TIMEOUT_FACTOR, logs, keep_credentials=True) as model_pool,
-        Pool(size, options.job_timeout, logs, env, ("kopt.workers.trial", "torch._inductor.compile_fx")) as pool,
+        region_pool(workers_each(options.workers), options.job_timeout, logs) as pool,
+        spread or contextlib.nullcontext(),
     ):
-        yield model_pool, pool
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0))
+        yield model_pool, pool, spread

@@ -25,6 +25,7 @@ from kopt.version import VERSION
 from kopt.workers import jobs
 from kopt.workers.job import Job, JobFailed
 from kopt.workers.pool import Pool
+from kopt.workers.spread import Spread
 
 T = TypeVar("T")
 Frozen = tuple[dict[str, Setting], dict[str, int]]
@@ -42,6 +43,7 @@ class Session:
         journal: Journal | None,
         tensors: Path,
         progress: Progress,
+        spread: Spread | None = None,
     ) -> None:
         self.options, self.progress, self.journal = options, progress, journal
         self.reused = 0
@@ -52,6 +54,8 @@ class Session:
         self._counted: set[str | None] = set()  # why counters are missing; None where they are not
         self._second_tries: dict[str, asyncio.Task[None]] = {}
         self._subject, self._on_model, self._pool, self._tensors = subject, on_model, pool, tensors
+        self._spread = spread
+        self._regions = spread or pool  # where region jobs run
         self._exports: dict[str, asyncio.Task[tuple[str, ...]]] = {}
         self._background: list[asyncio.Task[Any]] = []
 
@@ -64,12 +68,16 @@ class Session:
             self.progress.say(f"No GPU here: going on from the journal of {earlier.target.environment.name}")
             self.trace, self.detached = earlier, True
             return
+        if self._spread:
+            await self._spread.find(self._on_model)
         self.progress.say("Tracing the model")
         self.trace = await self._on_model(jobs.TraceModel(self._subject))
         if self.journal and key and self.trace != earlier:
             self.journal.put(key, "trace", self.trace)
         for warning in self.trace.warnings:
             self.progress.warn(warning)
+        if self._spread:
+            await self._spread.enlist(self.trace.target)
 
     @functools.cached_property
     def scope(self) -> str:
@@ -131,7 +139,7 @@ class Session:
                     if fault := await self._pool.run(lint):
                         raise ReplacementError(fault)
                 job = jobs.TryCandidate(await self._inputs(region), source, frozen, must_win)
-                return await self._pool.run(job, affinity=region.fingerprint)
+                return await self._regions.run(job, affinity=region.fingerprint)
             except (JobFailed, ReplacementError) as error:
                 gate: Any = "region" if isinstance(error, JobFailed) and error.stage == "region" else "static"
                 return jobs.Trial((GateResult(gate, "failed", shorten(str(error))),))
@@ -145,7 +153,7 @@ class Session:
         async def run() -> Counters:
             try:
                 job = jobs.CountRegion(await self._inputs(region), source, frozen, self.options.ncu)
-                return await self._pool.run(job, affinity=region.fingerprint)
+                return await self._regions.run(job, affinity=region.fingerprint)
             except JobFailed as failed:
                 return Counters("compiler", (), shorten(str(failed)))
 
@@ -229,7 +237,7 @@ class Session:
         return jobs.RegionInputs(self.trace.target, self._subject.settings, region.graph, files)
 
     async def _export(self, region: Region) -> tuple[str, ...]:
-        self._pool.warm(len(self._exports))
+        self._regions.warm(len(self._exports))
         first = region.occurrences[0]
         files = {node: str(self._tensors / f"{region.fingerprint}-{node}") for node in first.site.inputs}
         try:

@@ -239,3 +239,30 @@ class FindGpu(Job[bool], frozen=True):
         import torch
 
         return torch.cuda.is_available()
+
+
+class ListGpus(Job[tuple[Environment, ...]], frozen=True):
+    """The visible ones, by index."""
+
+    def execute(self) -> tuple[Environment, ...]:
+        import torch
+
+        from kopt.graph.environment import environment
+
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        return tuple(environment(torch.device("cuda", index)) for index in range(count))
+
+
+class DescribeDevice(Job[Environment], frozen=True):
+    """What this worker would run candidates on, once it has taken the model's precision flags."""
+
+    wanted: Environment
+
+    def execute(self) -> Environment:
+        import torch
+
+        from kopt.graph.environment import environment, set_precision
+
+        set_precision(self.wanted.device, self.wanted.precision)
+        gpu = self.wanted.device == "cuda" and torch.cuda.is_available()
+        return environment(torch.device("cuda", 0) if gpu else torch.device("cpu"))

@@ -23,6 +23,27 @@ _CREDENTIAL_NAME = re.compile(
     re.IGNORECASE,
 )
 _URL_WITH_PASSWORD = re.compile(r"://[^/@:\s]*:[^/@\s]+@")
+_MAX_DEFAULT_WORKERS = 8
+_REGION_MODULES = ("kopt.workers.trial", "torch._inductor.compile_fx")
+
+
+def child_environment(extra: Mapping[str, str], keep_credentials: bool) -> dict[str, str]:
+    """For a process that kopt starts. It never holds an LLM key."""
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if keep_credentials or not (_CREDENTIAL_NAME.search(name) or _URL_WITH_PASSWORD.search(value))
+    }
+    # kopt's own folder comes last, in case it was found through a working folder that has since changed.
+    folders = [*sys.path, str(Path(__file__).parents[2])]
+    env["PYTHONPATH"] = os.pathsep.join(os.path.abspath(folder) for folder in folders)
+    return {name: value for name, value in (env | dict(extra)).items() if name not in _LLM_KEYS}
+
+
+def workers_each(workers: int | None, devices: int = 1, cores: int | None = None) -> int:
+    """A device's share of a machine's workers."""
+    cores = len(os.sched_getaffinity(0)) if cores is None else cores
+    return max(1, (workers or min(_MAX_DEFAULT_WORKERS * devices, cores // 2)) // devices)
 
 
 class Pool:
@@ -117,7 +138,7 @@ class Pool:
 
     def _start(self) -> Worker:
         try:
-            worker = Worker(self._log_dir, self._environment(), self._preload)
+            worker = Worker(self._log_dir, child_environment(self._env, self._keep_credentials), self._preload)
         except OSError as error:
             raise ResourceError(
                 f"Could not start a worker with its log in {self._log_dir}: {error}. "
@@ -126,17 +147,16 @@ class Pool:
         self._workers.append(worker)
         return worker
 
-    def _environment(self) -> dict[str, str]:
-        env = {
-            name: value
-            for name, value in os.environ.items()
-            if self._keep_credentials or not (_CREDENTIAL_NAME.search(name) or _URL_WITH_PASSWORD.search(value))
-        }
-        # kopt's own folder comes last, in case it was found through a working folder that has since changed.
-        folders = [*sys.path, str(Path(__file__).parents[2])]
-        env["PYTHONPATH"] = os.pathsep.join(os.path.abspath(folder) for folder in folders)
-        return {name: value for name, value in (env | self._env).items() if name not in _LLM_KEYS}
-
     def _require_open(self) -> None:
         if self._closed:
             raise RuntimeError("The pool is closed. Await its jobs inside its `async with` block.")
+
+
+def region_pool(size: int, timeout: float, log_dir: str | os.PathLike[str], gpu: int | None = None) -> Pool:
+    """Workers for candidates. With `gpu`, an index as this process counts, they see that one alone, as their GPU 0."""
+    # A region has few kernels, and Inductor's own pool of compilers takes longer to start than they do to compile.
+    env = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    if gpu is not None:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        env["CUDA_VISIBLE_DEVICES"] = str(gpu) if visible is None else visible.split(",")[gpu].strip()
+    return Pool(size, timeout, log_dir, env, _REGION_MODULES)
