@@ -72,14 +72,14 @@ def test_each_package_is_imported_only_where_it_belongs():
     assert [edge for layer, name, edge in EDGES if name[0] not in allowed(layer)] == []
 
 
-def test_private_torch_modules_are_used_in_one_file():
+def test_private_torch_modules_are_used_in_one_package():
     def private(path):
         names = [name.split(".") for name in imports(path)]
         attributes = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Attribute)]
         names += [[node.value.id, node.attr] for node in attributes if isinstance(node.value, ast.Name)]
         return any(name[0] == "torch" and any(x[0] == "_" and x[1] != "_" for x in name) for name in names)
 
-    assert list(filter(private, SOURCES)) == [ROOT / "kopt/graph/internals.py"]
+    assert {path.parent for path in SOURCES if private(path)} == {ROOT / "kopt/graph/internals"}
 
 
 def imported_by(*arguments):
