@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from kopt.agents.prompting import clip, prompt
-from kopt.bundle.schema import Environment, Launch
+from kopt.bundle import sizes
+from kopt.bundle.schema import Bound, Environment, Launch
 from kopt.graph.ir import Graph
-from kopt.graph.printing import as_replacement
+from kopt.graph.printing import as_replacement, describe, variable
 from kopt.profile.counters import Counters, KernelCounters
 
 _MOST_LAUNCHES = 12
@@ -23,10 +24,12 @@ class Brief(Struct, frozen=True):
     memory_bound: bool
     launches: tuple[Launch, ...]
     inductor_source: str
+    bounds: tuple[Bound, ...] = ()
+    samples: tuple[tuple[sizes.Sizes, Graph], ...] = ()  # in a range, the region at some sizes, the example's first
 
     def text(self) -> str:
         launches = [f"- {x.name[:80]} ({x.kind}): {x.ms:.4g} ms" for x in self.launches[:_MOST_LAUNCHES]]
-        return prompt(
+        region = prompt(
             "region",
             target=_target(self.environment),
             graph=as_replacement(self.graph),
@@ -34,6 +37,21 @@ class Brief(Struct, frozen=True):
             floor_ms=f"{self.floor_ms:.4g}",
             bound="memory traffic" if self.memory_bound else "arithmetic",
             launches="\n".join(launches) or "- none",
+        )
+        return f"{region}\n\n{self._range()}" if self.bounds else region
+
+    def _range(self) -> str:
+        varying = [i for i in self.graph.inputs if len({graph.tensor(i) for _, graph in self.samples}) > 1]
+        samples = [
+            f"- At {sizes.describe(at)}: "
+            + ("; ".join(f"{variable(graph, i)} {describe(graph.tensor(i))}" for i in varying) or "none")
+            for at, graph in self.samples
+        ]
+        return prompt(
+            "range",
+            bounds=" and ".join(f"{bound.min} <= {bound.name} <= {bound.max}" for bound in self.bounds),
+            keywords=", ".join(f"`{sizes.SIZE_PREFIX}{name}={size}`" for name, size in self.samples[0][0].items()),
+            samples="\n".join(samples),
         )
 
 

@@ -1,6 +1,7 @@
 """Which regions the agents work on: those with the most time left to win, alone or fused with their neighbours."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from kopt.agents.analyst import Group
 from kopt.agents.brief import Brief
 from kopt.agents.tools import one_line
 from kopt.graph.printing import describe
+from kopt.graph.regions import extract
 from kopt.profile.roofline import bytes_moved
 from kopt.search.candidates import Candidate, Choice
 from kopt.search.survey import Occurrence, Region, Survey, with_views_between
@@ -110,7 +112,12 @@ class Targets:
         ceilings = survey.profile.ceilings
         memory_bound = ceilings.launch_ms + bytes_moved(region.graph) / ceilings.bytes >= region.floor_each_ms
         environment, ms = survey.trace.target.environment, first.ms / first.runs
-        return Brief(region.graph, environment, ms, region.floor_each_ms, memory_bound, first.launches, source)
+        call = survey.trace.calls[first.call]
+        by_size = sorted(call.samples[1:], key=lambda sample: math.prod(sample.sizes.values()))
+        shown = [*call.samples[:1], *by_size[:1], *by_size[1:][-1:]]
+        samples = tuple((sample.sizes, extract(sample.graph, first.site)) for sample in shown)
+        floor_ms, launches = region.floor_each_ms, first.launches
+        return Brief(region.graph, environment, ms, floor_ms, memory_bound, launches, source, call.bounds, samples)
 
     def _feeds(self, one: Occurrence, other: Occurrence) -> bool:
         if one is other or (one.call, one.graph) != (other.call, other.graph):

@@ -9,12 +9,15 @@ from pretend import Device, in_session, source, timing
 from torch.export import Dim
 
 from kopt import Call, Spec, SpecError
-from kopt.bundle.schema import Bound, GateResult
+from kopt.bundle.schema import Bound, GateResult, Launch
 from kopt.graph.replacement import Program
+from kopt.options import Options
+from kopt.profile.ceilings import Ceilings
 from kopt.search.candidates import try_source
 from kopt.search.general import general_proposals, generalise
 from kopt.search.proof import prove_calls
 from kopt.search.survey import Survey
+from kopt.search.targets import Targets
 from kopt.workers import jobs
 from kopt.workers.declared import declared
 from kopt.workers.host import Host
@@ -119,6 +122,17 @@ def test_a_candidate_that_assumes_a_size_fails_gate_1(body):
     assert host.trace_open(0, "def run(x, w, b):\n    return x @ w.T + b\n", ({}, {}), [site]).status == "passed"
     result = host.trace_open(0, f"def run(x, w, b):\n    return {body}\n", ({}, {}), [site])
     assert result.status == "failed" and "every size in the bounds" in result.detail
+
+
+def test_the_agents_are_told_the_bounds_and_which_inputs_vary():
+    _, trace = traced()
+    products = [[i for i, node in enumerate(call.graphs[0].graph.nodes) if node.name == "mm"] for call in trace.calls]
+    launches = tuple(((Launch("mm", "vendor", 1.0, tuple(nodes), ("mm",)),),) for nodes in products)
+    profile = jobs.Profile(launches, (({"mm": ""},),) * 2, Ceilings(1e6, 1e9, 0.001))
+    texts = [target.brief.text() for target in Targets(Survey(trace, profile, Options()), [], []).pick([])]
+    varying = next(text for text in texts if "`size_batch=3`, `size_length=10`" in text).partition("sizes vary")[2]
+    assert "1 <= batch <= 8 and 4 <= length <= 40" in varying
+    assert "[320, 32]" in varying and "[32, 32]" not in varying
 
 
 def test_a_graph_break_is_refused_with_the_way_out():
