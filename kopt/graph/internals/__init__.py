@@ -466,9 +466,11 @@ def whole_cache_files() -> Iterator[None]:
 
     def run_compiler(cmd_line: str, cwd: str) -> None:
         words = shlex.split(cmd_line)
+        if "-o" not in words:
+            return run(cmd_line, cwd)
         at = words.index("-o") + 1
         with renamed_to(os.path.join(cwd, words[at])) as words[at]:
-            run(shlex.join(words), cwd)
+            return run(shlex.join(words), cwd)
 
     def reload_cubin(kernel: Any, filepath: str) -> str:
         if kernel.cubin_path is None:
