@@ -3,6 +3,7 @@
 import os
 
 from kopt.bundle.archive import read_bundle
+from kopt.bundle.precompiled import parts
 from kopt.results import Inspection
 
 
@@ -10,6 +11,6 @@ def inspect(path: str | os.PathLike[str]) -> Inspection:
     """The stitch map, evidence and build record of a bundle. Raises BundleError if the file is not sound."""
     opened = read_bundle(path)
     bundle = opened.bundle
-    return Inspection(
-        opened.path, opened.sha256, opened.format, bundle.stitch, bundle.evidence, bundle.build, opened.signed_by
-    )
+    content = bundle.stitch, bundle.evidence, bundle.build
+    machines = tuple(machine for machine, _ in parts(bundle))
+    return Inspection(opened.path, opened.sha256, opened.format, *content, opened.signed_by, machines)

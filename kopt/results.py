@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from kopt.bundle.precompiled import Machine
 from kopt.bundle.schema import BuildRecord, Environment, Evidence, GateResult, Launch, Stitch
 
 
@@ -9,6 +10,7 @@ class Inspection(Struct, frozen=True):
     """A bundle's content, less its sources. `sha256` is the file's digest.
 
     `signed_by` is the id of the key that its signature names. Only `kopt.load(..., trusted_keys=...)` checks that.
+    `precompiled` lists the machines for which it holds compiled code.
     """
 
     path: str
@@ -18,6 +20,7 @@ class Inspection(Struct, frozen=True):
     evidence: tuple[Evidence, ...]
     build: BuildRecord
     signed_by: str | None = None
+    precompiled: tuple[Machine, ...] = ()
 
 
 class Verification(Struct, frozen=True):

@@ -18,6 +18,7 @@ from kopt.version import VERSION
 MAX_MANIFEST_BYTES = 8 << 20
 REPLACEMENT_ID = "[a-z0-9_-]{1,128}"
 
+_PRECOMPILED = "precompiled/"
 _T = TypeVar("_T")
 _EVIDENCE = re.compile(r"evidence/[0-9]+\.json")
 
@@ -46,6 +47,7 @@ def to_members(bundle: Bundle) -> dict[str, bytes]:
         members |= {f"kernels/{name}.py": source.encode() for name, source in bundle.sources.items()}
     except (TypeError, UnicodeEncodeError) as error:
         raise BundleError(f"it holds a value that cannot be stored ({error}). Use JSON values and UTF-8.") from None
+    members |= {_PRECOMPILED + name: content for name, content in bundle.precompiled.items()}
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in members.items()}
     return {"manifest.json": _encode(Manifest(FORMAT_VERSION, VERSION, digests)), **dict(sorted(members.items()))}
 
@@ -57,7 +59,7 @@ def from_members(container: Container) -> tuple[Bundle, int]:
     if unlisted := container.members.keys() - manifest.members.keys() - {"manifest.json", "signature"}:
         raise BundleError(f"member {min(unlisted)!r} is not listed in the manifest. {REBUILD}")
     # Everything is checked before anything is kept, so that a refusal takes little memory.
-    for name, digest in sorted(manifest.members.items(), key=lambda item: item[0].startswith("precompiled/")):
+    for name, digest in sorted(manifest.members.items(), key=lambda item: item[0].startswith(_PRECOMPILED)):
         _verify(container, name, digest)
     members = dict.fromkeys(manifest.members)
 
@@ -74,11 +76,12 @@ def from_members(container: Container) -> tuple[Bundle, int]:
     ids = [replacement.id for replacement in stitch.replacements]
     _check_ids(ids)
     sources = {name: _text(name, take(f"kernels/{name}.py")) for name in ids}
-    if unused := [name for name in members if not name.startswith("precompiled/")]:
+    if unused := [name for name in members if not name.startswith(_PRECOMPILED)]:
         raise BundleError(f"member {unused[0]!r} is not one that the stitch map or the format names. {REBUILD}")
     _check_stitch(stitch)
     _check_evidence(evidence, len(stitch.calls))
-    return Bundle(stitch, sources, evidence, build), manifest.format
+    precompiled = {name.removeprefix(_PRECOMPILED): bytes(container.read(name)) for name in members}
+    return Bundle(stitch, sources, evidence, build, precompiled), manifest.format
 
 
 def _manifest(container: Container) -> Manifest:

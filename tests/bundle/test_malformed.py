@@ -9,6 +9,7 @@ import zipfile
 
 import pytest
 from bundles import sample_bundle
+from msgspec import structs
 
 from kopt.bundle import container
 from kopt.bundle.archive import read_bundle
@@ -111,9 +112,10 @@ def test_a_newer_format_is_refused_before_the_rest_is_parsed(path):
     assert "formats start at 1" in refusal(write(path, version=0))
 
 
-def test_unknown_fields_and_precompiled_members_are_ignored(path):
+def test_unknown_fields_are_ignored_and_precompiled_members_stay_bytes(path):
     changes = edited("stitch.json", b"{", b'{"later":[{}],') | {"precompiled/sm_90.bin": b"\x80"}
-    assert read_bundle(write(path, changes)).bundle == sample_bundle()
+    expected = structs.replace(sample_bundle(), precompiled={"sm_90.bin": b"\x80"})
+    assert read_bundle(write(path, changes)).bundle == expected
 
 
 @pytest.mark.parametrize("chunk", [1, 7, 1 << 20])
