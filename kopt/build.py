@@ -18,6 +18,7 @@ from kopt.search.assemble import assemble
 from kopt.search.candidates import try_rules
 from kopt.search.carry import Carry, read_old
 from kopt.search.opening import run_session
+from kopt.search.precompile import precompile
 from kopt.search.proof import Proof, prove_calls
 from kopt.search.record import Findings, build_record
 from kopt.search.session import Session
@@ -67,7 +68,8 @@ async def _build(endpoint_checked: bool, session: Session) -> Bundle:
     chosen = {call: proof.kept for call, proof in enumerate(findings.proofs)}
     least = {call: proof.least for call, proof in enumerate(findings.proofs)}
     gates = [gate for proof in findings.proofs for gate in proof.gates]
-    return assemble(session, chosen, gates, build_record(survey, findings), least)
+    bundle = assemble(session, chosen, gates, build_record(survey, findings), least)
+    return await precompile(session, bundle) if options.precompile else bundle
 
 
 def _require(proofs: list[Proof], speedup: float | None) -> None:

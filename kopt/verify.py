@@ -1,7 +1,6 @@
 """Running a bundle's gates again, on this machine and these weights. No journal is read."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +8,7 @@ from typing import Any
 from msgspec import structs
 
 from kopt.bundle.archive import read_bundle
-from kopt.bundle.calls import describe_call
-from kopt.bundle.schema import BuildRecord, Bundle, CoveredCall, Evidence, GateResult
+from kopt.bundle.schema import Bundle, Evidence, GateResult
 from kopt.bundle.signing import Key
 from kopt.bundle.stamp import Stamp, stamp_for
 from kopt.config import configure
@@ -23,13 +21,15 @@ from kopt.results import Verification
 from kopt.search import across
 from kopt.search.assemble import evidence
 from kopt.search.opening import run_session
+from kopt.search.precompile import precompile
 from kopt.search.session import Session
+from kopt.search.staging import match_calls, stage_call
 from kopt.search.survey import Occurrence, Region
 from kopt.search.together import together
 from kopt.spec import Spec, SpecRef
 from kopt.workers.jobs import Range
 
-_OPTIONS = ("seed", "work_dir", "workers", "job_timeout", "quiet")
+_OPTIONS = ("seed", "work_dir", "workers", "job_timeout", "quiet", "precompile")
 
 
 def verify(
@@ -59,19 +59,27 @@ def verify(
 def verify_bundle(
     spec: Spec | SpecRef, path: str, options: Options, accuracy_only: bool, stamp: Stamp | None
 ) -> Verification:
+    if options.precompile and not stamp:
+        raise UsageError("--precompile puts code in the stamped copy. Add --stamp -o NEW (stamp_to=), or leave it out.")
     bundle = (stamp.open(path) if stamp else read_bundle(path)).bundle
     tolerance = bundle.evidence[0].tolerance if bundle.evidence else None
     options = structs.replace(options, compile=bundle.stitch.compile, tolerance=tolerance, speed_gate=not accuracy_only)
     ranges = tuple(Range(call.arguments, call.bounds) for call in bundle.stitch.calls if call.bounds)
-    found = run_session(spec, options, functools.partial(_verify, bundle), ranges=ranges)
-    passed = all(gate.status != "failed" for gate in found.gates)
-    if passed and stamp:
-        stamp.write(bundle, found)
-    return Verification(passed, found)
+
+    async def work(session: Session) -> tuple[Verification, Bundle]:
+        found = await _verify(bundle, session)
+        passed = all(gate.status != "failed" for gate in found.gates)
+        renews = passed and options.precompile
+        return Verification(passed, found), await precompile(session, bundle) if renews else bundle
+
+    result, copy = run_session(spec, options, work, ranges=ranges)
+    if result.passed and stamp:
+        stamp.write(copy, result.evidence)
+    return result
 
 
 async def _verify(bundle: Bundle, session: Session) -> Evidence:
-    matches = _match_calls(bundle, session)
+    matches = match_calls(bundle, session)
     regions = _regions(bundle, session, matches)
     session.progress.say(f"Checking {len(regions)} replacements on their regions")
     replacements = [one for one in bundle.stitch.replacements if one.id in regions]
@@ -83,7 +91,7 @@ async def _verify(bundle: Bundle, session: Session) -> Evidence:
         for one, trial in zip(replacements, trials, strict=True)
         for gate in trial.gates
     ]
-    staged = {index: _staged(session, bundle, bundle.stitch.calls[index]) for index in matches}
+    staged = {index: stage_call(session, bundle, bundle.stitch.calls[index]) for index in matches}
     for index, call in matches.items():
         found = await across.gate_regions(session, call, staged[index], first=0)
         gates += [structs.replace(gate, call=index) for gate in found]
@@ -98,13 +106,6 @@ async def _verify(bundle: Bundle, session: Session) -> Evidence:
     return evidence(session, gates)
 
 
-def _staged(session: Session, bundle: Bundle, covered: CoveredCall) -> Bundle:
-    used = {placement.replacement for graph in covered.graphs for placement in graph.placements}
-    replacements = tuple(one for one in bundle.stitch.replacements if one.id in used)
-    stitch = structs.replace(bundle.stitch, calls=(covered,), replacements=replacements)
-    return Bundle(stitch, {name: bundle.sources[name] for name in used}, (evidence(session, ()),), BuildRecord())
-
-
 async def _model_gates(session: Session, call: int, staged: Bundle) -> list[GateResult]:
     session.progress.say(f"Call {call}: checking the whole model")
     gates = await across.gate_model(session, call, staged)
@@ -117,37 +118,6 @@ async def _model_gates(session: Session, call: int, staged: Bundle) -> list[Gate
             across.report(session, call, speed)
             gates.append(judge_no_loss(speed))
     return gates
-
-
-def _match_calls(bundle: Bundle, session: Session) -> dict[int, int]:
-    """For each of the bundle's calls that has replacements, the example call that is the same."""
-    calls, matches = session.trace.calls, {}
-    for index, covered in enumerate(bundle.stitch.calls):
-        if not any(graph.placements for graph in covered.graphs):
-            continue
-        alike = [
-            i for i, call in enumerate(calls) if (call.arguments, call.bounds) == (covered.arguments, covered.bounds)
-        ]
-        if not alike:
-            examples = dict.fromkeys(describe_call(call.arguments, call.bounds) for call in calls)
-            raise IncompatibleBundle(
-                f"The bundle covers the call {describe_call(covered.arguments, covered.bounds)}, and the example "
-                f"inputs are {' and '.join(examples)}. Verify with the inputs and device of its build."
-            )
-        ours = {i: sorted(graph.fingerprint for graph in calls[i].graphs) for i in alike}
-        theirs = sorted(graph.fingerprint for graph in covered.graphs)
-        if theirs not in ours.values():
-            raise IncompatibleBundle(
-                f"The model's graphs are {' or '.join(map(_short, ours.values()))}, and the bundle's are "
-                f"{_short(theirs)}: its code, mode, weight types or autocast differ from the build's, or this torch "
-                "traces it to other ops. Carry its replacements over with `kopt build --from`."
-            )
-        matches[index] = next(i for i in alike if ours[i] == theirs)
-    return matches
-
-
-def _short(fingerprints: list[str]) -> str:
-    return ", ".join(text[:8] for text in fingerprints) or "none"
 
 
 def _regions(bundle: Bundle, session: Session, matches: dict[int, int]) -> dict[str, Region]:

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from msgspec import Struct
 from torch import fx
 
 from kopt.graph import internals
 from kopt.graph.convert import tensor_type
-from kopt.graph.ir import Graph
+from kopt.graph.ir import Graph, Node
 from kopt.graph.replacement import Program
 from kopt.graph.stitch import Patch, drop_inputs, stitch
 from kopt.graph.symbolic import Symbolic
@@ -39,15 +40,45 @@ class Source:
     symbolic: Symbolic | None = None
 
 
+class Wiring(Struct, frozen=True):
+    """How compiled code is called: with the graph's inputs at `kept`, then what each piece prepares from `weights`."""
+
+    weights: tuple[tuple[int, ...], ...] = ()
+    kept: tuple[int, ...] | None = None  # None for all, where nothing is prepared
+
+
+class Plan(Struct, frozen=True):
+    """All that serving a covered graph needs from its trace, besides the code.
+
+    `recipe` is a digest of what was stitched in, and `replaced` has the ops that went. `direct` is the trace's. In a
+    range, the call's work is `fixed` times the inputs at `dimensions`.
+    """
+
+    fingerprint: str
+    recipe: str
+    wiring: Wiring = Wiring()
+    replaced: tuple[Node, ...] = ()
+    direct: bool = True
+    dimensions: tuple[int, ...] = ()
+    fixed: int = 1
+
+
 def compile_stitched(
     source: Source, placed: Sequence[Placed], store: WeightStore, config: Mapping[str, Any]
 ) -> Callable[..., Any]:
-    """A function of the graph's own inputs. Prepared tensors are looked up on each call, never bound."""
+    """A function of the graph's own inputs."""
+    code, wiring = compile_code(source, placed, store, config)
+    return wired(code, wiring, [piece.program for piece in placed], store)
+
+
+def compile_code(
+    source: Source, placed: Sequence[Placed], store: WeightStore, config: Mapping[str, Any]
+) -> tuple[Callable[..., Any], Wiring]:
     graph = source.graph
-    preparing = [piece for piece in placed if piece.program.prepares]
-    needs = [(piece.program, [i for i in piece.inputs if graph.nodes[i].kind == "weight"]) for piece in preparing]
-    feed = Feed(store, needs)
-    groups = feed.groups(source.inputs)
+    weights = tuple(
+        tuple(i for i in piece.inputs if piece.program.prepares and graph.nodes[i].kind == "weight") for piece in placed
+    )
+    groups = _feed(weights, [piece.program for piece in placed], store).groups(source.inputs)
     remaining = iter(groups)
     traces: dict[object, fx.GraphModule] = {}
     patches = [patch_for(source, piece, next(remaining) if piece.program.prepares else (), traces) for piece in placed]
@@ -56,13 +87,26 @@ def compile_stitched(
     static: Collection[int] = {*source.static, *range(len(source.examples), len(examples))}
     module = stitch(source.module, patches)
     if not prepared:
-        return internals.inductor_for_aten(module, examples, static, config)
+        return internals.inductor_for_aten(module, examples, static, config), Wiring(weights)
     # Weights that only `prepare` reads are left out, because every input costs time on every call.
-    kept = drop_inputs(module, {position for _, positions in needs for position in positions})
+    kept = drop_inputs(module, {position for positions in weights for position in positions})
     static = [new for new, old in enumerate(kept) if old in static]
-    compiled = internals.inductor_for_aten(module, [examples[i] for i in kept], static, config)
-    pick = picker(kept[: -len(prepared)])
-    return lambda *args: compiled(*pick(args), *feed(args))
+    code = internals.inductor_for_aten(module, [examples[i] for i in kept], static, config)
+    return code, Wiring(weights, tuple(kept[: -len(prepared)]))
+
+
+def wired(
+    code: Callable[..., Any], wiring: Wiring, programs: Sequence[Program], store: WeightStore
+) -> Callable[..., Any]:
+    """Prepared tensors are looked up on each call, never bound."""
+    if wiring.kept is None:
+        return code
+    pick, feed = picker(wiring.kept), _feed(wiring.weights, programs, store)
+    return lambda *args: code(*pick(args), *feed(args))
+
+
+def _feed(weights: Sequence[Sequence[int]], programs: Sequence[Program], store: WeightStore) -> Feed:
+    return Feed(store, [need for need in zip(programs, weights, strict=True) if need[0].prepares])
 
 
 def patch_for(

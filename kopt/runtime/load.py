@@ -1,10 +1,12 @@
 """`load`, `warmup`, `status` and `refresh`."""
 
 import functools
+import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, get_args
 
+import msgspec
 import torch
 from msgspec import Struct
 
@@ -17,20 +19,33 @@ from kopt.graph import internals
 from kopt.graph.environment import environment
 from kopt.graph.replacement import Program
 from kopt.graph.weights import owned_tensors
+from kopt.runtime.precompiled import Shelf, shelf_for
 from kopt.runtime.server import OnMiss, Server
 from kopt.spec import as_calls
 
 _is_tracing = torch.compiler.is_dynamo_compiling
 PathLike = str | os.PathLike[str]
+_log = logging.getLogger("kopt")
+_log.addHandler(logging.NullHandler())
 
 
 class Status(Struct, frozen=True):
-    """`applied` holds the ids of the replacements compiled in so far, and `calls` counts calls by path."""
+    """`applied` holds the ids of the replacements compiled in so far, and `calls` counts calls by path.
+
+    `graphs` counts those that came precompiled and those compiled from source. `not_precompiled` says why a
+    bundle's precompiled code did not serve.
+    """
 
     applied: tuple[str, ...]
     fallbacks: tuple[str, ...]
     calls: dict[str, int]
     sha256: str | None
+    graphs: dict[str, int] = {}
+    not_precompiled: tuple[str, ...] = ()
+
+    def to_json(self) -> str:
+        """One line. Later releases may add fields, and keep these."""
+        return msgspec.json.encode(self).decode()
 
 
 class LoadedModule(torch.nn.Module):
@@ -102,6 +117,7 @@ def load(
         raise UsageError(f"on_miss is {on_miss!r}. Use one of {', '.join(map(repr, get_args(OnMiss)))}.")
     loaded = LoadedModule if isinstance(model, torch.nn.Module) else LoadedFunction
     if disable or os.environ.get("KOPT_DISABLE", "").lower() in ("1", "true", "yes"):
+        _log.info("Disabled, so no bundle is opened and the model gets plain torch.compile")
         return loaded(model, Server(model, {}), None, strict=False)
     paths = [path] if isinstance(path, str | os.PathLike) else list(path)
     digests = [None] * len(paths) if sha256 is None else [sha256] if isinstance(sha256, str) else list(sha256)
@@ -113,12 +129,17 @@ def load(
     if unknown := excluded - {name for opened in bundles for name in opened.bundle.sources}:
         raise UsageError(f"exclude names {sorted(unknown)}, which the bundle lacks. `kopt inspect` lists its ids.")
     reasons = []
-    for opened in bundles:
-        bundle = opened.bundle
-        reason = mismatch(bundle.evidence, environment(_device(model, bundle)))
+    for opened, digest in zip(bundles, digests, strict=True):
+        bundle, device = opened.bundle, _device(model, opened.bundle)
+        reason = mismatch(bundle.evidence, environment(device))
         # With nothing to apply a bundle fits anywhere, but a later one that was built here is the better choice.
         if reason is None or (len(bundles) == 1 and not bundle.stitch.replacements):
-            server = Server(model, _usable(bundle), bundle, _programs(bundle, excluded), on_miss)
+            arguments, programs = _usable(bundle), _programs(bundle, excluded)
+            _log.info("Loaded %s (sha256 %s) with %d replacements", opened.path, opened.sha256, len(programs))
+            shelf = shelf_for(bundle, digest is not None or trusted is not None, device)
+            if shelf.graphs and (left_out := sorted(excluded & bundle.sources.keys())):
+                shelf.note(f"Graphs that held {', '.join(left_out)} are compiled from source, because of `exclude`.")
+            server = Server(model, arguments, bundle, programs, on_miss, shelf)
             return loaded(model, server, opened.sha256, strict)
         reasons.append(
             f"{opened.path}: {reason.rstrip('.')}. To prove it here: kopt verify {opened.path} SPEC --stamp -o NEW.kopt"
@@ -148,12 +169,21 @@ def warmup(fast: Loaded, inputs: Any) -> Status:
 def status(fast: Loaded) -> Status:
     """What is in use, why anything fell back, and how many calls took each path."""
     server = _server(fast)
-    return Status(tuple(server.applied), tuple(server.fallbacks), dict(server.calls), fast._kopt_sha256)
+    shelf = server.compiler.shelf
+    applied, fallbacks = tuple(server.applied), tuple(server.fallbacks)
+    return Status(applied, fallbacks, server.calls, fast._kopt_sha256, dict(shelf.counts), tuple(shelf.reasons))
 
 
 def refresh(fast: Loaded) -> None:
     """Prepares weights again. Needed after writes that torch does not version, such as those through `.data`."""
     _server(fast).store.refresh()
+    _log.info("Prepared the weights again")
+
+
+def load_with(model: Callable[..., Any], bundle: Bundle, shelf: Shelf) -> Loaded:
+    """For a bundle in memory, whose graphs go on `shelf` or come from it."""
+    server = Server(model, _usable(bundle), bundle, _programs(bundle, set()), "eager", shelf)
+    return LoadedFunction(model, server, None, strict=False)
 
 
 def prepared_bytes(fast: Loaded) -> int:

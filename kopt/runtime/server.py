@@ -1,7 +1,9 @@
 """Routing each call of a loaded model: to the bundle's graphs where evidence covers it, and elsewhere if not."""
 
 import functools
+import itertools
 import logging
+import math
 import threading
 import warnings
 from collections import defaultdict
@@ -18,10 +20,11 @@ from kopt.errors import FallbackWarning, IncompatibleBundle
 from kopt.graph import internals
 from kopt.graph.environment import environment, unguarded_flags
 from kopt.graph.replacement import Program
-from kopt.graph.trace import needs_gradients, trace
-from kopt.runtime.compiled import Placed, compile_stitched
+from kopt.graph.trace import needs_gradients
+from kopt.runtime.compiler import Compiler
+from kopt.runtime.precompiled import Request, Shelf
 from kopt.runtime.prepared import WeightStore
-from kopt.runtime.ranges import Opener, read
+from kopt.runtime.ranges import Opener
 from kopt.runtime.signature import arguments_of, quick_key
 from kopt.spec import Call
 
@@ -52,17 +55,20 @@ class Server:
         bundle: Bundle | None = None,
         programs: Mapping[str, Program] | None = None,
         on_miss: OnMiss = "compile",
+        shelf: Shelf | None = None,
     ) -> None:
         self.store = WeightStore(model)
         self.applied: dict[str, None] = {}
         self.fallbacks: dict[str, None] = {}
-        self.calls = {"optimised": 0, "compiled": 0, "eager": 0}
+        # `next` on a count is one step that no other thread can interrupt, which `+= 1` is not.
+        self._counts = {path: itertools.count() for path in ("optimised", "compiled", "eager")}
         self.current = _Current()
         self.unknown_graphs: set[str] = set()
         self._model = model
         self._programs = programs or {}
         self._on_miss = on_miss
         self._config = internals.inductor_config(arguments)
+        self.compiler = Compiler(model, self._programs, self.store, self._config, shelf or Shelf())
         self._evidence: tuple[Evidence, ...] = bundle.evidence if bundle else ()
         self._warned = False
         self._missing_calls: dict[Arguments, set[int]] = {}
@@ -88,6 +94,11 @@ class Server:
                 self._covered[pattern] = route
 
     @property
+    def calls(self) -> dict[str, int]:
+        """A count shows its value only as text."""
+        return {path: int(repr(count).removeprefix("count(")[:-1]) for path, count in self._counts.items()}
+
+    @property
     def uses_cuda_graphs(self) -> bool:
         return bool(self._config.get("triton.cudagraphs"))
 
@@ -100,7 +111,7 @@ class Server:
         if miss:
             self._missed(miss)
         result = route(*args, **kwargs)
-        self.calls[current.path] += 1
+        next(self._counts[current.path])
         return result
 
     def spread(self, call: Call) -> Iterable[Call]:
@@ -113,7 +124,7 @@ class Server:
         """Records a fallback. Only the first is a warning; `status` and the log have them all."""
         if reason not in self.fallbacks and len(self.fallbacks) < _MAX_REASONS:
             self.fallbacks[reason] = None
-            _log.info("%s", reason)
+            _log.warning("%s", reason)
         if not self._warned:
             self._warned = True
             warnings.warn(f"{reason} kopt.status() lists further fallbacks.", FallbackWarning, stacklevel=2)
@@ -147,7 +158,10 @@ class Server:
         self.report(reason)
 
     def _compile_plain(self, module: fx.GraphModule, inputs: list[Any]) -> Route:
-        compiled, current = internals.inductor(module, inputs, self._config), self.current
+        return self._plain_route(self.compiler.request(module, inputs))
+
+    def _plain_route(self, request: Request) -> Route:
+        compiled, current = self.compiler.plain(request), self.current
 
         def run(*args: Any) -> Any:
             current.path = "compiled"
@@ -158,56 +172,49 @@ class Server:
     def _compile_covered(
         self, calls: list[CoveredCall], opener: Opener | None, module: fx.GraphModule, inputs: list[Any]
     ) -> Route:
+        request = self.compiler.request(module, inputs)
         if needs_gradients(inputs):
             reason = "Gradients are on, and a bundle is for inference. Call the model under torch.no_grad()."
-            return self._compile_miss(reason, module, inputs)
+            return self._compile_miss(reason, request)
         gpus = [x.device for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda]
         on_gpu = any(evidence.environment.device == "cuda" for evidence in self._evidence)
         # Dynamo compiles again when precision flags or the device change, so the check at load is repeated here.
         if (gpus or not on_gpu) and (change := mismatch(self._evidence, environment([*gpus, torch.device("cpu")][0]))):
             _guard(unguarded_flags())
-            return self._compile_miss(change, module, inputs)
-        traced = trace(module, inputs)
-        source, found = read(traced, inputs, self._model, opener)
-        graph, symbolic = source.graph, source.symbolic
-        known = {stitched.fingerprint: (stitched, call.least) for call in calls for stitched in call.graphs}
-        if found not in known:
+            return self._compile_miss(change, request)
+        known = {graph.fingerprint: (graph, call.least) for call in calls for graph in call.graphs}
+        placements = {
+            name: [p for p in graph.placements if p.replacement in self._programs] for name, (graph, _) in known.items()
+        }
+        plan, compiled = self.compiler.stitched(request, placements, opener)
+        if (found := plan.fingerprint) not in known:
             reason = (
                 f"The model's graph {found[:8]} is not among the bundle's "
                 f"({', '.join(name[:8] for name in list(known)[:5])}): its code, mode, weight types or "
                 "autocast differ from the build's. Call it as it was built, in eval mode, or build it again."
             )
             self._note_unknown(calls[0], found)
-            return self._compile_miss(reason, module, inputs)
-        stitched, least = known[found]
-        placements = [p for p in stitched.placements if p.replacement in self._programs]
-        if symbolic and not placements:
-            return self._compile_plain(module, inputs)
-        if symbolic:
-            symbolic.state_bounds()
-        _guard(unguarded_flags([graph.nodes[i] for p in placements for i in p.nodes]))
-        placed = [Placed(self._programs[p.replacement], p.inputs, p.outputs) for p in placements]
-        compiled, current = traced.bind(compile_stitched(source, placed, self.store, self._config)), self.current
-        self.applied |= dict.fromkeys(p.replacement for p in placements)
-        if any(
-            graph.nodes[i].kind == "weight" and internals.volatile(inputs[i])
-            for piece in placed
-            for i in (piece.inputs if piece.program.prepares else ())
-        ):
+            return self._compile_miss(reason, request)
+        if compiled is None:
+            return self._plain_route(request)
+        _guard(unguarded_flags(plan.replaced))
+        self.applied |= dict.fromkeys(p.replacement for p in placements[found])
+        if any(internals.volatile(inputs[i]) for positions in plan.wiring.weights for i in positions):
             self.report(
                 "A buffer was made under torch.inference_mode(), where writes leave no trace, so it is prepared again "
                 "on every call. Make the model outside inference mode."
             )
+        current, least = self.current, known[found][1]
 
         def run(*args: Any) -> Any:
             if current.miss is None:
                 current.path = "optimised"
             return compiled(*args)
 
-        if not (symbolic and least):
+        if not least:
             return run
-        work, plain = symbolic.work(), self._compile_plain(module, inputs)
-        return lambda *args: run(*args) if work(args) >= least else plain(*args)
+        dimensions, fixed, plain = plan.dimensions, plan.fixed, self._plain_route(request)
+        return lambda *args: (run if math.prod([args[i] for i in dimensions], start=fixed) >= least else plain)(*args)
 
     def _note_unknown(self, call: CoveredCall, graph: str) -> None:
         """Covered calls compile statically, which has no end where each brings new graphs. torch.compile's does."""
@@ -221,8 +228,8 @@ class Server:
             )
             self._routes.clear()
 
-    def _compile_miss(self, reason: str, module: fx.GraphModule, inputs: list[Any]) -> Route:
-        fallback = self._compile_plain(module, inputs) if self._on_miss == "compile" else module.forward
+    def _compile_miss(self, reason: str, request: Request) -> Route:
+        fallback = self._plain_route(request) if self._on_miss == "compile" else request.module.forward
 
         def run(*args: Any) -> Any:
             self._missed(reason)

@@ -1,0 +1,108 @@
+"""Getting a loaded model's graphs compiled: from the bundle's precompiled code where it fits, and else from source."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from msgspec import structs
+from torch import fx
+
+from kopt.bundle.schema import Placement
+from kopt.graph import internals
+from kopt.graph.ir import Node
+from kopt.graph.replacement import Program
+from kopt.graph.trace import bind_directly, trace
+from kopt.runtime.compiled import Placed, Plan, Source, compile_code, wired
+from kopt.runtime.precompiled import Request, Shelf
+from kopt.runtime.prepared import WeightStore
+from kopt.runtime.ranges import Opener, read
+
+Compiled = Callable[..., Any]
+
+_PLAIN = "a graph without replacements"
+
+
+class Compiler:
+    def __init__(
+        self, model: Any, programs: Mapping[str, Program], store: WeightStore, config: Mapping[str, Any], shelf: Shelf
+    ) -> None:
+        self._model, self._programs, self._store, self._config = model, programs, store, config
+        self.shelf = shelf
+
+    def request(self, module: fx.GraphModule, inputs: list[Any]) -> Request:
+        return self.shelf.request(module, inputs, self._model, self._config)
+
+    def plain(self, request: Request) -> Compiled:
+        """What torch.compile would run."""
+        _, code = self.shelf.find(request, self._config) or (None, None)
+        if code:
+            self.shelf.loaded(request, _PLAIN)
+            return code
+        with self.shelf.compiling():
+            code = internals.inductor(request.module, request.inputs, self._config)
+        self.shelf.compiled(request, _PLAIN, code)
+        return code
+
+    def stitched(
+        self, request: Request, placements: Mapping[str, Sequence[Placement]], opener: Opener | None
+    ) -> tuple[Plan, Compiled | None]:
+        """No code where `placements` lacks the graph's fingerprint, or a range's graph has nothing to place."""
+
+        def recipe(fingerprint: str) -> str:
+            return self._recipe(placements[fingerprint], opener) if fingerprint in placements else ""
+
+        saved, code = self.shelf.find(request, self._config, lambda x: x.recipe == recipe(x.fingerprint)) or (
+            None,
+            None,
+        )
+        plan = saved.plan if saved else None
+        bind = bind_directly
+        # The key stands for the fingerprint, so the trace is needed only for the wrapper that some graphs run in.
+        if plan is None or not plan.direct:
+            traced = trace(request.module, request.inputs)
+            source, found = read(traced, request.inputs, self._model, opener)
+            bind = traced.bind
+            if found not in placements:
+                return Plan(found, ""), None
+            if plan is None or plan.fingerprint != found:
+                plan = Plan(found, recipe(found), direct=traced.direct)
+                plan, code = self._from_source(request, source, placements[found], plan)
+                saved = None
+        if code is None:
+            return plan, None
+        if saved:
+            self.shelf.loaded(request, _describe(plan))
+        programs = [self._programs[p.replacement] for p in placements[plan.fingerprint]]
+        return plan, bind(wired(code, plan.wiring, programs, self._store))
+
+    def _from_source(
+        self, request: Request, source: Source, placements: Sequence[Placement], plan: Plan
+    ) -> tuple[Plan, Compiled | None]:
+        if symbolic := source.symbolic:
+            if not placements:
+                self.shelf.compiled(request, _describe(plan), None, plan)
+                return plan, None
+            symbolic.state_bounds()
+            dimensions = tuple(map(symbolic.origins.index, symbolic.dimensions.values()))
+            plan = structs.replace(plan, dimensions=dimensions, fixed=symbolic.work()([1] * len(request.inputs)))
+        placed = [Placed(self._programs[p.replacement], p.inputs, p.outputs) for p in placements]
+        with self.shelf.compiling():
+            code, wiring = compile_code(source, placed, self._store, self._config)
+        nodes = (source.graph.nodes[i] for p in placements for i in p.nodes)
+        replaced = tuple(Node(*kind) for kind in dict.fromkeys((x.op, x.kind, x.tensor) for x in nodes))
+        plan = structs.replace(plan, wiring=wiring, replaced=replaced)
+        on_cpu = not any(x.tensor and x.tensor.device == "cuda" for x in replaced)
+        if request.key and on_cpu and any(piece.program.uses_triton for piece in placed):
+            request.why = "its Triton kernels run in the interpreter"
+        self.shelf.compiled(request, _describe(plan), code, plan)
+        return plan, code
+
+    def _recipe(self, placements: Sequence[Placement], opener: Opener | None) -> str:
+        used = {p.replacement: self._programs[p.replacement] for p in placements}
+        programs = [(x.source, sorted(x.config.items()), sorted(x.autotune.items())) for x in used.values()]
+        sites = [(p.replacement, p.nodes, p.inputs, p.outputs) for p in placements]
+        return hashlib.sha256(repr((programs, sites, opener and (opener.pattern, opener.bounds))).encode()).hexdigest()
+
+
+def _describe(plan: Plan) -> str:
+    return f"the graph {plan.fingerprint[:8]}"

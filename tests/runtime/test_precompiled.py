@@ -1,0 +1,269 @@
+"""Precompiled code serves where it fits, under the same rules as code compiled from source, and says so where not.
+
+All but one of the models are matrix products alone, for which Inductor needs no C++ compiler.
+"""
+
+import contextlib
+import inspect
+import json
+import logging
+import subprocess
+import sys
+import threading
+from unittest import mock
+
+import pytest
+import torch
+from msgspec import structs
+from stitching import OFFSET, bundle_for, saved
+from torch import nn
+
+import kopt
+from kopt.bundle.archive import read_bundle, write_bundle
+from kopt.bundle.precompiled import parts, with_part
+from kopt.errors import FallbackWarning
+from kopt.graph import internals
+from kopt.graph.internals import portable
+from kopt.runtime import compiler
+from kopt.spec import Spec
+from kopt.workers.host import hosting
+from kopt.workers.jobs import Settings
+from kopt.workers.precompiling import Precompile
+
+X = torch.randn(4, 8, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def precompiled(model, inputs, bundle):
+    with hosting(Spec(model, inputs), Settings({}, 0, None)) as subject:
+        made = Precompile(subject, bundle).execute()
+    assert made.left_out == ()
+    return with_part(bundle, made.machine, made.code)
+
+
+@pytest.fixture(scope="module")
+def bundle():
+    model = nn.Linear(8, 6).eval()
+    return precompiled(model, (X,), bundle_for(model, (X,)))
+
+
+def pinned(model, bundle, folder, **arguments):
+    return kopt.load(model, folder / "model.kopt", sha256=write_bundle(bundle, folder / "model.kopt"), **arguments)
+
+
+@contextlib.contextmanager
+def no_compiler():
+    with mock.patch.object(internals, "inductor", None), mock.patch.object(compiler, "trace", None):
+        yield
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_another_checkpoint_is_served_without_a_trace_or_a_compiler(bundle, tmp_path, mode):
+    model = nn.Linear(8, 6).eval().requires_grad_(False)
+    fast = pinned(model, bundle, tmp_path, strict=True)
+    with no_compiler(), mode():
+        torch.testing.assert_close(fast(X), model(X) + OFFSET)
+    status = kopt.status(fast)
+    assert (status.applied, status.graphs) == (("r0",), {"precompiled": 1, "from_source": 0})
+    assert status.not_precompiled == ()
+
+
+def test_precompiled_code_follows_the_weights(bundle, tmp_path):
+    model = nn.Linear(8, 6).eval()
+    fast = pinned(model, bundle, tmp_path)
+    with no_compiler():
+        kopt.warmup(fast, (X,))
+        for assign in (False, True):
+            model.load_state_dict(nn.Linear(8, 6).state_dict(), assign=assign)
+            torch.testing.assert_close(fast(X), model(X) + OFFSET)
+
+
+def test_no_pickle_is_read_without_a_pin_or_a_trusted_key(bundle, tmp_path, without_code_generation):
+    model = nn.Linear(8, 6).eval()
+    with mock.patch.object(portable, "pickle") as pickle, mock.patch.object(portable, "install") as install:
+        fast = kopt.load(model, saved(bundle, tmp_path))
+        torch.testing.assert_close(fast(X), model(X) + OFFSET)
+    assert pickle.mock_calls == install.mock_calls == []
+    assert "sha256= or trusted_keys=" in kopt.status(fast).not_precompiled[0]
+
+
+def changed_part(bundle, code=None, **changes):
+    [(machine, own)] = parts(bundle)
+    return with_part(structs.replace(bundle, precompiled={}), structs.replace(machine, **changes), code or own)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"python": "2.7"}, "2.7 there. To renew it: kopt verify"),
+        ({"processor": "another"}, "the CPU's features"),
+        ({"code": b"junk"}, "cannot read it"),
+    ],
+)
+def test_a_part_that_does_not_fit_gives_way_to_the_source(bundle, tmp_path, without_code_generation, changes, words):
+    model = nn.Linear(8, 6).eval()
+    fast = pinned(model, changed_part(bundle, **changes), tmp_path, strict=True)
+    torch.testing.assert_close(fast(X), model(X) + OFFSET)
+    assert kopt.status(fast).graphs == {"precompiled": 0, "from_source": 1}
+    assert words in kopt.status(fast).not_precompiled[0]
+
+
+def test_code_is_not_used_for_a_source_that_it_was_not_made_from(bundle, tmp_path, without_code_generation):
+    model = nn.Linear(8, 6).eval()
+    edited = structs.replace(bundle, sources={"r0": bundle.sources["r0"].replace(str(OFFSET), "7.0")})
+    fast = pinned(model, edited, tmp_path)
+    torch.testing.assert_close(fast(X), model(X) + 7)
+    assert "other replacements" in kopt.status(fast).not_precompiled[0]
+
+
+def test_an_excluded_replacement_does_not_come_back_precompiled(bundle, tmp_path, without_code_generation):
+    model = nn.Linear(8, 6).eval()
+    fast = pinned(model, bundle, tmp_path, exclude="r0")
+    torch.testing.assert_close(fast(X), model(X))
+    assert "exclude" in kopt.status(fast).not_precompiled[0]
+
+
+def test_an_edited_model_falls_back(bundle, tmp_path, without_code_generation):
+    model = nn.Linear(8, 6).eval()
+    model.register_forward_hook(lambda module, args, y: y * 2)
+    fast = pinned(model, bundle, tmp_path)
+    with pytest.warns(FallbackWarning, match="not among the bundle's"):
+        torch.testing.assert_close(fast(X), model(X))
+
+
+@pytest.mark.filterwarnings("ignore::kopt.errors.FallbackWarning")
+@pytest.mark.parametrize(
+    ("context", "words"),
+    [
+        (lambda: torch.autocast("cpu"), "autocast"),
+        (lambda: torch._inductor.config.patch(epilogue_fusion=False), "Inductor's epilogue_fusion"),
+        (lambda: mock.patch.object(portable, "restore", side_effect=OSError("no room")), "no room"),
+    ],
+)
+def test_status_names_what_kept_a_graph_from_its_code(bundle, tmp_path, without_code_generation, context, words):
+    fast = pinned(nn.Linear(8, 6).eval(), bundle, tmp_path)
+    with context():
+        status = kopt.warmup(fast, (X,))
+    assert status.graphs["precompiled"] == 0
+    assert words in status.not_precompiled[0]
+
+
+def test_a_range_is_precompiled_whole_with_the_baseline_for_its_small_sizes(tmp_path):
+    model = nn.Linear(8, 6).eval()
+    ranged = bundle_for(model, (X,), dynamic_shapes=({0: torch.export.Dim("batch", min=2, max=40)},))
+    calls = tuple(structs.replace(call, least=4) for call in ranged.stitch.calls)
+    ranged = structs.replace(ranged, stitch=structs.replace(ranged.stitch, calls=calls))
+    fast = pinned(model, precompiled(model, (X,), ranged), tmp_path, on_miss="eager")
+    with no_compiler():
+        for batch in (17, 2, 3, 4, 40):
+            x = torch.randn(batch, 8)
+            torch.testing.assert_close(fast(x), model(x) + OFFSET * (batch >= 4))
+        with pytest.warns(FallbackWarning):
+            fast(torch.randn(41, 8))
+    assert kopt.status(fast).graphs == {"precompiled": 2, "from_source": 0}
+
+
+class Stateful(nn.Linear):
+    """It has a constant, writes a buffer, and returns a view of its input, which needs AOTAutograd's wrapper."""
+
+    def __init__(self):
+        super().__init__(8, 2)
+        self.register_buffer("total", torch.zeros(4, 2))
+
+    def forward(self, x):
+        self.total += super().forward(x) * torch.tensor([1.0, 2.0])
+        return self.total * 2, x[1:]
+
+
+def test_a_new_process_needs_no_cache_and_no_cpp_compiler(tmp_path):
+    model = Stateful().eval()
+    digest = write_bundle(precompiled(model, (X,), bundle_for(model, (X,))), tmp_path / "model.kopt")
+    assert not model.total.any()
+    script = f"""
+import torch, kopt
+from torch import nn
+{inspect.getsource(Stateful)}
+model, x = Stateful().eval().requires_grad_(False), torch.randn(4, 8)
+fast = kopt.load(model, {str(tmp_path / "model.kopt")!r}, sha256={digest!r})
+with torch.no_grad():
+    _, (y, view) = fast(x), fast(x)
+torch.testing.assert_close(y, 4 * (nn.Linear.forward(model, x) + {OFFSET}) * torch.tensor([1.0, 2.0]))
+assert view.data_ptr() == x[1:].data_ptr()
+print(kopt.status(fast).to_json())
+"""
+    env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "empty"), "CXX": str(tmp_path / "absent")}
+    with mock.patch.dict("os.environ", env):
+        done = subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True, check=True)
+    assert json.loads(done.stdout) == {
+        "applied": ["r0"],
+        "fallbacks": [],
+        "calls": {"optimised": 2, "compiled": 0, "eager": 0},
+        "sha256": digest,
+        "graphs": {"precompiled": 1, "from_source": 0},
+        "not_precompiled": [],
+    }
+
+
+def test_triton_s_files_are_found_again_in_another_cache(tmp_path, monkeypatch):
+    from triton.runtime.cache import get_cache_manager
+
+    key, cpu = "ab" * 32, torch.device("cpu")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "build"))
+    get_cache_manager("cd" * 32).put(b"a config that lost", "other.cubin")
+    with portable.collecting(cpu) as binaries:
+        cache = get_cache_manager(key)
+        cache.put_group("kernel.json", {"kernel.cubin": cache.put(b"binary", "kernel.cubin")})
+    assert len(binaries.triton) == 2
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "server"))
+    with mock.patch.object(portable, "threading"):
+        portable.install(binaries, cpu)
+    [found] = (tmp_path / "server").glob("*/kernel.cubin")
+    assert get_cache_manager(key).get_group("kernel.json") == {"kernel.cubin": str(found)}
+    assert found.read_bytes() == b"binary"
+
+
+def test_a_stamp_keeps_other_machines_parts_and_gates_the_one_that_it_renews(bundle, tmp_path, caplog):
+    model = nn.Linear(8, 6).eval()
+    exact = structs.replace(bundle, sources={"r0": bundle.sources["r0"].replace(str(OFFSET), "0.0")})
+    old, new = saved(changed_part(exact, python="2.7"), tmp_path), tmp_path / "new.kopt"
+    with pytest.raises(kopt.KoptError, match="--stamp"):
+        kopt.verify(model, (X,), old, precompile=True)
+    with caplog.at_level(logging.INFO, "kopt"):
+        assert kopt.verify(model, (X,), old, accuracy_only=True, stamp_to=new, precompile=True, workers=1).passed
+    assert "from precompiled code" in caplog.messages[-1]
+    assert read_bundle(old).bundle.precompiled.items() < read_bundle(new).bundle.precompiled.items()
+    inspected = kopt.inspect(new)
+    assert len(inspected.precompiled) == 2
+    with no_compiler():
+        torch.testing.assert_close(kopt.load(model, new, sha256=inspected.sha256)(X), model(X))
+
+
+def test_loads_compiles_and_fallbacks_are_logged(bundle, tmp_path, caplog, without_code_generation):
+    with caplog.at_level(logging.INFO, "kopt"), pytest.warns(FallbackWarning):
+        fast = kopt.load(nn.Linear(8, 6).eval(), saved(structs.replace(bundle, precompiled={}), tmp_path))
+        kopt.warmup(fast, [(X,), (X[:3],), (X[:3],)])
+    logged = [(one.levelname, one.message.split()[0]) for one in caplog.records if one.name == "kopt"]
+    assert logged == [("INFO", "Loaded"), ("INFO", "Compiled"), ("WARNING", "No"), ("INFO", "Compiled")]
+
+
+def test_no_call_goes_uncounted_under_threads(bundle, tmp_path):
+    fast = pinned(nn.Linear(8, 6).eval(), bundle, tmp_path)
+    call = torch.no_grad()(lambda: [fast(X) for _ in range(300)])
+    threads = [threading.Thread(target=call) for _ in range(4)]
+    interval = sys.getswitchinterval()
+    call()
+    sys.setswitchinterval(1e-5)
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    finally:
+        sys.setswitchinterval(interval)
+    assert kopt.status(fast).calls == {"optimised": 1500, "compiled": 0, "eager": 0}
