@@ -21,6 +21,17 @@ from typing import Any
 WAYS = ("eager", "precompiled", "compile", "warm", "source")
 
 
+def narrow_bert(layers: int = 12, device: str = "cpu") -> tuple[Any, tuple[Any]]:
+    """BERT's graph at a width where the host is all that counts."""
+    import torch
+    import transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 1000}
+    with torch.device(device):
+        model = transformers.BertModel(transformers.BertConfig(num_hidden_layers=layers, **sizes))
+        return model.eval(), (torch.randint(1000, (2, 16)),)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("bundle")
@@ -61,7 +72,7 @@ def first_answer(options: argparse.Namespace) -> dict[str, Any]:
     call, way = as_calls(spec.inputs)[0], options.one
     finish = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
     finish()
-    start, start_cpu = time.perf_counter(), _cpu_seconds()
+    start, start_cpu = time.perf_counter(), cpu_seconds()
     fast = spec.model
     if way in ("compile", "warm"):
         fast = torch.compile(fast, **bundle.stitch.compile)
@@ -70,7 +81,7 @@ def first_answer(options: argparse.Namespace) -> dict[str, Any]:
     with torch.no_grad(), (spec.context or contextlib.nullcontext)():
         fast(*call.args, **call.kwargs)
     finish()
-    row = {"way": way, "seconds": round(time.perf_counter() - start, 2), "cpu": round(_cpu_seconds() - start_cpu, 2)}
+    row = {"way": way, "seconds": round(time.perf_counter() - start, 2), "cpu": round(cpu_seconds() - start_cpu, 2)}
     row |= {
         "torch": torch.__version__,
         "device": torch.cuda.get_device_name() if torch.cuda.is_initialized() else "CPU",
@@ -97,7 +108,7 @@ def _value(text: str) -> Any:
         return text
 
 
-def _cpu_seconds() -> float:
+def cpu_seconds() -> float:
     """With those of the compilers that have ended, which a busy machine changes less than it does the clock."""
     usage = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     return sum(one.ru_utime + one.ru_stime for one in usage)

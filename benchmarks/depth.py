@@ -3,26 +3,33 @@
     python -m benchmarks.depth 12 120
 
 The layers are narrow, so that the host is all that counts. Every linear layer is replaced by the same work on prepared
-weights. The first call is timed with warm compiler caches.
+weights. Times are CPU time, which a busy machine changes less than it does the clock. One layer is measured first and
+not shown, so that no row pays for imports.
 """
 
 import functools
 import json
+import os
 import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
-import transformers
 
 import kopt
+from benchmarks.cold_start import cpu_seconds, narrow_bert
 from benchmarks.stitching import SOURCES
 from kopt.bundle.archive import write_bundle
+from kopt.bundle.precompiled import with_part
 from kopt.bundle.schema import BuildRecord, Bundle, CoveredCall, Evidence, Placement, Replacement, Stitch, StitchedGraph
 from kopt.graph.regions import Cutter
-from kopt.profile.timing import Clock, interleave
+from kopt.profile.timing import interleave
+from kopt.runtime.load import load_with
+from kopt.runtime.precompiled import Part, Shelf, machine
 from kopt.workers.host import Host
 from kopt.workers.jobs import Settings
 
@@ -40,37 +47,47 @@ def ungated_bundle(model: torch.nn.Module, inputs: tuple[torch.Tensor]) -> Bundl
     )
 
 
+def timed(step: Callable[[], Any]) -> tuple[Any, float]:
+    start = cpu_seconds()
+    return step(), round(cpu_seconds() - start, 3)
+
+
+def host_us(fn: Callable[..., Any], inputs: tuple[torch.Tensor]) -> float:
+    if inputs[0].is_cuda:
+        torch.cuda.synchronize()
+    start = time.thread_time()
+    fn(*inputs)
+    return 1e6 * (time.thread_time() - start)
+
+
 @torch.no_grad()
 def measure(layers: int, path: Path, device: torch.device) -> dict[str, float]:
-    config = transformers.BertConfig(
-        hidden_size=32, intermediate_size=64, num_attention_heads=2, num_hidden_layers=layers
-    )
-    with device:
-        model, inputs = transformers.BertModel(config).eval(), (torch.randint(1000, (2, 16)),)
-    write_bundle(ungated_bundle(model, inputs), path)
+    model, inputs = narrow_bert(layers, device.type)
+    bundle, shelf = ungated_bundle(model, inputs), Shelf(saving=True)
     row: dict[str, float] = {"layers": layers}
-    for _ in ("cold", "warm"):
-        torch.compiler.reset()
-        marks = [time.perf_counter()]
-        fast, plain = kopt.load(model, path, strict=True, on_miss="raise"), torch.compile(model)
-        for step in (lambda: None, functools.partial(fast, *inputs), functools.partial(plain, *inputs)):
-            step()
-            marks.append(time.perf_counter())
-    for i, name in enumerate(("load_s", "first_call_s", "baseline_first_call_s")):
-        row[name] = round(marks[i + 1] - marks[i], 3)
-    clock = Clock(device)
-    samplers = [functools.partial(clock.call_ms, functools.partial(fn, *inputs)) for fn in (plain, fast)]
-    baseline, ours = interleave(samplers, seconds=3.0, least=50)
+    _, row["from_source_s"] = timed(lambda: load_with(model, bundle, shelf)(*inputs))
+    digest = write_bundle(with_part(bundle, machine(device), Part(tuple(shelf.graphs)).encode()), path)
+    fast, row["load_s"] = timed(lambda: kopt.load(model, path, strict=True, on_miss="raise", sha256=digest))
+    status, row["precompiled_s"] = timed(lambda: kopt.warmup(fast, inputs))
+    if status.graphs["from_source"]:
+        raise SystemExit(status.to_json())
+    plain = torch.compile(model, dynamic=False)
+    _, row["baseline_s"] = timed(lambda: plain(*inputs))
+    samplers = [functools.partial(host_us, fn, inputs) for fn in (plain, fast)]
+    baseline, ours = interleave(samplers, seconds=3.0, least=300)
     extra = statistics.median(b - a for a, b in zip(baseline, ours, strict=True))
-    return row | {"baseline_call_us": round(1e3 * statistics.median(baseline)), "extra_us": round(1e3 * extra, 1)}
+    return row | {"baseline_call_us": round(statistics.median(baseline)), "extra_us": round(extra, 1)}
 
 
 def main() -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
+    where = {"device": torch.cuda.get_device_name() if device.type == "cuda" else "CPU", "torch": torch.__version__}
     with tempfile.TemporaryDirectory() as folder:
+        # With one compile thread, every compiler is a child process whose time is counted.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"], torch._inductor.config.compile_threads = folder, 1
+        measure(1, Path(folder, "model.kopt"), device)
         for layers in map(int, sys.argv[1:] or (12, 120)):
-            print(json.dumps({"device": name} | measure(layers, Path(folder, "model.kopt"), device)), flush=True)
+            print(json.dumps(where | measure(layers, Path(folder, "model.kopt"), device)), flush=True)
 
 
 if __name__ == "__main__":
