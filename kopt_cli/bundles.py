@@ -18,7 +18,7 @@ def built(bundle: Inspection) -> list[str]:
         lines += section(f"Speed against torch.compile on {evidence.machine(each.environment)}", _speed(bundle, each))
         warnings = evidence.caveats(each.gates, each.tolerance, bool(bundle.stitch.replacements))
         lines += ["", *warnings] if warnings else []
-    return [*lines, "", f"Wrote {bundle.path} (sha256 {bundle.sha256})"]
+    return [*lines, *_precompiled(bundle), "", f"Wrote {bundle.path} (sha256 {bundle.sha256})"]
 
 
 def signed(bundle: Inspection) -> list[str]:
@@ -31,6 +31,7 @@ def inspected(bundle: Inspection) -> list[str]:
     lines = [f"{bundle.path}: format {bundle.format}, sha256 {bundle.sha256}", *claim, *_outcome(bundle)]
     lines += section("Covered calls", [f"{i}: {call_in_words(call)}" for i, call in enumerate(stitch.calls)])
     lines += section("Stitch map", _stitch_map(stitch))
+    lines += _precompiled(bundle)
     for each in bundle.evidence:
         title = f"Evidence on {evidence.machine(each.environment)}"
         lines += section(title, evidence.in_full(each, bool(stitch.replacements)))
@@ -59,6 +60,11 @@ def _outcome(bundle: Inspection) -> list[str]:
         *section("Not replaced", table((*header, "why"), kept)),
         *section("Notes", [*bundle.build.notes, *llm_use(bundle.build.llm)]),
     ]
+
+
+def _precompiled(bundle: Inspection) -> list[str]:
+    machines = [f"{evidence.machine(x.environment)}, Python {x.python}, kopt {x.kopt}" for x in bundle.precompiled]
+    return section("Precompiled for", machines)
 
 
 def llm_use(used: LlmUse | None) -> list[str]:
