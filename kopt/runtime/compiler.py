@@ -51,10 +51,8 @@ class Compiler:
         def recipe(fingerprint: str) -> str:
             return self._recipe(placements[fingerprint], opener) if fingerprint in placements else ""
 
-        saved, code = self.shelf.find(request, self._config, lambda x: x.recipe == recipe(x.fingerprint)) or (
-            None,
-            None,
-        )
+        found_on_shelf = self.shelf.find(request, self._config, lambda x: x.recipe == recipe(x.fingerprint))
+        saved, code = found_on_shelf or (None, None)
         plan = saved.plan if saved else None
         bind = bind_directly
         # The key stands for the fingerprint, so the trace is needed only for the wrapper that some graphs run in.

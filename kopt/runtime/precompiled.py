@@ -30,6 +30,7 @@ from kopt.version import VERSION
 Compiled = Callable[..., Any]
 
 _RENEW = "To renew it: kopt verify BUNDLE SPEC --stamp --precompile -o NEW.kopt"
+_UNKNOWN = "the bundle has no code for it: its ops, inputs, device or gradient mode differ from the build's"
 _MAX_REASONS = 100
 _log = logging.getLogger("kopt")
 
@@ -85,6 +86,8 @@ class Shelf:
                 request.key = identity.graph_key(module, inputs, set(map(id, owned_tensors(model))))
             except NotPortable as error:
                 request.why = str(error)
+            except Exception as error:  # noqa: BLE001 - whatever it is, the source still works
+                request.why = f"it could not be identified ({_brief(error)})"
         return request
 
     def find(
@@ -93,23 +96,27 @@ class Shelf:
         """Stitched code with a plan that `accepts` takes, or without that, torch.compile's own code."""
         if self._saving or not request.key:
             return None
-        request.why = "the bundle has no code for it: its ops, inputs, device or autocast differ from the build's"
+        request.why = request.why or _UNKNOWN
         for saved in (x for x in self.graphs if x.key == request.key and (x.plan is None) == (accepts is None)):
             ours, theirs = request.settings, saved.settings
             if changed := sorted(name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name)):
                 request.why = f"these differ from the build's: {', '.join(changed[:5])}"
             elif accepts and saved.plan and not accepts(saved.plan):
                 request.why = "its code has other replacements than those in use"
-            elif not identity.guards_hold(saved.guards, request.inputs):
-                request.why = "its code is for other sizes"
             else:
                 try:
-                    # A stitched graph has its casts written out.
-                    with internals.autocast_off() if saved.plan else contextlib.nullcontext():
-                        return saved, portable.restore(saved.code, config, self._binaries) if saved.code else None
+                    if identity.guards_hold(saved.guards, request.inputs):
+                        code, request.why = self._restore(saved, config), ""
+                        return saved, code
+                    request.why = "its code is for other sizes"
                 except Exception as error:  # noqa: BLE001 - whatever it is, the source still works
-                    request.why = f"its code did not load ({type(error).__name__}: {str(error)[:200]})"
+                    request.why = f"its code did not load ({_brief(error)})"
         return None
+
+    def _restore(self, saved: Saved, config: Mapping[str, Any]) -> Compiled | None:
+        # A stitched graph has its casts written out.
+        with internals.autocast_off() if saved.plan else contextlib.nullcontext():
+            return portable.restore(saved.code, config, self._binaries) if saved.code else None
 
     def compiling(self) -> contextlib.AbstractContextManager[Any]:
         return portable.saving() if self._saving else contextlib.nullcontext()
@@ -160,6 +167,8 @@ def shelf_for(bundle: Bundle, trusted: bool, device: torch.device) -> Shelf:
         portable.install(part.binaries, device)
     except OSError as error:
         return _empty(f"it cannot be unpacked ({error}). Point TORCHINDUCTOR_CACHE_DIR to a folder that is writable.")
+    except Exception as error:  # noqa: BLE001 - whatever it is, the source still works
+        return _empty(f"it cannot be unpacked ({_brief(error)}).")
     return Shelf(part)
 
 
@@ -172,6 +181,10 @@ def _empty(why: str) -> Shelf:
     shelf = Shelf()
     shelf.note(f"The bundle's precompiled code is not used, because {why}")
     return shelf
+
+
+def _brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error)[:200]}"
 
 
 def _processor() -> str:

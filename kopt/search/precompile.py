@@ -5,11 +5,12 @@ from msgspec import structs
 from kopt.bundle.container import MAX_BYTES, MAX_JSON_BYTES
 from kopt.bundle.precompiled import with_part
 from kopt.bundle.schema import Bundle
+from kopt.errors import KoptError
+from kopt.gates.errors import explain_error
 from kopt.search import across
 from kopt.search.assemble import evidence
 from kopt.search.session import Session
 from kopt.search.staging import match_calls, stage_call
-from kopt.workers.job import JobFailed
 from kopt.workers.precompiling import Precompile
 
 _ROOM = MAX_BYTES - MAX_JSON_BYTES
@@ -21,8 +22,8 @@ async def precompile(session: Session, bundle: Bundle) -> Bundle:
     here = structs.replace(bundle, evidence=(evidence(session, ()),), precompiled={})
     try:
         made = await session.unjournalled(lambda subject: Precompile(subject, here))
-    except JobFailed as failed:
-        return _without(session, bundle, str(failed))
+    except Exception as error:  # noqa: BLE001 - a live model's job raises whatever torch does
+        return _without(session, bundle, str(error) if isinstance(error, KoptError) else explain_error(error))
     for reason in made.left_out:
         session.progress.warn(reason)
     if not made.code:
@@ -30,12 +31,23 @@ async def precompile(session: Session, bundle: Bundle) -> Bundle:
     result = with_part(bundle, made.machine, made.code)
     if (size := sum(map(len, result.precompiled.values()))) > _ROOM:
         return _without(session, bundle, f"It takes {size:,} bytes of {_ROOM:,}. Build for fewer example inputs.")
-    for index, call in match_calls(bundle, session).items():
+    for index, call in (_baseline_calls(bundle, session) | match_calls(bundle, session)).items():
         session.progress.say(f"Call {call}: checking the precompiled model")
         staged = with_part(stage_call(session, bundle, bundle.stitch.calls[index]), made.machine, made.code)
         if (last := (await across.gate_model(session, call, staged))[-1]).status == "failed":
             return _without(session, bundle, f"It failed the model gate on call {call}: {last.detail}")
     return result
+
+
+def _baseline_calls(bundle: Bundle, session: Session) -> dict[int, int]:
+    """As `match_calls`, for those without replacements: torch.compile's own code is saved for them."""
+    return {
+        index: number
+        for index, covered in enumerate(bundle.stitch.calls)
+        for number, call in enumerate(session.trace.calls)
+        if (call.arguments, call.bounds) == (covered.arguments, covered.bounds)
+        and not any(graph.placements for graph in covered.graphs)
+    }
 
 
 def _without(session: Session, bundle: Bundle, why: str) -> Bundle:

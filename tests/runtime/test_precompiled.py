@@ -10,6 +10,7 @@ import logging
 import subprocess
 import sys
 import threading
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -21,14 +22,16 @@ from torch import nn
 import kopt
 from kopt.bundle.archive import read_bundle, write_bundle
 from kopt.bundle.precompiled import parts, with_part
+from kopt.bundle.signing import Signer
 from kopt.errors import FallbackWarning
 from kopt.graph import internals
-from kopt.graph.internals import portable
+from kopt.graph.internals import identity, portable
 from kopt.runtime import compiler
 from kopt.spec import Spec
 from kopt.workers.host import hosting
 from kopt.workers.jobs import Settings
 from kopt.workers.precompiling import Precompile
+from kopt_cli.bundles import inspected
 
 X = torch.randn(4, 8, generator=torch.Generator().manual_seed(0))
 
@@ -41,7 +44,7 @@ def inference():
 
 
 def precompiled(model, inputs, bundle):
-    with hosting(Spec(model, inputs), Settings({}, 0, None)) as subject:
+    with hosting(Spec(model, inputs), Settings(bundle.stitch.compile, 0, None)) as subject:
         made = Precompile(subject, bundle).execute()
     assert made.left_out == ()
     return with_part(bundle, made.machine, made.code)
@@ -93,6 +96,18 @@ def test_no_pickle_is_read_without_a_pin_or_a_trusted_key(bundle, tmp_path, with
     assert "sha256= or trusted_keys=" in kopt.status(fast).not_precompiled[0]
 
 
+def test_a_trusted_key_unlocks_the_code_of_a_signed_bundle(bundle, tmp_path):
+    ed25519 = pytest.importorskip("cryptography.hazmat.primitives.asymmetric.ed25519")
+    from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
+
+    key = ed25519.Ed25519PrivateKey.generate()
+    private = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()).decode()
+    public = key.public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo).decode()
+    write_bundle(bundle, tmp_path / "model.kopt", Signer(private))
+    fast = kopt.load(nn.Linear(8, 6).eval(), tmp_path / "model.kopt", trusted_keys=[public])
+    assert kopt.warmup(fast, (X,)).graphs == {"precompiled": 1, "from_source": 0}
+
+
 def changed_part(bundle, code=None, **changes):
     [(machine, own)] = parts(bundle)
     return with_part(structs.replace(bundle, precompiled={}), structs.replace(machine, **changes), code or own)
@@ -137,6 +152,54 @@ def test_an_edited_model_falls_back(bundle, tmp_path, without_code_generation):
         torch.testing.assert_close(fast(X), model(X))
 
 
+def key_of(fn, *args, dynamic=False):
+    keys = []
+
+    def backend(module, inputs):
+        try:
+            keys.append(identity.graph_key(module, inputs, ()))
+        except identity.NotPortable as error:
+            keys.append(str(error))
+        return module.forward
+
+    internals.compile_apart(fn, backend, dynamic)(*args)
+    return keys[-1]
+
+
+def test_a_key_tells_apart_all_that_compiled_code_builds_in():
+    def add(a, b, alpha=2):
+        return a.add_(b, alpha=alpha)
+
+    def parameters(*tensors):
+        return [nn.Parameter(x, requires_grad=False) for x in tensors]
+
+    a, b, flat = torch.ones(4), torch.ones(4), torch.ones(12)
+    others = [(a, b, 3), (a, b, 2.0), (a, b.double()), (a, flat[::3]), (a, flat[1:5]), (flat[:4], flat[:4])]
+    others += [parameters(a, b), parameters(flat[:4], flat[:4])]
+    keys = [key_of(add, *args) for args in [(a, b), *others]]
+    assert len(set(keys)) == len(keys)
+    assert key_of(lambda x, y: x.add_(y, alpha=2), b, a) == keys[0]
+    assert key_of(add, *parameters(flat[:4], flat[4:8])) == keys[-2]
+    assert "float that varies" in key_of(lambda x, scale: x * scale, a, 0.5, dynamic=True)
+
+
+def test_kernels_are_loaded_under_the_launch_settings_that_they_were_gated_with(tmp_path):
+    from torch._inductor.output_code import CompiledFxGraph
+
+    model, name, seen = nn.Linear(8, 6).eval(), "static_launch_user_defined_triton_kernels", []
+    with mock.patch.object(internals, "_launch_settings", return_value={name: True}):
+        fast = pinned(model, precompiled(model, (X,), bundle_for(model, (X,))), tmp_path)
+    load = CompiledFxGraph.after_deserialization
+
+    def watched(*args):
+        seen.append(getattr(torch._inductor.config, name))
+        return load(*args)
+
+    with mock.patch.object(CompiledFxGraph, "after_deserialization", watched), no_compiler():
+        fast(X)
+    assert seen == [True]
+
+
 @pytest.mark.filterwarnings("ignore::kopt.errors.FallbackWarning")
 @pytest.mark.parametrize(
     ("context", "words"),
@@ -144,6 +207,8 @@ def test_an_edited_model_falls_back(bundle, tmp_path, without_code_generation):
         (lambda: torch.autocast("cpu"), "autocast"),
         (lambda: torch._inductor.config.patch(epilogue_fusion=False), "Inductor's epilogue_fusion"),
         (lambda: mock.patch.object(portable, "restore", side_effect=OSError("no room")), "no room"),
+        (lambda: mock.patch.object(identity, "graph_key", side_effect=KeyError("moved")), "moved"),
+        (lambda: mock.patch.object(identity, "guards_hold", side_effect=NameError("t3")), "t3"),
     ],
 )
 def test_status_names_what_kept_a_graph_from_its_code(bundle, tmp_path, without_code_generation, context, words):
@@ -210,6 +275,35 @@ print(kopt.status(fast).to_json())
     }
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_a_new_process_compiles_and_tunes_nothing_on_a_gpu(tmp_path, mode):
+    make = "nn.Sequential(nn.Linear(64, 512), nn.LayerNorm(512), nn.Softmax(-1), nn.Linear(512, 8)).cuda().eval()"
+    model, x = eval(make), torch.randn(256, 64, device="cuda")
+    source = (Path(__file__).parents[2] / "benchmarks/replacements/softmax.py").read_text()
+    bundle = bundle_for(model, (x,), "_softmax", source, {"mode": mode})
+    digest = write_bundle(precompiled(model, (x,), bundle), tmp_path / "model.kopt")
+    script = f"""
+import torch, kopt
+from torch import nn
+from torch._inductor.runtime.benchmarking import benchmarker
+from triton.backends.nvidia.compiler import CUDABackend
+benchmarker.benchmark_gpu = CUDABackend.add_stages = None
+model, x = {make}, torch.randn(256, 64, device="cuda")
+fast = kopt.load(model, {str(tmp_path / "model.kopt")!r}, sha256={digest!r}, strict=True)
+with torch.no_grad():
+    for _ in range(4):
+        torch.testing.assert_close(fast(x), model(x))
+assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+print(kopt.status(fast).to_json())
+"""
+    env = {name: str(tmp_path / name) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
+    with mock.patch.dict("os.environ", env):
+        done = subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True, check=True)
+    status = json.loads(done.stdout)
+    assert (status["graphs"], status["not_precompiled"]) == ({"precompiled": 1, "from_source": 0}, [])
+
+
 def test_triton_s_files_are_found_again_in_another_cache(tmp_path, monkeypatch):
     from triton.runtime.cache import get_cache_manager
 
@@ -228,20 +322,42 @@ def test_triton_s_files_are_found_again_in_another_cache(tmp_path, monkeypatch):
     assert found.read_bytes() == b"binary"
 
 
-def test_a_stamp_keeps_other_machines_parts_and_gates_the_one_that_it_renews(bundle, tmp_path, caplog):
+@pytest.fixture
+def stamped(bundle, tmp_path):
+    """Stamps a bundle that has another machine's part and no replacements, which would need a worker."""
     model = nn.Linear(8, 6).eval()
-    exact = structs.replace(bundle, sources={"r0": bundle.sources["r0"].replace(str(OFFSET), "0.0")})
-    old, new = saved(changed_part(exact, python="2.7"), tmp_path), tmp_path / "new.kopt"
+    baseline = structs.replace(bundle_for(model, (X,), op="none"), precompiled=bundle.precompiled)
+    old, new = saved(changed_part(baseline, python="2.7"), tmp_path), tmp_path / "new.kopt"
+
+    def stamp(stamp_to=new):
+        assert kopt.verify(model, (X,), old, accuracy_only=True, stamp_to=stamp_to, precompile=True, workers=1).passed
+        assert read_bundle(old).bundle.precompiled.items() <= read_bundle(new).bundle.precompiled.items()
+        return kopt.inspect(new)
+
+    return stamp
+
+
+def test_a_stamp_adds_this_machine_s_part_to_the_others(stamped):
     with pytest.raises(kopt.KoptError, match="--stamp"):
-        kopt.verify(model, (X,), old, precompile=True)
-    with caplog.at_level(logging.INFO, "kopt"):
-        assert kopt.verify(model, (X,), old, accuracy_only=True, stamp_to=new, precompile=True, workers=1).passed
-    assert "from precompiled code" in caplog.messages[-1]
-    assert read_bundle(old).bundle.precompiled.items() < read_bundle(new).bundle.precompiled.items()
-    inspected = kopt.inspect(new)
-    assert len(inspected.precompiled) == 2
+        stamped(stamp_to=None)
+    new, model = stamped(), nn.Linear(8, 6).eval()
+    assert len(new.precompiled) == 2
+    assert "Python 2.7" in "".join(inspected(new))
     with no_compiler():
-        torch.testing.assert_close(kopt.load(model, new, sha256=inspected.sha256)(X), model(X))
+        torch.testing.assert_close(kopt.load(model, new.path, sha256=new.sha256)(X), model(X))
+
+
+@pytest.mark.parametrize(
+    ("name", "fault", "words"),
+    [
+        ("restore", {"return_value": lambda *args: [torch.zeros(4, 6)]}, "failed the model gate"),
+        ("collecting", {"side_effect": KeyError("moved")}, "KeyError: 'moved'"),
+    ],
+)
+def test_code_that_is_wrong_or_cannot_be_saved_is_left_out_and_nothing_else_is_lost(stamped, capfd, name, fault, words):
+    with mock.patch.object(portable, name, **fault):
+        assert len(stamped().precompiled) == 1
+    assert words in capfd.readouterr().err
 
 
 def test_loads_compiles_and_fallbacks_are_logged(bundle, tmp_path, caplog, without_code_generation):

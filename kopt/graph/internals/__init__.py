@@ -218,7 +218,10 @@ def inductor_for_aten(
     with autocast_off():
         compiled = inductor(module, inputs, _launch_settings(module) | dict(config))
     # Dynamo hides whatever a backend returns from itself, so the wrapper that does the same here only costs time.
-    return getattr(compiled, "_torchdynamo_orig_callable", compiled)
+    compiled = getattr(compiled, "_torchdynamo_orig_callable", compiled)
+    # Inductor reads these again when it loads the kernels, so `portable.save` keeps them.
+    vars(compiled)["_kopt_settings"] = _launch_settings(module)
+    return compiled
 
 
 def _launch_settings(module: fx.GraphModule) -> dict[str, Any]:

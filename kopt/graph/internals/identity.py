@@ -1,7 +1,7 @@
 """Knowing a graph of Dynamo's again in another process, without tracing it further."""
 
 import hashlib
-from collections import Counter
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -34,15 +34,17 @@ def graph_key(module: fx.GraphModule, inputs: Sequence[Any], owned: Collection[i
     """Equal where the ops and the inputs' types are. `owned` holds the ids of the model's tensors."""
     from torch._functorch._aot_autograd import autograd_cache
 
-    numbers = {node: f"%{number}" for number, node in enumerate(module.graph.nodes)}
+    numbers: dict[fx.Node, Any] = {node: (fx.Node, number) for number, node in enumerate(module.graph.nodes)}
     steps = []
     for node in module.graph.nodes:
         try:
             autograd_cache.check_node_safe(node)
         except autograd_cache.BypassAOTAutogradCache:
             raise NotPortable(f"torch cannot tell from its name what {node.name} does") from None
-        arguments = fx.map_arg((node.args, node.kwargs), lambda x: (fx.Node, numbers[x]))
-        steps.append((node.op, _target(node), arguments))
+        # The compiler may build such a number's value in, under a guard that `size_guards` cannot express.
+        if isinstance(node.meta.get("example_value"), torch.SymFloat):
+            raise NotPortable("it takes a Python float that varies")
+        steps.append((node.op, _target(node), fx.map_arg((node.args, node.kwargs), numbers.__getitem__)))
     tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
     if any(type(x) not in (torch.Tensor, torch.nn.Parameter) or x.layout != torch.strided for x in tensors):
         raise NotPortable("an input is a tensor subclass or is sparse")
@@ -81,14 +83,25 @@ def _type(node: fx.Node, real: Any) -> object:
 
 
 def _overlaps(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int, int]]:
-    """Which inputs share memory, since a write to one then shows in another. Checkpoints pack parameters freely."""
-    storages = [storage_id(x) for x in tensors]
-    counts = Counter(storages)
-    return [
-        (position, storages.index(storage), int(x.storage_offset()))
-        for position, (x, storage) in enumerate(zip(tensors, storages, strict=True))
-        if counts[storage] > 1 and not isinstance(x, torch.nn.Parameter)
-    ]
+    """Which inputs share memory, and at what distance, since a write to one then shows in another.
+
+    Parameters that only lie side by side do not count, because checkpoints pack them freely.
+    """
+    spans = sorted((storage_id(x), *_span(x), position) for position, x in enumerate(tensors))
+    found = []
+    for _, group in itertools.groupby(spans, key=lambda span: span[0]):
+        _, starts, ends, positions = zip(*group, strict=True)
+        apart = all(end <= start for end, start in zip(ends, starts[1:], strict=False))
+        if len(positions) > 1 and not (apart and all(type(tensors[i]) is torch.nn.Parameter for i in positions)):
+            found += [(position, positions[0], start) for position, start in zip(positions, starts, strict=True)]
+    return sorted(found)
+
+
+def _span(x: torch.Tensor) -> tuple[int, int]:
+    """Where its bytes start and end in its storage."""
+    first = int(x.storage_offset())
+    last = first + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return first * x.element_size(), (last + 1) * x.element_size()
 
 
 def settings(inputs: Sequence[Any], config: Mapping[str, Any]) -> dict[str, str]:

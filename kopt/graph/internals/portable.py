@@ -57,8 +57,9 @@ def save(compiled: Any) -> bytes:
     # Kernels that torch pickles look for their tuning at the build's own path, and so would be tuned again. Loaded from
     # their text, they find it and their binaries in this machine's caches.
     vars(graph).update(dict.fromkeys(_FOR_LOGS, ""), cache_linemap=[], _triton_bundle=None)
+    graph._fx_graph_cache_debug_lines = []
     constants = [x for _, x in (*compiled.named_parameters(), *compiled.named_buffers(remove_duplicate=False))]
-    return pickle.dumps((entry, constants))
+    return pickle.dumps((entry, constants, getattr(compiled, "_kopt_settings", {})))
 
 
 def restore(code: bytes, config: Mapping[str, Any], binaries: Binaries) -> Callable[..., Any]:
@@ -75,9 +76,10 @@ def restore(code: bytes, config: Mapping[str, Any], binaries: Binaries) -> Calla
         _write(path, content)
         return lambda: kind._load_library(str(path), name)
 
-    entry, constants = pickle.loads(code)
+    entry, constants, settings = pickle.loads(code)
     # With nothing to compile, a pool of compilers would only take time to start.
-    with torch._inductor.config.patch(dict(config) | {"compile_threads": 1}), _around_libraries(codecache, library):
+    settings |= dict(config) | {"compile_threads": 1}
+    with torch._inductor.config.patch(settings), _around_libraries(codecache, library):
         compiled = deserialize_bundled_cache_entry(entry)
     return (lambda *args: compiled(*constants, *args)) if constants else compiled
 
@@ -117,7 +119,8 @@ def collecting(device: torch.device) -> Iterator[Binaries]:
     ):
         yield found
     if folders and device.type == "cuda":  # Triton builds its driver with a C compiler, once in a process
-        folders.add(Path(triton.runtime.driver.active.utils.load_binary.__self__.__file__).parent)
+        with contextlib.suppress(AttributeError):  # a server then builds it too
+            folders.add(Path(triton.runtime.driver.active.utils.load_binary.__self__.__file__).parent)
     for path in sorted(path for folder in folders for path in folder.iterdir() if path.is_file()):
         content = path.read_bytes()
         content = content.replace(os.fsencode(path.parent), _FOLDER) if path.name.startswith(_GROUP) else content
