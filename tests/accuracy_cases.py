@@ -107,6 +107,34 @@ def with_mask(seed):
     return [randn(16, 64, seed=seed), torch.ones(16, 64, dtype=torch.bool)]
 
 
+def open_mask(seed):
+    return [randn(16, 64, seed=seed), torch.zeros(16, 64)]
+
+
+def halves_of_rows(x, w, b, scale):
+    """Exact to float32's rounding wherever `x / scale` is within float16's range."""
+    high = (x / scale).half().float()
+    return F.linear(high + ((x / scale - high) * 2048).half().float() / 2048, w) * scale + b
+
+
+def row_scale(x):
+    return x.abs().amax(1, keepdim=True).log2().ceil().exp2()
+
+
+def chosen(x, y):
+    return y.gather(1, x.argmax(1, keepdim=True))
+
+
+def pair(seed):
+    return [randn(16, 64, seed=2 * seed), randn(16, 64, seed=2 * seed + 1)]
+
+
+def attention_with_a_floor(q, k, v):
+    scores = q @ k.mT / 4
+    weights = (scores - scores.amax(-1, keepdim=True).clamp(min=-1e4)).exp()
+    return weights @ v / weights.sum(-1, keepdim=True)
+
+
 def bf16_accumulator(x, w, b):
     total = b.expand(len(x), -1)
     for k in range(0, x.shape[1], 16):
@@ -177,6 +205,12 @@ CORRECT = {
         lambda *a: F.scaled_dot_product_attention(*a, is_causal=True), blockwise_attention, heads(BF16)
     ),
     "masked softmax by addition": Case(masked_softmax, lambda x, keep: (x + keep.float().log()).softmax(-1), with_mask),
+    "softmax with an added mask": Case(
+        lambda x, mask: (x / 4 + mask).softmax(-1), lambda x, mask: (x / 4 + mask).log_softmax(-1).exp(), open_mask
+    ),
+    "halves of scaled rows": Case(
+        F.linear, lambda x, w, b: halves_of_rows(x, w, b, row_scale(x).clamp(min=1e-30)), layer(32, 256, 48), 2
+    ),
     "log by way of log2": Case(torch.log, lambda x: x.log2() * math.log(2), one(16, 64, make=rand)),
     "float16 matmul and ReLU": Case(
         lambda *a: F.linear(*a).relu(),
@@ -216,6 +250,18 @@ WRONG = {
     "a maximum that drops NaN": Case(lambda x: x.amax(-1), lambda x: x.nan_to_num(-math.inf).amax(-1), one(16, 64)),
     "a ReLU that drops NaN": Case(torch.relu, lambda x: torch.where(x > 0, x, 0), one(16, 64)),
     "last index on a tie": Case(lambda x: x.argmax(-1), lambda x: 63 - x.flip(-1).argmax(-1), one(16, 64)),
+    "last index on a tie, used within the region": Case(chosen, lambda x, y: chosen(x.flip(1), y.flip(1)), pair),
+    "a maximum that starts at 0": Case(lambda x: x.amax(-1), lambda x: x.amax(-1).clamp(min=0), one(16, 64)),
+    "a softmax whose maximum starts at -1e4": Case(
+        F.scaled_dot_product_attention, attention_with_a_floor, heads(torch.float32)
+    ),
+    "-inf minus -inf under an added mask": Case(
+        lambda x, mask: (x + mask).softmax(-1), lambda x, mask: online_softmax(x + mask, x == x), open_mask
+    ),
+    "0 / 0 in a row of zeros": Case(
+        F.linear, lambda x, w, b: halves_of_rows(x, w, b, row_scale(x)), layer(32, 256, 48), 2
+    ),
+    "float16 halves with no scale": Case(F.linear, lambda x, w, b: halves_of_rows(x, w, b, 1), layer(32, 256, 48), 2),
 }
 
 if __name__ == "__main__":

@@ -46,6 +46,7 @@ class Draw:
     last: bool = True
     uneven: bool = False
     planted: dict[int, Position] = field(default_factory=dict)
+    finite_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -79,10 +80,10 @@ class Exam:
 
     def __init__(self, examiner: "Examiner", draw: Draw, answer: Answer, real: Answer | None) -> None:
         self.examiner, self.draw, self.answer = examiner, draw, answer
-        self.finite_only, self.uneven = False, draw.uneven
+        self.finite_only, self.uneven = draw.finite_only, draw.uneven
         if real and not draw.last:
             self.finite_only, self.uneven = answer.says_little(real), draw.uneven or answer.is_uneven(real)
-        self.partial = self.finite_only or self.uneven != draw.uneven
+        self.partial = (self.finite_only, self.uneven) != (draw.finite_only, draw.uneven)
 
     def check(self, outputs: Sequence[Tensor]) -> Verdict:
         if fault := self._mismatch(outputs):

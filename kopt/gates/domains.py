@@ -23,7 +23,8 @@ _NEED_POSITIVE = ("sqrt", "rsqrt", "log", "log2", "log10", "log1p")
 class Domain:
     """`numbers` may be anything, a `mask` holds `low` or `high`, `indices` may be reordered, and `fixed` stays.
 
-    Numbers at or below `blocked` are an additive mask's entries, and stay.
+    Numbers at or below `blocked` are an additive mask's entries, and stay. `scores` go into a softmax, so a mask
+    outside the region may make them -inf, though the example's hides nothing.
     """
 
     kind: Literal["numbers", "mask", "indices", "fixed"]
@@ -33,6 +34,7 @@ class Domain:
     spread: float = 1.0
     positive: bool = False
     blocked: float | None = None
+    scores: bool = False
 
     @property
     def size(self) -> float:
@@ -66,7 +68,33 @@ def domain(graph: Graph, number: int, tensor: Tensor) -> Domain:
         low, high = torch.stack(torch.aminmax(values)).tolist()
     spread, mean = torch.stack(torch.std_mean(values, correction=0)).tolist()
     spread = spread or abs(mean) / 2 or 0.5
-    return Domain("numbers", low, high, mean, spread, is_weight and low >= 0 and _under_root(graph, number), blocked)
+    positive = is_weight and low >= 0 and _under_root(graph, number)
+    scores = blocked is None and values.dim() > 0 and _is_score(graph, number)
+    return Domain("numbers", low, high, mean, spread, positive, blocked, scores)
+
+
+def takes_huge_values(graph: Graph) -> bool:
+    """Not if it holds float16 or less itself, nor with a softmax, where one rounding of a score would overflow exp."""
+    narrow = any(node.tensor and node.tensor.dtype.startswith(("float16", "float8")) for node in graph.nodes)
+    return not narrow and not any(node.name.endswith("exp") or _has_softmax(node) for node in graph.nodes)
+
+
+def _has_softmax(node: Node) -> bool:
+    return "softmax" in node.name or "attention" in node.name
+
+
+def _is_score(graph: Graph, number: int) -> bool:
+    def keeps_minus_infinity(node: Node) -> bool:
+        if node.name in ("mul", "div"):
+            return isinstance(factor := node.args[1], int | float) and factor > 0
+        return node.kind == "view" or node.name in ("_to_copy", "clone", "add")
+
+    inside, readers = _reached(graph, number, keeps_minus_infinity)
+    for node in filter(_has_softmax, (graph.nodes[i] for i in readers)):
+        masks = (read for read in node.reads() if Ref(read) not in node.args[:3])
+        if "softmax" in node.name or not inside.isdisjoint(masks):
+            return True
+    return False
 
 
 def _holds_only(values: Tensor, low: float, high: float) -> bool:

@@ -9,19 +9,22 @@ import torch
 from torch import Tensor
 
 from kopt.gates import tensors
-from kopt.gates.domains import Domain, domain
+from kopt.gates.domains import Domain, domain, takes_huge_values
 from kopt.graph.ir import Graph
 
 REAL, RANDOM, UNEVEN, PLANTED = "real inputs", "random 2", "uneven rows", "planted NaN"
 WEIGHTS, TIES = "redrawn weights", "ties"
+LOWERED, ZEROS, MASKED, HUGE = "shifted down", "zeros", "masked scores", "past float16"
 
 # A draw's strength: in full, milder, and then within the range of the real values.
-STRENGTHS = (1.0, 0.5, 0.0)
+_STRENGTHS = (1.0, 0.5, 0.0)
+_OWN_STRENGTHS = dict.fromkeys((REAL, HUGE), (1.0,)) | dict.fromkeys(("negated", LOWERED, ZEROS, MASKED), (1.0, 0.0))
 
 # The powers of two by which each dtype is scaled up, scaled down, shifted (in spreads), and by which rows differ.
 _POWERS = {torch.float16: (5, -6, 4, 4), torch.bfloat16: (8, -13, 4, 10)}
 _WIDE_POWERS = (8, -13, 8, 10)
 _OVERFLOWS_EXP = 128
+_OVERFLOWS_FLOAT16 = 2**17
 
 Position = tuple[int, ...]
 
@@ -29,6 +32,10 @@ Position = tuple[int, ...]
 def derive(seed: int, *names: object) -> int:
     """A seed for one purpose, from which the build's cannot be guessed."""
     return int.from_bytes(hashlib.sha256(repr((seed, *names)).encode()).digest()[:4])
+
+
+def strengths(name: str) -> tuple[float, ...]:
+    return _OWN_STRENGTHS.get(name, _STRENGTHS)
 
 
 class Draws:
@@ -45,7 +52,11 @@ class Draws:
     def names(self) -> list[str]:
         names = [REAL, "random 1", RANDOM, "random 3"]
         if any(found.kind == "numbers" for found in self.domains[: self.data]):
-            names += ["negated", "scaled up", "scaled down", "shifted", UNEVEN, PLANTED]
+            names += ["negated", "scaled up", "scaled down", "shifted", UNEVEN, PLANTED, LOWERED, ZEROS]
+            if any(found.scores for found in self.domains[: self.data]):
+                names.append(MASKED)
+            if takes_huge_values(self.graph):
+                names.append(HUGE)
             if not all("float" in self.graph.tensor(i).dtype for i in self.graph.outputs):
                 names.append(TIES)
         return [*names, WEIGHTS] if self.data < len(self.real) else names
@@ -54,7 +65,9 @@ class Draws:
         """The inputs of a draw. Those that it leaves alone are the real tensors themselves."""
         drawn = list(self.real)
         for i in range(0 if name == REAL else len(drawn) if name == WEIGHTS else self.data):
-            drawn[i] = _redraw(drawn[i], self.domains[i], name, derive(seed, i), strength)
+            # Neighbouring inputs go opposite ways, or their product would be positive again.
+            form = "shifted" if name == LOWERED and i % 2 else name
+            drawn[i] = _redraw(drawn[i], self.domains[i], form, derive(seed, i), strength)
         return drawn
 
     def plant(self, inputs: Sequence[Tensor], seed: int) -> dict[int, Position]:
@@ -103,9 +116,17 @@ def _numbers(values: Tensor, old: Tensor, found: Domain, name: str, strength: fl
         normal(0, 2**up * max(found.size, 1))
     elif name == "scaled down":
         normal(0, 2**down * min(found.size, 1))
-    elif name == "shifted":
+    elif name in ("shifted", LOWERED):
         mean = max(2**shift * found.spread, _OVERFLOWS_EXP**strength)
-        normal(mean, mean / 2**shift)
+        # Twice as far down, so that their sum is negative too.
+        normal(-2 * mean if name == LOWERED else mean, mean / 2**shift)
+    elif name == HUGE:
+        normal(0, _OVERFLOWS_FLOAT16 * max(found.size, 1))
+    elif name == ZEROS:
+        _clear(normal(0, found.size), source)
+    elif name == MASKED and found.scores:
+        # The last row alone: under a causal mask, an earlier one could be left with no key.
+        torch.atleast_2d(normal(0, found.size))[..., -1, : values.shape[-1] * 3 // 4] = -math.inf
     elif name == UNEVEN:
         rows = values.shape if values.dim() < 2 else (*values.shape[:-1], 1)
         powers = torch.empty(rows, device=values.device).uniform_(-uneven, uneven, generator=source)
@@ -114,6 +135,16 @@ def _numbers(values: Tensor, old: Tensor, found: Domain, name: str, strength: fl
         normal(0, 1).clamp_(-1, 1).round_().mul_(2 ** round(math.log2(found.size)))
     else:
         normal(0, found.size)
+
+
+def _clear(values: Tensor, source: torch.Generator) -> None:
+    """Zeroes scattered values, and whole samples, rows and columns: the first, and one that differs among inputs."""
+    values.masked_fill_(torch.empty_like(values, dtype=torch.bool).bernoulli_(0.25, generator=source), 0)
+    for dim, size in enumerate(values.shape):
+        if size > 1:
+            values.select(dim, 0).zero_()
+        if size > 4:
+            values.select(dim, source.initial_seed() % size).zero_()
 
 
 def _mask(like: Tensor, source: torch.Generator, opens_high: bool) -> Tensor:

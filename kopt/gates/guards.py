@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kopt.gates import tensors
+from kopt.gates import slices, tensors
 from kopt.graph import internals
 from kopt.graph.replacement import Program
 
 _ALIGNMENT = 256
 _LEAST_BAND = 2**16
+_RESULTS_SHARE = 1 / 32  # of the device's memory: a banded tensor is held until the run ends
 _LARGE = 0x7B  # as every byte of a float or an integer: a very large finite number
 _UNWRITTEN = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _WRITTEN = {"zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "full", "full_like", "new_full"}
@@ -48,11 +49,14 @@ class _Allocator(tensors.Watcher):
         super().__init__()
         self.serial, self.large = serial, large
         self.buffers: list[Banded] = []
+        self._results_bytes = 0
 
     def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         made = op(*args, **kwargs)
         name = op.overloadpacket.__name__ if isinstance(op, internals.OpOverload) else None
-        if name not in _UNWRITTEN | _WRITTEN or "out" in kwargs or not made.numel() or made.is_meta:
+        if name not in _UNWRITTEN | _WRITTEN:
+            return self._result(made, (args, kwargs)) if name and type(made) is Tensor else made
+        if "out" in kwargs or not made.numel() or made.is_meta:
             return made
         like, device = _type_of(made), made.device
         if name in _UNWRITTEN:
@@ -66,6 +70,18 @@ class _Allocator(tensors.Watcher):
         elif self.large:
             buffer.body.view(torch.uint8).fill_(_LARGE)
         return buffer.tensor
+
+    def _result(self, made: Tensor, arguments: Any) -> Tensor:
+        """A kernel may be given any op's result, such as a copy or a product to finish in place."""
+        given = [x for x in internals.tree_leaves(arguments) if isinstance(x, Tensor)]
+        if made.is_meta or not made.numel() or any(x.layout != torch.strided for x in (made, *given)):
+            return made
+        is_view = internals.storage_id(made) in map(internals.storage_id, given)
+        if is_view or self._results_bytes + made.nbytes > slices.device_memory(made.device) * _RESULTS_SHARE:
+            return made
+        self._results_bytes += made.nbytes
+        self.buffers.append(Banded(made, made.device, self.serial + len(self.buffers)))
+        return tensors.fill(self.buffers[-1].tensor, made)
 
 
 class Guarded:

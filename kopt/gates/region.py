@@ -20,7 +20,7 @@ from kopt.graph.replacement import Program
 
 Compiled = Callable[..., Sequence[Tensor]]
 
-_RUN_SECONDS = 0.02  # for one float64 run, of which the gate makes about sixty
+_RUN_SECONDS = 0.02  # for one float64 run, of which the gate makes about eighty
 
 
 class _Runs:
@@ -91,13 +91,14 @@ class RegionGate:
         return Examiner(self._device, self._tolerance, slicing)
 
     def _series(self, name: str) -> Iterator[Draw]:
-        strengths = (1.0,) if name == draws.REAL else (1.0, 0.0) if name == "negated" else draws.STRENGTHS
+        strengths = draws.strengths(name)
         for strength in strengths:
             seed = draws.derive(self._seed, name, strength)
             inputs = self._draws.make(name, seed, strength)
             planted = self._draws.plant(inputs, seed) if name == draws.PLANTED else {}
             last = bool(planted) or strength == strengths[-1]
-            yield Draw(name, seed, inputs, self._runs, last, name == draws.UNEVEN and strength > 0, planted)
+            uneven = name == draws.UNEVEN and strength > 0
+            yield Draw(name, seed, inputs, self._runs, last, uneven, planted, finite_only=name == draws.HUGE)
 
 
 def _sit(exam: Exam, guarded: Guarded, stitched: Compiled) -> Verdict:

@@ -58,6 +58,25 @@ def test_masks_keep_their_values_and_additive_masks_their_holes():
         assert torch.equal(drawn[3].isfinite(), keep.bool())
 
 
+@pytest.mark.parametrize(
+    ("fn", "masked"),
+    [
+        (lambda q, k, m: (q @ k.mT / 4 + m).softmax(-1), [False, False, True]),
+        (lambda q, k, m: F.scaled_dot_product_attention(q, k, k, m), [False, False, True]),
+        (lambda q, k, m: (q * 2 + k * -2).log_softmax(-1) + m, [True, False, False]),
+    ],
+)
+def test_only_what_is_added_to_scores_is_masked(fn, masked):
+    drawn = all_draws(fn, [randn(1, 2, 8, 8, seed=seed) for seed in range(3)])
+    assert [bool(x.isneginf().any()) for x in drawn[draws.MASKED]] == masked
+    assert all(x.isfinite().any(-1).all() for x in drawn[draws.MASKED]) and draws.HUGE not in drawn
+
+
+def test_values_pass_the_range_of_float16_only_in_a_region_without_it():
+    assert all_draws(torch.sin, [randn(64)])[draws.HUGE][0].half().isinf().any()
+    assert draws.HUGE not in all_draws(lambda x: x.half().sin(), [randn(64)])
+
+
 def test_redrawn_weights_change_sign_unless_they_are_variances():
     inputs = [randn(4, 32), torch.zeros(32), torch.ones(32), torch.ones(32)]
     _, mean, variance, gain = all_draws(F.batch_norm, inputs, 3)[draws.WEIGHTS]
@@ -66,7 +85,7 @@ def test_redrawn_weights_change_sign_unless_they_are_variances():
 
 def test_a_draw_that_leaves_nothing_finite_is_made_milder():
     result = judge(torch.sqrt, torch.sqrt, [rand(16, 64)])
-    assert all(draw.group_rho is not None for draw in result.draws)
+    assert all(draw.group_rho is not None for draw in result.draws if draw.name != draws.HUGE)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])

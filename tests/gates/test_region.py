@@ -67,6 +67,22 @@ def test_a_triton_kernel_must_keep_to_its_tensors(old, new, complaint):
     assert torch.equal(x, before)
 
 
+@pytest.mark.parametrize("made", ["x.clone()", "x + x", "torch.cat([x[:50], x[50:]])"])
+def test_the_result_of_an_op_has_guard_bands_too(made):
+    source = "import torch" + DOUBLE.replace("x.new_empty(x.shape)", made)
+    gate = region_gate(twice, [randn(100)])
+    assert gate.screen(Program(source)) is None
+    assert "past the end" in gate.screen(Program(source.replace("other=0), mask=at < n)", "other=0))")))
+
+
+def test_a_row_that_spans_more_than_float16_is_seen_only_in_the_real_inputs():
+    """A limit that the docs state."""
+    x, w, b = layer(32, 64, 48)(0)
+    scale = torch.ones(64).index_fill(0, torch.tensor(0), 2.0**45)
+    assert judge(F.linear, split_linear, [x, w * (scale == 1), b], 2).status == "passed"
+    assert 'draw "real inputs"' in judge(F.linear, split_linear, [x * scale, w * (scale == 1), b], 2).detail
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_triton_kernel_passes_in_full(device):
     assert sit(region_gate(twice, [randn(100).to(device)]), Program(DOUBLE)).status == "passed"
