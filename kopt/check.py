@@ -28,7 +28,10 @@ def check(spec: Spec | SpecRef, candidate_path: str, region: str | None, options
 
 async def _check(source: str, name: str, wanted: str | None, session: Session) -> CheckResult:
     survey = Survey(session.trace, await session.profile(), session.options)
-    region = _find(survey, wanted)
+    return await check_region(session, survey, _find(survey, wanted), source, name)
+
+
+async def check_region(session: Session, survey: Survey, region: Region, source: str, name: str) -> CheckResult:
     candidate = await try_source(session, region, source, f"file:{name}", "from a file")
     gates = list(candidate.trial.gates)
     for call in dict.fromkeys(place.call for place in region.occurrences):

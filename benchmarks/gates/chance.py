@@ -1,0 +1,69 @@
+"""How often chance decides: a correct kernel that gate 2 rejects, or an unchanged model that gate 4 accepts."""
+
+import torch
+from msgspec import structs
+
+from benchmarks.gates.cases import TWINS, twin_source
+from benchmarks.gates.judging import Run
+from benchmarks.gates.paper import GAMMA
+from benchmarks.gates.problems import PROBLEMS, spec
+from benchmarks.gates.rows import Row
+from kopt.gates.region import Compiled, RegionGate
+from kopt.gates.verdicts import judge_gain
+from kopt.graph.convert import to_module
+from kopt.graph.replacement import Program
+from kopt.graph.trace import trace_function
+from kopt.options import Options
+from kopt.runtime.compiled import Placed, Source, compile_stitched
+from kopt.runtime.prepared import WeightStore
+from kopt.search.assemble import assemble
+from kopt.search.candidates import try_source
+from kopt.search.opening import run_session
+from kopt.search.selection import choose
+from kopt.search.session import Session
+from kopt.search.survey import Survey
+
+_UNCHANGED = "import torch\n\n\ndef run(x, w, bias):\n    return torch.addmm(bias, x, w.t())\n"
+
+
+@torch.no_grad()
+def judge_seeds(run: Run, twin: str, seeds: range) -> None:
+    """Each seed gives new inputs, weights and draws. Inductor compiles the region and the twin once."""
+    problem, program = PROBLEMS[TWINS[twin]], Program(twin_source(twin))
+    inputs = problem.tensors(0, run.device)
+    graph = trace_function(problem.fn, inputs, problem.weights)
+
+    def compiled(*placed: Placed) -> Compiled:
+        module = to_module(graph)
+        source = Source(module, graph, list(module.graph.nodes), inputs, inputs, ())
+        return compile_stitched(source, placed, WeightStore(), {})
+
+    baseline, stitched = compiled(), compiled(Placed(program, graph.inputs, graph.outputs))
+    gates = (RegionGate(graph, problem.tensors(seed, run.device), baseline, seed, None) for seed in seeds)
+    results, runs = zip(seeds, (gate.judge(program, stitched) for gate in gates), strict=True), len(seeds)
+    faults = [f"Seed {seed}: {result.detail}" for seed, result in results if result.status != "passed"]
+    run.record(
+        Row("seeds", TWINS[twin], twin, run.machine, detail=" ".join(faults), runs=runs, accepted=runs - len(faults))
+    )
+
+
+def judge_speed(run: Run, runs: int) -> None:
+    """The replacement is the region's own op. Against itself, not even the cost of `kopt.load`'s wrapper differs."""
+
+    async def work(session: Session) -> None:
+        survey = Survey(session.trace, await session.profile(), session.options)
+        region = survey.whole_graph()
+        assert region is not None
+        candidate = await try_source(session, region, _UNCHANGED, "file:unchanged", "the same op")
+        staged = assemble(session, {0: choose(survey, 0, [candidate])})
+        for name, against in {"against `torch.compile`": None, "against itself": staged}.items():
+            results = [await session.gate_speed(0, staged, against) for _ in range(runs)]
+            speedups = sorted(result.timing.speedup for result in results if result.timing)
+            if len(speedups) < runs:
+                raise RuntimeError(f"A timing failed: {max(result.detail for result in results)}")
+            ours = sum(judge_gain(result).status == "passed" for result in results)
+            theirs = sum(speedup * GAMMA >= 1 for speedup in speedups)
+            row = Row("speed", "wide_linear", name, run.machine, runs=runs, accepted=ours, paper_accepted=theirs)
+            run.record(structs.replace(row, detail=f"{speedups[0]:.3f}x to {speedups[-1]:.3f}x"))
+
+    run_session(spec("wide_linear", run.device), Options(quiet=True, workers=1), work)

@@ -1,0 +1,1 @@
+"""Correct replacements, from which the wrong ones are made by small edits."""
