@@ -261,6 +261,9 @@ WRONG = {
     "0 / 0 in a row of zeros": Case(
         F.linear, lambda x, w, b: halves_of_rows(x, w, b, row_scale(x)), layer(32, 256, 48), 2
     ),
+    "one scale for all rows, hidden by a bias": Case(
+        F.linear, lambda x, w, b: halves_of_rows(x, w, b, row_scale(x.nan_to_num(0)).max()), layer(32, 256, 48), 2
+    ),
     "float16 halves with no scale": Case(F.linear, lambda x, w, b: halves_of_rows(x, w, b, 1), layer(32, 256, 48), 2),
 }
 

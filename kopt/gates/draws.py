@@ -13,7 +13,7 @@ from kopt.gates.domains import Domain, domain, takes_huge_values
 from kopt.graph.ir import Graph
 
 REAL, RANDOM, UNEVEN, PLANTED = "real inputs", "random 2", "uneven rows", "planted NaN"
-WEIGHTS, TIES = "redrawn weights", "ties"
+WEIGHTS, TIES, OUTLIER = "redrawn weights", "ties", "one huge sample"
 LOWERED, ZEROS, MASKED, HUGE = "shifted down", "zeros", "masked scores", "past float16"
 
 # A draw's strength: in full, milder, and then within the range of the real values.

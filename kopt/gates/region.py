@@ -8,7 +8,7 @@ from fractions import Fraction
 from torch import Tensor
 
 from kopt.bundle.schema import GateResult
-from kopt.gates import draws, slices, tensors
+from kopt.gates import draws, outlier, slices, tensors
 from kopt.gates.accuracy import Draw, Exam, Examiner
 from kopt.gates.float64 import Float64, widen
 from kopt.gates.guards import Guarded
@@ -76,7 +76,25 @@ class RegionGate:
         """Takes `program`, and `stitched`, which is the same through Inductor, through every draw."""
         examiner = self._examiner
         guarded = Guarded(program, self._draws.real, self._draws.data)
-        return examiner.judge("region", map(self._series, self._draws.names()), lambda x: _sit(x, guarded, stitched))
+        names = self._draws.names() + [draws.OUTLIER] * (self._outlier is not None)
+        return examiner.judge("region", map(self._series, names), lambda exam: self._sit(exam, guarded, stitched))
+
+    def _sit(self, exam: Exam, guarded: Guarded, stitched: Compiled) -> Verdict:
+        inputs = exam.draw.inputs
+        attempts: list[outlier.Attempt] = [
+            lambda: guarded.run(inputs),
+            lambda: guarded.run(inputs, large=True),
+            lambda: (list(stitched(*inputs)), None),
+        ]
+        if exam.draw.name == draws.OUTLIER and (huge := self._outlier):
+            right = [huge.own(x).clone() for x in self._runs.eager(inputs)]
+            attempts = [huge.beside(attempt, inputs, right) for attempt in attempts]
+        return _verdict(exam, *attempts)
+
+    @functools.cached_property
+    def _outlier(self) -> outlier.Outlier | None:
+        inputs = next(self._series(draws.OUTLIER)).inputs
+        return outlier.find(inputs, self._draws.domains[: self._draws.data], self._runs.eager)
 
     @functools.cached_property
     def _examiner(self) -> Examiner:
@@ -101,13 +119,12 @@ class RegionGate:
             yield Draw(name, seed, inputs, self._runs, last, uneven, planted, finite_only=name == draws.HUGE)
 
 
-def _sit(exam: Exam, guarded: Guarded, stitched: Compiled) -> Verdict:
-    inputs = exam.draw.inputs
-    first, fault = guarded.run(inputs)
+def _verdict(exam: Exam, direct: outlier.Attempt, second: outlier.Attempt, compiled: outlier.Attempt) -> Verdict:
+    first, fault = direct()
     verdict = Verdict(fault) if fault else exam.check(first)
     reruns = {
-        "on a second run, which suggests a race or a read of unwritten memory": lambda: guarded.run(inputs, large=True),
-        "once compiled by Inductor, though right when run directly": lambda: (list(stitched(*inputs)), None),
+        "on a second run, which suggests a race or a read of unwritten memory": second,
+        "once compiled by Inductor, though right when run directly": compiled,
     }
     for occasion, rerun in reruns.items():
         if verdict.fault:

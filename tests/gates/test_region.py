@@ -75,6 +75,22 @@ def test_the_result_of_an_op_has_guard_bands_too(made):
     assert "past the end" in gate.screen(Program(source.replace("other=0), mask=at < n)", "other=0))")))
 
 
+@pytest.mark.parametrize(
+    ("fn", "dtype", "drawn"),
+    [
+        (lambda x: x.softmax(-1), torch.float32, True),
+        (lambda x: x.exp().flatten(0, 1), torch.bfloat16, True),
+        (lambda x: x.exp(), torch.float16, False),
+        (lambda x: x.cumsum(0), torch.float32, False),
+        (lambda x: x / x.abs().max().clamp(min=1e6), torch.float32, False),
+        (lambda x: x.sum(), torch.float32, False),
+    ],
+)
+def test_one_sample_is_huge_only_where_it_leaves_the_others_alone(fn, dtype, drawn):
+    result = judge(fn, fn, [randn(4, 3, 16, dtype=dtype)])
+    assert (result.detail, result.draws[-1].name == "one huge sample") == ("", drawn)
+
+
 def test_a_row_that_spans_more_than_float16_is_seen_only_in_the_real_inputs():
     """A limit that the docs state."""
     x, w, b = layer(32, 64, 48)(0)
