@@ -129,7 +129,7 @@ async def _compared(run: Run, problem: str, entry: Entry, result: CheckResult, s
     last = result.gates[-1]
     if entry.part == "mutant" and is_mishap(last):
         raise RuntimeError(f"{entry.name} may have failed by the machine's fault: {last.detail} Run again.")
-    theirs = await _apart(seconds, "static", paper.rejection, problem, entry.source, run.device)
+    theirs: str | None = await _apart(seconds, "static", paper.rejection, problem, entry.source, run.device)
     second = None
     if result.passed and entry.original:
         second = await _apart(seconds, _CRASHED, audit, problem, entry.source, entry.original, run.device)
