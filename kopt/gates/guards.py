@@ -42,10 +42,10 @@ class Banded:
         return "past the end" if after else "before the start" if before else None
 
 
-class _Allocator(tensors.Watcher):
+class Allocator(tensors.Watcher):
     """Hands out banded tensors in place of new ones. With `large`, unwritten memory is huge where it would be NaN."""
 
-    def __init__(self, serial: int, large: bool) -> None:
+    def __init__(self, serial: int = 0, large: bool = False) -> None:
         super().__init__()
         self.serial, self.large = serial, large
         self.buffers: list[Banded] = []
@@ -71,6 +71,17 @@ class _Allocator(tensors.Watcher):
             buffer.body.view(torch.uint8).fill_(_LARGE)
         return buffer.tensor
 
+    def copy(self, tensor: Tensor) -> Tensor:
+        offset = int(tensor.storage_offset()) % 16
+        self.buffers.append(Banded(tensor, tensor.device, self.serial + len(self.buffers), offset))
+        return tensors.fill(self.buffers[-1].tensor, tensor.detach())
+
+    def breach(self) -> str | None:
+        for buffer in self.buffers:
+            if side := buffer.breach():
+                return f"wrote {side} of a tensor of shape {tuple(buffer.tensor.shape)}"
+        return None
+
     def _result(self, made: Tensor, arguments: Any) -> Tensor:
         """A kernel may be given any op's result, such as a copy or a product to finish in place."""
         given = [x for x in internals.tree_leaves(arguments) if isinstance(x, Tensor)]
@@ -80,8 +91,7 @@ class _Allocator(tensors.Watcher):
         if is_view or self._results_bytes + made.nbytes > slices.device_memory(made.device) * _RESULTS_SHARE:
             return made
         self._results_bytes += made.nbytes
-        self.buffers.append(Banded(made, made.device, self.serial + len(self.buffers)))
-        return tensors.fill(self.buffers[-1].tensor, made)
+        return self.copy(made)
 
 
 class Guarded:
@@ -94,7 +104,7 @@ class Guarded:
     def run(self, inputs: Sequence[Tensor], large: bool = False) -> tuple[list[Tensor], str | None]:
         """The outputs, and what the replacement did wrong other than compute them."""
         copies = [tensors.fill(buffer.tensor, x) for buffer, x in zip(self._copies, inputs, strict=True)]
-        with _Allocator(len(copies), large) as allocator:
+        with Allocator(len(copies), large) as allocator:
             prepared = self.program.prepare(copies[self.data :])
         before = [tensors.copy(x) for x in prepared] if self.program.prepares else []
         with allocator:
@@ -108,9 +118,8 @@ class Guarded:
         for i, (now, then) in enumerate(zip(prepared, before, strict=False)):
             if not tensors.same_bits(now, then):
                 return outputs, f"`run` wrote to prepared tensor {i}"
-        for buffer in allocator.buffers:
-            if side := buffer.breach():
-                return outputs, f"it wrote {side} of a tensor of shape {tuple(buffer.tensor.shape)} that it allocated"
+        if breach := allocator.breach():
+            return outputs, f"it {breach} that it allocated"
         read_only = {internals.storage_id(x) for x in (*copies, *prepared)}
         for i, output in enumerate(outputs):
             if type(output) is not Tensor:

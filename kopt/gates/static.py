@@ -9,8 +9,8 @@ import triton
 
 from kopt.bundle.schema import Environment
 from kopt.errors import ReplacementError
-from kopt.gates import tensors
 from kopt.gates.errors import explain_error
+from kopt.gates.guards import Allocator
 from kopt.graph.convert import allocate, tensor_type
 from kopt.graph.ir import Graph
 from kopt.graph.replacement import Program
@@ -25,14 +25,19 @@ def check_static(program: Program, region: Graph, inputs: Sequence[torch.Tensor]
     data, weights = split_inputs(region, inputs)
     if not any(tensor.is_cuda for tensor in inputs):
         _cross_compile(program, data, weights, _CROSS_ARCH)
-    # Copies, because a program that writes to its inputs must not spoil them for the next.
-    data, weights = ([tensors.copy(tensor) for tensor in group] for group in (data, weights))
-    prepared = program.prepare(weights)
+    # Copies and guard bands, because a stray write must not spoil the inputs and references of the next program.
+    allocator = Allocator()
+    data, weights = ([allocator.copy(tensor) for tensor in group] for group in (data, weights))
+    with allocator:
+        prepared = program.prepare(weights)
     types = [*map(region.tensor, region.inputs[: len(data)]), *filter(None, map(tensor_type, prepared))]
     program.trace(types, [region.tensor(i) for i in region.outputs])
-    program.run(data, prepared)
+    with allocator:
+        program.run(data, prepared)
     if any(tensor.is_cuda for tensor in inputs):
         torch.cuda.synchronize()
+    if breach := allocator.breach():
+        raise ReplacementError(f"The dry run {breach}. Check each store's offsets and mask.")
 
 
 def compiled_kernels(program: Program, region: Graph, environment: Environment) -> list[Any]:

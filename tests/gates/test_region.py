@@ -8,8 +8,11 @@ from accuracy_cases import CORRECT, WRONG, layer, split_linear
 from stand_ins import Plain, judge, rand, randn, region_gate, sit
 
 from kopt.bundle.schema import GateResult
+from kopt.errors import ReplacementError
 from kopt.gates import region, slices
+from kopt.gates.static import check_static
 from kopt.graph.replacement import Program
+from kopt.graph.trace import trace_function
 
 DOUBLE = """
 import triton
@@ -211,3 +214,11 @@ class TestSlices:
     def test_rows_that_depend_on_others_or_on_their_place_are_not_sliced(self, joined):
         result = judge(joined, joined, [rand(64, 64)])
         assert (result.status, result.sliced) == ("passed", False)
+
+
+def test_the_dry_run_has_guard_bands_so_that_a_stray_write_spoils_no_later_candidate():
+    x = randn(100)
+    region = trace_function(twice, [x], 0)
+    check_static(Program(DOUBLE), region, [x])
+    with pytest.raises(ReplacementError, match=r"dry run wrote past the end of a tensor of shape \(100,\)"):
+        check_static(Program(DOUBLE.replace("other=0), mask=at < n)", "other=0))")), region, [x])
