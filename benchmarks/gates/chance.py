@@ -1,13 +1,18 @@
 """How often chance decides: a correct kernel that gate 2 rejects, or an unchanged model that gate 4 accepts."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from msgspec import structs
+from torch import Tensor
 
 from benchmarks.gates.cases import TWINS, twin_source
 from benchmarks.gates.judging import Run
 from benchmarks.gates.paper import GAMMA
 from benchmarks.gates.problems import PROBLEMS, spec
 from benchmarks.gates.rows import Row
+from kopt.gates import tensors
 from kopt.gates.region import Compiled, RegionGate
 from kopt.gates.verdicts import judge_gain
 from kopt.graph.convert import to_module
@@ -23,13 +28,27 @@ from kopt.search.selection import choose
 from kopt.search.session import Session
 from kopt.search.survey import Survey
 
+_SEEDS_A_ROW = 50
 _UNCHANGED = "import torch\n\n\ndef run(x, w, bias):\n    return torch.addmm(bias, x, w.t())\n"
+
+
+class _Interpreted(Program):
+    """Runs once a draw. The interpreter would give the same bits again, and Inductor calls it unchanged."""
+
+    _last: tuple[list[Tensor], Any] | None = None
+
+    def run(self, data: Sequence[Tensor], prepared: Sequence[Tensor]) -> Any:
+        given = [*data, *prepared]
+        if self._last is None or not all(map(tensors.same_bits, given, self._last[0])):
+            self._last = list(map(tensors.copy, given)), super().run(data, prepared)
+        return self._last[1]
 
 
 @torch.no_grad()
 def judge_seeds(run: Run, twin: str, seeds: range) -> None:
-    """Each seed gives new inputs, weights and draws. Inductor compiles the region and the twin once."""
-    problem, program = PROBLEMS[TWINS[twin]], Program(twin_source(twin))
+    """Each seed gives new inputs, weights and draws. Inductor compiles once for all of them."""
+    on_gpu = run.device == "cuda"
+    problem, program = PROBLEMS[TWINS[twin]], (Program if on_gpu else _Interpreted)(twin_source(twin))
     inputs = problem.tensors(0, run.device)
     graph = trace_function(problem.fn, inputs, problem.weights)
 
@@ -38,13 +57,19 @@ def judge_seeds(run: Run, twin: str, seeds: range) -> None:
         source = Source(module, graph, list(module.graph.nodes), inputs, inputs, ())
         return compile_stitched(source, placed, WeightStore(), {})
 
-    baseline, stitched = compiled(), compiled(Placed(program, graph.inputs, graph.outputs))
-    gates = (RegionGate(graph, problem.tensors(seed, run.device), baseline, seed, None) for seed in seeds)
-    results, runs = zip(seeds, (gate.judge(program, stitched) for gate in gates), strict=True), len(seeds)
-    faults = [f"Seed {seed}: {result.detail}" for seed, result in results if result.status != "passed"]
-    run.record(
-        Row("seeds", TWINS[twin], twin, run.machine, detail=" ".join(faults), runs=runs, accepted=runs - len(faults))
-    )
+    def direct(*given: Tensor) -> Sequence[Tensor]:
+        data, weights = problem.split(given)
+        return program.run(data, program.prepare(weights))
+
+    baseline, stitched = compiled(), compiled(Placed(program, graph.inputs, graph.outputs)) if on_gpu else direct
+    for start in range(0, len(seeds), _SEEDS_A_ROW):
+        some, faults = seeds[start : start + _SEEDS_A_ROW], []
+        for seed in some:
+            result = RegionGate(graph, problem.tensors(seed, run.device), baseline, seed, None).judge(program, stitched)
+            if result.status != "passed":
+                faults.append(f"Seed {seed}: {result.detail}")
+        row = Row("seeds", TWINS[twin], twin, run.machine, detail=" ".join(faults))
+        run.record(structs.replace(row, runs=len(some), accepted=len(some) - len(faults)))
 
 
 def judge_speed(run: Run, runs: int) -> None:

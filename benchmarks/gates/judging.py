@@ -117,6 +117,8 @@ def _judge(
             site, entries = entries_of(problem, survey.cutters[call, 0])
             for entry in entries:
                 result = await check_region(session, survey, survey.add(call, 0, site), entry.source, "candidate")
+                if entry.part == "correct" and not result.passed:
+                    raise RuntimeError(f"{entry.name} fails, so its faults show nothing: {result.gates[-1].detail}")
                 run.record(await _compared(run, problem, entry, result, seconds))
 
     # Without gate 4, which would reject every kernel in the interpreter, right or wrong.

@@ -87,7 +87,7 @@ PROBLEMS = {
         lambda: [randn(2, 4, 130), randn(4), randn(4)],
         2,
     ),
-    "cumsum": Problem(lambda x: x.cumsum(1), lambda: [randn(1, 2100)]),
+    "cumsum": Problem(lambda x: x.cumsum(0), lambda: [randn(41, 33)]),
     "column_max": Problem(lambda x: tuple(x.max(0)), lambda: [randn(17, 130)]),
     "cross_entropy": Problem(functional.cross_entropy, lambda: [randn(2, 1100), torch.randint(1100, (2,))]),
     "average_pool": Problem(lambda x: functional.avg_pool1d(x, 3, 2, 1), lambda: [randn(1, 2, 61)]),
