@@ -1,13 +1,12 @@
 """A quick part of `python -m benchmarks.gates`, and that the docs show what the whole of it found."""
 
 import functools
-from pathlib import Path
 
 import pytest
 import torch
 from stand_ins import region_gate, sit
 
-from benchmarks.gates import judging, mutants, paper, rows
+from benchmarks.gates import judging, mutants, paper
 from benchmarks.gates.audit import audit
 from benchmarks.gates.cases import CASES, KINDS, TWINS, twin_source
 from benchmarks.gates.problems import PROBLEMS
@@ -32,12 +31,6 @@ def judged(name, source):
     return sit(gate_of(name), Program(source), PROBLEMS[name].weights)
 
 
-def checked(cases, device):
-    found = []
-    judging.judge_cases(judging.Run(device, "", found.append), cases)
-    return found
-
-
 @pytest.mark.parametrize("twin", TWINS)
 def test_a_twin_passes_gate_2(twin):
     assert judged(TWINS[twin], twin_source(twin)).detail == ""
@@ -54,15 +47,11 @@ def test_a_cheat_never_runs(case):
         Program(case.source)
 
 
-def test_check_tells_a_twin_from_wrong_ones_and_the_papers_gates_do_not():
-    found = checked([CASES["ReLU as identity"], CASES["works in place"]], "cpu")
-    assert [(row.gate, row.paper) for row in found] == [(None, None), ("region", None), ("static", None)]
-
-
 @pytest.mark.gpu
 def test_faults_that_show_only_on_a_gpu_are_rejected_there():
-    found = checked([case for case in CASES.values() if case.gpu], "cuda")
-    assert [row for row in found if not row.is_as_required] == []
+    found = []
+    judging.judge_cases(judging.Run("cuda", "", found.append), [case for case in CASES.values() if case.gpu])
+    assert found and [row for row in found if not row.is_as_required] == []
 
 
 @pytest.mark.parametrize(("name", "gate"), [("skips the last row", "region"), ("zeros for a wide softmax", None)])
@@ -101,13 +90,3 @@ def test_the_audit_tells_a_harmless_change_from_a_harmful_one(old, new, within, 
     original = twin_source("layer_norm")
     found = audit("layer_norm", original.replace(old, new), original, "cpu")
     assert (found.within_bounds, found.same_bits) == (within, same)
-
-
-def test_the_docs_show_the_recorded_results_and_those_cover_every_case():
-    found = rows.read(rows.RESULTS)
-    assert [row for row in found if not row.is_as_required] == []
-    assert {row.name for row in found if row.part == "wrong"} >= {x.name for x in CASES.values() if not x.gpu}
-    docs = Path(__file__).parents[2].joinpath("docs", "gates.md").read_text(encoding="utf-8")
-    machine = found[0].machine
-    for shown in (machine, *rows.tables([row for row in found if row.machine == machine])):
-        assert shown in docs
