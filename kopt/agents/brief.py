@@ -29,13 +29,14 @@ class Brief(Struct, frozen=True):
 
     def text(self) -> str:
         launches = [f"- {x.name[:80]} ({x.kind}): {x.ms:.4g} ms" for x in self.launches[:_MOST_LAUNCHES]]
+        bound = "memory traffic" if self.memory_bound else "arithmetic"
         region = prompt(
             "region",
             target=_target(self.environment),
             graph=as_replacement(self.graph),
             ms=f"{self.ms:.4g}",
             floor_ms=f"{self.floor_ms:.4g}",
-            bound="memory traffic" if self.memory_bound else "arithmetic",
+            bound=bound + (", leaving out what the model's own kernels compute" if self.graph.launches else ""),
             launches="\n".join(launches) or "- none",
         )
         return f"{region}\n\n{self._range()}" if self.bounds else region

@@ -12,8 +12,9 @@ from kopt.gates import tensors
 from kopt.graph.ir import Graph, Node, Ref
 
 _MASKED = -1e4  # an additive mask's entries are at most this
-_INDEXING = ("index", "embedding", "gather", "scatter", "take", "put", "nll_loss", "unpool", "margin_loss")
-_ORDERED = ("embedding_bag", "searchsorted", "bucketize", "segment_reduce")
+_INDEXING = ("index", "embedding", "gather", "scatter", "take", "put", "nll_loss", "unpool", "margin_loss", "launch")
+# A model's own kernel may take its integers as offsets.
+_ORDERED = ("embedding_bag", "searchsorted", "bucketize", "segment_reduce", "launch")
 _IN_RANGE = ("getitem", "argmax", "argmin", "clone")  # integer results that are valid whatever the input holds
 _KEEP_SIGN = ("_to_copy", "clone", "add", "mul", "div", "sum", "mean", "reciprocal")
 _NEED_POSITIVE = ("sqrt", "rsqrt", "log", "log2", "log10", "log1p")

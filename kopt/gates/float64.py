@@ -89,6 +89,8 @@ class Float64(fx.Interpreter):
             target, value = self.given[node.all_input_nodes[0]], self._wide(node.all_input_nodes[-1])
             self.writes.append((target, value))
             return target.copy_(value)
+        if op is internals.own_launch:  # it has no float64 form, but its inputs are jittered like any others
+            fx.map_arg(node.kwargs, self._wide)
         if not _has_wide_form(node):
             return self._as_traced(node)
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._wide)

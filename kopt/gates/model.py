@@ -111,7 +111,8 @@ class _Runs:
 class ModelGate:
     """Judges stitched versions of a model on one example call. `baseline` is the model under torch.compile.
 
-    Make it and call it inside the user's autocast context, if any: making it runs the model.
+    Make it and call it inside the user's autocast context, if any: making it runs the model. With `whole`, the
+    model is never run on a slice of the rows.
     """
 
     def __init__(
@@ -122,10 +123,11 @@ class ModelGate:
         seed: int,
         tolerance: float | None,
         draw: Callable[[], Call] | None,
+        whole: bool = False,
     ) -> None:
         self.model, self.baseline, self.seed = model, baseline, seed
         self.wide = Float64Model(model)
-        self._call, self._tolerance, self._draw = call, tolerance, draw
+        self._call, self._tolerance, self._draw, self._whole = call, tolerance, draw, whole
         self._runs = _Runs(self, call)
         self._start = Snapshot(model, call, self._runs.written)
 
@@ -161,7 +163,7 @@ class ModelGate:
 
         outputs = runs.results(runs.run(metered, runs.inputs))
         device = next((x.device for x in (*runs.inputs, *outputs) if x.is_cuda), torch.device("cpu"))
-        share = meter.share(device, _RUN_SECONDS)
+        share = 1 if self._whole else meter.share(device, _RUN_SECONDS)
         slicing = slices.find(runs.inputs, len(runs.inputs), outputs, runs.exact, share) if share < 1 else None
         return Examiner(device, self._tolerance, slicing)
 

@@ -102,7 +102,7 @@ class RegionGate:
         with slices.Meter(self._draws.real[:data]) as meter:
             self._runs.eager(self._draws.real)
         share, slicing = meter.share(self._device, _RUN_SECONDS), None
-        if share < 1:
+        if share < 1 and not self._draws.graph.launches:  # a launch's grid is for all the rows
             # Real rows may all be alike, and would then seem independent.
             inputs = self._draws.make("random 1", self._seed)
             slicing = slices.find(inputs, data, self._runs.eager(inputs), self._runs.exact, share)

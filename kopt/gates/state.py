@@ -8,15 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton.runtime import KernelInterface
 
 from kopt.errors import SpecError
 from kopt.gates import tensors
 from kopt.graph import internals
+from kopt.graph.interpreter import around_launches
 from kopt.spec import Call
 
 _COPIED_BYTES = 2**28
 _DEPTH = 6  # of containers and objects below a module or an argument
-_SHARED = (type, types.ModuleType, types.FunctionType, types.MethodType, logging.Logger)
+_SHARED = (type, types.ModuleType, types.FunctionType, types.MethodType, logging.Logger, KernelInterface)
 _SLOTS = ("_parameters", "_buffers", "_modules")
 
 
@@ -117,8 +119,18 @@ class Snapshot:
                 if name not in self.copies:
                     self.copies[name] = self.tensors[name].detach().clone()
 
+        def launch(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            """A Triton kernel's writes show only in the values."""
+            given = {internals.storage_id(x) for x in (*args, *kwargs.values()) if isinstance(x, Tensor)}
+            large = [name for storage in given for name in names.get(storage, ()) if name not in self.copies]
+            before = {name: self.tensors[name].detach().clone() for name in large}
+            try:
+                return run(*args, **kwargs)
+            finally:
+                self.copies |= {name: x for name, x in before.items() if not tensors.same_bits(x, self.tensors[name])}
+
         try:
-            with self.same_randomness(), torch.no_grad(), _CopyOnWrite(save):
+            with self.same_randomness(), torch.no_grad(), _CopyOnWrite(save), around_launches(launch):
                 self.model(*self.call.args, **self.call.kwargs)
             return written | self.changed().keys()
         finally:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from kopt.graph import internals
-from kopt.graph.ir import Arg, Atom, Const, Graph, Kind, Node, Ref, Tensor
+from kopt.graph import internals, own_kernels
+from kopt.graph.ir import LAUNCH, Arg, Atom, Const, Graph, Kind, Node, Ref, Tensor
 
 Evaluate = Callable[[Any], Any]
 
@@ -92,6 +92,9 @@ def to_module(graph: Graph) -> fx.GraphModule:
         if node.is_input:
             made.append(built.placeholder(f"input{number}"))
             continue
+        if node.op == LAUNCH:
+            made.append(built.call_function(internals.own_launch, (), own_kernels.rebuilt(graph, node, made)))
+            continue
         target: Any = operator.getitem if node.op == "getitem" else operator.attrgetter(node.op)(torch.ops)
         kwargs = {name: value(arg) for name, arg in node.kwargs.items()}
         made.append(built.call_function(target, tuple(map(value, node.args)), kwargs))
@@ -125,6 +128,8 @@ def _node(
         source = nodes[known[node.all_input_nodes[0]].node]
         kind: Kind = source.kind if tensor and not source.is_input else "fixed"
         return Node("getitem", kind, tensor, tuple(_arg(arg, known) for arg in node.args))
+    if target is internals.own_launch:
+        return own_kernels.read(node.kwargs, lambda value: _atom(value, known), nodes)
     if not isinstance(target, internals.OpOverload):
         # A higher-order op's other arguments hold table indices, which differ from process to process.
         return Node(target.__name__, "fixed", tensor, tuple(known[x] for x in node.all_input_nodes))

@@ -1,16 +1,23 @@
 """Running a Triton kernel on the CPU without TRITON_INTERPRET, which would stop this process compiling for a GPU."""
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import numpy as np
 import torch
+import triton
 import triton.language as tl
+from triton.backends.compiler import GPUTarget
 from triton.language.extra import libdevice
+from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
+
+KERNELS = (JITFunction, Autotuner)
 
 # The interpreter has no libdevice. These have the same names and meanings in torch.
 _MATH = """
@@ -43,8 +50,56 @@ def interpret(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> 
         _interpreted(kernel.fn)[grid](**arguments)
 
 
+@contextlib.contextmanager
+def around_launches(launch: Callable[..., Any]) -> Iterator[None]:
+    """Inside the block, each `run(kernel, ...)` of a model's own kernels becomes `launch(run, kernel, ...)`."""
+    hidden = torch.compiler.disable(launch)  # Dynamo would trace it after a graph break
+
+    def around(usual: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: hidden(usual, *args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        for kind in KERNELS:
+            stack.enter_context(mock.patch.object(kind, "run", around(kind.run)))
+        yield
+
+
+def interpreting() -> contextlib.AbstractContextManager[None]:
+    """Inside the block, a model's own launches on CPU tensors are interpreted."""
+
+    def launch(usual: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        on_gpu = any(isinstance(x, torch.Tensor) and x.is_cuda for x in (*args, *kwargs.values()))
+        return (usual if on_gpu else run_on_cpu)(*args, **kwargs)
+
+    return around_launches(launch)
+
+
+def run_on_cpu(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+    """In place of a kernel's `run`. The interpreter's times say nothing, so autotuning takes the first config."""
+    if isinstance(kernel, Autotuner):
+        inner = kernel.fn
+        run = functools.partial(run_on_cpu, inner) if isinstance(inner, JITFunction) else inner.run
+        run(*args, grid=grid, warmup=warmup, **kwargs | kernel.configs[0].all_kwargs())
+        return
+    given = {name: value for name, value in kwargs.items() if name in kernel.arg_names}
+    bound = kernel.signature.bind(*args, **given)
+    bound.apply_defaults()
+    interpret(kernel, tuple(grid(bound.arguments) if callable(grid) else grid), dict(bound.arguments))
+
+
+@contextlib.contextmanager
+def targeting_a_gpu() -> Iterator[None]:
+    """Lets Triton make a kernel's IR, from which torch learns what the kernel writes."""
+    driver = types.SimpleNamespace(get_current_target=lambda: GPUTarget("cuda", 90, 32))
+    with mock.patch.object(triton.runtime.driver, "_active", driver):
+        yield
+
+
 @functools.lru_cache(maxsize=256)
-def _interpreted(fn: Callable[..., Any]) -> Any:
+def _interpreted(fn: types.FunctionType) -> Any:
+    """Of a copy, since the interpreter adds its own names to a function's globals, and ignores its closure."""
     from triton.runtime import interpreter
 
-    return interpreter.InterpretedFunction(fn)
+    cells = {name: cell.cell_contents for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True)}
+    copy = types.FunctionType(fn.__code__, fn.__globals__ | cells, fn.__name__, fn.__defaults__, fn.__closure__)
+    return interpreter.InterpretedFunction(functools.update_wrapper(copy, fn))

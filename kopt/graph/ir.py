@@ -36,25 +36,31 @@ class Ref(Struct, frozen=True, tag="ref"):
 
 
 class Const(Struct, frozen=True, tag="const"):
-    """What JSON cannot hold: a `torch` attribute (float32, channels_last), a device type, inf or nan, or a digest."""
+    """What JSON cannot hold: a `torch` attribute (float32, channels_last), a device type, inf or nan, or a digest.
 
-    kind: Literal["torch", "device", "float", "opaque"]
+    A kernel's argument may also be a type of `triton`.
+    """
+
+    kind: Literal["torch", "device", "float", "opaque", "triton"]
     value: str
 
 
 Atom = Ref | Const | bool | int | float | str | None
 Arg = Atom | tuple[Atom, ...]
 
-# `data` and `weight` are the graph's inputs. A `fixed` node never enters a region: it is random, writes an input, has
-# a data-dependent shape or is not ATen.
+# `data` and `weight` are the graph's inputs. No rule rewrites a `fixed` node: it is random, writes an input, has a
+# data-dependent shape or is not ATen. Only a LAUNCH among them, with its results, can enter a region.
 Kind = Literal["data", "weight", "view", "pointwise", "compute", "fixed"]
+# One of the model's own Triton kernels. `launch.py` describes its arguments.
+LAUNCH = "kopt.launch"
 
 
 class Node(Struct, frozen=True):
     """One op, such as `aten.addmm.default` or `getitem`; an input's op is `input`.
 
     `args` holds the schema's required positional arguments, and `kwargs` the others that differ from their defaults.
-    `tensor` is None where the result is not one tensor.
+    `tensor` is None where the result is not one tensor. `obstacle` says why no replacement could repeat a LAUNCH.
+    Fingerprints leave it out, so that a later release may lift it.
     """
 
     op: str
@@ -62,6 +68,7 @@ class Node(Struct, frozen=True):
     tensor: Tensor | None
     args: tuple[Arg, ...] = ()
     kwargs: dict[str, Arg] = {}
+    obstacle: str = ""
 
     @property
     def name(self) -> str:
@@ -110,6 +117,16 @@ class Graph(Struct, frozen=True):
             if node.kind not in ("data", "fixed") and all(read in found for read in node.reads()):
                 found.add(i)
         return found
+
+    def stays(self, number: int) -> bool:
+        """Whether the node can enter no region."""
+        node = self.nodes[number]
+        maker = self.nodes[next(node.reads())] if node.op == "getitem" else node
+        return node.kind == "fixed" and (maker.op != LAUNCH or bool(maker.obstacle))
+
+    @property
+    def launches(self) -> tuple[int, ...]:
+        return tuple(i for i, node in enumerate(self.nodes) if node.op == LAUNCH)
 
     def base(self, number: int) -> int:
         """The node whose memory this one views, or itself."""

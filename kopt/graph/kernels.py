@@ -1,7 +1,9 @@
 """The ways to carry out a replacement's Triton launch: run it, interpret it, record it, or only compile it."""
 
+import functools
 import hashlib
 import inspect
+import linecache
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
@@ -13,12 +15,14 @@ from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITFunction, create_function_from_signature
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from kopt.bundle.allowlist import check_source
 from kopt.errors import ReplacementError
 from kopt.graph import internals
 from kopt.graph.interpreter import interpret
 
+FILE_PREFIX = "<replacement "
 # Inductor drops every other launch option, so the kernel that served would not be the one that was gated.
-_OPTIONS = {"num_warps": 4, "num_stages": 3}
+OPTIONS = {"num_warps": 4, "num_stages": 3}
 _interpreted: dict[str, Callable[[list[torch.Tensor], list[torch.Tensor], list[int]], None]] = {}
 
 
@@ -37,6 +41,19 @@ class KernelCall:
 
     def descriptors(self) -> dict[str, list[int]]:
         return {name: x.block_shape for name, x in self.arguments.items() if isinstance(x, TensorDescriptor)}
+
+
+@functools.lru_cache(maxsize=128)
+def execute(source: str) -> dict[str, Any]:
+    """The names that a source defines, once it has passed the allow-list."""
+    check_source(source)
+    digest = hashlib.sha256(source.encode()).hexdigest()[:16]
+    filename = f"{FILE_PREFIX}{digest}>"
+    # Triton reads a kernel's text back through `inspect`, and this way no file is written.
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    module: dict[str, Any] = {"__name__": f"replacement_{digest}"}
+    exec(compile(source, filename, "exec", dont_inherit=True), module)
+    return module
 
 
 def is_kernel(value: Any) -> bool:
@@ -71,7 +88,7 @@ class Launcher:
                     raise ReplacementError("Autotune hooks never run, as tuning is frozen. Zero buffers in `run`.")
                 kwargs |= config.kwargs | {"num_warps": config.num_warps, "num_stages": config.num_stages}
             kernel = kernel.fn
-        options = {name: kwargs.get(name, default) for name, default in _OPTIONS.items()}
+        options = {name: kwargs.get(name, default) for name, default in OPTIONS.items()}
         kwargs = {name: value for name, value in kwargs.items() if name in kernel.arg_names or name not in options}
         try:
             bound = inspect.signature(kernel.fn).bind(*args, **kwargs)

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct, structs
 
-from kopt.graph.ir import Arg, Atom, Graph, Node, Ref
+from kopt.graph.ir import LAUNCH, Arg, Atom, Graph, Node, Ref
+from kopt.graph.launch import buffer_of
 
 
 class Site(Struct, frozen=True):
@@ -32,7 +33,7 @@ class Cutter:
         """The site of these nodes and the weight-only nodes that feed them; None if it is not a valid region."""
         graph = self.graph
         inside = self._closed(nodes)
-        if any(graph.nodes[i].kind == "fixed" for i in inside):
+        if any(map(graph.stays, inside)):
             return None
         order = sorted(inside)
         reads = dict.fromkeys(read for i in order for read in graph.nodes[i].reads() if read not in inside)
@@ -72,6 +73,8 @@ class Cutter:
                 continue
             inside.add(i)
             todo += [read for read in node.reads() if read in self.weight_only or node.op == "getitem"]
+            if node.op == LAUNCH:
+                todo += [made for read in node.reads() for made in buffer_of(self.graph, self.users, read)]
             if node.tensor is None:
                 todo += [user for user in self.users[i] if self.graph.nodes[user].op == "getitem"]
         return inside

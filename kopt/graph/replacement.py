@@ -4,7 +4,6 @@ import ast
 import functools
 import hashlib
 import inspect
-import linecache
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,7 +12,6 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from kopt.bundle.allowlist import check_source
 from kopt.bundle.schema import Setting
 from kopt.bundle.sizes import SIZE_PREFIX
 from kopt.errors import ReplacementError
@@ -22,7 +20,7 @@ from kopt.graph.convert import allocate, tensor_type
 from kopt.graph.ir import Tensor
 from kopt.graph.printing import describe
 
-FILE_PREFIX = "<replacement "
+FILE_PREFIX = kernels.FILE_PREFIX
 
 Tensors = tuple[torch.Tensor, ...]
 # From the open sizes to the types of the inputs and outputs, and the size of every named dimension.
@@ -36,7 +34,7 @@ class Program:
         self, source: str, config: Mapping[str, Setting] | None = None, autotune: Mapping[str, int] | None = None
     ) -> None:
         self.source = source
-        self._module = _load(source)
+        self._module = kernels.execute(source)
         self.configs = _configs(self._module)
         self.config = dict(config or self.configs[0])
         self._kernels = {name: value for name, value in self._module.items() if kernels.is_kernel(value)}
@@ -131,18 +129,6 @@ class Program:
                 copy[name] = types.FunctionType(value.__code__, copy, name, value.__defaults__, value.__closure__)
                 copy[name].__kwdefaults__ = value.__kwdefaults__
         return copy
-
-
-@functools.lru_cache(maxsize=128)
-def _load(source: str) -> dict[str, Any]:
-    check_source(source)
-    digest = hashlib.sha256(source.encode()).hexdigest()[:16]
-    filename = f"{FILE_PREFIX}{digest}>"
-    # Triton reads a kernel's text back through `inspect`, and this way no file is written.
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    module: dict[str, Any] = {"__name__": f"replacement_{digest}"}
-    exec(compile(source, filename, "exec", dont_inherit=True), module)
-    return module
 
 
 def _names(statement: ast.stmt) -> set[str]:

@@ -11,6 +11,7 @@ import torch
 
 from kopt.bundle.schema import Launch
 from kopt.graph import internals
+from kopt.graph.ir import Graph
 from kopt.graph.printing import op_names
 from kopt.graph.stitch import stitch
 from kopt.profile import wrapper
@@ -41,12 +42,22 @@ def profile_launches(
     statements, marked = wrapper.instrument(Path(str(output.module.__file__)).read_text())
     code = next(c for c in compile(marked, "<launches>", "exec").co_consts if isinstance(c, types.CodeType))
     times = _time(output.module, code, lambda: compiled(*source.inputs), Clock(device))
-    launches = []
+    launches, own = [], list(source.graph.launches)
     for statement, ms in zip(statements, times, strict=True):
         nodes = _numbers(output.origins.get(statement.handle, []))
         nodes = tuple(i for i in nodes if not source.graph.nodes[i].is_input)
-        launches.append(Launch(statement.name, statement.kind, round(ms, 5), nodes, op_names(source.graph, nodes)))
+        kind = statement.kind
+        if mine := _own(source.graph, statement.name, nodes, own):
+            own.remove(mine[0])
+            kind, nodes = "triton", mine
+        launches.append(Launch(statement.name, kind, round(ms, 5), nodes, op_names(source.graph, nodes)))
     return tuple(launches), {statement.name: statement.source for statement in statements}
+
+
+def _own(graph: Graph, name: str, nodes: tuple[int, ...], left: Sequence[int]) -> tuple[int, ...]:
+    """The node, if this launches one of the model's own kernels. Inductor numbers those, and may give no label."""
+    named = [i for i in left if name.rpartition("_")[0] in op_names(graph, [i]) or name == "kopt.launch_on_cpu"]
+    return tuple([i for i in named if i in nodes] or named * (name != "kopt.launch_on_cpu"))[:1]
 
 
 def _time(module: types.ModuleType, code: types.CodeType, run: Callable[[], object], clock: Clock) -> list[float]:

@@ -125,7 +125,7 @@ class Survey:
         if list(self.cutters) != [(0, 0)]:
             return None
         cutter = self.cutters[0, 0]
-        site = cutter.cut(i for i, node in enumerate(cutter.graph.nodes) if node.kind != "fixed")
+        site = cutter.cut(i for i in range(len(cutter.graph.nodes)) if not cutter.graph.stays(i))
         return self.add(0, 0, site) if site else None
 
     def objection(self, region: Region, proposal: Proposal | None = None) -> str | None:
@@ -182,7 +182,7 @@ def _share(graph: Graph, launch: Launch, site: Site) -> float:
 
 def _fusion_groups(cutter: Cutter, launches: Sequence[Launch]) -> Iterator[Site]:
     graph = cutter.graph
-    movable = ({i for i in _working(graph, x.nodes) if graph.nodes[i].kind != "fixed"} for x in launches)
+    movable = ({i for i in _working(graph, x.nodes) if not graph.stays(i)} for x in launches)
     groups = list(dict.fromkeys(frozenset(nodes) for nodes in movable if nodes))
     holding = defaultdict(list)
     for group in groups:

@@ -14,6 +14,7 @@ from kopt.bundle.sizes import Sizes, describe
 from kopt.errors import KoptError, ResourceError, SpecError
 from kopt.gates.state import preserved
 from kopt.graph import internals
+from kopt.graph.interpreter import interpreting
 from kopt.graph.trace import trace
 from kopt.runtime.compiled import Source
 from kopt.runtime.ranges import Opener, read
@@ -111,7 +112,13 @@ class _Tracer:
         steps = {"The model fails on its own example inputs": model, "torch.compile fails on the model": self._compiled}
         for failure, fn in steps.items():
             context = self._spec.context or contextlib.nullcontext
-            with blame(failure + where), context(), preserved(model, call), seeded(self._seed, self._device):
+            with (
+                blame(failure + where),
+                context(),
+                own_kernels(self._device),
+                preserved(model, call),
+                seeded(self._seed, self._device),
+            ):
                 fn(*call.args, **call.kwargs)
         return Run(call, list(self._graphs.values()), sizes)
 
@@ -137,6 +144,11 @@ def fresh(source: Source) -> Source:
     # Outside inference mode, the compiler cannot make a stand-in for an inference tensor that requires gradients.
     inputs = [x.detach() if isinstance(x, torch.Tensor) and x.is_inference() else x for x in inputs]
     return dataclasses.replace(source, inputs=inputs, examples=inputs)
+
+
+def own_kernels(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """Lets a model that launches Triton kernels run on the device."""
+    return interpreting() if device.type == "cpu" else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from kopt.errors import SpecError, UsageError
 from kopt.gates.errors import explain_error
 from kopt.graph import internals
 from kopt.graph.environment import environment
+from kopt.graph.launch import own_launch
 from kopt.graph.regions import Site
 from kopt.graph.replacement import Program
 from kopt.graph.weights import owned_tensors
@@ -24,7 +25,7 @@ from kopt.runtime.compiled import Placed, patch_for
 from kopt.runtime.signature import arguments_of
 from kopt.spec import Spec, as_calls
 from kopt.workers import tensors
-from kopt.workers.capture import Captured, blame, capture, fresh, seeded
+from kopt.workers.capture import Captured, blame, capture, fresh, own_kernels, seeded
 from kopt.workers.device import lock_for, using
 from kopt.workers.jobs import Profile, Settings, Subject, Target, Trace
 from kopt.workers.loader import load_spec
@@ -74,6 +75,9 @@ class Host:
         fixed = [traced.graph for call in calls if not call.bounds for traced in call.graphs]
         if any(not graph.nodes[i].tensor for graph in fixed for i in graph.inputs):
             warnings.append("A graph has an input of no fixed shape, and ops on it stay. Declare it in dynamic_shapes.")
+        nodes = (node for call in calls for traced in call.graphs for node in traced.graph.nodes)
+        kept = dict.fromkeys((own_launch(node).name, node.obstacle) for node in nodes if node.obstacle)
+        warnings += [f"The kernel {name} stays as it is, because {obstacle}." for name, obstacle in kept]
         target = Target(environment(self.device), self.device.index or 0)
         return Trace(self.name, target, calls, digest, tuple(warnings))
 
@@ -99,7 +103,8 @@ class Host:
                         tensors.write(content, wanted.pop(node))
                 return value
 
-        with using(self.device), internals.autocast_off(), seeded(self.settings.seed, self.device):
+        device = self.device
+        with using(device), own_kernels(device), internals.autocast_off(), seeded(self.settings.seed, device):
             Export(source.module).run(*fresh(source).inputs)
 
     def trace_open(self, call: int, text: str, frozen: tuple[Any, Any], sites: Sequence[Site]) -> GateResult:

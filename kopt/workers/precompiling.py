@@ -26,10 +26,11 @@ class Precompile(Job[Precompiled], frozen=True):
 
     def execute(self) -> Precompiled:
         from kopt.gates.state import preserved
-        from kopt.graph import replacement
+        from kopt.graph import kernels
         from kopt.graph.internals import portable
         from kopt.runtime.load import load_with, warmup
         from kopt.runtime.precompiled import Part, Shelf, machine
+        from kopt.workers.capture import own_kernels
         from kopt.workers.device import using
 
         host = self.subject.host()
@@ -38,7 +39,7 @@ class Precompile(Job[Precompiled], frozen=True):
         def run(shelf: Shelf) -> Shelf:
             fast = load_with(model, self.bundle, shelf)
             for call in host.calls:
-                with context(), preserved(model, call):
+                with context(), own_kernels(host.device), preserved(model, call):
                     warmup(fast, call)
             return shelf
 
@@ -47,7 +48,7 @@ class Precompile(Job[Precompiled], frozen=True):
             saved = run(Shelf(saving=True))
             graphs = tuple(saved.graphs)
             # Loading what was saved shows that it loads, and which of all the binaries that tuning made are needed.
-            replacement._load.cache_clear()  # or the kernels in `prepare` would not look on disk
+            kernels.execute.cache_clear()  # or the kernels in `prepare` would not look on disk
             with portable.collecting(host.device) as binaries:
                 loaded = run(Shelf(Part(graphs))) if graphs else saved
             here = machine(host.device, cpu_code=bool(binaries.libraries))

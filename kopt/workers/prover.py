@@ -20,11 +20,12 @@ from kopt.gates.model import ModelGate
 from kopt.gates.speed import Contender, time_models
 from kopt.gates.state import Snapshot, preserved
 from kopt.graph import internals
+from kopt.graph.weights import owned_tensors
 from kopt.runtime.load import Loaded, last_miss, load, prepared_bytes, status, unknown_graphs
 from kopt.runtime.ranges import Opener
 from kopt.runtime.signature import arguments_of
 from kopt.spec import Call, Spec, as_calls
-from kopt.workers.capture import Captured
+from kopt.workers.capture import Captured, own_kernels
 from kopt.workers.device import require_usable, using
 from kopt.workers.job import retire, stage
 from kopt.workers.jobs import Settings
@@ -102,8 +103,10 @@ class Prover:
     def _gate(self) -> ModelGate:
         draw = self._spec.draw
         fresh = (lambda: _matching(draw(), self._call, self._captured.opener)) if draw else None
-        settings = self._settings
-        return ModelGate(self._spec.model, self._call, self._baseline.fn, settings.seed, settings.tolerance, fresh)
+        model, settings = self._spec.model, self._settings
+        # A launcher may have its sizes written in, and would then reach past the end of fewer rows.
+        whole = not owned_tensors(model) and any(seen.source.graph.launches for seen in self._captured.runs[0].graphs)
+        return ModelGate(model, self._call, self._baseline.fn, settings.seed, settings.tolerance, fresh, whole)
 
     def _load(self, staged: Bundle) -> tuple[Loaded, Contender]:
         with tempfile.TemporaryDirectory(prefix="kopt-") as folder:
@@ -137,7 +140,8 @@ class Prover:
             vars(self).pop("_gate", None)
         context = self._spec.context or contextlib.nullcontext
         quiet = warnings.catch_warnings(action="ignore", category=FallbackWarning)
-        with using(self._device), quiet, context(), preserved(self._spec.model, self._call) as self._state:
+        device, model = self._device, self._spec.model
+        with using(device), own_kernels(device), quiet, context(), preserved(model, self._call) as self._state:
             yield
 
 

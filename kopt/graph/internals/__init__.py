@@ -34,6 +34,8 @@ from torch.utils import _python_dispatch, _pytree
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from kopt.graph.internals.launches import launching_on_cpu, mutating_launch, own_launch, tracing_kernels
+
 Backend = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
 Around = Callable[[Any, Any], contextlib.AbstractContextManager[Any]]
 OpOverload = torch._ops.OpOverload
@@ -146,7 +148,7 @@ class _OwnLimit:
             patch |= {"automatic_dynamic_shapes": False, "assume_static_by_default": True}
         around = self.arounds.get(frame.f_code)
         inside = around(frame.f_locals["args"], frame.f_locals["kwargs"]) if around else contextlib.nullcontext()
-        with torch._dynamo.config.patch(patch), inside:
+        with torch._dynamo.config.patch(patch), inside, tracing_kernels():
             result = self._torchdynamo_orig_backend(frame, *args, **kwargs)
         self.counts[frame.f_code] = count + 1
         return result
@@ -198,7 +200,8 @@ def inductor_config(arguments: Mapping[str, Any]) -> dict[str, Any]:
 def inductor(module: fx.GraphModule, inputs: Sequence[Any], config: Mapping[str, Any]) -> Callable[..., Any]:
     from torch._inductor import compile_fx
 
-    compiled: Any = compile_fx.compile_fx(module, list(inputs), config_patches=dict(config))
+    with launching_on_cpu(module, inputs):
+        compiled: Any = compile_fx.compile_fx(module, list(inputs), config_patches=dict(config))
     return compiled
 
 
@@ -225,12 +228,13 @@ def inductor_for_aten(
 
 
 def _launch_settings(module: fx.GraphModule) -> dict[str, Any]:
-    launches = module.graph.find_nodes(op="call_function", target=triton_kernel_wrap.triton_kernel_wrapper_mutation)
+    launches = module.graph.find_nodes(op="call_function", target=mutating_launch)
+    theirs = module.graph.find_nodes(op="call_function", target=own_launch)
     settings: dict[str, Any] = {}
     if any(isinstance(value, float) for node in launches for value in node.kwargs["kwargs"].values()):
         # Triton passes a Python float as float32. Inductor's float64 would change the kernel that was gated.
         settings["_use_fp64_for_unbacked_floats"] = False
-    if launches and not any(node.kwargs["tma_descriptor_metadata"] for node in launches):
+    if launches and not any(node.kwargs["tma_descriptor_metadata"] for node in (*launches, *theirs)):
         # The quick launcher that Inductor uses for its own kernels. It cannot pass descriptors.
         settings["static_launch_user_defined_triton_kernels"] = True
     elif launches:

@@ -1,0 +1,118 @@
+"""Between torch's form of a model's own Triton launch, which points into this process, and `launch.OwnLaunch`."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+import triton
+import triton.language as tl
+from torch import fx
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.jit import JITFunction
+
+from kopt.bundle.allowlist import check_source
+from kopt.errors import ReplacementError
+from kopt.graph.internals.launches import kernel_table
+from kopt.graph.interpreter import run_on_cpu
+from kopt.graph.ir import LAUNCH, Arg, Atom, Const, Graph, Node, Ref
+from kopt.graph.kernels import OPTIONS, execute
+from kopt.graph.launch import Config, OwnLaunch, own_launch
+from kopt.graph.sources import kernel_source, refused_line, spelling
+
+_ENTRY = "\n\ndef run():\n    pass\n"
+
+
+def read(call: Mapping[str, Any], convert: Callable[[Any], Atom], nodes: Sequence[Node]) -> Node:
+    """The LAUNCH for the keywords of torch's form."""
+
+    def atom(value: Any) -> Atom:
+        value = value.value if isinstance(value, tl.constexpr) else value
+        if isinstance(value, JITFunction):
+            return Const("opaque", kernel_source(value).source)
+        if type(value) is tl.dtype and (name := spelling(value)):
+            return Const("triton", name.removeprefix("tl."))
+        return Const("opaque", repr(list(map(atom, value)))) if isinstance(value, tuple | list) else convert(value)
+
+    outer: Any = kernel_table.get_kernel(call["kernel_idx"])
+    kernel = outer
+    while not isinstance(kernel, JITFunction):
+        kernel = kernel.fn
+    found = kernel_source(kernel)
+    given = {**kernel_table.get_constant_args(call["constant_args_idx"]), **call["kwargs"]}
+    atoms = {name: atom(given[name]) for name in (*kernel.arg_names, *sorted(given)) if name in given} | found.lifted
+    tensors = {name: x for name, x in atoms.items() if isinstance(x, Ref)}
+    chosen = [config.all_kwargs() for config in outer.configs] if isinstance(outer, Autotuner) else [{}]
+    chosen = [{name: x for name, x in (OPTIONS | one).items() if (name, x) != ("num_ctas", 1)} for one in chosen]
+    configs = tuple(
+        Config({name: atom(value) for name, value in sorted(one.items())}, tuple(map(atom, grid)))
+        for one, grid in zip(chosen, call["grid"] * (len(chosen) // len(call["grid"])), strict=True)
+    )
+    scalars = {name: x for name, x in atoms.items() if name not in tensors}
+    written = tuple(name for name in tensors if name in call["tensors_to_clone"])
+    launch = OwnLaunch(found.name, found.source, tuple(tensors), written, scalars, configs)
+    sizes = [x for config in configs for x in config.grid if isinstance(x, Ref)]
+    args = (msgspec.json.encode(launch).decode(), (*tensors.values(), *sizes))
+    if descriptors := call["tma_descriptor_metadata"]:
+        blocks: dict[str, Arg] = {"descriptors": repr(sorted(descriptors.items()))}
+        return Node(LAUNCH, "fixed", None, args, blocks, "it takes a TMA descriptor")
+    if sizes or not all(nodes[x.node].tensor for x in tensors.values()):
+        return Node(LAUNCH, "fixed", None, args, obstacle="its grid or an argument depends on values")
+    return Node(LAUNCH, "fixed", None, args, obstacle=_obstacle(launch, (*kernel.arg_names, *OPTIONS, *found.lifted)))
+
+
+def _obstacle(launch: OwnLaunch, parameters: Sequence[str]) -> str:
+    for name, value in (item for config in launch.configs for item in (launch.scalars | config.settings).items()):
+        if name not in parameters:
+            return f"it sets {name}, and a replacement can set only {' and '.join(OPTIONS)}"
+        if isinstance(value, Const) and value.kind not in ("float", "triton"):
+            return f"its argument {name} is not a tensor, a number, a string or a Triton type"
+    return _refusal(launch.source) if launch.written else "it writes nothing"
+
+
+def rebuilt(graph: Graph, node: Node, made: Sequence[fx.Node]) -> dict[str, Any]:
+    """The keywords of torch's form, given the fx node for each number."""
+    launch, reads = own_launch(node), list(node.reads())
+    kernel = _kernel(str(node.args[0]), graph.tensor(reads[0]).device)
+    return {
+        "kernel_idx": kernel_table.add_kernel(kernel),
+        "constant_args_idx": kernel_table.add_constant_args(_values(launch.scalars)),
+        "grid": [config.grid for config in launch.configs],
+        "tma_descriptor_metadata": {},
+        "kwargs": {name: made[read] for name, read in zip(launch.tensors, reads, strict=True)},
+        "tensors_to_clone": list(launch.written),
+    }
+
+
+@functools.lru_cache(maxsize=128)
+def _kernel(text: str, device: str) -> Autotuner:
+    launch = msgspec.json.decode(text, type=OwnLaunch)
+    kernel = execute(launch.source + _ENTRY)[launch.name]
+    configs = [
+        triton.Config(
+            {name: value for name, value in settings.items() if name in kernel.arg_names},
+            **{name: settings[name] for name in OPTIONS},
+        )
+        for settings in (_values(config.settings) for config in launch.configs)
+    ]
+    # Tuning runs the kernel many times, and it may add to what it writes.
+    tuner = triton.autotune(configs, key=[], restore_value=list(launch.written) if len(configs) > 1 else None)(kernel)
+    if device == "cpu":
+        tuner.run = functools.partial(run_on_cpu, tuner)
+    return tuner
+
+
+def _values(atoms: Mapping[str, Atom]) -> dict[str, Any]:
+    def value(x: Const) -> Any:
+        return float(x.value) if x.kind == "float" else getattr(tl, x.value)
+
+    return {name: value(x) if isinstance(x, Const) else x for name, x in atoms.items()}
+
+
+@functools.lru_cache(maxsize=128)
+def _refusal(source: str) -> str:
+    try:
+        check_source(source + _ENTRY)
+    except ReplacementError as error:
+        return f"its source cannot go in a bundle: {refused_line(source, error)}"
+    return ""
