@@ -63,6 +63,8 @@ def test_each_package_is_imported_only_where_it_belongs():
         packages = {"kopt", "msgspec", *sys.stdlib_module_names}
         if layer == "kopt_cli":
             return packages | {"kopt_cli", "click"}
+        if layer == "examples":
+            return packages | {"torch", "triton", "helion"}
         if layer == "bundle":
             return packages | {"cryptography", "numpy"}
         if layer in ("errors", "inspection", "options", "results", "spec"):

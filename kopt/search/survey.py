@@ -1,5 +1,6 @@
 """A model's regions, each with its time and its floor, ranked by the time that a replacement could save."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from kopt.graph.regions import Cutter, Site, extract
 from kopt.options import Options
 from kopt.profile.roofline import floor_ms
 from kopt.rules import propose
+from kopt.rules.launches.configs import launch_configs
 from kopt.rules.proposal import Proposal
 from kopt.search.general import general_proposals
 from kopt.workers.jobs import Profile, Trace
@@ -167,7 +169,7 @@ def _proposals(trace: Trace, call: int, cutter: Cutter) -> Iterator[Proposal]:
     traced, environment = trace.calls[call], trace.target.environment
     if traced.bounds:
         return general_proposals(traced.probes, traced.samples[0].sizes, environment)
-    return propose(cutter, environment)
+    return itertools.chain(propose(cutter, environment), launch_configs(cutter))
 
 
 def _working(graph: Graph, nodes: Sequence[int]) -> set[int]:

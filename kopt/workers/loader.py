@@ -28,7 +28,11 @@ def load_spec(ref: SpecRef, seed: int) -> Spec:
     try:
         torch.manual_seed(seed)
         if where == "example":
-            return _by_convention(importlib.import_module(f"kopt.examples.{name}"), ref, device, seed)
+            module = importlib.import_module(f"kopt.examples.{name}")
+            if not hasattr(module, "factory"):
+                return _by_convention(module, ref, device, seed)
+            with torch.device(device):
+                return _from_factory(module, "factory", ref)
         module = _run_file(Path(where)) if where.endswith(".py") else _import(where)
         return _from_factory(module, name, ref) if name else _by_convention(module, ref, device, seed)
     except KoptError:

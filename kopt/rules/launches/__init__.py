@@ -1,0 +1,1 @@
+"""Launch configurations for a model's own Triton kernels."""
