@@ -73,13 +73,15 @@ class CoveredCall(Struct, frozen=True):
     """A call that the evidence covers. A model with graph breaks has several graphs.
 
     With `bounds` it has one graph, and there is a call for each graph that torch needs to span them. The placements
-    apply where the product of the dimensions is at least `least`.
+    apply where the product of the dimensions is at least `least`. `generated` is the Triton that a Helion kernel
+    generates for the call.
     """
 
     arguments: tuple[Argument, ...]
     graphs: tuple[StitchedGraph, ...]
     bounds: tuple[Bound, ...] = ()
     least: int = 0
+    generated: str | None = None
 
 
 class Replacement(Struct, frozen=True):

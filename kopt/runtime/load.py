@@ -17,8 +17,10 @@ from kopt.bundle.signing import Key, public_keys
 from kopt.errors import BundleError, IncompatibleBundle, ReplacementError, UsageError
 from kopt.graph import internals
 from kopt.graph.environment import environment
+from kopt.graph.generated import is_helion
 from kopt.graph.replacement import Program
 from kopt.graph.weights import owned_tensors
+from kopt.runtime.generated import as_triton
 from kopt.runtime.precompiled import Shelf, shelf_for
 from kopt.runtime.server import OnMiss, Server
 from kopt.spec import as_calls
@@ -97,7 +99,7 @@ Loaded = LoadedModule | LoadedFunction
 
 
 def load(
-    model: Callable[..., Any],
+    model: Callable[..., Any] | None,
     path: PathLike | Sequence[PathLike],
     *,
     strict: bool = False,
@@ -110,13 +112,15 @@ def load(
     """The model, compiled with a bundle's replacements. `model` is left unchanged. A bundle is code: trust its source.
 
     Of several paths, the first whose evidence covers this machine is used; `sha256` then gives a digest for each.
+    A Helion kernel's bundle holds the kernel as Triton, so `model` may then be None.
     """
-    if not callable(model):
+    if not callable(model) and model is not None:
         raise UsageError(f"The model is a {type(model).__name__}. Call kopt.load(model, path), in that order.")
     if on_miss not in get_args(OnMiss):
         raise UsageError(f"on_miss is {on_miss!r}. Use one of {', '.join(map(repr, get_args(OnMiss)))}.")
     loaded = LoadedModule if isinstance(model, torch.nn.Module) else LoadedFunction
-    if disable or os.environ.get("KOPT_DISABLE", "").lower() in ("1", "true", "yes"):
+    disable = disable or os.environ.get("KOPT_DISABLE", "").lower() in ("1", "true", "yes")
+    if disable and model is not None:
         _log.info("Disabled, so no bundle is opened and the model gets plain torch.compile")
         return loaded(model, Server(model, {}), None, strict=False)
     paths = [path] if isinstance(path, str | os.PathLike) else list(path)
@@ -128,6 +132,11 @@ def load(
     bundles = [read_bundle(one, digest, trusted) for one, digest in zip(paths, digests, strict=True)]
     if unknown := excluded - {name for opened in bundles for name in opened.bundle.sources}:
         raise UsageError(f"exclude names {sorted(unknown)}, which the bundle lacks. `kopt inspect` lists its ids.")
+    if model is None or is_helion(model):
+        fits = [x for x in bundles if not mismatch(x.bundle.evidence, environment(_device(model, x.bundle)))]
+        model = as_triton(model, (fits or bundles)[0].bundle) if fits or model is None else model
+    if disable:
+        return loaded(model, Server(model, {}), None, strict=False)
     reasons = []
     for opened, digest in zip(bundles, digests, strict=True):
         bundle, device = opened.bundle, _device(model, opened.bundle)

@@ -20,7 +20,8 @@ def match_calls(bundle: Bundle, session: Session) -> dict[int, int]:
     """For each of the bundle's calls that has replacements, the example call that is the same."""
     calls, matches = session.trace.calls, {}
     for index, covered in enumerate(bundle.stitch.calls):
-        if not any(graph.placements for graph in covered.graphs):
+        replaces = any(graph.placements for graph in covered.graphs)
+        if not replaces and not covered.generated:
             continue
         alike = [
             i for i, call in enumerate(calls) if (call.arguments, call.bounds) == (covered.arguments, covered.bounds)
@@ -39,7 +40,14 @@ def match_calls(bundle: Bundle, session: Session) -> dict[int, int]:
                 f"{_short(theirs)}: its code, mode, weight types or autocast differ from the build's, or this torch "
                 "traces it to other ops. Carry its replacements over with `kopt build --from`."
             )
-        matches[index] = next(i for i in alike if ours[i] == theirs)
+        match = next(i for i in alike if ours[i] == theirs)
+        if covered.generated not in (None, calls[match].generated):
+            raise IncompatibleBundle(
+                "The bundle holds other Triton than this model generates, and `kopt.load(None, path)` would run it. "
+                "Verify with the Helion kernel and version of its build, or build it again."
+            )
+        if replaces:
+            matches[index] = match
     return matches
 
 

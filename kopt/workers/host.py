@@ -1,6 +1,7 @@
 """The process that holds the model: tracing it, profiling it and handing out its activations."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import itertools
@@ -8,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from msgspec import structs
 from torch import fx
 
 from kopt.bundle.schema import GateResult
@@ -15,6 +17,7 @@ from kopt.errors import SpecError, UsageError
 from kopt.gates.errors import explain_error
 from kopt.graph import internals
 from kopt.graph.environment import environment
+from kopt.graph.generated import function_of, generate, is_helion, signature
 from kopt.graph.launch import own_launch
 from kopt.graph.regions import Site
 from kopt.graph.replacement import Program
@@ -57,9 +60,14 @@ class Host:
             cause = str(error).split(", known options")[0].rstrip(".")
             raise UsageError(f"torch.compile refuses the compile arguments: {cause}. Correct them.") from None
         self._prover: tuple[int, Prover] | None = None
+        self._generated = self._generate() if is_helion(spec.model) else []
+        if self._generated:
+            self.spec = dataclasses.replace(spec, model=function_of(self._generated))
 
     def trace(self) -> Trace:
         calls = tuple(captured.describe() for captured in self._captured)
+        if self._generated:
+            calls = tuple(structs.replace(x, generated=text) for x, text in zip(calls, self._generated, strict=True))
         with using(self.device):
             content = tensors.digest(self._tensors())
         shape = [
@@ -124,6 +132,12 @@ class Host:
         if self._prover is None or self._prover[0] != call:
             self._prover = call, Prover(self.spec, self._captured[call], self.settings, self.device)
         return self._prover[1]
+
+    def _generate(self) -> list[str]:
+        if self.spec.dynamic_shapes is not None:
+            raise SpecError("A Helion kernel is built for fixed shapes. Give a list of inputs, not dynamic_shapes.")
+        with using(self.device), blame("Helion fails on the kernel"):
+            return [generate(self.spec.model, signature(call.args, call.kwargs)) for call in self.calls]
 
     def _tensors(self) -> list[torch.Tensor]:
         leaves = internals.tree_leaves([(call.args, call.kwargs) for call in self.calls])

@@ -63,6 +63,7 @@ class TracedCall(Struct, frozen=True):
     bounds: tuple[Bound, ...] = ()
     samples: tuple[Sample, ...] = ()
     probes: tuple[Sample, ...] = ()
+    generated: str | None = None
 
 
 class Trace(Struct, frozen=True):

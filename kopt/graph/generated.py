@@ -1,0 +1,119 @@
+"""A Helion kernel as the plain Triton that it generates: one source for each call.
+
+A source defines `run`, and `CALL`, which says what it was generated for. Helion writes shapes into its kernels, so a
+source serves no other call. Nothing here imports Helion.
+"""
+
+import ast
+import itertools
+import linecache
+import sys
+import types
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from kopt.bundle.allowlist import check_source
+from kopt.errors import IncompatibleBundle, ReplacementError, SpecError
+from kopt.graph.sources import launcher_source, refused_line, spelling
+
+# For each argument: its keyword or position, and then a tensor's shape, strides, dtype and device, or a plain value.
+Signature = tuple[tuple[Any, ...], ...]
+
+_serial = itertools.count()
+
+
+def is_helion(model: Any) -> bool:
+    return type(model).__module__.startswith("helion.") and type(model).__name__ == "Kernel"
+
+
+def signature(args: Sequence[Any], kwargs: dict[str, Any]) -> Signature:
+    """Dynamo traces this."""
+    return tuple(
+        (key, tuple(x.shape), x.stride(), x.dtype, x.device.type) if isinstance(x, torch.Tensor) else (key, x)
+        for key, x in (*enumerate(args), *((name, kwargs[name]) for name in sorted(kwargs)))
+    )
+
+
+def signature_of(source: str) -> Signature:
+    return _checked(source).CALL
+
+
+def generate(kernel: Any, call: Signature) -> str:
+    name = kernel.fn.__name__
+    if (written := spelling(call)) is None:
+        raise SpecError(f"The Helion kernel {name} gets an argument that is no tensor, number or string. Remove it.")
+    if len(kernel.configs) > 1 or not (kernel.configs or kernel.settings.autotune_effort == "none"):
+        raise SpecError(
+            f"The Helion kernel {name} has {len(kernel.configs)} configs, so Helion would tune it anew in each "
+            "process. Give @helion.kernel the one `config=` to beat, such as the one that its autotuner prints."
+        )
+    given = {key: rest[0] if len(rest) == 1 else _blank(*rest) for key, *rest in call}
+    args = [given.pop(key) for key in list(given) if isinstance(key, int)]
+    code = kernel.bind(kernel.normalize_args(*args, **given)).to_triton_code(next(iter(kernel.configs), None))
+    launcher = getattr(_module(ast.unparse(_PlainLaunches().visit(ast.parse(code)))), name)
+    source = f"{launcher_source(launcher)}\n\nCALL = {written}\n"
+    try:
+        check_source(source)
+    except ReplacementError as error:
+        raise SpecError(
+            f"The Triton that Helion generates for {name} cannot go in a bundle: {refused_line(source, error)}. "
+            "Change the kernel or its config."
+        ) from None
+    return source
+
+
+def function_of(sources: Iterable[str], otherwise: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    """Runs the source that was generated for each call, or else `otherwise`."""
+    known = tuple((module.CALL, module.run) for module in map(_checked, sources))
+
+    def generated(*args: Any, **kwargs: Any) -> Any:
+        call = signature(args, kwargs)
+        for wanted, run in known:
+            if call == wanted:
+                return run(*args, **kwargs)
+        if otherwise is None:
+            raise IncompatibleBundle(
+                f"The bundle holds no kernel for the call {call}, only for {' and '.join(str(x) for x, _ in known)}. "
+                "Add this call to the build's example inputs."
+            )
+        return otherwise(*args, **kwargs)
+
+    return generated
+
+
+class _PlainLaunches(ast.NodeTransformer):
+    """`_launcher(kernel, grid, ...)` becomes `kernel[grid](...)`."""
+
+    def visit_arguments(self, node: ast.arguments) -> ast.arguments:
+        kept = [pair for pair in zip(node.kwonlyargs, node.kw_defaults, strict=True) if pair[0].arg != "_launcher"]
+        node.kwonlyargs, node.kw_defaults = [name for name, _ in kept], [default for _, default in kept]
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.Call:
+        if ast.unparse(node.func) != "_launcher":
+            return node
+        kernel, grid, *args = node.args
+        return ast.Call(ast.Subscript(kernel, grid), args, node.keywords)
+
+
+def _blank(shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype, device: str) -> torch.Tensor:
+    return torch.empty_strided(shape, stride, dtype=dtype, device=device)
+
+
+def _checked(source: str) -> types.ModuleType:
+    check_source(source)
+    if not hasattr(module := _module(source), "CALL"):
+        raise ReplacementError("It does not define CALL. Build the bundle again.")
+    return module
+
+
+def _module(source: str) -> types.ModuleType:
+    """Dynamo imports a function's module by name, and Triton reads a kernel's text back."""
+    name = f"kopt_generated_{next(_serial)}"
+    module, filename = types.ModuleType(name), f"<{name}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    exec(compile(source, filename, "exec", dont_inherit=True), vars(module))
+    sys.modules[name] = module
+    return module
