@@ -113,6 +113,22 @@ def test_a_wrong_guess_of_the_peak_is_mended(monkeypatch):
     torch.testing.assert_close(result / scale, exact / scale, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize(("transposed", "guess"), [(False, False), (False, True), (True, False)])
+def test_a_huge_pixel_costs_the_others_no_precision(monkeypatch, transposed, guess):
+    for name in ("_GUESS_FROM_BYTES", "_GUESS_FROM_PIXELS") * guess:
+        monkeypatch.setattr(implicit_gemm, name, 0)
+
+    def fn(x, w):
+        return torch.convolution(x, w, None, (1, 2), (1, 2), (2, 1), transposed, (0, 0), 2)
+
+    x, weight = scattered(random.Random(1), 2, 6, 9, 11).clone(), *normal((6, 3, 2, 3))
+    x[1, 4, 4, 5] = -1e30
+    case = Case(RULE, fn, [x, weight], 1, TF32)
+    magnitude = fn(x.double().abs(), weight.double().abs())
+    for config, bound in ((case.configs[0], 2**-10), (case.configs[-1], 2**-20)):
+        assert ((case.run(config) - case.exact()).abs() <= bound * magnitude).all()
+
+
 def test_it_declines_what_it_cannot_do_or_cannot_win():
     def proposes(*shapes, weights=1, dtype=torch.float32, where=H100, last=False):
         x, weight = meta(*shapes, dtype=dtype)

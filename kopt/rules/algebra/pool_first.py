@@ -127,7 +127,7 @@ class _Writer:
         self.run += [*(["y = y + bias"] if self.biased else []), reshaped_to(self.result)]
         prepared = [*self.tables, "weight", *(["bias"] if self.biased else [])]
         parts = source.entry_points(plan.graph, self.prepare, prepared, self.run)
-        return source.module(f"The {plan.summary}.", parts, kernels=("folding",))
+        return source.module(f"The {plan.summary}.", parts, kernels=("folding", "layout"))
 
     def plain(self) -> str:
         """A CPU starts each sum from the bias, and then rounds every term at the bias's size."""
@@ -178,14 +178,14 @@ class _Writer:
     def _weights(self) -> None:
         plan, graph, conv = self.plan, self.plan.graph, self.plan.conv
         lines = [f"weight = {variable(graph, conv.weight)}.double()"]
-        lines += [f"weight = outputs_first(weight, {conv.groups})"] if conv.transposed else []
+        lines += [f"weight = swapped(weight, {conv.groups})"] if conv.transposed else []
         lines.append(f"bias = {'weight.new_zeros(len(weight))' if conv.bias is None else vector(graph, conv.bias)}")
         summed = f"weight, bias = channels_summed(weight, bias, {conv.groups})"
         lines += [term.statement("weight", "bias") if term else summed for term in plan.pooled.terms]
         tables = {dim: x.taps for dim, x in plan.totals.items()} | {dim: x.taps for dim, x in plan.slides.items()}
         lines += [f"weight = mix_along(weight, {dim}, weight.new_tensor({table}))" for dim, table in tables.items()]
         lines += [f"weight = axes_to_channels(weight, {tuple(plan.totals)})"] if plan.totals else []
-        lines += [f"weight = outputs_first(weight, {plan.groups})"] if plan.transposed else []
+        lines += [f"weight = swapped(weight, {plan.groups})"] if plan.transposed else []
         lines.append(f"weight = weight.to(torch.{self.dtype}).clone(memory_format=torch.contiguous_format)")
         self.prepare += [*lines, f"bias = (bias * {plan.pooled.count}).to(torch.{self.dtype})"]
 

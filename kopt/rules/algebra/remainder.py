@@ -70,7 +70,7 @@ class Rewrite(Struct, frozen=True):
         return [*self.kept, *self.names[1:]]
 
     def _module(self, parts: list[str]) -> str:
-        return source.module(f"The {self.summary}.", parts, kernels=("folding",))
+        return source.module(f"The {self.summary}.", parts, kernels=("folding", "layout"))
 
 
 def dense(shape: Sequence[int], dtype: str, device: str, channels_last: bool = False) -> Tensor:

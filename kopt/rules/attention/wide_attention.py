@@ -41,6 +41,8 @@ def _write(region: Graph, width: int, configs: str, summary: str) -> str:
     call = region.nodes[next(region.nodes[region.outputs[0]].reads())]
     operands = list(call.reads())
     settings = f"SCALE={call.kwargs.get('scale', width**-0.5)}, CAUSAL={bool(call.kwargs.get('is_causal'))}"
+    _, head_step, row_step, _ = region.tensor(region.outputs[0]).stride
+    settings += f", HEADS_INSIDE={head_step < row_step}"
     names = ", ".join(variable(region, i) for i in operands)
     run = [*source.replay(region, operands), f"return attend_in_steps({names}, {settings}, **tiling)"]
     parts = [configs, *source.entry_points(region, [], [], run, ["**tiling"])]

@@ -1,1 +1,1 @@
-"""Parts of replacements. Rules read these files as text, so each keeps to the allow-list and imports no other."""
+"""Parts of replacements. Rules read these files as text, so each keeps to the allow-list."""

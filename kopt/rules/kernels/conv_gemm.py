@@ -3,9 +3,6 @@
 Along each axis, output o and tap k read the packed input at (o * STRIDE + k * GAP + SHIFT) / UP, where that is whole.
 UP is the stride of a transposed convolution. Outputs are grouped in cells of CELL: a pool's window, or else one of each
 of UP phases. A tile's rows are cells, so that all of them use the same taps and no inserted zero is multiplied.
-
-With one half, products have 11-bit operands (8 for bfloat16) and are summed in float32. With two, hi * hi is added up
-outside the tensor cores, which truncate, and the error is that of a float32 sum plus about 2**-20 * sum(|x| * |w|).
 """
 
 # ruff: noqa: ANN001, ANN201
@@ -15,61 +12,18 @@ import math
 import triton
 import triton.language as tl
 
-from kopt.rules.kernels.conv_channels import reduce_channels, softmax_channels
 from kopt.rules.kernels.conv_pack import pack
+from kopt.rules.kernels.conv_taps import place_product
 from kopt.rules.kernels.hooks import epilogue
-
-
-@triton.jit
-def reach(
-    q, KERNEL: tl.constexpr, STRIDE: tl.constexpr, UP: tl.constexpr, GAP: tl.constexpr, SHIFT: tl.constexpr,
-    PERIOD: tl.constexpr,
-):  # fmt: skip
-    """For place `q` of a cell: its first tap, how many it has (they are PERIOD apart), and where the first reads."""
-    at = q * STRIDE + SHIFT
-    first = 0 if UP == 1 else KERNEL
-    for k in tl.static_range(0 if UP == 1 else PERIOD):
-        first = tl.where((at + k * GAP) % UP == 0, k, first)
-    return first, (KERNEL - first + PERIOD - 1) // PERIOD, (at + first * GAP) // UP
-
-
-@triton.jit
-def place_product(x, w, rows, columns, qd, qh, qw, D, H, W, CP: tl.constexpr, HALVES: tl.constexpr, BK: tl.constexpr):
-    """[cells, channels] at one place of each cell. An axis is (KERNEL, STRIDE, UP, GAP, SHIFT, PERIOD, SIZE, CELL)."""
-    kd, nd, xd = reach(qd, D[0], D[1], D[2], D[3], D[4], D[5])
-    kh, nh, xh = reach(qh, H[0], H[1], H[2], H[3], H[4], H[5])
-    kw, nw, xw = reach(qw, W[0], W[1], W[2], W[3], W[4], W[5])
-    length = tl.where(qw < W[7], nd * nh * nw, 0) * CP
-    nh, nw = tl.maximum(nh, 1), tl.maximum(nw, 1)
-    x += ((xd * H[6] + xh) * W[6] + xw) * CP
-    w += ((kd * H[0] + kh) * W[0] + kw) * CP
-    total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
-    cross = total
-    for start in range(0, length, BK):
-        k = start + tl.arange(0, BK)
-        tw, th, td = k // CP % nw, k // CP // nw % nh, k // CP // nw // nh
-        pixel = (td * (D[3] * D[5] // D[2]) * H[6] + th * (H[3] * H[5] // H[2])) * W[6] + tw * (W[3] * W[5] // W[2])
-        tap = (td * D[5] * H[0] + th * H[5]) * W[0] + tw * W[5]
-        a_at = x + (rows[:, None] + (pixel * CP + k % CP)[None, :])
-        b_at = w + (columns[:, None] + (tap * CP + k % CP)[None, :])
-        live = (k < length)[None, :]
-        a, b = tl.load(a_at, live, 0.0), tl.load(b_at, live, 0.0)
-        if HALVES == 2:
-            a_low = tl.load(a_at + D[6] * H[6] * W[6] * CP, live, 0.0)
-            b_low = tl.load(b_at + D[0] * H[0] * W[0] * CP, live, 0.0)
-            main = tl.dot(a, b.T)
-            cross = tl.dot(a, b_low.T, tl.dot(a_low, b.T, cross))
-            total = tl.fma(main, 1.0, total)  # Triton would fold a plain `+` back into the dot
-        else:
-            total = tl.dot(a, b.T, total)
-    if HALVES == 2:
-        total += cross * (1.0 / 2048.0)
-    return total
+from kopt.rules.kernels.rows import reduce_rows, softmax_rows
 
 
 @triton.jit
 def convolve_packed(
-    x, exponents, w, scales, bias, y, epilogue_args, N,
+    x, exponents, raw, w, scales, bias, y, epilogue_args, N, N_STEP, C: tl.constexpr, C_STEP: tl.constexpr,
+    D_STEP: tl.constexpr, IN_D: tl.constexpr, LOW_D: tl.constexpr,
+    H_STEP: tl.constexpr, IN_H: tl.constexpr, LOW_H: tl.constexpr,
+    W_STEP: tl.constexpr, IN_W: tl.constexpr, LOW_W: tl.constexpr,
     KERNEL_D: tl.constexpr, STRIDE_D: tl.constexpr, UP_D: tl.constexpr, GAP_D: tl.constexpr, SHIFT_D: tl.constexpr,
     PERIOD_D: tl.constexpr, SIZE_D: tl.constexpr, CELL_D: tl.constexpr, CELLS_D: tl.constexpr, OUT_D: tl.constexpr,
     KERNEL_H: tl.constexpr, STRIDE_H: tl.constexpr, UP_H: tl.constexpr, GAP_H: tl.constexpr, SHIFT_H: tl.constexpr,
@@ -77,7 +31,7 @@ def convolve_packed(
     KERNEL_W: tl.constexpr, STRIDE_W: tl.constexpr, UP_W: tl.constexpr, GAP_W: tl.constexpr, SHIFT_W: tl.constexpr,
     PERIOD_W: tl.constexpr, SIZE_W: tl.constexpr, CELL_W: tl.constexpr, CELLS_W: tl.constexpr, OUT_W: tl.constexpr,
     BEFORE: tl.constexpr, POOL: tl.constexpr, AFTER: tl.constexpr, REDUCE: tl.constexpr,
-    G: tl.constexpr, CO: tl.constexpr, CP: tl.constexpr, FILTER: tl.constexpr, SCALED: tl.constexpr,
+    G: tl.constexpr, CO: tl.constexpr, CP: tl.constexpr, FILTER: tl.constexpr,
     LAST: tl.constexpr, LANES: tl.constexpr, PHASES: tl.constexpr, HALVES: tl.constexpr,
     BP: tl.constexpr, BC: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
@@ -85,6 +39,7 @@ def convolve_packed(
     D: tl.constexpr = (KERNEL_D, STRIDE_D, UP_D, GAP_D, SHIFT_D, PERIOD_D, SIZE_D, CELL_D)
     H: tl.constexpr = (KERNEL_H, STRIDE_H, UP_H, GAP_H, SHIFT_H, PERIOD_H, SIZE_H, CELL_H)
     W: tl.constexpr = (KERNEL_W, STRIDE_W, UP_W, GAP_W, SHIFT_W, PERIOD_W, SIZE_W, CELL_W)
+    X: tl.constexpr = (C, C_STEP, D_STEP, IN_D, LOW_D, H_STEP, IN_H, LOW_H, W_STEP, IN_W, LOW_W)
     CELLS: tl.constexpr = CELLS_D * CELLS_H * CELLS_W
     PARTS: tl.constexpr = (CELLS + BP - 1) // BP * PHASES
     ACROSS: tl.constexpr = (CO + BC - 1) // BC
@@ -100,19 +55,22 @@ def convolve_packed(
     own = tl.program_id(0) % ACROSS * BC + tl.arange(0, BC)
     columns = (plane % G * CO + tl.minimum(own, CO - 1)) * FILTER
     c, real = (plane % G * CO + own)[None, :], (own < CO)[None, :]
-    unit = 1.0
-    if SCALED:
-        unit = ((tl.load(exponents + n) - 14) << 23).to(tl.float32, bitcast=True)
+    unit, wide = 1.0, False
+    if raw.dtype.element_ty == tl.float32:
+        exponent = tl.load(exponents + n)
+        wide = exponent == 255
+        unit = tl.where(wide, 16777216.0, ((exponent - 14) << 23).to(tl.float32, bitcast=True))
+    tile = (x, raw + n.to(tl.int64) * N_STEP + plane % G * (C * C_STEP), wide, w, rows, columns)
 
     if POOL == "none":
         RUNS: tl.constexpr = (CELL_W + LANES - 1) // LANES
         qd, qh, qw = part // (RUNS * CELL_H) % CELL_D, part // RUNS % CELL_H, part % RUNS * LANES
-        v = place_product(x, w, rows, columns, qd, qh, qw, D, H, W, CP, HALVES, BK)
+        v = place_product(tile, qd, qh, qw, D, H, W, X, CP, HALVES, BK)
         if LANES > 1:
-            odd = place_product(x, w, rows, columns, qd, qh, qw + 1, D, H, W, CP, HALVES, BK)
+            odd = place_product(tile, qd, qh, qw + 1, D, H, W, X, CP, HALVES, BK)
             if LANES > 2:
-                v = tl.join(v, place_product(x, w, rows, columns, qd, qh, qw + 2, D, H, W, CP, HALVES, BK))
-                odd = tl.join(odd, place_product(x, w, rows, columns, qd, qh, qw + 3, D, H, W, CP, HALVES, BK))
+                v = tl.join(v, place_product(tile, qd, qh, qw + 2, D, H, W, X, CP, HALVES, BK))
+                odd = tl.join(odd, place_product(tile, qd, qh, qw + 3, D, H, W, X, CP, HALVES, BK))
             v = tl.join(v, odd).reshape(BP, BC, LANES).permute(0, 2, 1).reshape(BP * LANES, BC)
         p = top * LANES + tl.arange(0, BP * LANES)
         if CELL_D * CELL_H * CELL_W > 1:
@@ -130,10 +88,10 @@ def convolve_packed(
         v = tl.full((BP, BC), 0.0 if POOL == "mean" or POOL == "sum" else float("-inf"), tl.float32)
         for q in range(CELL_D * CELL_H * CELL_W):
             qd, qh, qw = q // (CELL_H * CELL_W), q // CELL_W % CELL_H, q % CELL_W
-            u = place_product(x, w, rows, columns, qd, qh, qw, D, H, W, CP, HALVES, BK)
+            u = place_product(tile, qd, qh, qw, D, H, W, X, CP, HALVES, BK)
             u = u * (unit * tl.load(scales + c, real, 0.0)) + tl.load(bias + c, real, 0.0)
             at = (((cd + qd) * OUT_H + ch + qh) * OUT_W + cw + qw)[:, None]
-            u = softmax_channels(epilogue(u, epilogue_args, n, c, at, N, G * CO, OUT, "after_conv"), real, BEFORE)
+            u = softmax_rows(epilogue(u, epilogue_args, n, c, at, N, G * CO, OUT, "after_conv"), real, BEFORE)
             if POOL == "mean" or POOL == "sum":
                 v += u
             else:
@@ -143,7 +101,7 @@ def convolve_packed(
         live = p < CELLS
         v = epilogue(v, epilogue_args, n, c, p, N, G * CO, STORED, "after_pool")
 
-    v = epilogue(softmax_channels(v, real, AFTER), epilogue_args, n, c, p, N, G * CO, STORED, "after_softmax")
+    v = epilogue(softmax_rows(v, real, AFTER), epilogue_args, n, c, p, N, G * CO, STORED, "after_softmax")
     n = n.to(tl.int64)
     if REDUCE == "none":
         to = p * (G * CO) + c if LAST else c * STORED + p
@@ -155,7 +113,8 @@ def convolve_packed(
     elif REDUCE == "pixels":
         tl.store(y + (n * PARTS + part) * (G * CO) + c, tl.sum(tl.where(live, v, 0.0), 0, keep_dims=True), real)
     else:
-        tl.store(y + n * STORED + p, reduce_channels(v, real, CO, REDUCE), live)
+        v = reduce_rows(v, real, REDUCE) * (1.0 / CO if REDUCE == "mean" else 1.0)
+        tl.store(y + n * STORED + p, v, live)
 
 
 def convolve(x, weights, hooked, axes, lows, stages, groups, dtype, last, guess, *, HALVES, BP, BC, BK, WARPS, STAGES):
@@ -166,6 +125,8 @@ def convolve(x, weights, hooked, axes, lows, stages, groups, dtype, last, guess,
     (w, scales, bias), (_, pool, _, reduction) = weights, stages
     sizes, cell, cells, outs = ([axis[i] for axis in axes] for i in range(6, 10))
     batch, channels, padded = x.shape[0], w.shape[0], w.shape[-1]
+    x = x[(slice(None), slice(None), *[None] * (5 - x.dim()))]
+    layout = [value for axis in zip(x.stride()[2:], x.shape[2:], lows, strict=True) for value in axis]
     packed, exponents = pack(x, groups, padded, sizes, lows, HALVES, guess)
     lanes = min(4, triton.next_power_of_2(cell[2])) if pool == "none" else 1
     phases = cell[0] * cell[1] * triton.cdiv(cell[2], lanes) if pool == "none" else 1
@@ -175,8 +136,8 @@ def convolve(x, weights, hooked, axes, lows, stages, groups, dtype, last, guess,
     last = last or reduction == "pixels"
     y = x.new_empty((batch, *(shape if last else shape[::-1])), dtype=scales.dtype if reduction == "pixels" else dtype)
     convolve_packed[(batch * groups * parts * triton.cdiv(channels // groups, BC),)](
-        packed, exponents, w, scales, bias, y, *hooked, batch, *axes[0], *axes[1], *axes[2], *stages,
-        groups, channels // groups, padded, w.stride(0), x.dtype != packed.dtype, last, lanes, phases, HALVES,
-        BP, BC, BK, num_warps=WARPS, num_stages=STAGES,
+        packed, exponents, x, w, scales, bias, y, *hooked, batch, x.stride(0), x.shape[1] // groups, x.stride(1),
+        *layout, *axes[0], *axes[1], *axes[2], *stages, groups, channels // groups, padded, w.stride(0), last, lanes,
+        phases, HALVES, BP, BC, BK, num_warps=WARPS, num_stages=STAGES,
     )  # fmt: skip
     return y.mT if last else y

@@ -6,6 +6,9 @@
 16-bit types are copied. float32 becomes (hi + lo / 2**11) * 2**(exponent - 141) in float16, with one exponent for each
 sample and for each filter. `hi` alone has TF32's 11 bits, and both have 22, for every element within 2**25 of the
 largest finite one that shares its exponent. A smaller one is kept to 2**-36 of that peak, or 2**-47 with both halves.
+
+A sample gets the exponent 255 if a whole run of its pixels is smaller than that, and not zero. It must then be read
+where it lies. A run is the fewest pixels with 16 values, so that a value which is near zero by chance does not count.
 """
 
 # ruff: noqa: ANN001, ANN201, ANN202
@@ -16,6 +19,9 @@ import torch
 import triton
 import triton.language as tl
 
+from kopt.rules.kernels.layout import swapped
+from kopt.rules.kernels.scaling import finite_peaks
+
 
 @triton.jit
 def pack_input(
@@ -24,8 +30,9 @@ def pack_input(
     SIZE_D: tl.constexpr, SIZE_H: tl.constexpr, SIZE_W: tl.constexpr,
     LOW_D: tl.constexpr, LOW_H: tl.constexpr, LOW_W: tl.constexpr, G: tl.constexpr, C: tl.constexpr, CP: tl.constexpr,
     HALVES: tl.constexpr, PASS: tl.constexpr, PROGRAMS: tl.constexpr, BP: tl.constexpr, BC: tl.constexpr,
+    RUN: tl.constexpr,
 ):  # fmt: skip
-    """The `guess` pass puts in `other` any exponent that was too large. `mend` redoes the samples that had one."""
+    """The `guess` pass puts in `other` any larger exponent that a sample needs. `mend` redoes those samples."""
     PIXELS: tl.constexpr = SIZE_D * SIZE_H * SIZE_W
     ACROSS: tl.constexpr = (CP + BC - 1) // BC
     plane = (tl.program_id(0) // PROGRAMS).to(tl.int64)
@@ -46,11 +53,12 @@ def pack_input(
         at = (d * D_STEP + h * H_STEP + w * W_STEP)[:, None] + (c * C_STEP)[None, :]
         value = tl.load(x + at, inside[:, None] & (c < C)[None, :], 0.0)
         to, kept = packed + (p[:, None] * CP + c[None, :]), (p < PIXELS)[:, None] & (c < CP)[None, :]
-        if PASS == "guess":
-            found = (value.to(tl.int32, bitcast=True) >> 23) & 255
-            largest = tl.max(tl.where(found < 255, found, 0))
-            tl.atomic_max(other + n, largest, largest > exponent, sem="relaxed")
         if PASS != "copy":
+            found = (value.to(tl.int32, bitcast=True) >> 23) & 255
+            peaks = tl.max(tl.max(tl.where(found < 255, found, 0), 1).reshape(BP // RUN, RUN), 1)
+            needed = tl.max(tl.where((peaks > 0) & (peaks < exponent - 28), 255, peaks))
+            # Programs that read the 255 too early spoil only what will not be used.
+            tl.atomic_max((other if PASS == "guess" else exponents) + n, needed, needed > exponent, sem="relaxed")
             value *= ((268 - exponent) << 23).to(tl.float32, bitcast=True)
         if HALVES == 2:  # an infinity goes in `lo` alone, or it would meet the weight's `lo`, whose sign is arbitrary
             high = tl.clamp(value, -32768.0, 32768.0).to(tl.float16)
@@ -61,13 +69,11 @@ def pack_input(
 
 
 def peak_exponents(x, margin=0):
-    peaks = torch.where(x.abs() < float("inf"), x.abs(), 0.0).amax(list(range(1, x.dim())))
-    return ((peaks.view(torch.int32) >> 23) + margin).clamp(15, 254)
+    return ((finite_peaks(x, list(range(1, x.dim()))).view(torch.int32) >> 23) + margin).clamp(15, 254)
 
 
 def pack(x, groups, padded, sizes, lows, halves, guess):
     """The packed input, and its exponents. With `guess` they come from a few pixels, which saves a read of x."""
-    x = x[(slice(None), slice(None), *[None] * (5 - x.dim()))]
     batch, channels, *extent = x.shape
     pixels = math.prod(sizes)
     scaled = x.dtype == torch.float32
@@ -75,16 +81,17 @@ def pack(x, groups, padded, sizes, lows, halves, guess):
     bc = min(64, triton.next_power_of_2(padded))
     bp = min(512, 4096 // bc, triton.next_power_of_2(pixels))
     blocks = triton.cdiv(pixels, bp) * triton.cdiv(padded, bc)
+    run = min(bp, triton.next_power_of_2(triton.cdiv(16, (channels // groups - 1) % bc + 1)))
 
     def launch(name, exponents, other, programs):
         pack_input[(batch * groups * programs,)](
             x, exponents, other, packed, *x.stride(), *extent, *sizes, *lows, groups, channels // groups, padded,
-            halves, name, programs, bp, bc, num_warps=4, num_stages=1,
+            halves, name, programs, bp, bc, run, num_warps=4, num_stages=1,
         )  # fmt: skip
 
     if not (scaled and guess):
         exponents = peak_exponents(x) if scaled else x
-        launch("exact" if scaled else "copy", exponents, exponents, blocks)
+        launch("exact" if scaled else "copy", exponents, x, blocks)
         return packed, exponents
     few = 4 if min(extent) > 1 else 8
     guessed = peak_exponents(x[(..., *[slice(size // few // 2, None, size // few + 1) for size in extent])], 3)
@@ -98,7 +105,7 @@ def pack(x, groups, padded, sizes, lows, halves, guess):
 def pack_weight(weight, bias, groups, padded, transposed):
     """The packed weight, and each filter's scale and bias. A transposed one becomes that of a plain convolution."""
     if transposed:
-        weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, weight.dim())))
+        weight = swapped(weight, groups).flip(list(range(2, weight.dim())))
     weight = torch.nn.functional.pad(weight.flatten(2).mT, (0, padded - weight.shape[1])).contiguous()
     scales = weight.new_ones(len(weight), dtype=torch.float32)
     bias = torch.zeros_like(scales) if bias is None else bias.float().contiguous()

@@ -16,25 +16,8 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kopt.rules.kernels.hooks import epilogue
-
-
-@triton.jit
-def dense_corner(tile, M, N: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr):
-    """Tiles run down bands of 8, to share operands through L2."""
-    band: tl.constexpr = 8 * ((N + BN - 1) // BN)
-    top = tile // band * 8
-    height = tl.minimum(tl.cdiv(M, BM) - top, 8)
-    return (top + tile % band % height) * BM, tile % band // height * BN
-
-
-@triton.jit
-def dense_block(x, first, k, rows, K: tl.constexpr, ROWS: tl.constexpr, BK: tl.constexpr, TMA: tl.constexpr):
-    if TMA:
-        block = x.load([first, k])
-    else:
-        row, column = tl.minimum(first + tl.arange(0, ROWS), rows - 1).to(tl.int64), k + tl.arange(0, BK)
-        block = tl.load(x + row[:, None] * K + column[None, :], (column < K)[None, :], 0.0)
-    return block
+from kopt.rules.kernels.scaling import scaled_rows
+from kopt.rules.kernels.tiles import corner, fetch
 
 
 @triton.jit
@@ -88,13 +71,13 @@ def dense_tile(
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, TMA: tl.constexpr, TMA_OUT: tl.constexpr,
 ):  # fmt: skip
     N: tl.constexpr = N0 + N1 + N2
-    top, left = dense_corner(tile, M, N, BM, BN)
+    top, left = corner(tile, M, N, BM, BN)
     total, other = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
     for k in range(0, K, BK):
-        rows = dense_block(a, top, k, M, K, BM, BK, TMA)
-        total = tl.dot(rows, dense_block(b, left, k, N, K, BN, BK, TMA).T, total)
+        rows = fetch(a, top, k, M, K, BM, BK, TMA, True)
+        total = tl.dot(rows, fetch(b, left, k, N, K, BN, BK, TMA, True).T, total)
         if second is not None:
-            other = tl.dot(rows, dense_block(second, left, k, N, K, BN, BK, TMA).T, other)
+            other = tl.dot(rows, fetch(second, left, k, N, K, BN, BK, TMA, True).T, other)
     # Half a tile at a time needs fewer registers and less shared memory, and one half's store hides behind the other.
     totals = tl.split(total.reshape(BM, 2, BN // 2).permute(0, 2, 1))
     others = tl.split(other.reshape(BM, 2, BN // 2).permute(0, 2, 1))
@@ -134,10 +117,8 @@ def packed(x):
 
 def narrow(x):
     """float16 rows and a root for each, with x = rows * root**2. Inductor can fuse this into what makes `x`."""
-    peaks = x.nan_to_num(0.0, 0.0, 0.0).abs().amax(1)
-    exponent = (((peaks.view(torch.int32) >> 23) - 140) >> 1).clamp(min=-63)
-    rows = x * ((127 - 2 * exponent) << 23).view(torch.float32)[:, None]
-    return packed(rows.to(torch.float16)), ((127 + exponent) << 23).view(torch.float32)
+    rows, roots = scaled_rows(x)
+    return packed(rows.to(torch.float16)), roots
 
 
 def dense(

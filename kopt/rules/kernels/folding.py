@@ -18,11 +18,6 @@ def channel_scaled(weight, bias, factor):
     return weight * factor.view(-1, *[1] * (weight.dim() - 1)), bias * factor
 
 
-def outputs_first(weight, groups):
-    """A convolution's weight from a transposed convolution's, and the other way round."""
-    return weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
-
-
 def channels_summed(weight, bias, groups):
     """One output channel that reads every input channel."""
     return weight.unflatten(0, (groups, -1)).sum(1).flatten(0, 1)[None], bias.sum(0, keepdim=True)

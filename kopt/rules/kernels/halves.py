@@ -13,6 +13,8 @@ import torch
 import triton
 import triton.language as tl
 
+from kopt.rules.kernels.scaling import finite_peaks, scaled_rows
+
 
 @triton.jit
 def split_rows(
@@ -48,10 +50,6 @@ def distinct_matrices(x):
     return x[(0,) * (x.dim() - 2)][None] if broadcast else x
 
 
-def finite_peaks(x):
-    return torch.where(x.abs() < float("inf"), x.abs(), 0.0).amax(-1).contiguous()
-
-
 def split_blocks(x, padded):
     """Rows and columns of a block, and warps. A block that holds whole rows reads them only once."""
     whole, rows = triton.next_power_of_2(padded), triton.next_power_of_2(x.shape[-2])
@@ -82,11 +80,9 @@ def split(x):
 
 def split_fused(x):
     """The same in ATen ops, which Inductor can fuse into the kernel that makes `x`. K is a multiple of 32."""
-    x = distinct_matrices(x)
-    exponent = (((finite_peaks(x).view(torch.int32) >> 23) - 140) >> 1).clamp(min=-63)
-    value = x * ((127 - 2 * exponent) << 23).view(torch.float32)[..., None]
+    value, roots = scaled_rows(distinct_matrices(x))
     # Inductor drops a cast to float16 and back, so round by hand: to 11 bits, then to float16's smallest step.
     high = ((value.clamp(-32768.0, 32768.0).view(torch.int32) + 4096) & -8192).view(torch.float32)
     high = (high * 2.0**24).round() * 2.0**-24
     hi, lo = (part.to(torch.float16).contiguous().flatten(0, -2) for part in (high, (value - high) * 2048.0))
-    return hi, lo, ((127 + exponent) << 23).view(torch.float32).flatten()
+    return hi, lo, roots.flatten()

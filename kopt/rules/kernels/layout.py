@@ -1,4 +1,4 @@
-"""x[N, C, *size] with its channels innermost. Nothing is copied if they already are."""
+"""The layouts of a convolution's operands."""
 
 # ruff: noqa: ANN001, ANN201
 # mypy: allow-untyped-defs
@@ -6,6 +6,12 @@ import torch
 
 
 def channels_last(x):
+    """x[N, C, *size] with its channels innermost. Nothing is copied if they already are."""
     if x.dim() == 3:
         return x.mT.contiguous().mT
     return x.contiguous(memory_format=torch.channels_last if x.dim() == 4 else torch.channels_last_3d)
+
+
+def swapped(weight, groups):
+    """Between a transposed convolution's [C_in, C_out / groups, ...] and [C_out, C_in / groups, ...], either way."""
+    return weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)

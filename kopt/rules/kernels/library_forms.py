@@ -18,11 +18,6 @@ def laid_out(weight):
     return moved.contiguous().view(-1).view(moved.shape).movedim(-1, 1)
 
 
-def swapped(weight, groups):
-    """Between a transposed convolution's [C_in, C_out / groups, ...] and [C_out, C_in / groups, ...], either way."""
-    return weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
-
-
 def scaled(weight, scale):
     return (weight.movedim(0, -1) * scale).movedim(-1, 0).to(weight.dtype)
 

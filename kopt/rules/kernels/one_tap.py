@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from kopt.rules.kernels.hooks import epilogue
+from kopt.rules.kernels.tf32 import to_tf32
 
 
 @triton.jit
@@ -33,7 +34,7 @@ def one_tap_product(
         else:
             a, b = tl.load(rows + start), tl.load(columns + start)
         if a.dtype == tl.float32:
-            a = tl.where(a == a, ((a.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True), a)
+            a = to_tf32(a)
         total = tl.dot(a, b.T, total, input_precision="tf32")
     c = n[None, :]
     if bias is not None:

@@ -11,26 +11,7 @@ and `b` spans less than 2**27.
 import triton
 import triton.language as tl
 
-
-@triton.jit
-def place(tile, M, N, BM: tl.constexpr, BN: tl.constexpr):
-    """A tile's batch, first row and first column. Tiles run down bands of 8, to share operands through L2."""
-    down, across = tl.cdiv(M, BM), tl.cdiv(N, BN)
-    batch, tile = tile // (down * across), tile % (down * across)
-    top, tile = tile // (8 * across) * 8, tile % (8 * across)
-    height = tl.minimum(down - top, 8)
-    return batch, (top + tile % height) * BM, tile // height * BN
-
-
-@triton.jit
-def fetch(x, first, k, rows, K, ROWS: tl.constexpr, BK: tl.constexpr, TMA: tl.constexpr):
-    # Rows past a matrix's end need no mask: they reach only results that are never stored.
-    if TMA:
-        block = x.load([first, k])
-    else:
-        row = tl.minimum(first + tl.arange(0, ROWS), rows - 1).to(tl.int64)
-        block = tl.load(x + row[:, None] * K + (k + tl.arange(0, BK))[None, :])
-    return block
+from kopt.rules.kernels.tiles import fetch
 
 
 @triton.jit

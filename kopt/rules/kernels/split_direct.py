@@ -12,8 +12,8 @@ only the other operand's first: the others may be zero.
 import triton
 import triton.language as tl
 
-from kopt.rules.kernels.product import place
 from kopt.rules.kernels.split_finish import add_parts, finish, finishing, k_range
+from kopt.rules.kernels.tiles import place
 
 
 @triton.jit
@@ -33,7 +33,7 @@ def direct_product(
     a, b, bias, out, epilogue_args, B, M, N, a_inner, a_outer_step, a_inner_step, b_inner, b_outer_step, b_inner_step,
     K: tl.constexpr, A_M: tl.constexpr, A_K: tl.constexpr, B_N: tl.constexpr, B_K: tl.constexpr, PARTS: tl.constexpr,
     ALPHA: tl.constexpr, BETA: tl.constexpr, BIAS_B: tl.constexpr, BIAS_M: tl.constexpr, BIAS_N: tl.constexpr,
-    ENDING: tl.constexpr, DIAGONAL: tl.constexpr,
+    ENDING: tl.constexpr, DIAGONAL: tl.constexpr, HEADS: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, NARROW: tl.constexpr,
 ):  # fmt: skip
     slab, top, left = place(tl.program_id(0), M, N, BM, BN)
@@ -55,7 +55,7 @@ def direct_product(
         total = tl.fma(tl.dot(ah, bh, tl.dot(ah, bm, tl.dot(am, bh, small))), 1.0, total)
     finish(
         total, bias, out, epilogue_args, slab, top, left, B, M, N,
-        PARTS, ALPHA, BETA, BIAS_B, BIAS_M, BIAS_N, ENDING, DIAGONAL,
+        PARTS, ALPHA, BETA, BIAS_B, BIAS_M, BIAS_N, ENDING, DIAGONAL, HEADS,
     )  # fmt: skip
 
 

@@ -9,16 +9,16 @@ Neighbouring programs write neighbouring columns. K is a single step, so one acc
 import triton
 import triton.language as tl
 
-from kopt.rules.kernels.product import fetch
 from kopt.rules.kernels.split_finish import add_parts, finish, finishing
 from kopt.rules.kernels.split_tiles import multiply
+from kopt.rules.kernels.tiles import fetch
 
 
 @triton.jit
 def short_product(
     a_hi, a_lo, a_roots, b_hi, b_lo, b_roots, bias, out, epilogue_args, B, M, N, a_rows, b_rows, PARTS: tl.constexpr,
     ALPHA: tl.constexpr, BETA: tl.constexpr, BIAS_B: tl.constexpr, BIAS_M: tl.constexpr, BIAS_N: tl.constexpr,
-    ENDING: tl.constexpr, DIAGONAL: tl.constexpr,
+    ENDING: tl.constexpr, DIAGONAL: tl.constexpr, HEADS: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, K: tl.constexpr, STEPS: tl.constexpr,
 ):  # fmt: skip
     program, down, across = tl.program_id(0), tl.cdiv(M, BM * STEPS), tl.cdiv(N, BN)
@@ -34,7 +34,7 @@ def short_product(
         root = a_root[:, None] * b_root[None, :]
         finish(
             total * root * root, bias, out, epilogue_args, batch, top, left, B, M, N,
-            PARTS, ALPHA, BETA, BIAS_B, BIAS_M, BIAS_N, ENDING, DIAGONAL,
+            PARTS, ALPHA, BETA, BIAS_B, BIAS_M, BIAS_N, ENDING, DIAGONAL, HEADS,
         )  # fmt: skip
 
 

@@ -6,15 +6,16 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from kopt.rules.kernels.product import place, three_products
+from kopt.rules.kernels.product import three_products
 from kopt.rules.kernels.split_finish import add_parts, finish, finishing, k_range
+from kopt.rules.kernels.tiles import place
 
 
 @triton.jit
 def split_product(
     a_hi, a_lo, a_roots, b_hi, b_lo, b_roots, bias, out, epilogue_args, B, M, N, K, a_rows, b_rows, PARTS: tl.constexpr,
     ALPHA: tl.constexpr, BETA: tl.constexpr, BIAS_B: tl.constexpr, BIAS_M: tl.constexpr, BIAS_N: tl.constexpr,
-    ENDING: tl.constexpr, DIAGONAL: tl.constexpr,
+    ENDING: tl.constexpr, DIAGONAL: tl.constexpr, HEADS: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
     """One tile a program, stored directly. Persistent programs and TMA stores were slower unless K was under 128."""
@@ -28,7 +29,7 @@ def split_product(
     root = a_root[:, None] * tl.load(b_roots + b_first + tl.arange(0, BN), left + tl.arange(0, BN) < N)[None, :]
     finish(
         total * root * root, bias, out, epilogue_args, slab, top, left, B, M, N,
-        PARTS, ALPHA, BETA, BIAS_B, BIAS_M, BIAS_N, ENDING, DIAGONAL,
+        PARTS, ALPHA, BETA, BIAS_B, BIAS_M, BIAS_N, ENDING, DIAGONAL, HEADS,
     )  # fmt: skip
 
 

@@ -12,7 +12,8 @@ from kopt.rules.kernels.halves import split, split_fused
 from kopt.rules.kernels.split_tiles import multiply
 
 
-def attend_in_steps(q, k, v, bias=None, *, SCALE, CAUSAL, **tiling):
+def attend_in_steps(q, k, v, bias=None, *, SCALE, CAUSAL, HEADS_INSIDE, **tiling):
+    """With HEADS_INSIDE, the result lies in memory as [B, M, H, E], as that of the fused calls does."""
     (batch, heads, m, _), (n, e) = q.shape, v.shape[2:]
     scores = multiply(split(q), split(k), (batch * heads, m, n), (), alpha=SCALE, **tiling).view(batch, heads, m, n)
     if bias is not None:
@@ -22,4 +23,5 @@ def attend_in_steps(q, k, v, bias=None, *, SCALE, CAUSAL, **tiling):
         scores = scores.masked_fill(future, float("-inf"))
     weights = torch.ops.aten._safe_softmax.default(scores, -1)
     halves = split_fused(weights) if n % 32 == 0 else split(weights)
-    return multiply(halves, split(v.mT), (batch * heads, m, e), (), **tiling).view(batch, heads, m, e)
+    out = multiply(halves, split(v.mT), (batch * heads, m, e), (), heads=heads if HEADS_INSIDE else 1, **tiling)
+    return out.view(batch, m, heads, e).transpose(1, 2) if HEADS_INSIDE else out.view(batch, heads, m, e)

@@ -1,4 +1,4 @@
-"""Softmax and reductions along the channels of a float32 tile [pixels, channels]. `real` marks those that exist.
+"""Softmax and reductions along the rows of a float32 tile. `real` marks the columns that exist.
 
 Exponentials are taken below each row's maximum, and a NaN reaches every result that it does in ATen.
 """
@@ -10,7 +10,7 @@ import triton.language as tl
 
 
 @triton.jit
-def softmax_channels(v, real, KIND: tl.constexpr):
+def softmax_rows(v, real, KIND: tl.constexpr):
     if KIND != "none":
         v = tl.where(real, v, float("-inf"))
         v -= tl.max(v, 1, keep_dims=True)
@@ -21,9 +21,10 @@ def softmax_channels(v, real, KIND: tl.constexpr):
 
 
 @triton.jit
-def reduce_channels(v, real, COUNT: tl.constexpr, KIND: tl.constexpr):
+def reduce_rows(v, real, KIND: tl.constexpr):
+    """A column. For a mean it is the sum, which the caller divides."""
     if KIND == "sum" or KIND == "mean":
-        result = tl.sum(tl.where(real, v, 0.0), 1, keep_dims=True) * (1.0 / COUNT if KIND == "mean" else 1.0)
+        result = tl.sum(tl.where(real, v, 0.0), 1, keep_dims=True)
     else:
         v = tl.where(real, -v if KIND == "min" else v, float("-inf"))
         result = tl.max(v, 1, keep_dims=True)
