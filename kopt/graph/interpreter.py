@@ -31,11 +31,7 @@ def interpret(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> 
     from triton.runtime import interpreter
 
     def call_helper(helper: Any, *args: Any, **kwargs: Any) -> Any:
-        scope = interpreter._patch_lang(helper.fn)
-        try:
-            return _interpreted(helper.fn).rewrite()(*args, **kwargs)
-        finally:
-            scope.restore()
+        return _interpreted(helper.fn).rewrite()(*args, **kwargs)
 
     def math(name: str, *operands: Any) -> Any:
         blocks = [x for x in operands if isinstance(x, tl.tensor)]
@@ -47,7 +43,12 @@ def interpret(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> 
     library = {name: functools.partial(math, name) for name in _MATH.split()}
     helpers, quiet = mock.patch.object(JITFunction, "__call__", call_helper), np.errstate(all="ignore")
     with _lock, helpers, mock.patch.dict(vars(libdevice), library), quiet:
-        _interpreted(kernel.fn)[grid](**arguments)
+        # Triton patches the modules that a function sees, which is slow. Helpers may see either, so both go at once.
+        scope = interpreter._patch_lang(types.FunctionType((lambda: None).__code__, {"tl": tl, "core": tl.core}))
+        try:
+            _interpreted(kernel.fn)[grid](**arguments)
+        finally:
+            scope.restore()
 
 
 @contextlib.contextmanager
