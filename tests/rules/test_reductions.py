@@ -109,6 +109,14 @@ def test_group_and_instance_norms_find_each_channels_weight_far_from_zero(small,
         assert_exact(case, config, tolerance=2e-4)
 
 
+@pytest.mark.parametrize("name", ["long log-softmax", "layer"])
+def test_a_relay_gives_the_same_bits_when_its_programs_start_too_soon(small, name):
+    fn, shapes = NORMS[name]
+    case = Case("norm", fn, [padded(*shape) for shape in shapes], weights=len(shapes) - 1)
+    # With no lag, a row's first program finds two of its three chunks not yet posted.
+    assert case.run(CHUNKED[1] | {"SLACK": -3}).equal(case.run(CHUNKED[0]))
+
+
 def test_a_chunked_softmax_keeps_masked_chunks_nan_and_zeros(small):
     x = normal(4, 4100)
     x[0, :4096], x[1], x[2, 3000], x[3] = -INF, -INF, NAN, 0

@@ -2,8 +2,8 @@
 
 A row that fits one block is read once. A longer one is cut into chunks, and each chunk's two statistics are posted on a
 board as one 64-bit word. With two launches, the first posts and the second applies. In a relay, one launch does both:
-a program takes a ticket, posts that chunk, and applies the chunk `lag` tickets back, which is meant to be still in L2.
-It waits only for earlier tickets, whose programs have started and post before they wait, so it cannot deadlock.
+a program posts its own chunk, and applies the chunk `lag` programs back, which is meant to be still in L2. No program
+waits for another: it reads the board once, and works out for itself any statistics that are not there yet.
 
 Sums are float32 trees in a fixed order. A variance is taken about each chunk's own mean, and a softmax about each
 chunk's own maximum, so a shift of the input costs no more than its rounding.
@@ -52,25 +52,28 @@ def summarise(value, inside, count, KIND: tl.constexpr):
 
 
 @triton.jit
-def post(slot, first, second):
+def chunk_word(
+    x, block, chunk, outer, prologue_args, R: tl.constexpr, INNER: tl.constexpr, XO: tl.constexpr, XR: tl.constexpr,
+    XI: tl.constexpr, KIND: tl.constexpr, BLOCK: tl.constexpr, EVICTION: tl.constexpr,
+):  # fmt: skip
+    """A chunk's statistics. Zero means "not posted", so a true zero becomes -0.0."""
+    o, i, _ = lanes_of(block, outer, INNER, 1)
+    r = chunk * BLOCK + tl.arange(0, BLOCK)[None, :]
+    value = tl.load(x + o * XO + i * XI + r.to(tl.int64) * XR, r < R, eviction_policy=EVICTION).to(tl.float32)
+    value = prologue(value, prologue_args, o, r, i, outer, R, INNER)
+    first, second = summarise(value, r < R, tl.minimum(R - chunk * BLOCK, BLOCK).to(tl.float32), KIND)
     low, high = tl.reshape(first, ()), tl.reshape(second, ())
     word = low.to(tl.uint32, bitcast=True).to(tl.int64) | (high.to(tl.int32, bitcast=True).to(tl.int64) << 32)
-    # Zero means "not yet", so a true zero is posted as -0.0.
-    tl.atomic_xchg(slot, tl.where(word == 0, word + 2147483648, word), sem="relaxed")
+    return tl.where(word == 0, word + 2147483648, word)
 
 
 @triton.jit
-def collect(slots, R: tl.constexpr, BLOCK: tl.constexpr, SLOTS: tl.constexpr, KIND: tl.constexpr, WAIT: tl.constexpr):
-    """A row's statistics from its chunks'. SLOTS is at least the threads, so none keeps a stale copy of a word.
+def merged(words, chunk, R: tl.constexpr, BLOCK: tl.constexpr, KIND: tl.constexpr):
+    """A row's statistics from its chunks'.
 
     They come back as scalars: blocks would bring their layout, and the row would pass through shared memory to match.
     """
-    chunk = tl.arange(0, SLOTS)
     used = chunk < (R + BLOCK - 1) // BLOCK
-    words = tl.load(slots + chunk, used, 0, volatile=WAIT)
-    if WAIT:
-        while tl.max((used & (words == 0)).to(tl.int32)) != 0:
-            words = tl.load(slots + chunk, used, 0, volatile=True)
     firsts = words.to(tl.int32).to(tl.float32, bitcast=True)
     seconds = (words >> 32).to(tl.int32).to(tl.float32, bitcast=True)
     if KIND == "standard":
@@ -124,22 +127,28 @@ def normalise_rows(
     chunks: tl.constexpr = (R + BLOCK - 1) // BLOCK
     across: tl.constexpr = STAGE == "apply" and SPAN == 1 and (WEIGHT or BIAS)
     pieces = blocks * chunks
-    piece = tl.atomic_add(board + pieces, 1, sem="relaxed").to(tl.int32) if STAGE == "relay" else tl.program_id(0)
+    piece = tl.program_id(0)
     if STAGE == "post" or STAGE == "relay":  # noqa: SIM102 (one test is static, the other is not)
         if piece < pieces:
-            o, i, live = lanes_of(piece // chunks, outer, INNER, LANES)
-            start = piece % chunks * BLOCK
-            r = start + tl.arange(0, BLOCK)[None, :]
-            at = x + o * XO + i * XI + r.to(tl.int64) * XR
-            value = tl.load(at, r < R, eviction_policy="evict_last" if STAGE == "relay" else "").to(tl.float32)
-            value = prologue(value, prologue_args, o, r, i, outer, R, INNER)
-            first, second = summarise(value, r < R, tl.minimum(R - start, BLOCK).to(tl.float32), KIND)
-            post(board + piece, first, second)
+            word = chunk_word(
+                x, piece // chunks, piece % chunks, outer, prologue_args, R, INNER, XO, XR, XI, KIND, BLOCK,
+                "evict_last" if STAGE == "relay" else "",
+            )  # fmt: skip
+            tl.atomic_xchg(board + piece, word, sem="relaxed")
     if STAGE != "post":
         # The second of two launches starts with what the first read last.
         piece = pieces - 1 - piece if STAGE == "apply" else piece - lag
         if (piece >= 0) & (piece < pieces):
             block, chunk = chunk_of(piece, blocks, chunks, across)
+            if STAGE != "whole":
+                # SLOTS is at least the threads, so each word has one reader, and all agree on which are missing.
+                slot = tl.arange(0, SLOTS)
+                words = tl.load(board + block * chunks + slot, slot < chunks, 0, volatile=STAGE == "relay")
+            if STAGE == "relay":
+                for _ in range(tl.sum(((words == 0) & (slot < chunks)).to(tl.int32))):
+                    late = tl.min(tl.where(words == 0, slot, chunks - 1))
+                    own = chunk_word(x, block, late, outer, prologue_args, R, INNER, XO, XR, XI, KIND, BLOCK, "")
+                    words = tl.where(slot == late, own, words)
             o, i, live = lanes_of(block, outer, INNER, LANES)
             r = chunk * BLOCK + tl.arange(0, BLOCK)[None, :]
             inside = live & (r < R)
@@ -149,7 +158,7 @@ def normalise_rows(
             if STAGE == "whole":
                 first, second = summarise(value, r < R, R, KIND)
             else:
-                first, second = collect(board + block * chunks, R, BLOCK, SLOTS, KIND, STAGE == "relay")
+                first, second = merged(words, slot, R, BLOCK, KIND)
             if KIND == "standard":
                 value = (value - first) * tl.rsqrt(second / R + EPS)
             elif KIND == "softmax":
@@ -172,7 +181,8 @@ def normalise(x, out, form, weight, bias, prologue_args, epilogue_args, *, LANES
     blocks, chunks = lane_blocks(x, LANES), triton.cdiv(x.shape[1], BLOCK)
     stages = ["whole"] if chunks == 1 else ["relay"] if SLACK else ["post", "apply"]
     lag = min(chunks + SLACK, blocks * chunks) if stages == ["relay"] else 0
-    board = x if chunks == 1 else x.new_zeros(blocks * chunks + 1, dtype=torch.int64)
+    board = x if chunks == 1 else x.new_empty(blocks * chunks, dtype=torch.int64)
+    board = torch.zeros_like(board) if stages == ["relay"] else board
     slots = max(triton.next_power_of_2(chunks), 32 * WARPS)
     for stage in stages:
         normalise_rows[(blocks * chunks + lag,)](
