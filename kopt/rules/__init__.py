@@ -14,6 +14,7 @@ RULES: tuple[Rule, ...] = tuple(rule for family in _FAMILIES for rule in family.
 
 
 def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
-    """Every rule's proposals for one graph. Their sites may overlap."""
-    for rule in RULES:
-        yield from rule(cutter, environment)
+    """Every rule's proposals for one graph, less those that another outdoes. Their sites may overlap."""
+    found = [proposal for rule in RULES for proposal in rule(cutter, environment)]
+    outdone = {pair for proposal in found for pair in proposal.outdoes}
+    return (proposal for proposal in found if not any((proposal.rule, i) in outdone for i in proposal.site.nodes))

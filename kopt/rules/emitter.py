@@ -12,6 +12,9 @@ from kopt.rules.chains import is_step
 from kopt.rules.formulas import BATCH_NORM, formula, keeps_order
 from kopt.rules.source import Hook
 
+# For a kernel with three axes whose blocks stay as they are.
+NO_EPILOGUE = Hook("epilogue", "@triton.jit\ndef epilogue(v0, i0, i1, i2, n0, n1, n2):\n    return v0", (), (), (), ())
+
 
 class _Term(Struct, frozen=True):
     """index // inner % size * stride. The outermost term of an index needs no `size`."""
@@ -97,6 +100,8 @@ class _Writer:
         for number, node in enumerate(region.nodes):
             if self._fed.intersection(node.reads()):
                 self._fed.add(number)
+        data = [i for i in region.inputs if i not in self._weight_only]
+        self._data = min(data, key=lambda i: region.tensor(i).device == "cpu")
         self._loads: dict[tuple[str, str], str] = {}
         self.body: list[str] = []
         self.operands: list[str] = []
@@ -142,6 +147,9 @@ class _Writer:
 
     def _load(self, expression: str, needs: list[int], tensor: Tensor, shape: Sequence[int]) -> str:
         early = self._weight_only.issuperset(needs)
+        if tensor.device != self._region.tensor(self._data).device:  # a number on the CPU, which needs no copy this way
+            like = variable(self._region, self._data)
+            expression, early = f"{like}.new_ones((), dtype=torch.float32) * {expression}", False
         extent = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride, strict=True))
         at, used = offset(tensor, shape, self._axes, wide=not early or extent >= 2**30)
         if (expression, at) not in self._loads:

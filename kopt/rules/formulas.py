@@ -7,6 +7,7 @@ from collections.abc import Callable
 from kopt.graph.ir import Arg, Const, Graph, Node, Ref
 
 FLOATS = ("float32", "float16", "bfloat16")
+SOFTMAXES = {"aten._softmax.default": "softmax", "aten._log_softmax.default": "log_softmax"}
 BATCH_NORM = "aten._native_batch_norm_legit_no_training.default"
 
 _IN_ORDER = {"view", "_unsafe_view", "reshape", "squeeze", "unsqueeze", "expand", "alias", "detach", "clone"}
@@ -129,6 +130,15 @@ def keeps_order(graph: Graph, number: int) -> bool:
     return (operand.numel, operand.dtype) == (node.tensor.numel, node.tensor.dtype)
 
 
+def is_cast(graph: Graph, number: int) -> bool:
+    """Whether the node only changes one float type to another."""
+    node = graph.nodes[number]
+    if node.op != "aten._to_copy.default" or node.tensor is None:
+        return False
+    old, new = graph.tensor(next(node.reads())), graph.tensor(number)
+    return old.dtype in FLOATS and new.dtype in FLOATS and old.device == new.device
+
+
 def formula(graph: Graph, number: int, name_of: Callable[[int], str] = "v{}".format) -> str | None:
     """The node's expression over the names of what it reads, or None if it has none."""
     node = graph.nodes[number]
@@ -155,7 +165,11 @@ def _writer(graph: Graph, node: Node) -> Callable[..., str] | None:
     operands = [graph.nodes[i].tensor for i in node.reads()]
     if node.kind == "fixed" or node.tensor is None or not operands:
         return None
-    if any(x is None or x.device != node.tensor.device or x.dtype.startswith("complex") for x in operands):
+    if any(x is None or x.dtype.startswith("complex") for x in operands):
+        return None
+    # ATen lets a CPU tensor with no dimensions stand for a number.
+    devices = {x.device for x in operands if x and (x.shape or x.device != "cpu")} or {"cpu"}
+    if devices != {node.tensor.device}:
         return None
     if node.tensor.dtype == "bool":  # float32 cannot tell wider values apart
         return _TESTS.get(node.name) if all(x and x.dtype in (*FLOATS, "bool") for x in operands) else None

@@ -1,4 +1,4 @@
-"""mm, addmm and bmm in one form, for the rules that match them."""
+"""mm, addmm, bmm and baddbmm in one form, for the rules that match them."""
 
 from msgspec import Struct
 
@@ -6,6 +6,8 @@ from kopt.graph.ir import Graph
 from kopt.graph.regions import Cutter
 
 RESHAPES = ("aten.view.default", "aten._unsafe_view.default", "aten.reshape.default")
+LIBRARY_CALLS = ("mm", "addmm", "bmm", "baddbmm", "convolution")
+_WITH_BIAS = ("aten.addmm.default", "aten.baddbmm.default")
 
 
 class Linear(Struct, frozen=True):
@@ -33,7 +35,7 @@ def as_linear(graph: Graph, number: int) -> Linear | None:
         return Linear(number, left, right)
     alpha, beta = node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)
     # With alpha = 0, BLAS does not read the operands, so their NaNs do not spread.
-    if node.op == "aten.addmm.default" and isinstance(alpha, int | float) and isinstance(beta, int | float) and alpha:
+    if node.op in _WITH_BIAS and isinstance(alpha, int | float) and isinstance(beta, int | float) and alpha:
         bias, left, right = node.reads()
         return Linear(number, left, right, bias if beta else None, alpha, beta)
     return None
@@ -43,3 +45,11 @@ def only_user(cutter: Cutter, number: int) -> int | None:
     """The node that reads this one, if nothing else needs its value."""
     users = cutter.users[number]
     return users[0] if len(users) == 1 and number not in cutter.graph.outputs else None
+
+
+def reshapes(graph: Graph, operand: int) -> list[int]:
+    """The operand, and each node that it is a reshape of, the earliest last."""
+    found = [operand]
+    while graph.nodes[found[-1]].op in RESHAPES:
+        found.append(next(graph.nodes[found[-1]].reads()))
+    return found

@@ -18,6 +18,8 @@ class Proposal(Struct, frozen=True):
     uses_triton: bool
     # An algebraic rewrite does less work than the region states, so it is worth trying on a region at its floor.
     beats_floor: bool = False
+    # Nodes that it does so much better that a plainer proposal for them is not worth a trial, with that one's rule.
+    outdoes: frozenset[tuple[str, int]] = frozenset()
 
 
 Rule = Callable[[Cutter, Environment], Iterator[Proposal]]

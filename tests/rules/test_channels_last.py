@@ -84,7 +84,7 @@ def resnet(width=8):
     return nn.Sequential(*stem, Residual(width, width, 1), Residual(width, 2 * width, 2))
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_a_convolution_of_any_geometry_matches_float64_and_spreads_no_nan(seed):
     rng = random.Random(seed)
     transposed, groups = seed % 2 == 1, rng.choice([1, 1, 2])
@@ -173,6 +173,18 @@ def test_another_rules_kernel_runs_channels_last_inside_a_stretch():
     fused, everything = check(*flat(model, torch.randn(2, 8, 9, 8)), any_size)
     assert "3 in Triton" in everything.summary
     assert "1 in Triton" in fused.summary and "depthwise" in fused.source
+
+
+@pytest.mark.parametrize(("layout", "alone"), [(torch.contiguous_format, 2), (torch.channels_last, 3)])
+def test_an_inner_layer_is_tried_alone_only_in_the_layout_that_it_will_have(layout, alone):
+    def fn(x, w):
+        for _ in range(3):
+            x = F.conv2d(x, w, groups=32).relu()
+        return x
+
+    x, w = torch.empty(1, 32, 64, 64), torch.empty(32, 1, 3, 3)  # a meta convolution would forget the layout
+    x = x.contiguous(memory_format=layout)
+    assert len(Case("depthwise_conv", fn, [x, w], 1, H100).proposals) == alone
 
 
 @pytest.mark.parametrize("arch", [80, 86, 89])

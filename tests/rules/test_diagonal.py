@@ -38,3 +38,18 @@ def test_passes_the_gates(device):
 )
 def test_declines_what_is_not_diagonal_or_is_needed_whole(fn):
     assert not Case("diagonal", fn, [torch.ones(6, 6), torch.ones(6)]).proposals
+
+
+@pytest.mark.parametrize(
+    ("rule", "fn"),
+    [
+        ("diagonal", lambda a, b, c: torch.baddbmm(c, a[..., 0].diag_embed(), b, beta=2, alpha=3)),
+        ("reduce_first", lambda a, b, c: torch.baddbmm(c, a, b, beta=2, alpha=3).sum((0, 2))),
+        ("slice_first", lambda a, b, c: torch.baddbmm(c, a, b, beta=2, alpha=3)[:, -1]),
+    ],
+)
+def test_algebra_keeps_the_bias_of_a_batched_product(rule, fn):
+    rng = random.Random(0)
+    made = Case(rule, fn, [scattered(rng, *shape) for shape in ((3, 4, 4), (3, 4, 5), (3, 4, 1))], 1)
+    (found,) = made.program().run(made.data, made.program().prepare(made.weights))
+    torch.testing.assert_close(found, made.exact().float())

@@ -127,6 +127,13 @@ def test_a_batch_norm_is_folded_into_two_prepared_vectors(affine):
     assert len(made.hook.prepared) == 2
 
 
+def test_a_number_held_in_a_cpu_tensor_joins_a_chain_on_another_device():
+    x, limit = torch.randn(3, 5, generator=torch.Generator().manual_seed(0)), torch.tensor(0.5)
+    emitted = Emitted(lambda x, limit: torch.minimum(x, limit) * 2, [x.to("meta"), limit])
+    assert emitted.hook.run == ("epilogue_0 = x0.new_ones((), dtype=torch.float32) * x1",)
+    assert emitted.program.run([x, limit], [])[0].equal(x.clamp(max=0.5) * 2)
+
+
 def chain_of(fn, *tensors, values=(0,)):
     graph = trace_function(fn, tensors or [torch.randn(4, 4)])
     return [graph.nodes[i].name for i in chains.after(Cutter(graph), values)]

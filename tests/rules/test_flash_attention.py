@@ -57,6 +57,11 @@ def test_float32_matches_float64_on_odd_shapes_and_strides(seed):
     check(made, {"BM": 32, "BN": 32, "AHEAD": seed % 2 == 0}, bound=2e-6 if e > 1 else 2e-5)
 
 
+def test_its_products_are_not_tried_one_by_one():
+    tensors = normal(*[(2, 9, 16)] * 3)
+    assert case(plain, *tensors).proposals and not Case("split_matmul", plain, tensors).proposals
+
+
 def test_a_small_value_keeps_its_precision_beside_a_large_one():
     q, k, v = normal(*[(1, 1, 40, 16)] * 3)
     v *= torch.logspace(-15, 15, 40)[:, None]

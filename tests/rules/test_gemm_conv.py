@@ -153,9 +153,9 @@ def test_one_half_is_offered_only_where_tf32_is_allowed():
     assert (halves(TF32), halves(IEEE)) == ({1, 2}, {2})
 
 
-@pytest.mark.parametrize("arch", [80, 86, 89])
-def test_it_compiles_within_shared_memory(arch):
-    tensors = meta((64, 16, 130, 130), (128, 16, 4, 4), dtype=torch.bfloat16)
+@pytest.mark.parametrize(("arch", "dtype"), [(80, torch.bfloat16), (86, torch.float32), (89, torch.float16)])
+def test_it_compiles_within_shared_memory(arch, dtype):
+    tensors = meta((64, 16, 130, 130), (128, 16, 4, 4), dtype=dtype)
     case = Case(RULE, lambda x, w: F.conv2d(x, w), tensors, 1, environment(f"sm_{arch}"))
     _, product = case.program().cross_compile(case.data, case.weights, arch)
     assert product.metadata.shared <= 99 * 1024
@@ -165,6 +165,16 @@ def test_it_compiles_within_shared_memory(arch):
 def test_it_passes_the_gates():
     tensors = normal((2, 3, 6, 9), (6, 3, 3, 3), (6,))
     assert_gated(RULE, lambda x, w, b: F.conv2d(x, w, b, padding=1).tanh(), tensors, 2, IEEE)
+
+
+@pytest.mark.gpu
+def test_a_huge_pixel_costs_the_others_no_precision_on_a_gpu():
+    x, weight = normal((16, 24, 160, 160), (64, 24, 3, 3), device="cuda")
+    x[1, 4, 40, 50] = 1e30
+    case = Case(RULE, lambda x, w: F.conv_transpose2d(x, w.transpose(0, 1), stride=2), [x, weight], 1, H100)
+    magnitude = case.fn(x.double().abs(), weight.double().abs())
+    for config in case.configs:
+        assert ((case.run(config) - case.exact()).abs() <= 2 ** (-9.5 * config["HALVES"]) * magnitude).all()
 
 
 ON_GPU = {

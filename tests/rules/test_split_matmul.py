@@ -325,10 +325,11 @@ def test_on_hopper_the_main_loop_is_asynchronous_and_adds_outside_the_tensor_cor
     assert re.search(r"HGMMA[^\n]*\n[^\n]*HGMMA", product.asm["sass"])
 
 
-def test_the_last_config_fits_the_smallest_gpu():
+@pytest.mark.parametrize("arch", [80, 86, 89])
+def test_the_last_config_fits_gpus_without_tma(arch):
     made = meta_linear(H100)
-    assert made.configs[-1] in meta_linear(environment("sm_86")).configs
-    for kernel in made.program(made.configs[-1]).cross_compile(made.data, made.weights, arch=86):
+    assert made.configs[-1] in meta_linear(environment(f"sm_{arch}")).configs
+    for kernel in made.program(made.configs[-1]).cross_compile(made.data, made.weights, arch):
         assert kernel.metadata.shared <= 99 * 1024
 
 

@@ -16,6 +16,8 @@ def heads(m, n, width, dtype=torch.float32, device="cpu", batch=(1, 1)):
 def test_matches_float64_on_odd_shapes_and_strides(n, causal):
     rng = random.Random(n)
     tensors = [scattered(rng, 1, 2, rows, 140).contiguous()[..., :131] for rows in (67, n, n)]
+    if causal:  # the result then has its heads inside its rows, as on a GPU
+        tensors[0] = tensors[0].transpose(1, 2).contiguous().transpose(1, 2)
     bias = scattered(rng, 67, n).clone()
     bias[5] = float("-inf")
 
@@ -23,6 +25,7 @@ def test_matches_float64_on_odd_shapes_and_strides(n, causal):
         return F.scaled_dot_product_attention(q, k, v, None if causal else bias, is_causal=causal, scale=0.1)
 
     made = Case("wide_attention", attention, [*tensors, bias], weights=1)
+    assert f"HEADS_INSIDE={causal}" in made.proposal.source
     torch.testing.assert_close(made.run().double(), made.exact(), rtol=0, atol=2e-6)
 
 

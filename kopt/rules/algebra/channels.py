@@ -8,8 +8,7 @@ from kopt.graph.ir import Arg, Graph, Ref
 from kopt.graph.printing import variable
 from kopt.graph.regions import Cutter
 from kopt.rules.algebra.affine import steps_of
-
-_EVAL_NORM = "aten._native_batch_norm_legit_no_training.default"
+from kopt.rules.formulas import BATCH_NORM
 
 
 class Term(Struct, frozen=True):
@@ -40,7 +39,7 @@ def channelwise(cutter: Cutter, user: int, value: int, dim: int | None) -> tuple
     node = graph.nodes[user]
     if node.kind == "fixed" or any(i != value and i not in cutter.weight_only for i in node.reads()):
         return None
-    if node.op == _EVAL_NORM or (node.op == "aten.native_batch_norm.default" and node.args[5] is False):
+    if node.op == BATCH_NORM or (node.op == "aten.native_batch_norm.default" and node.args[5] is False):
         return _norm(cutter, user, value, dim)
     steps = steps_of(graph, user, value) if node.tensor else None
     if steps is None:

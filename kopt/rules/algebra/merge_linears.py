@@ -14,10 +14,8 @@ from kopt.rules.algebra.affine import FLOATS
 from kopt.rules.algebra.channels import channelwise, varies_only_along, vector
 from kopt.rules.algebra.pooling import POOLS, pool_settings
 from kopt.rules.algebra.remainder import Rewrite, reshaped_to
-from kopt.rules.linear import RESHAPES, Linear, as_linear
+from kopt.rules.linear import LIBRARY_CALLS, Linear, as_linear, reshapes
 from kopt.rules.proposal import Proposal
-
-_LIBRARY = ("mm", "addmm", "bmm", "baddbmm", "convolution")
 
 
 class _Form(Struct, frozen=True):
@@ -49,14 +47,14 @@ def _roots(cutter: Cutter) -> list[list[Linear]]:
     graph = cutter.graph
     groups: dict[tuple[int, tuple[int, ...]], list[Linear]] = {}
     for linear in filter(None, (_layer(cutter, number) for number in range(len(graph.nodes)))):
-        groups.setdefault((_reshapes(graph, linear.left)[-1], graph.tensor(linear.left).shape), []).append(linear)
+        groups.setdefault((reshapes(graph, linear.left)[-1], graph.tensor(linear.left).shape), []).append(linear)
     return list(groups.values())
 
 
 def _layer(cutter: Cutter, number: int) -> Linear | None:
     """A product of data and weights, with at most one bias for each column."""
     graph, linear = cutter.graph, as_linear(cutter.graph, number)
-    if linear is None or number in cutter.weight_only or graph.nodes[number].name == "bmm":
+    if linear is None or number in cutter.weight_only or len(graph.tensor(number).shape) > 2:
         return None
     if any(i is not None and i not in cutter.weight_only for i in (linear.right, linear.bias)):
         return None
@@ -72,7 +70,7 @@ def _sites(cutter: Cutter, roots: list[Linear]) -> Iterator[Site]:
         nodes = _members(forms, last)
         passes = any(graph.nodes[i].kind != "view" and forms[i].parents for i in nodes)
         if saved > 0 or (saved == 0 and passes and _is_stored(cutter, last)):
-            site = cutter.cut(nodes.union(*(_reshapes(graph, x.left)[:-1] for x in roots if x.node in nodes)))
+            site = cutter.cut(nodes.union(*(reshapes(graph, x.left)[:-1] for x in roots if x.node in nodes)))
             if site and site.outputs == (last,):
                 yield site
 
@@ -145,14 +143,6 @@ def _pooled(graph: Graph, n: int, value: int) -> list[str]:
     ]
 
 
-def _reshapes(graph: Graph, number: int) -> list[int]:
-    """This node and those that it is a reshape of. The last is no reshape."""
-    chain = [number]
-    while graph.nodes[chain[-1]].op in RESHAPES:
-        chain.append(next(graph.nodes[chain[-1]].reads()))
-    return chain
-
-
 def _members(forms: dict[int, _Form], last: int) -> set[int]:
     found, todo = set(), [last]
     while todo:
@@ -171,7 +161,7 @@ def _saved(graph: Graph, forms: dict[int, _Form], root: Linear, last: int) -> in
 def _is_stored(cutter: Cutter, number: int) -> bool:
     """Whether only library calls and the graph's caller read it."""
     users = [(user, cutter.graph.nodes[user]) for user in cutter.users[number]]
-    return all(_is_stored(cutter, i) if node.kind == "view" else node.name in _LIBRARY for i, node in users)
+    return all(_is_stored(cutter, i) if node.kind == "view" else node.name in LIBRARY_CALLS for i, node in users)
 
 
 def _write(region: Graph) -> tuple[Rewrite, int]:
@@ -182,7 +172,7 @@ def _write(region: Graph) -> tuple[Rewrite, int]:
     prepare += [line for i in sorted(_members(forms, last)) for line in forms[i].lines]
     prepare.append(f"weight = m{last}.to(torch.{x.dtype}).clone(memory_format=torch.contiguous_format)")
     prepare.append(f"bias = b{last}.to(torch.{x.dtype}).contiguous()")
-    *views, origin = _reshapes(region, roots[0].left)
+    *views, origin = reshapes(region, roots[0].left)
     before = [f"x = {variable(region, origin)}" + (f".view(-1, {x.shape[1]})" if views else "")]
     names = op_names(region, sorted(set(range(len(region.nodes))) - cutter.weight_only))
     summary = f"{', '.join(names)} as one {x.shape[0]}x{x.shape[1]} @ {x.shape[1]}x{forms[last].columns}"

@@ -15,6 +15,7 @@ from kopt.rules.algebra.pooling import Pooled, stages
 from kopt.rules.algebra.remainder import Rewrite, dense, reshaped_to
 from kopt.rules.algebra.windows import Slide, Table, Total, slide, total
 from kopt.rules.convolution import Convolution, as_convolution
+from kopt.rules.cudnn.stretches import stretches
 from kopt.rules.proposal import Proposal
 
 # Up to this many terms, multiply-and-sum fused with its neighbours takes less time than a call to BLAS.
@@ -29,8 +30,15 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
             continue
         plan = _plan(Cutter(extract(cutter.graph, site)), len(site.inputs) + site.nodes.index(number))
         assert plan is not None
+        # Alone, the library would write the whole result. A longer stretch has other layers to gain on.
+        outdone = frozenset([("channels_last", number)] if _stands_alone(cutter, number) else [])
         for text, uses_triton in _sources(plan, environment):
-            yield Proposal("pool_first", site, text, plan.summary, uses_triton, beats_floor=True)
+            yield Proposal("pool_first", site, text, plan.summary, uses_triton, beats_floor=True, outdoes=outdone)
+
+
+def _stands_alone(cutter: Cutter, number: int) -> bool:
+    others = (i for nodes in stretches(cutter) if number in nodes for i in nodes if i != number)
+    return not any(as_convolution(cutter.graph, i) for i in others)
 
 
 def _sources(plan: "_Plan", environment: Environment) -> list[tuple[str, bool]]:

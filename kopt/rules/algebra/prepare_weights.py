@@ -10,13 +10,12 @@ from kopt.graph.printing import op_names, statement, variable
 from kopt.graph.regions import Cutter, Site, extract
 from kopt.rules import source
 from kopt.rules.convolution import as_convolution
-from kopt.rules.linear import as_linear
+from kopt.rules.linear import LIBRARY_CALLS, as_linear
 from kopt.rules.proposal import Proposal
 
-_LIBRARY = ("mm", "addmm", "bmm", "baddbmm", "convolution")
 # Inductor gives these a launch of their own. It computes other ops inside the kernel that reads them, at little cost.
-_UNFUSED = (*_LIBRARY, "sum", "mean", "var", "var_mean", "amax", "amin", "cumsum", "sort", "_softmax", "_log_softmax")
-_ALSO_UNFUSED = ("norm", "linalg_vector_norm", "_weight_norm_interface", "native_layer_norm", "native_group_norm")
+_UNFUSED = {*LIBRARY_CALLS, "sum", "mean", "var", "var_mean", "amax", "amin", "cumsum", "sort", "_softmax", "norm"}
+_UNFUSED |= {"_log_softmax", "linalg_vector_norm", "_weight_norm_interface", "native_layer_norm", "native_group_norm"}
 # Rough costs, in bytes moved. They only choose which regions are measured.
 _LAUNCH_BYTES, _FLOPS_A_BYTE = 4e6, 200
 _LEAST_SHARE, _MOST_REGIONS = 0.003, 8
@@ -48,12 +47,12 @@ def _operands(graph: Graph, weight_only: set[int], reader: int) -> list[int]:
 
 
 def _calls_library(node: Node) -> bool:
-    return node.name in _LIBRARY or "scaled_dot_product" in node.name
+    return node.name in LIBRARY_CALLS or "scaled_dot_product" in node.name
 
 
 def _saving(region: Graph, reader: int) -> float:
     weight_only = region.weight_only()
-    launches = {i for i in weight_only if region.nodes[i].name in (*_UNFUSED, *_ALSO_UNFUSED)}
+    launches = {i for i in weight_only if region.nodes[i].name in _UNFUSED}
     launches.update(_operands(region, weight_only, reader) if _calls_library(region.nodes[reader]) else ())
     return sum(_LAUNCH_BYTES + _cost(region, i) for i in launches)
 

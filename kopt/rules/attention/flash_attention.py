@@ -11,6 +11,8 @@ from kopt.rules import emitter, source
 from kopt.rules.attention import tilings
 from kopt.rules.attention.match import Attention, find
 from kopt.rules.attention.operands import Operand, own_axes
+from kopt.rules.hardware import architecture
+from kopt.rules.linear import as_linear
 from kopt.rules.proposal import Proposal
 
 # The widest heads whose sums fit in registers.
@@ -19,13 +21,6 @@ WIDEST_IN_HALVES, _WIDEST = 128, 256
 _MOST_STEP, _MOST_ROWS = 2**22, 2**30
 # A mask that is data is read once more for its spans, in a launch of its own.
 _SPANS_FROM = 512
-NO_STEPS = source.Hook(
-    "epilogue", "@triton.jit\ndef epilogue(v0, i0, i1, i2, n0, n1, n2):\n    return v0", (), (), (), ()
-)
-
-
-def architecture(environment: Environment) -> int:
-    return int(environment.arch.removeprefix("sm_")) if environment.arch.startswith("sm_") else 90
 
 
 def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
@@ -35,7 +30,10 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
         if (axes := attention.axes) and _supported(region, attention, axes) and not _left_to_vendor(region, attention):
             text, summary = _write(region, attention, axes, arch, environment.precision["matmul"] == "tf32")
             # Skipping what a mask hides is less work than the region states.
-            yield Proposal("flash_attention", site, text, summary, True, beats_floor=attention.mask is not None)
+            skips = attention.mask is not None
+            products = (i for i in site.nodes if i not in cutter.weight_only and as_linear(cutter.graph, i))
+            outdone = frozenset(("split_matmul", i) for i in products)
+            yield Proposal("flash_attention", site, text, summary, True, beats_floor=skips, outdoes=outdone)
 
 
 def _is_scaled(region: Graph, attention: Attention) -> bool:
@@ -141,7 +139,7 @@ def _write(region: Graph, attention: Attention, axes: tuple[int, ...], arch: int
     packs = m == 1 and axes[2] > 1 and shares_keys and not attention.steps and not attention.causal
     settings |= {"PACK": True} if packs else {}
     steps = attention.steps
-    hook = emitter.emit(region, "epilogue", steps[:1], steps[1], (batch, m, n)) if steps else NO_STEPS
+    hook = emitter.emit(region, "epilogue", steps[:1], steps[1], (batch, m, n)) if steps else emitter.NO_EPILOGUE
 
     result, tensor = attention.result, region.tensor(attention.result.node)
     order = [result.permutation[i] for i in sorted(range(len(tensor.shape)), key=lambda i: -tensor.stride[i])]

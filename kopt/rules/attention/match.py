@@ -11,7 +11,7 @@ from kopt.rules import chains
 from kopt.rules.attention import operands
 from kopt.rules.attention.masks import Mask, as_bias, as_mask
 from kopt.rules.attention.operands import Operand, Result, read_past, write_past
-from kopt.rules.formulas import FLOATS, keeps_order
+from kopt.rules.formulas import FLOATS, is_cast, keeps_order
 from kopt.rules.linear import only_user
 
 _FUSED = {f"_scaled_dot_product_{name}" for name in ("efficient_attention", "cudnn_attention", "flash_attention")}
@@ -159,7 +159,7 @@ def _products(cutter: Cutter, first: int) -> Attention | None:
 
 
 def _moves(graph: Graph, number: int) -> bool:
-    return keeps_order(graph, number) or operands.is_cast(graph, number)
+    return keeps_order(graph, number) or is_cast(graph, number)
 
 
 def _skip_moves(cutter: Cutter, number: int, inner: list[int]) -> tuple[int, int | None]:

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from kopt.graph.ir import Graph, Node
 from kopt.graph.regions import Cutter
-from kopt.rules.formulas import FLOATS, keeps_order
+from kopt.rules.formulas import FLOATS, is_cast, keeps_order
 from kopt.rules.linear import only_user
 
 # A batch as sizes in row-major order, each with whether the operand has that axis or is broadcast over it.
@@ -78,14 +78,6 @@ def scalar_factor(node: Node) -> float | None:
     if node.name not in ("mul", "div") or node.kwargs or not isinstance(value := node.args[1], int | float):
         return None
     return None if not 1e-6 < abs(value) < 1e6 else float(value) if node.name == "mul" else 1 / value
-
-
-def is_cast(graph: Graph, number: int) -> bool:
-    node = graph.nodes[number]
-    if node.name != "_to_copy" or node.tensor is None:
-        return False
-    operand = graph.tensor(next(node.reads()))
-    return operand.device == node.tensor.device and operand.dtype in FLOATS and node.tensor.dtype in FLOATS
 
 
 def read_past(cutter: Cutter, number: int, user: int, scales: bool = True) -> Operand:

@@ -4,8 +4,9 @@ import math
 
 from msgspec import Struct
 
+from kopt.rules.hardware import HOPPER_SMS, like_hopper, power_of_two
+
 FEW_QUERIES = 16
-_HOPPER_SMS = 132
 # Less what reductions and scales take.
 _HOPPER_SHARED, _LEAST_SHARED = 220 * 1024, 96 * 1024
 
@@ -38,7 +39,7 @@ def configs(work: Work, arch: int) -> list[dict[str, object]]:
         chosen = _float32(work)
     else:
         chosen = _16_bit(work)
-    chosen, room = (chosen, _HOPPER_SHARED) if 90 <= arch < 120 else (chosen[-1:], _LEAST_SHARED)
+    chosen, room = (chosen, _HOPPER_SHARED) if like_hopper(arch) else (chosen[-1:], _LEAST_SHARED)
     skip = {"SKIP": work.skip} if work.skip else {}
     found: list[dict[str, object]] = [{**_fitted(work, config, room), **skip} for config in chosen]
     if work.skip == "if small" and work.n <= 1024:  # the keys' peaks take a launch
@@ -64,19 +65,19 @@ def _shared_bytes(work: Work, config: Config) -> int:
 def _padded(width: int) -> int:
     """A head is held in two parts, each a power of two from 16."""
     first = max(16, 1 << (width.bit_length() - 1))
-    return first + (max(16, 1 << (width - first - 1).bit_length()) if width > first else 0)
+    return first + (max(16, power_of_two(width - first)) if width > first else 0)
 
 
 def _tiling(work: Work, bm: int, bn: int, warps: int, stages: int, **others: int) -> Config:
     """Two stages load a block's operands together, and three load them while the block before is in use."""
-    bn = min(bn, max(16, 1 << (work.n - 1).bit_length()))
+    bn = min(bn, max(16, power_of_two(work.n)))
     return {"BM": bm, "BN": bn, "WARPS": warps, "STAGES": min(stages, math.ceil(work.n / bn) + 1), **others}
 
 
 def _few_queries(work: Work) -> list[Config]:
     """Bound by reading the keys, so they are shared out until every multiprocessor has some."""
     bn = 64 if max(work.d, work.e) * (2 if work.scaled else 1) <= 128 else 32
-    wanted = min(2 * _HOPPER_SMS // work.heads, work.n // 256, 32) if work.softmax else 1
+    wanted = min(2 * HOPPER_SMS // work.heads, work.n // 256, 32) if work.softmax else 1
     whole = _tiling(work, 16, bn, 4, 2 if work.scaled else 3)
     if wanted < 2:
         return [whole]
@@ -86,7 +87,7 @@ def _few_queries(work: Work) -> list[Config]:
 def _16_bit(work: Work) -> list[Config]:
     width = max(work.d, work.e)
     portable = _tiling(work, 64, 64 if width <= 128 else 32, 4, 3 if width <= 64 else 2)
-    if work.m <= 64 or work.heads * math.ceil(work.m / 128) < _HOPPER_SMS:
+    if work.m <= 64 or work.heads * math.ceil(work.m / 128) < HOPPER_SMS:
         return [_tiling(work, 64, 128 if width <= 64 else 64, 4, 2), portable]
     tall = _tiling(work, 128, 64, 8, 3 if width <= 128 else 2)
     wide = _tiling(work, 128, 128, 8, 2) if work.n > 512 else _tiling(work, 64, 128, 4, 2)

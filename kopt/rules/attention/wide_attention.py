@@ -6,9 +6,10 @@ from kopt.bundle.schema import Environment
 from kopt.graph.ir import Graph
 from kopt.graph.printing import variable
 from kopt.graph.regions import Cutter, extract
-from kopt.rules import source
-from kopt.rules.attention.flash_attention import NO_STEPS, WIDEST_IN_HALVES, architecture
+from kopt.rules import emitter, source
+from kopt.rules.attention.flash_attention import WIDEST_IN_HALVES
 from kopt.rules.attention.match import as_attention
+from kopt.rules.hardware import architecture
 from kopt.rules.proposal import Proposal
 from kopt.rules.split import tilings
 
@@ -46,4 +47,4 @@ def _write(region: Graph, width: int, configs: str, summary: str) -> str:
     names = ", ".join(variable(region, i) for i in operands)
     run = [*source.replay(region, operands), f"return attend_in_steps({names}, {settings}, **tiling)"]
     parts = [configs, *source.entry_points(region, [], [], run, ["**tiling"])]
-    return source.module(f"{summary}.", parts, ["wide_heads"], [NO_STEPS])
+    return source.module(f"{summary}.", parts, ["wide_heads"], [emitter.NO_EPILOGUE])

@@ -10,6 +10,7 @@ from kopt.graph.regions import Cutter, extract
 from kopt.rules import chains, emitter, source
 from kopt.rules.conv import operands
 from kopt.rules.conv.operands import channels_last, in_3d
+from kopt.rules.hardware import tilings
 from kopt.rules.proposal import Proposal
 
 _TALLEST = 32  # the kernel's height is unrolled
@@ -34,10 +35,10 @@ def configs(height: int, last: bool) -> list[dict[str, int]]:
     def rows(most: int) -> int:
         return math.ceil(height / math.ceil(height / most))
 
-    tilings = [(rows(8), 512, 4), (rows(4), 512, 4)] if last else [(rows(8), 256, 8), (rows(16), 128, 4)]
+    chosen = [(rows(8), 512, 4), (rows(4), 512, 4)] if last else [(rows(8), 256, 8), (rows(16), 128, 4)]
     if height == 1:
-        tilings = [(1, 1024, 4), (1, 512, 4)]
-    return [dict(zip(("ROWS", "BLOCK", "WARPS"), tiling, strict=True)) for tiling in dict.fromkeys(tilings)]
+        chosen = [(1, 1024, 4), (1, 512, 4)]
+    return tilings("ROWS BLOCK WARPS", *chosen)
 
 
 def _write(region: Graph) -> tuple[str, str]:

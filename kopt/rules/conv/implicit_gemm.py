@@ -10,6 +10,7 @@ from kopt.graph.regions import Cutter, extract
 from kopt.rules import emitter, source
 from kopt.rules.conv import operands, plan, tails
 from kopt.rules.conv.plan import Plan
+from kopt.rules.hardware import architecture
 from kopt.rules.proposal import Proposal
 from kopt.rules.source import Hook
 
@@ -19,7 +20,7 @@ _GUESS_FROM_BYTES, _GUESS_FROM_PIXELS = 2**25, 1024
 
 
 def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
-    if environment.arch.startswith("sm_") and int(environment.arch.removeprefix("sm_")) < 80:
+    if architecture(environment) < 80:
         return
     graph, tf32 = cutter.graph, environment.precision["conv"] == "tf32"
     for conv in operands.convolutions(cutter):

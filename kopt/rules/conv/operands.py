@@ -6,6 +6,7 @@ from kopt.graph.ir import Graph, Tensor
 from kopt.graph.printing import variable
 from kopt.graph.regions import Cutter
 from kopt.rules.convolution import Convolution, as_convolution
+from kopt.rules.formulas import FLOATS
 
 # Offsets within one sample are 32-bit, and tiles run past its end. Those between samples are 64-bit.
 MOST_IN_SAMPLE = 2**30
@@ -23,7 +24,7 @@ def convolutions(cutter: Cutter) -> Iterator[Convolution]:
         x, weight, y = (graph.tensor(i) for i in (conv.x, conv.weight, number))
         span = sum(size * step for size, step in zip(x.shape[1:], x.stride[1:], strict=True))
         fits = max(span, y.numel // y.shape[0]) < MOST_IN_SAMPLE
-        if fits and x.dtype == weight.dtype == y.dtype and x.dtype in ("float32", "float16", "bfloat16"):
+        if fits and x.dtype == weight.dtype == y.dtype and x.dtype in FLOATS:
             yield conv
 
 

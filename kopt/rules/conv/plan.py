@@ -9,12 +9,13 @@ from kopt.graph.ir import Graph
 from kopt.rules.conv.operands import MOST_IN_SAMPLE, channels_last, in_3d
 from kopt.rules.conv.tails import Tail
 from kopt.rules.convolution import Convolution
+from kopt.rules.hardware import HOPPER_BYTES, HOPPER_SMS, power_of_two, tilings
 
 # Rough rates of an H100, per microsecond. They decide only what is worth a trial.
-_BYTES, _GATHERED_BYTES, _HALF_FLOPS, _TF32_FLOPS, _PLAIN_FLOPS = 2.7e6, 6e6, 500e6, 330e6, 35e6
-_LAUNCHES_US, _SHORTEST_US, _MULTIPROCESSORS = 8, 30, 132
+_GATHERED_BYTES, _HALF_FLOPS, _TF32_FLOPS, _PLAIN_FLOPS = 6e6, 500e6, 330e6, 35e6
+_LAUNCHES_US, _SHORTEST_US = 8, 30
 _SHARED_BYTES = 96 * 1024  # fits every GPU from sm_80, and lets two programs share one of Hopper's multiprocessors
-_KEYWORDS = ("HALVES", "BP", "BC", "BK", "WARPS", "STAGES")
+_KEYWORDS = "HALVES BP BC BK WARPS STAGES"
 
 
 class Axis(NamedTuple):
@@ -58,7 +59,7 @@ class Plan(Struct, frozen=True):
     @property
     def live(self) -> int:
         """How many tiles of results a program holds at once."""
-        return 2 if self.tail.pools else min(4, _power_of_2(self.axes[2].cell))
+        return 2 if self.tail.pools else min(4, power_of_two(self.axes[2].cell))
 
     @property
     def packed(self) -> int:
@@ -96,20 +97,20 @@ def forms(graph: Graph, conv: Convolution, tf32: bool) -> list[int]:
 
 def configs(plan: Plan, halves: list[int], hopper: bool) -> list[dict[str, int]]:
     """The largest tile that the registers hold, and smaller ones, of which more run at once."""
-    tilings = [_tiling(plan, halves[0], registers) for registers in (128, 64)]
+    chosen = [_tiling(plan, halves[0], registers) for registers in (128, 64)]
     fills_128 = plan.width == 128 if plan.tail.mixes_channels else plan.width % 128 == 0
     if plan.padded == 8 and halves[0] == 1:  # asynchronous copies of 16 bytes bypass L1, where these taps overlap
-        tilings.append((*tilings[1][:-1], 1))
+        chosen.append((*chosen[1][:-1], 1))
     elif hopper and halves[0] == 1 and plan.depth >= 512 and plan.live <= 2 and fills_128:
-        tilings.append((1, 256 // plan.live, 128, 64, 8, 4))  # one program a multiprocessor, which reads L2 least
-    tilings += [_tiling(plan, count, 128) for count in halves[1:]]
-    return [dict(zip(_KEYWORDS, tiling, strict=True)) for tiling in dict.fromkeys(tilings)]
+        chosen.append((1, 256 // plan.live, 128, 64, 8, 4))  # one program a multiprocessor, which reads L2 least
+    chosen += [_tiling(plan, count, 128) for count in halves[1:]]
+    return tilings(_KEYWORDS, *chosen)
 
 
 def _tiling(plan: Plan, halves: int, registers: int) -> tuple[int, ...]:
     """`registers` is what each thread may spend on accumulators."""
     live = plan.live + 2 * (halves - 1)
-    bc = max(16, _power_of_2(plan.width))
+    bc = max(16, power_of_two(plan.width))
     if not plan.tail.mixes_channels:
         bc = min(bc, 128 if live == 1 and -plan.width % 128 < 64 else 64 if live < 4 else 32)
     bp = 256 if registers > 64 and halves == 1 and (plan.tail.pools or plan.live == 1) else 128
@@ -126,11 +127,7 @@ def _tiling(plan: Plan, halves: int, registers: int) -> tuple[int, ...]:
 
 def _wasteful(plan: Plan, bp: int) -> bool:
     tiles = math.ceil(plan.cells / bp)
-    return tiles * bp > 1.25 * plan.cells or plan.planes * tiles < 2 * _MULTIPROCESSORS
-
-
-def _power_of_2(size: int) -> int:
-    return 1 << (size - 1).bit_length()
+    return tiles * bp > 1.25 * plan.cells or plan.planes * tiles < 2 * HOPPER_SMS
 
 
 def can_win(graph: Graph, conv: Convolution, plan: Plan, halves: int) -> bool:
@@ -144,10 +141,10 @@ def can_win(graph: Graph, conv: Convolution, plan: Plan, halves: int) -> bool:
     product = max(
         2 * terms * math.ceil(c_out / 16) * 16 * (2 * halves - 1) / _HALF_FLOPS,
         2 * terms * halves * math.ceil(c_out / 128) / _GATHERED_BYTES,
-        (packed + result.nbytes) / _BYTES,
+        (packed + result.nbytes) / HOPPER_BYTES,
     )
     programs = tiles * math.ceil(c_out / 128) * (1 if plan.tail.pools else plan.places)
-    ours = _LAUNCHES_US + (x.nbytes + packed) / _BYTES + product * max(1, _MULTIPROCESSORS / programs)
+    ours = _LAUNCHES_US + (x.nbytes + packed) / HOPPER_BYTES + product * max(1, HOPPER_SMS / programs)
 
     rate = _TF32_FLOPS * (1 if wide else 2) * min(1, c_in / 32) * min(1, c_out / 64)
     rate = _PLAIN_FLOPS if halves == 2 else max(_PLAIN_FLOPS, rate / (2 if conv.transposed or conv.rank == 3 else 1))
@@ -155,5 +152,5 @@ def can_win(graph: Graph, conv: Convolution, plan: Plan, halves: int) -> bool:
     copies = not channels_last(x) and (conv.rank != 2 or graph.nodes[conv.x].is_input)
     passes = copies or conv.bias is not None or len(plan.tail.nodes) > 1 or conv.node in graph.outputs
     extra = 2 * x.nbytes * copies + (y.nbytes + result.nbytes) * passes
-    theirs = max(conv.flops(graph) / rate, (x.nbytes + y.nbytes) / _BYTES) + extra / _BYTES
+    theirs = max(conv.flops(graph) / rate, (x.nbytes + y.nbytes) / HOPPER_BYTES) + extra / HOPPER_BYTES
     return theirs > max(_SHORTEST_US, 1.2 * ours)

@@ -14,10 +14,10 @@ from kopt.graph.regions import Cutter
 from kopt.rules import chains
 from kopt.rules.conv.operands import in_3d
 from kopt.rules.convolution import Convolution
+from kopt.rules.formulas import SOFTMAXES
 from kopt.rules.linear import only_user
 
 _WIDEST = 256  # channels that one tile can hold
-_SOFTMAXES = {"aten._softmax.default": "softmax", "aten._log_softmax.default": "log_softmax"}
 _POOLS = {f"aten.max_pool{n}d_with_indices.default": ("max", n) for n in (2, 3)}
 _POOLS |= {f"aten.avg_pool{n}d.default": ("mean", n) for n in (2, 3)}
 _REDUCTIONS = {"aten.sum.dim_IntList": "sum", "aten.mean.dim": "mean", "aten.logsumexp.default": "logsumexp"}
@@ -84,9 +84,9 @@ class _Walk:
 
     def softmax(self) -> str:
         node, steps, shape = self._next()
-        if node and node.op in _SOFTMAXES and self.one_tile and _dims(node, len(shape)) == {1}:
+        if node and node.op in SOFTMAXES and self.one_tile and _dims(node, len(shape)) == {1}:
             self.nodes += steps
-            return _SOFTMAXES[node.op]
+            return SOFTMAXES[node.op]
         return "none"
 
     def pools(self) -> str:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from msgspec import structs
+
 from kopt.bundle.schema import Environment
 from kopt.graph.ir import Graph
 from kopt.graph.printing import literal, statement, variable
@@ -30,7 +32,27 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
             nests = len(convs) > 1 and environment.arch.startswith("sm_")
             kernels = _kernels(inside.graph, environment) if nests else []
             found = (_write(site, inside, convs, kernels, environment, fused) for fused in (True, False))
-            yield from dict.fromkeys(filter(None, found))
+            outdone = _mistimed(site, inside, convs) if nests else frozenset()
+            for proposal in dict.fromkeys(filter(None, found)):
+                yield structs.replace(proposal, outdoes=outdone)
+
+
+def _mistimed(site: Site, cutter: Cutter, convs: Sequence[Convolution]) -> frozenset[tuple[str, int]]:
+    """Layers between two others, which eager does not hold channels-last, with the rules that would take them alone.
+
+    Alone, their baseline has two layout copies that the model never makes, and that false gain could displace the
+    stretch. The stretch nests their kernels wherever those can win in its own layout.
+    """
+    region, numbers = cutter.graph, (*site.inputs, *site.nodes)
+    fed, feeding = {conv.node for conv in convs}, {conv.x for conv in convs}
+    for i, node in enumerate(region.nodes):
+        fed.update([i] if fed.intersection(node.reads()) else [])
+    for i in reversed(range(len(region.nodes))):
+        feeding.update(region.nodes[i].reads() if i in feeding else ())
+    layers = (i for i in fed & feeding if region.nodes[i].name == "convolution" or "pool" in region.nodes[i].name)
+    operands = {i: next(region.nodes[i].reads()) for i in layers}
+    inner = (i for i, x in operands.items() if x in fed and not is_channels_last(region.tensor(x)))
+    return frozenset((rule, numbers[i]) for i in inner for rule in ("gemm_conv", "depthwise_conv", "pool"))
 
 
 def _kernels(region: Graph, environment: Environment) -> list[Proposal]:

@@ -10,18 +10,18 @@ from kopt.graph.regions import Cutter, extract
 from kopt.rules import chains, emitter, source
 from kopt.rules.convolution import Convolution, as_convolution
 from kopt.rules.cudnn.forms import alignment, has_one_tap
+from kopt.rules.hardware import HOPPER_BYTES, HOPPER_SMS, architecture, power_of_two
 from kopt.rules.proposal import Proposal
 
 # Rough rates of an H100, per microsecond, for 16-bit types. They decide only which kernel a layer gets.
-_BYTES, _OUR_FLOPS, _LIBRARY_FLOPS, _LAUNCH_US = 2.7e6, 400e6, 650e6, 2
-_MULTIPROCESSORS = 132
+_OUR_FLOPS, _LIBRARY_FLOPS, _LAUNCH_US = 400e6, 650e6, 2
 _MOST_SIZE = 2**30  # pixel numbers and offsets into the weight are 32-bit
 
 
 def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
     """For a graph whose inner values are channels-last. Alone, it would lose to the copies at its edges."""
     graph = cutter.graph
-    for number in range(len(graph.nodes)) if int(environment.arch.removeprefix("sm_")) >= 80 else ():
+    for number in range(len(graph.nodes)) if architecture(environment) >= 80 else ():
         conv = None if number in cutter.weight_only else as_convolution(graph, number)
         if conv is None or not has_one_tap(conv) or alignment(graph, conv, environment) == 1:
             continue
@@ -38,9 +38,9 @@ def tiling(m: int, n: int, k: int, item_bytes: int) -> dict[str, int]:
     # A short sum is bound by memory, and then several programs must share a multiprocessor to hide their epilogues.
     bm = 128 if k > 256 else 64
     bn = min((128, 64, 32, 16), key=lambda size: math.ceil(n / size) * (size + 32))
-    while math.ceil(m / bm) * math.ceil(n / bn) < _MULTIPROCESSORS and (bm > 64 or bn > 32):
+    while math.ceil(m / bm) * math.ceil(n / bn) < HOPPER_SMS and (bm > 64 or bn > 32):
         bm, bn = (64, bn) if bm > 64 else (bm, bn // 2)
-    bk = min(128 // item_bytes, max(16, 1 << (k - 1).bit_length()))
+    bk = min(128 // item_bytes, max(16, power_of_two(k)))
     stages = min(4 if k > 256 and bm + bn <= 192 else 3, math.ceil(k / bk) + 1)
     return {"BM": bm, "BN": bn, "BK": bk, "WARPS": 8 if bm * bn > 128 * 64 else 4, "STAGES": stages}
 
@@ -48,8 +48,8 @@ def tiling(m: int, n: int, k: int, item_bytes: int) -> dict[str, int]:
 def _can_win(graph: Graph, conv: Convolution) -> bool:
     """Whether the pass that it saves outweighs the library's faster product."""
     x, y = graph.tensor(conv.x), graph.tensor(conv.node)
-    work, memory = conv.flops(graph) * (2 if x.dtype == "float32" else 1), (x.nbytes + y.nbytes) / _BYTES
-    theirs = max(work / _LIBRARY_FLOPS, memory) + 2 * y.nbytes / _BYTES + _LAUNCH_US
+    work, memory = conv.flops(graph) * (2 if x.dtype == "float32" else 1), (x.nbytes + y.nbytes) / HOPPER_BYTES
+    theirs = max(work / _LIBRARY_FLOPS, memory) + 2 * y.nbytes / HOPPER_BYTES + _LAUNCH_US
     return work / _OUR_FLOPS < theirs and max(y.numel // y.shape[1], graph.tensor(conv.weight).numel) < _MOST_SIZE
 
 

@@ -8,8 +8,8 @@ from msgspec import structs
 from kopt.graph.ir import Graph, Node, Tensor
 from kopt.graph.regions import Cutter
 from kopt.rules.convolution import as_convolution
+from kopt.rules.formulas import FLOATS
 
-_FLOATS = ("float32", "bfloat16", "float16")
 # None of these ops' values depends on its operands' strides. Those of the first two kinds may also end a stretch.
 _POOLS = ("max_pool2d_with_indices", "max_pool3d_with_indices", "avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d")
 _PASSES = ("_native_batch_norm_legit_no_training", "_to_copy", "cat", "hardtanh", "hardswish", "leaky_relu", "mean")
@@ -72,7 +72,7 @@ def _channels_last(tensor: Tensor) -> Tensor:
 
 def _starts(cutter: Cutter, number: int) -> bool:
     conv = as_convolution(cutter.graph, number)
-    if conv is None or conv.rank > 3 or cutter.graph.tensor(number).dtype not in _FLOATS:
+    if conv is None or conv.rank > 3 or cutter.graph.tensor(number).dtype not in FLOATS:
         return False
     constant = cutter.weight_only
     return conv.x not in constant and conv.weight in constant and (conv.bias is None or conv.bias in constant)

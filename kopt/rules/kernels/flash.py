@@ -202,15 +202,16 @@ def attend(
         steps += [0] * count if x is None else head_steps(x)[:count]
     rows = math.prod((b0, b1, b2, m))
     parts = q.new_empty((rows, SPLITS, e + 4), dtype=torch.float32) if SPLITS > 1 else out
-    ragged = not isinstance(n, int) or n % BN != 0
-    single = isinstance(n, int) and n <= BN and SCALED and spans is None and SPLITS == 1
+    varies = not isinstance(n, int)  # across a range of sizes, which the kernel's constants must all suit
+    ragged = varies or n % BN != 0
+    single = not varies and n <= BN and SCALED and spans is None and SPLITS == 1
     # A second pass costs a second start of the pipeline, which short rows do not repay.
-    clear = spans is not None or (mask is None and (CAUSAL or ragged) and n > 4 * BN * SPLITS)
+    clear = spans is not None or (mask is None and (CAUSAL or ragged) and (varies or n > 4 * BN * SPLITS))
     flash_attention[(b0 * b1 * b2 * triton.cdiv(m, BM) * SPLITS,)](
         q, k, v, parts, *(q if x is None else x for x in (mask, spans, peaks)), k_scales, v_scales, *epilogue_args,
         m, n, b0, b1, b2, *steps, unit, *head_widths(d), *head_widths(e), FORM, SCALE, CAUSAL, SCALED, LOW,
-        MASK, FILL, KEEP, mask is not None and mask.shape[3] > 1, spans is not None, SKIP, clear, ragged, single,
-        LATE, AHEAD, SPLITS, BM, BN, STAGES, num_warps=WARPS, num_stages=STAGES,
+        MASK, FILL, KEEP, mask is not None and bool(mask.shape[3] > 1), spans is not None, SKIP, clear, ragged,
+        single, LATE, AHEAD, SPLITS, BM, BN, STAGES, num_warps=WARPS, num_stages=STAGES,
     )  # fmt: skip
     if SPLITS > 1:
         join_splits[(rows,)](parts, out, m, b1, b2, *head_steps(target), e, triton.next_power_of_2(e), FORM, SPLITS)

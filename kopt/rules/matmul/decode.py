@@ -8,25 +8,20 @@ from kopt.graph.ir import Graph
 from kopt.graph.printing import variable
 from kopt.graph.regions import Cutter, extract
 from kopt.rules import source
+from kopt.rules.hardware import HOPPER_SMS, architecture, like_hopper, power_of_two, tilings
 from kopt.rules.matmul import groups
 from kopt.rules.matmul.groups import Group
 from kopt.rules.matmul.norms import norm_before
 from kopt.rules.proposal import Proposal
 
-_KEYWORDS = ("BM", "BN", "BK", "WARPS", "STAGES")
+_KEYWORDS = "BM BN BK WARPS STAGES"
 # Every program repeats the norm, which past this many rows is more work than its share of the weight.
 _MOST_NORMED_ROWS = 16
 
 
 def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
     graph = cutter.graph
-    linears = [
-        linear
-        for linear in groups.products(cutter, environment)
-        if graph.tensor(linear.node).dtype in groups.HALVES
-        and linear.sizes(graph)[1] <= groups.THIN_ROWS
-        and linear.right in cutter.weight_only
-    ]
+    linears = [x for x in groups.layers_in_16_bits(cutter, environment) if x.sizes(graph)[1] <= groups.THIN_ROWS]
     for group in groups.groups(cutter, linears, lambda _: True):
         norm = norm_before(graph, cutter.weight_only, group.linears[0].left)
         normed = group.cut(cutter, norm.nodes) if norm and group.sizes(graph)[0] <= _MOST_NORMED_ROWS else None
@@ -34,7 +29,7 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
             normed = None
         if site := normed or group.cut(cutter):
             region = extract(graph, site)
-            text, summary = _write(region, groups.renumbered(group, site, region), groups.architecture(environment))
+            text, summary = _write(region, groups.renumbered(group, site, region), architecture(environment))
             yield Proposal("thin_matmul", site, text, summary, uses_triton=True)
 
 
@@ -46,13 +41,12 @@ def _feeds_epilogue(cutter: Cutter, group: Group, inside: tuple[int, ...]) -> bo
 
 def configs(m: int, n: int, k: int, gated: bool, arch: int) -> list[dict[str, int]]:
     """Blocks to try, the likeliest first. A weight's rate depends on the bytes in flight on each multiprocessor."""
-    bm, programs = max(8, 2 ** math.ceil(math.log2(m))), math.ceil(n / 16 / (1 + gated))
+    bm, programs = max(8, power_of_two(m)), math.ceil(n / 16 / (1 + gated))
     deep, light, tall = (16, 512, 4, 4), (16, 256, 4, 4 - gated), (32, 256 // (1 + gated), 4, 4)
-    chosen = [deep, light] if programs <= 264 and not gated else [light, tall]
-    chosen = chosen if 90 <= arch < 120 and bm <= 16 else [(16, 256, 4, 3), (32, 128, 4, 4)]
-    longest = max(64, 2 ** math.ceil(math.log2(k)))
-    blocks = dict.fromkeys((bm, bn, min(bk, longest), warps, stages) for bn, bk, warps, stages in chosen)
-    return [dict(zip(_KEYWORDS, values, strict=True)) for values in blocks]
+    chosen = [deep, light] if programs <= 2 * HOPPER_SMS and not gated else [light, tall]
+    chosen = chosen if like_hopper(arch) and bm <= 16 else [(16, 256, 4, 3), (32, 128, 4, 4)]
+    longest = max(64, power_of_two(k))
+    return tilings(_KEYWORDS, *((bm, bn, min(bk, longest), warps, stages) for bn, bk, warps, stages in chosen))
 
 
 def _write(region: Graph, group: Group, arch: int) -> tuple[str, str]:

@@ -8,13 +8,13 @@ from kopt.graph.ir import Graph
 from kopt.graph.printing import variable
 from kopt.graph.regions import Cutter, extract
 from kopt.rules import source
+from kopt.rules.hardware import HOPPER_SMS, architecture, like_hopper, tilings
 from kopt.rules.linear import Linear
 from kopt.rules.matmul import groups
 from kopt.rules.matmul.groups import Group
 from kopt.rules.proposal import Proposal
 
-_KEYWORDS = ("BM", "BN", "BK", "TMA", "PROGRAMS", "WARPS", "STAGES")
-_HOPPER_SMS = 132
+_KEYWORDS = "BM BN BK TMA PROGRAMS WARPS STAGES"
 # Narrowing an operand is a pass over it, which only this many uses of each element repay.
 _LEAST_USES = 512
 # Inductor starts its kernel for these with the pointwise ops before them, which then cost no pass of their own.
@@ -26,12 +26,12 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
 
     def merges(linear: Linear) -> bool:
         _, m, n, _ = linear.sizes(graph)
-        return graph.tensor(linear.node).dtype == "float32" or _tiles(m, n, 128, 128) < 2 * _HOPPER_SMS
+        return graph.tensor(linear.node).dtype == "float32" or _tiles(m, n, 128, 128) < 2 * HOPPER_SMS
 
     for group in groups.groups(cutter, list(groups.products(cutter, environment)), merges):
         if _can_win(cutter, group) and (site := group.cut(cutter)):
             region = extract(graph, site)
-            text, summary = _write(region, groups.renumbered(group, site, region), groups.architecture(environment))
+            text, summary = _write(region, groups.renumbered(group, site, region), architecture(environment))
             # The floor of a float32 product assumes TF32's rate and 4 bytes a weight.
             narrowed = graph.tensor(group.values[0]).dtype == "float32"
             yield Proposal("fused_matmul", site, text, summary, uses_triton=True, beats_floor=narrowed)
@@ -73,18 +73,18 @@ def configs(m: int, n: int, k: int, gated: bool, stays: bool, sides: bool, arch:
 
     `stays` allows programs that take many tiles. `sides` is for an epilogue that reads data, which needs shared memory.
     """
-    if not 90 <= arch < 120:
+    if not like_hopper(arch):
         chosen = [(128, 128, 32, False, 0, 4, 4), (64, 128, 64, False, 0, 4, 3)]
-    elif m <= 64 or _tiles(m, n, 128, 128) <= _HOPPER_SMS // 2:
+    elif m <= 64 or _tiles(m, n, 128, 128) <= HOPPER_SMS // 2:
         chosen = [(64, 64, 128, True, 0, 4, 4), (64, 128, 64, True, 0, 4, 6)]
-    elif _tiles(m, n, 128, 128) <= _HOPPER_SMS:
+    elif _tiles(m, n, 128, 128) <= HOPPER_SMS:
         chosen = [(128, 128, 64, True, 0, 8, 5), (64, 128, 64, True, 0, 4, 4)]
     else:
         # Several programs to a multiprocessor can hide each other's epilogue, and one wide tile loads the least.
         paired = [(128, 128, 64, True, 0, 8, 3), (64, 128, 64, True, 0, 4, 3 if k > 128 else 2)]
-        wide = (128, 256, 64, True, _HOPPER_SMS, 8, 4 - sides) if stays and k < 2048 else (128, 256, 64, True, 0, 8, 4)
+        wide = (128, 256, 64, True, HOPPER_SMS, 8, 4 - sides) if stays and k < 2048 else (128, 256, 64, True, 0, 8, 4)
         chosen = paired[::-1] if k <= 256 or n <= 128 else [*paired, wide] if k < 2048 else [wide, paired[0]]
-    return [dict(zip(_KEYWORDS, (bm, bn // (1 + gated), *rest), strict=True)) for bm, bn, *rest in chosen]
+    return tilings(_KEYWORDS, *((bm, bn // (1 + gated), *rest) for bm, bn, *rest in chosen))
 
 
 def _write(region: Graph, group: Group, arch: int) -> tuple[str, str]:

@@ -11,7 +11,8 @@ from kopt.graph.ir import Graph
 from kopt.graph.printing import variable
 from kopt.graph.regions import Cutter, Site
 from kopt.rules import chains, emitter, source
-from kopt.rules.formulas import FLOATS, keeps_order
+from kopt.rules.formulas import is_cast, keeps_order
+from kopt.rules.hardware import architecture
 from kopt.rules.linear import Linear, as_linear
 from kopt.rules.matmul import permuted
 
@@ -58,11 +59,6 @@ class Group(Struct, frozen=True):
         return site if site and site.outputs == self.results else None
 
 
-def architecture(environment: Environment) -> int:
-    """90 for sm_90, and for a CPU, where kernels are compiled for that."""
-    return int(environment.arch.removeprefix("sm_")) if environment.arch.startswith("sm_") else 90
-
-
 def products(cutter: Cutter, environment: Environment) -> Iterator[Linear]:
     """Each left @ right + bias that may run on tensor cores, where a bias is a weight with one value a column."""
     graph = cutter.graph
@@ -82,20 +78,19 @@ def products(cutter: Cutter, environment: Environment) -> Iterator[Linear]:
             yield linear
 
 
+def layers_in_16_bits(cutter: Cutter, environment: Environment) -> Iterator[Linear]:
+    """The products with a 16-bit weight."""
+    for linear in products(cutter, environment):
+        if cutter.graph.tensor(linear.node).dtype in HALVES and linear.right in cutter.weight_only:
+            yield linear
+
+
 def lead_in(graph: Graph, number: int) -> list[int]:
     """This node and those before it, back through reshapes and casts. Last is the value that they all hold."""
     found = [number]
     while keeps_order(graph, found[-1]) or is_cast(graph, found[-1]):
         found.append(next(graph.nodes[found[-1]].reads()))
     return found
-
-
-def is_cast(graph: Graph, number: int) -> bool:
-    node = graph.nodes[number]
-    if node.op != "aten._to_copy.default":
-        return False
-    old, new = graph.tensor(next(node.reads())), graph.tensor(number)
-    return old.dtype in FLOATS and new.dtype in FLOATS and old.device == new.device
 
 
 def groups(cutter: Cutter, linears: Sequence[Linear], merges: Callable[[Linear], bool]) -> Iterator[Group]:

@@ -9,7 +9,7 @@ from kopt.graph.ir import Arg, Graph, Ref
 from kopt.graph.printing import variable
 from kopt.graph.regions import Cutter, extract
 from kopt.rules import chains, source
-from kopt.rules.formulas import keeps_order
+from kopt.rules.formulas import is_cast, keeps_order
 from kopt.rules.matmul import groups
 from kopt.rules.matmul.groups import Group
 from kopt.rules.proposal import Proposal
@@ -52,7 +52,7 @@ def _polynomials(graph: Graph, start: int, chain: list[int]) -> dict[int, _Polyn
 
     for number in chain:
         node = graph.nodes[number]
-        if keeps_order(graph, number) or groups.is_cast(graph, number):
+        if keeps_order(graph, number) or is_cast(graph, number):
             exact = graph.tensor(number).dtype in ("float32", graph.tensor(start).dtype)
             value = read(node.args[0]) if exact else None
         else:

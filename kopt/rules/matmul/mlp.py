@@ -7,11 +7,12 @@ from kopt.graph.ir import Graph
 from kopt.graph.printing import variable
 from kopt.graph.regions import Cutter, extract
 from kopt.rules import source
+from kopt.rules.hardware import architecture, like_hopper, tilings
 from kopt.rules.matmul import groups, permuted
 from kopt.rules.matmul.groups import Group
 from kopt.rules.proposal import Proposal
 
-_KEYWORDS = ("BM", "BH", "WARPS", "STAGES")
+_KEYWORDS = "BM BH WARPS STAGES"
 # A program holds whole rows of the operand and of the result, and only rows are shared out among programs.
 _MOST_WIDTH = 256
 _LEAST_ROWS = 64 * 64
@@ -19,13 +20,7 @@ _LEAST_ROWS = 64 * 64
 
 def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
     graph = cutter.graph
-    linears = [
-        linear
-        for linear in groups.products(cutter, environment)
-        if graph.tensor(linear.node).dtype in groups.HALVES
-        and linear.sizes(graph)[1] >= _LEAST_ROWS
-        and linear.right in cutter.weight_only
-    ]
+    linears = [x for x in groups.layers_in_16_bits(cutter, environment) if x.sizes(graph)[1] >= _LEAST_ROWS]
     layers = [group for group in groups.groups(cutter, linears, lambda _: False) if not group.gated]
     by_result = {layer.results[0]: layer for layer in layers if permuted.find(graph, layer.chain) is None}
     for down in layers:
@@ -36,7 +31,7 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
         if site := down.cut(cutter, [*up.values, *up.chain, *leads[: leads.index(up.results[0])]]):
             region = extract(graph, site)
             up, down = (groups.renumbered(layer, site, region) for layer in (up, down))
-            text, summary = _write(region, up, down, groups.architecture(environment))
+            text, summary = _write(region, up, down, architecture(environment))
             yield Proposal("fused_mlp", site, text, summary, uses_triton=True)
 
 
@@ -48,13 +43,13 @@ def _suits(graph: Graph, up: Group, down: Group) -> bool:
 
 def configs(width: int, arch: int) -> list[dict[str, int]]:
     """Blocks to try, the likeliest first. Programs that share a multiprocessor hide each other's activations."""
-    if not 90 <= arch < 120:
+    if not like_hopper(arch):
         chosen = [(64, 32, 4, 2)]
     elif width <= 128:
         chosen = [(64, 64, 4, 2), (128, 32, 4, 3), (128, 64, 8, 3)]
     else:
         chosen = [(128, 64 if width <= 192 else 32, 8, 3), (64, 32, 4, 3)]
-    return [dict(zip(_KEYWORDS, values, strict=True)) for values in chosen]
+    return tilings(_KEYWORDS, *chosen)
 
 
 def _write(region: Graph, up: Group, down: Group, arch: int) -> tuple[str, str]:

@@ -7,10 +7,10 @@ from kopt.graph.ir import Ref
 from kopt.graph.printing import variable
 from kopt.graph.regions import Cutter
 from kopt.rules import source
+from kopt.rules.hardware import power_of_two, tilings
 from kopt.rules.linear import only_user
 from kopt.rules.proposal import Proposal
-from kopt.rules.reductions.fused import Fused, cut, first_result, large_operand, tilings, upstream
-from kopt.rules.reductions.layout import power_of_two
+from kopt.rules.reductions.fused import Fused, cut, first_result, large_operand, upstream
 
 # A program takes one row. Inductor holds a shorter one in registers, and splits a few long ones.
 _SHORT_ROW = 1024

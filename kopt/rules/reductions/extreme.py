@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from kopt.bundle.schema import Environment
 from kopt.graph.ir import Node
 from kopt.graph.regions import Cutter
+from kopt.rules.hardware import tilings
 from kopt.rules.proposal import Proposal
-from kopt.rules.reductions.fused import Config, Fused, cut, large_operand, tilings, upstream
+from kopt.rules.reductions.fused import Config, Fused, cut, large_operand, upstream
 from kopt.rules.reductions.layout import around
 
 _OPS = ("max.dim", "min.dim", "amax.default", "amin.default", "argmax.default", "argmin.default")

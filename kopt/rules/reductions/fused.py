@@ -1,7 +1,7 @@
 """A memory-bound op with the pointwise chains on either side of it, and the source that launches its kernel."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
@@ -17,7 +17,7 @@ from kopt.rules.reductions.layout import steps
 # Smaller tensors stay in L2, where a second pass or a repeated load costs little.
 LEAST_ELEMENTS = 2**23
 
-Config = Mapping[str, int]
+Config = dict[str, int]
 
 
 class Fused(Struct, frozen=True):
@@ -113,7 +113,3 @@ def fuse(cutter: Cutter, core: Sequence[int], operand: int) -> Fused | None:
     """`core` runs from the node that reads `operand` to the one whose value the kernel gives."""
     x, before = upstream(cutter, operand, core[0])
     return cut(cutter, [*before, *core, *chains.after(cutter, core[-1:])], x, operand, core[-1])
-
-
-def tilings(names: str, *rows: Sequence[int]) -> list[Config]:
-    return [dict(zip(names.split(), row, strict=True)) for row in dict.fromkeys(map(tuple, rows))]

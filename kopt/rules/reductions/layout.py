@@ -31,7 +31,3 @@ def around(shape: Sequence[int], dims: Arg) -> tuple[int, int, int] | None:
     if any(shape[dim] > 1 for dim in range(first, end) if dim not in chosen):
         return None
     return math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:])
-
-
-def power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()

@@ -10,12 +10,13 @@ from kopt.graph.ir import Arg, Graph, Ref
 from kopt.graph.printing import variable
 from kopt.graph.regions import Cutter
 from kopt.rules import source
+from kopt.rules.formulas import SOFTMAXES
+from kopt.rules.hardware import power_of_two, tilings
 from kopt.rules.proposal import Proposal
 from kopt.rules.reductions import spelled
-from kopt.rules.reductions.fused import Config, Fused, first_result, fuse, large_operand, tilings
-from kopt.rules.reductions.layout import around, power_of_two
+from kopt.rules.reductions.fused import Config, Fused, first_result, fuse, large_operand
+from kopt.rules.reductions.layout import around
 
-_SOFTMAX = {"aten._softmax.default": "softmax", "aten._log_softmax.default": "log_softmax"}
 _GROUP, _LAYER = "aten.native_group_norm.default", "aten.native_layer_norm.default"
 _INSTANCE = ("aten.native_batch_norm.default", "aten._native_batch_norm_legit.no_stats")
 
@@ -44,7 +45,7 @@ class _Norm(Struct, frozen=True):
 def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
     graph = cutter.graph
     for number, node in enumerate(graph.nodes):
-        named = node.op in (*_SOFTMAX, _GROUP, _LAYER, *_INSTANCE)
+        named = node.op in (*SOFTMAXES, _GROUP, _LAYER, *_INSTANCE)
         if not (named or node.op in spelled.REDUCTIONS) or (operand := large_operand(cutter, number)) is None:
             continue
         if named:
@@ -60,9 +61,9 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
 
 def _named(graph: Graph, number: int, shape: tuple[int, ...]) -> _Norm | None:
     op, args, size = graph.nodes[number].op, graph.nodes[number].args, math.prod(shape)
-    if op in _SOFTMAX:
+    if op in SOFTMAXES:
         axes = around(shape, args[1])
-        return _Norm(_SOFTMAX[op], axes) if axes else None
+        return _Norm(SOFTMAXES[op], axes) if axes else None
     if op == _LAYER:
         assert isinstance(args[1], tuple)
         length = math.prod(shape[-len(args[1]) :])
@@ -106,5 +107,5 @@ def _write(fused: Fused, norm: _Norm, configs: list[Config]) -> Proposal:
     form = f'("{norm.kind}", {norm.eps}, {norm.groups}, {norm.span})'
     call = f"normalise(x, out, {form}, {', '.join(names)}, {hooks[0].arguments}, {hooks[1].arguments}, **tiling)"
     run = source.replay(fused.region, [i for i in tables if i is not None]) + fused.launch(call, norm.axes, norm.axes)
-    what = norm.kind if norm.kind in _SOFTMAX.values() else "norm"
+    what = norm.kind if norm.kind in SOFTMAXES.values() else "norm"
     return fused.proposal("norm", f"{what} over {norm.axes[1]} elements in one pass", "norms", hooks, run, configs)

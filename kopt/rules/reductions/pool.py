@@ -7,8 +7,9 @@ from msgspec import Struct
 from kopt.bundle.schema import Environment
 from kopt.graph.ir import Node
 from kopt.graph.regions import Cutter
+from kopt.rules.hardware import tilings
 from kopt.rules.proposal import Proposal
-from kopt.rules.reductions.fused import Config, Fused, first_result, fuse, large_operand, tilings
+from kopt.rules.reductions.fused import Config, Fused, first_result, fuse, large_operand
 
 _RANKS = {"aten.max_pool2d_with_indices.default": 2, "aten.avg_pool2d.default": 2}
 _RANKS |= {"aten.max_pool3d_with_indices.default": 3, "aten.avg_pool3d.default": 3}

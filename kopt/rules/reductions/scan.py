@@ -6,10 +6,11 @@ from kopt.bundle.schema import Environment
 from kopt.graph.ir import Graph
 from kopt.graph.regions import Cutter
 from kopt.rules.formulas import FLOATS
+from kopt.rules.hardware import power_of_two, tilings
 from kopt.rules.linear import only_user
 from kopt.rules.proposal import Proposal
-from kopt.rules.reductions.fused import Config, fuse, large_operand, tilings
-from kopt.rules.reductions.layout import around, power_of_two
+from kopt.rules.reductions.fused import Config, fuse, large_operand
+from kopt.rules.reductions.layout import around
 
 _SCANS = ("aten.cumsum.default", "aten.cumprod.default")
 # A program scans its lanes from end to end, so there must be enough to fill the GPU. Inductor splits a few long rows.

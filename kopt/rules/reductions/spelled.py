@@ -5,7 +5,7 @@ from msgspec import Struct, structs
 from kopt.graph.ir import Graph, Node, Ref, Tensor
 from kopt.graph.regions import Cutter
 from kopt.rules.chains import after, is_step
-from kopt.rules.formulas import FLOATS, formula, keeps_order
+from kopt.rules.formulas import FLOATS, formula, is_cast, keeps_order
 from kopt.rules.linear import only_user
 from kopt.rules.reductions.fused import Fused, cut
 from kopt.rules.reductions.layout import around, steps
@@ -86,10 +86,7 @@ def _sources(graph: Graph, number: int, size: int) -> set[int]:
 
 
 def _is_private_cast(cutter: Cutter, number: int, nodes: set[int]) -> bool:
-    graph = cutter.graph
-    if graph.nodes[number].name != "_to_copy" or formula(graph, number) is None or number in graph.outputs:
-        return False
-    return nodes.issuperset(cutter.users[number]) and graph.tensor(next(graph.nodes[number].reads())).dtype in FLOATS
+    return is_cast(cutter.graph, number) and number not in cutter.graph.outputs and nodes >= set(cutter.users[number])
 
 
 def _widened(fused: Fused, small: list[int], full: Tensor) -> Fused:

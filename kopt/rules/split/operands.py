@@ -49,11 +49,3 @@ def split_bytes(cutter: Cutter, operand: int, k_axis: int) -> int:
         return 0
     in_one_block = tensor.shape[k_axis] <= (16384 if tensor.stride[k_axis] == 1 else 1024)
     return tensor.nbytes * (2 if in_one_block else 3)
-
-
-def reshapes(graph: Graph, operand: int) -> list[int]:
-    """The operand, and each node that it is a reshape of, the earliest last."""
-    found = [operand]
-    while graph.nodes[found[-1]].op in RESHAPES:
-        found.append(next(graph.nodes[found[-1]].reads()))
-    return found

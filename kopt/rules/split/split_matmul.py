@@ -8,10 +8,11 @@ from msgspec import structs
 from kopt.bundle.schema import Environment
 from kopt.graph.ir import Graph
 from kopt.graph.regions import Cutter, extract
-from kopt.rules.linear import Linear, as_linear
+from kopt.rules.hardware import architecture
+from kopt.rules.linear import Linear, as_linear, reshapes
 from kopt.rules.proposal import Proposal
 from kopt.rules.split import tails, tilings
-from kopt.rules.split.operands import before_copy, copy_chain, reshapes, split_bytes
+from kopt.rules.split.operands import before_copy, copy_chain, split_bytes
 from kopt.rules.split.tails import Tail
 from kopt.rules.split.tilings import Config, Sizes
 from kopt.rules.split.writing import write
@@ -27,11 +28,11 @@ _LEAST_DIRECT = 2**18
 
 
 def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
-    arch = int(environment.arch.removeprefix("sm_")) if environment.arch.startswith("sm_") else 90
+    arch = architecture(environment)
     if environment.precision["matmul"] != "ieee" or arch < 80:
         return
     graph = cutter.graph
-    found = (_as_product(graph, number) for number in range(len(graph.nodes)) if number not in cutter.weight_only)
+    found = (as_linear(graph, number) for number in range(len(graph.nodes)) if number not in cutter.weight_only)
     linears = [linear for linear in found if linear and _supported(graph, linear)]
     ratios = {linear.node: _direct_over_halves(cutter, linear) for linear in linears}
     halved = {number for number, ratio in ratios.items() if ratio > 1}
@@ -51,17 +52,6 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
     for group in _siblings(cutter, [linear for linear in linears if linear.node in halved]):
         widest = max((Sizes(*linear.sizes(graph)) for linear in group), key=lambda sizes: sizes.n)
         yield from _proposal(cutter, group, None, tilings.for_halves(widest, arch))
-
-
-def _as_product(graph: Graph, number: int) -> Linear | None:
-    node = graph.nodes[number]
-    alpha, beta = node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)
-    if node.op != "aten.baddbmm.default" or node.kind == "fixed":
-        return as_linear(graph, number)
-    if not (isinstance(alpha, int | float) and isinstance(beta, int | float) and alpha):
-        return None
-    bias, left, right = node.reads()
-    return Linear(number, left, right, bias if beta else None, alpha, beta)
 
 
 def _supported(graph: Graph, linear: Linear) -> bool:
@@ -105,7 +95,7 @@ def _proposal(cutter: Cutter, linears: Sequence[Linear], tail: Tail | None, conf
         return []
     region = extract(cutter.graph, site)
     numbers = {old: new for new, old in enumerate((*site.inputs, *site.nodes))}
-    inside = [product for linear in linears if (product := _as_product(region, numbers[linear.node]))]
+    inside = [product for linear in linears if (product := as_linear(region, numbers[linear.node]))]
     if tail:
         tail = structs.replace(tail, value=numbers[tail.value], last=numbers.get(tail.last, -1))
     text, summary = write(region, inside, tail, configs)

@@ -7,7 +7,7 @@ from msgspec import Struct
 from kopt.graph.ir import Graph
 from kopt.graph.regions import Cutter
 from kopt.rules import chains
-from kopt.rules.linear import RESHAPES, only_user
+from kopt.rules.linear import LIBRARY_CALLS, RESHAPES, only_user
 
 _REDUCTIONS = {
     **dict.fromkeys(("aten.sum.dim_IntList", "aten.sum.default", "aten.mean.dim", "aten.mean.default"), "sum"),
@@ -15,7 +15,6 @@ _REDUCTIONS = {
     **dict.fromkeys(("aten.amin.default", "aten.min.dim", "aten.min.default"), "min"),
     "aten.logsumexp.default": "logsumexp",
 }
-_LIBRARY_CALLS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "_cudnn_rnn")
 
 
 class Tail(Struct, frozen=True):
@@ -54,7 +53,7 @@ def _readers(cutter: Cutter, number: int) -> Iterator[int]:
 
 
 def _is_library_call(graph: Graph, number: int) -> bool:
-    return graph.nodes[number].name in _LIBRARY_CALLS or "attention" in graph.nodes[number].name
+    return graph.nodes[number].name in (*LIBRARY_CALLS, "_cudnn_rnn") or "attention" in graph.nodes[number].name
 
 
 def _ending(cutter: Cutter, number: int, operand: int, product: tuple[int, ...]) -> str:

@@ -4,9 +4,10 @@ import math
 
 from msgspec import Struct
 
+from kopt.rules.hardware import HOPPER_SMS, like_hopper, power_of_two
+
 Config = dict[str, int]
 
-_HOPPER_SMS = 132
 _HALVES = ("BM", "BN", "BK", "TMA", "WARPS", "STAGES")
 # A shorter part of K would spend more on its partial result than it saves.
 _SHORTEST_PART = 512
@@ -34,18 +35,18 @@ def for_halves(sizes: Sizes, arch: int) -> list[Config]:
             (64, 64, 64, True, 4, 3),
         )
     )
-    if not 90 <= arch < 120:
+    if not like_hopper(arch):
         return [*_walking(sizes), *_in_parts(portable, sizes, 1), portable]
     tiles = sizes.tiles(128, 128)
-    if min(sizes.m, sizes.n) > 64 and tiles >= _HOPPER_SMS:
+    if min(sizes.m, sizes.n) > 64 and tiles >= HOPPER_SMS:
         if sizes.k <= 128:
             return [*_walking(sizes), paired, portable]
-        return [wide, paired, portable] if sizes.k <= 512 or tiles < 2 * _HOPPER_SMS else [wide, portable]
+        return [wide, paired, portable] if sizes.k <= 512 or tiles < 2 * HOPPER_SMS else [wide, portable]
     # Small tiles fill the GPU, but read the operands from L2 more often.
     large = small if sizes.n <= 64 else flat if sizes.m <= 64 else wide
     if parted := _in_parts(large, sizes, 1):
         return [*parted, small, portable]
-    return [large, paired, portable] if tiles > _HOPPER_SMS // 2 and sizes.k > 512 else [small, paired, portable]
+    return [large, paired, portable] if tiles > HOPPER_SMS // 2 and sizes.k > 512 else [small, paired, portable]
 
 
 def for_direct(sizes: Sizes) -> list[Config]:
@@ -71,19 +72,19 @@ def padded_products(sizes: Sizes) -> int:
 
 
 def _block(size: int) -> int:
-    return min(128, max(16, 1 << (size - 1).bit_length()))
+    return min(128, max(16, power_of_two(size)))
 
 
 def _in_parts(config: Config, sizes: Sizes, resident: int) -> list[Config]:
     """The config with K shared out, if that fills idle multiprocessors, each of which holds `resident` programs."""
     tiles = sizes.tiles(config["BM"], config["BN"])
-    parts = min(resident * _HOPPER_SMS // tiles, sizes.k // (_SHORTEST_PART // resident))
+    parts = min(resident * HOPPER_SMS // tiles, sizes.k // (_SHORTEST_PART // resident))
     return [config | {"PARTS": parts}] if parts > 1 and sizes.k >= 2 * _SHORTEST_PART else []
 
 
 def _walking(sizes: Sizes) -> list[Config]:
     """For a short K and so many tiles that each program can take several."""
-    steps = min(16, sizes.tiles(64, 128) // (4 * _HOPPER_SMS), sizes.m // 64)
+    steps = min(16, sizes.tiles(64, 128) // (4 * HOPPER_SMS), sizes.m // 64)
     if sizes.k > 64 or steps < 2:
         return []
     return [{"BM": bm, "BN": bn, "WARPS": 4, "STAGES": 3, "STEPS": steps} for bm, bn in ((64, 128), (64, 64))]

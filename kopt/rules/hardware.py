@@ -1,0 +1,27 @@
+"""What rules take the GPU to be when they choose their tilings."""
+
+from collections.abc import Sequence
+
+from kopt.bundle.schema import Environment
+
+HOPPER_SMS = 132
+HOPPER_BYTES = 2.7e6  # that a kernel moves in a microsecond
+
+
+def architecture(environment: Environment) -> int:
+    """90 for sm_90, and for a CPU, where kernels are compiled for that."""
+    return int(environment.arch.removeprefix("sm_")) if environment.arch.startswith("sm_") else 90
+
+
+def like_hopper(arch: int) -> bool:
+    """Whether it has TMA, and over 200 KB of shared memory."""
+    return 90 <= arch < 120
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def tilings(names: str, *rows: Sequence[int]) -> list[dict[str, int]]:
+    """A config for each distinct row. `names` are its keywords, with spaces between them."""
+    return [dict(zip(names.split(), row, strict=True)) for row in dict.fromkeys(map(tuple, rows))]

@@ -1,0 +1,41 @@
+"""Rules' kernels for a whole range of sizes."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from proposals import H100
+from torch import nn
+from torch.export import Dim
+
+from kopt import Spec
+from kopt.graph.replacement import Program
+from kopt.search.general import general_proposals
+from kopt.workers import jobs
+from kopt.workers.host import Host
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project, self.up = nn.Linear(16, 16), nn.Linear(16, 16)
+
+    def forward(self, x):
+        heads = self.project(x).unflatten(-1, (2, 8)).transpose(1, 2)
+        mixed = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+        return self.up(mixed.transpose(1, 2).flatten(2)).relu()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rules"),
+    [(torch.float16, {"fused_matmul", "library_activation"}), (torch.float32, {"split_matmul"})],
+)
+def test_a_transformer_layers_kernels_assume_nothing_of_its_batch_and_length(dtype, rules):
+    shapes = [{0: Dim("batch", min=2, max=8), 1: Dim("length", min=16, max=48)}]
+    spec = Spec(Layer().to(dtype).eval(), (torch.ones(3, 20, 16, dtype=dtype),), dynamic_shapes=shapes)
+    host = Host(spec, jobs.Settings({}, 0, None, None))
+    (call,) = host.trace().calls
+    proposals = list(general_proposals(call.probes, call.samples[0].sizes, H100))
+    assert {proposal.rule for proposal in proposals} == {"flash_attention", *rules}
+    for proposal in proposals:
+        result = host.trace_open(0, proposal.source, (Program(proposal.source).config, {}), [proposal.site])
+        assert result.status == "passed", result.detail
