@@ -38,12 +38,13 @@ class _File(Struct, frozen=True):
     lines: tuple[tuple[str, bool], ...]  # and whether each is in a jit function
 
 
-def module(summary: str, parts: Iterable[str], kernels: Iterable[str] = (), hooks: Sequence[Hook] = ()) -> str:
+def module(summary: str, parts: Sequence[str], kernels: Iterable[str] = (), hooks: Sequence[Hook] = ()) -> str:
     """A whole source: the named files of `kernels/` with those that they import, the hooks, and then `parts`."""
     files: dict[str, _File] = {}
 
     def include(name: str) -> None:
-        if name not in files and name != "hooks":
+        # A part may be another rule's whole source, with this file in it already.
+        if name not in files and name != "hooks" and not any(_read(name).header in part for part in parts):
             for need in _read(name).needs:
                 include(need)
             files[name] = _read(name)

@@ -157,7 +157,7 @@ def test_one_half_is_offered_only_where_tf32_is_allowed():
 def test_it_compiles_within_shared_memory(arch, dtype):
     tensors = meta((64, 16, 130, 130), (128, 16, 4, 4), dtype=dtype)
     case = Case(RULE, lambda x, w: F.conv2d(x, w), tensors, 1, environment(f"sm_{arch}"))
-    _, product = case.program().cross_compile(case.data, case.weights, arch)
+    *_, product = case.program().cross_compile(case.data, case.weights, arch)
     assert product.metadata.shared <= 99 * 1024
     assert "mma.sync" in product.asm["ptx"]
 
