@@ -1,6 +1,7 @@
 """Running a Triton kernel on the CPU without TRITON_INTERPRET, which would stop this process compiling for a GPU."""
 
 import contextlib
+import dataclasses
 import functools
 import threading
 import types
@@ -42,7 +43,10 @@ def interpret(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> 
 
     library = {name: functools.partial(math, name) for name in _MATH.split()}
     helpers, quiet = mock.patch.object(JITFunction, "__call__", call_helper), np.errstate(all="ignore")
-    with _lock, helpers, mock.patch.dict(vars(libdevice), library), quiet:
+    # Triton tests every int32 operation for overflow, and then drops the verdict unless it is debugging.
+    builder = interpreter.interpreter_builder
+    unchecked = mock.patch.object(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+    with _lock, helpers, mock.patch.dict(vars(libdevice), library), quiet, unchecked:
         # Triton patches the modules that a function sees, which is slow. Helpers may see either, so both go at once.
         scope = interpreter._patch_lang(types.FunctionType((lambda: None).__code__, {"tl": tl, "core": tl.core}))
         try:
