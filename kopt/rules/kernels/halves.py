@@ -69,6 +69,8 @@ def split(x):
     outer, inner, r, k = x.shape
     # The product takes K in steps of 32 or 64, and reads fastest where rows start on 128 bytes.
     padded = triton.cdiv(k, 32) * 32 if k < 128 or k % 32 == 0 else triton.cdiv(k, 64) * 64
+    if not all(isinstance(size, int) for size in x.shape):  # across a range of sizes, which are the kernel's constants
+        return split_fused(torch.nn.functional.pad(x, (0, padded - k)))
     br, bk, warps = split_blocks(x, padded)
     hi = x.new_empty((outer * inner * r, padded), dtype=torch.float16)
     lo, roots = torch.empty_like(hi), x.new_empty(outer * inner * r)
