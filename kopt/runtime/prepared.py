@@ -1,5 +1,6 @@
 """Prepared weights, kept in step with the weights that each call really passes."""
 
+import contextlib
 import operator
 import threading
 import weakref
@@ -179,7 +180,9 @@ class Feed:
         return tensors
 
     def groups(self, args: Sequence[Any]) -> list[tuple[torch.Tensor, ...]]:
-        with self._store.lock:
+        # A mask that `prepare` makes with `device="cuda"` goes to the current GPU, which need not be the model's.
+        gpu = next((x.device for x in args if isinstance(x, torch.Tensor) and x.is_cuda), None)
+        with self._store.lock, torch.cuda.device(gpu) if gpu else contextlib.nullcontext():
             return [self._store.get(program, [args[i] for i in positions]) for program, positions in self._needs]
 
 
