@@ -182,7 +182,7 @@ def test_an_inner_layer_is_tried_alone_only_in_the_layout_that_it_will_have(layo
             x = F.conv2d(x, w, groups=32).relu()
         return x
 
-    x, w = torch.empty(1, 32, 64, 64), torch.empty(32, 1, 3, 3)  # a meta convolution would forget the layout
+    x, w = torch.empty(2, 32, 64, 64), torch.empty(32, 1, 3, 3)  # a meta convolution would forget the layout
     x = x.contiguous(memory_format=layout)
     assert len(Case("depthwise_conv", fn, [x, w], 1, H100).proposals) == alone
 
@@ -244,12 +244,13 @@ def test_a_folded_network_passes_the_gates(dtype, where):
 def test_inductor_gives_a_fused_convolution_channels_last_operands(monkeypatch):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(4, 4, 3), nn.ReLU(), nn.Conv2d(4, 4, 3), nn.ReLU())
-    fn, tensors, weights = flat(model, torch.randn(2, 4, 7, 7))
+    # With the model's own layout at its edges, Inductor has no copy to compile.
+    fn, tensors, weights = flat(model, torch.randn(2, 4, 7, 7).contiguous(memory_format=torch.channels_last))
     case = Case(RULE, fn, tensors, weights, H100)
     module, placed = to_module(case.region), [Placed(case.program(), case.region.inputs, case.region.outputs)]
     inputs, seen, conv2d = [*case.data, *case.weights], [], F.conv2d
     source = Source(module, case.region, list(module.graph.nodes), inputs, inputs, ())
-    compiled = compile_stitched(source, placed, WeightStore(), {})
+    compiled = compile_stitched(source, placed, WeightStore(), {"fx_graph_cache": False})
     expected = fn(*tensors)
     monkeypatch.setattr(F, "conv2d", lambda x, w, *rest: seen.append((x.stride(1), w.stride(1))) or conv2d(x, w, *rest))
     torch.testing.assert_close(compiled(*inputs)[0], expected, check_stride=True)

@@ -316,7 +316,8 @@ def meta_linear(where, m=70000, n=40000, k=768):
     return case(functional.linear, *meta((m, k), (n, k), (n,)), weights=2, where=where)
 
 
-def test_on_hopper_the_main_loop_is_asynchronous_and_adds_outside_the_tensor_core():
+def test_on_hopper_the_main_loop_is_asynchronous_and_adds_outside_the_tensor_core(monkeypatch):
+    monkeypatch.delenv("DISABLE_PTXAS_OPT")
     made = meta_linear(H100)
     product = made.program().cross_compile(made.data, made.weights)[-1]
     assert product.metadata.shared <= 227 * 1024
