@@ -144,6 +144,12 @@ def test_a_chain_is_left_to_the_kernel_that_reads_it_next(rest):
     assert not any(made.graph.nodes[i].name == "relu" for found in made.proposals for i in found.site.nodes)
 
 
+@pytest.mark.parametrize(("other", "tries"), [(64, 2), (4096, 1)])
+def test_a_minor_product_gets_no_stand_in(other, tries):
+    made = case(lambda x, v, y, w: ((x @ v).relu(), y @ w), *meta((32, 32), (32, 32), (other, 32), (32, 16)))
+    assert sum(0 in proposal.site.inputs for proposal in made.proposals) == tries
+
+
 def test_the_count_of_rows_is_read_from_the_data(kernel):
     x, more, w = normal((5, 32), (70, 32), (8, 32))
     made = case(lambda x, w: (x @ w.T).relu(), x, w, weights=1)

@@ -1,6 +1,7 @@
 """float32 mm, addmm, bmm and baddbmm on 16-bit tensor cores, at float32's accuracy."""
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from msgspec import structs
@@ -8,6 +9,7 @@ from msgspec import structs
 from kopt.bundle.schema import Environment
 from kopt.graph.ir import Graph
 from kopt.graph.regions import Cutter, extract
+from kopt.rules.convolution import as_convolution
 from kopt.rules.hardware import architecture
 from kopt.rules.linear import Linear, as_linear, reshapes
 from kopt.rules.proposal import Proposal
@@ -25,6 +27,8 @@ _LAUNCH = 2.0
 _CLOSE = 1.3
 # With fewer bytes of operands, either method takes no longer than its launches.
 _LEAST_DIRECT = 2**18
+# Products with a smaller share of a graph's arithmetic get one candidate.
+_MINOR_SHARE = 0.1
 
 
 def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
@@ -36,6 +40,7 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
     linears = [linear for linear in found if linear and _supported(graph, linear)]
     ratios = {linear.node: _direct_over_halves(cutter, linear) for linear in linears}
     halved = {number for number, ratio in ratios.items() if ratio > 1}
+    minor = _minor_sizes(graph, linears)
     for linear in linears:
         sizes, ratio = Sizes(*linear.sizes(graph)), ratios[linear.node]
         best, other = tilings.for_halves(sizes, arch), tilings.for_direct(sizes)
@@ -44,6 +49,8 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
         # Inductor fuses what follows into the sum of K's parts.
         fused = bool(tail.nodes) and not any("PARTS" in config for config in best)
         yield from _proposal(cutter, [linear], tail if fused else None, best)
+        if linear.sizes(graph) in minor:
+            continue
         # A bare product stands in if the tail is slow, fails a gate, or goes to another region.
         if 1 / _CLOSE**2 < ratio < _CLOSE:
             yield from _proposal(cutter, [linear], None, other)
@@ -59,6 +66,14 @@ def _supported(graph: Graph, linear: Linear) -> bool:
     tensors = [graph.tensor(i) for i in (linear.node, *graph.nodes[linear.node].reads())]
     fits = min(batch, m, n, k) > 0 and max(batch * max(m, n), k) < _MOST_ROWS
     return fits and all(x.dtype == "float32" for x in tensors)
+
+
+def _minor_sizes(graph: Graph, linears: Sequence[Linear]) -> set[tuple[int, ...]]:
+    counts = Counter(linear.sizes(graph) for linear in linears)
+    flops = {sizes: 2 * math.prod(sizes) * count for sizes, count in counts.items()}
+    convolutions = filter(None, (as_convolution(graph, number) for number in range(len(graph.nodes))))
+    total = sum(flops.values()) + sum(conv.flops(graph) for conv in convolutions)
+    return {sizes for sizes, own in flops.items() if own < _MINOR_SHARE * total}
 
 
 def _direct_over_halves(cutter: Cutter, linear: Linear) -> float:
