@@ -115,6 +115,18 @@ def flat_grid(x):
 
 
 @triton.jit
+def product_kernel(a, b, out):
+    at = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    tl.store(out + at, tl.dot(tl.load(a + at), tl.load(b + at), input_precision="ieee"))
+
+
+def product(a, b):
+    out = torch.empty_like(a)
+    product_kernel[(1,)](a, b, out)
+    return out
+
+
+@triton.jit
 def printing_kernel(x, out, BLOCK: tl.constexpr):
     at = tl.arange(0, BLOCK)
     tl.static_print(BLOCK)

@@ -21,6 +21,7 @@ from kopt.graph.sources import launcher_source, refused_line, spelling
 # For each argument: its keyword or position, and then a tensor's shape, strides, dtype and device, or a plain value.
 Signature = tuple[tuple[Any, ...], ...]
 
+_CPU_PROGRAMS = 2  # of a persistent kernel in the interpreter
 _serial = itertools.count()
 
 
@@ -52,7 +53,8 @@ def generate(kernel: Any, call: Signature) -> str:
     given = {key: rest[0] if len(rest) == 1 else _blank(*rest) for key, *rest in call}
     args = [given.pop(key) for key in list(given) if isinstance(key, int)]
     code = kernel.bind(kernel.normalize_args(*args, **given)).to_triton_code(next(iter(kernel.configs), None))
-    launcher = getattr(_module(ast.unparse(_PlainLaunches().visit(ast.parse(code)))), name)
+    plain = _PlainLaunches(any(rest[3:] == ["cuda"] for _, *rest in call)).visit(ast.parse(code))
+    launcher = getattr(_module(ast.unparse(plain)), name)
     source = f"{launcher_source(launcher)}\n\nCALL = {written}\n"
     try:
         check_source(source)
@@ -84,14 +86,20 @@ def function_of(sources: Iterable[str], otherwise: Callable[..., Any] | None = N
 
 
 class _PlainLaunches(ast.NodeTransformer):
-    """`_launcher(kernel, grid, ...)` becomes `kernel[grid](...)`."""
+    """`_launcher(kernel, grid, ...)` becomes `kernel[grid](...)`, and a persistent kernel's grid a number."""
+
+    def __init__(self, on_gpu: bool) -> None:
+        self._multiprocessors = torch.cuda.get_device_properties().multi_processor_count if on_gpu else _CPU_PROGRAMS
 
     def visit_arguments(self, node: ast.arguments) -> ast.arguments:
         kept = [pair for pair in zip(node.kwonlyargs, node.kw_defaults, strict=True) if pair[0].arg != "_launcher"]
         node.kwonlyargs, node.kw_defaults = [name for name, _ in kept], [default for _, default in kept]
         return node
 
-    def visit_Call(self, node: ast.Call) -> ast.Call:
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        if ast.unparse(node.func) == "helion.runtime.get_num_sm":
+            reserved = sum(ast.literal_eval(x.value) for x in node.keywords if x.arg == "reserved_sms")
+            return ast.Constant(max(self._multiprocessors - reserved, 1))
         if ast.unparse(node.func) != "_launcher":
             return node
         kernel, grid, *args = node.args

@@ -58,8 +58,12 @@ def refused_line(source: str, error: ReplacementError) -> str:
     """The allow-list's refusal with the line's text, since its number is in a source that the user has never seen."""
     place, _, cause = str(error).partition(": ")
     number = place.removeprefix("Line ")
-    lines = source.splitlines()[int(number) - 1 :] if number.isdigit() else []
-    return f"in `{lines[0].strip()[:200]}`, {cause.partition('. ')[0].rstrip('.')}" if lines else str(error).rstrip(".")
+    if not number.isdigit():
+        return str(error).rstrip(".")
+    line = source.splitlines()[int(number) - 1].strip()[:200]
+    if _UNKNOWN in line:
+        return f"it uses `{line.partition(' ')[0]}`, which is no constant, no @triton.jit function and not Triton's"
+    return f"in `{line}`, {cause.partition('. ')[0].rstrip('.')}"
 
 
 def spelling(value: Any) -> str | None:

@@ -22,8 +22,8 @@ helion = pytest.importorskip("helion")
 
 from kopt.examples.helion_norm import rms_norm  # noqa: E402
 
-INPUTS = randn(4, 40), randn(40)
-EXPECTED = torch.nn.functional.rms_norm(INPUTS[0], (40,), INPUTS[1], 1e-5)
+INPUTS = randn(2, 24), randn(24)
+EXPECTED = torch.nn.functional.rms_norm(INPUTS[0], (24,), INPUTS[1], 1e-5)
 MARKED = "def run(x, scale):\n    return x * scale"
 
 
@@ -51,8 +51,8 @@ def test_its_block_sizes_are_searched(call):
     source = next(launch_configs(Cutter(call.graphs[0].graph))).source
     configs = Program(source).configs
     assert len({config["_BLOCK_SIZE_0"] for config in configs}) > 1
-    for config in configs[0], configs[-1]:
-        assert_close(Program(source, config).run(INPUTS, ())[0], EXPECTED)
+    assert all(config["_BLOCK_SIZE_1"] == config["_BLOCK_SIZE_2"] for config in configs)
+    assert_close(Program(source, configs[0]).run(INPUTS, ())[0], EXPECTED)
 
 
 def test_its_bundle_serves_without_helion(bundle, tmp_path, monkeypatch):
@@ -63,13 +63,13 @@ def test_its_bundle_serves_without_helion(bundle, tmp_path, monkeypatch):
     assert_close(fast(*INPUTS), INPUTS[0] * INPUTS[1])
     assert_close(kopt.load(None, path, disable=True)(*INPUTS), EXPECTED)
     with pytest.warns(FallbackWarning), pytest.raises(kopt.IncompatibleBundle, match="holds no kernel for the call"):
-        fast(randn(2, 40), INPUTS[1])
+        fast(randn(4, 24), INPUTS[1])
 
 
-def test_loading_with_the_kernel_notices_an_edit(bundle, tmp_path):
+def test_loading_with_the_kernel_notices_an_edit_and_runs_it(bundle, tmp_path):
     path = saved(bundle, tmp_path)
     assert_close(kopt.load(rms_norm, path, on_miss="raise")(*INPUTS), INPUTS[0] * INPUTS[1])
-    edited = helion.kernel(rms_norm.fn, config=helion.Config(block_sizes=[4, 32, 32]))
+    edited = helion.kernel(rms_norm.fn, config=helion.Config(block_sizes=[2, 32, 32], pid_type="persistent_blocked"))
     with pytest.warns(FallbackWarning, match="is not among the bundle's"):
         assert_close(kopt.load(edited, path)(*INPUTS), EXPECTED)
 

@@ -47,6 +47,19 @@ class Kernel:
         self.blocks = [block for name in sized if (block := self._block(name))]
         self.fixed = math.prod(self.numbers[name] for name in set(sized) - {block.name for block in self.blocks})
 
+    def dimensions(self) -> list[list[Block]]:
+        """The blocks by dimension of a tile, the grid's first. Loops that follow one another walk the same one."""
+        loops = [node for node in self._nodes if isinstance(node, ast.For)]
+        depths = {
+            _name(loop.iter.args[2]): sum(loop in ast.walk(outer) for outer in loops)
+            for loop in loops
+            if isinstance(loop.iter, ast.Call) and len(loop.iter.args) > 2
+        }
+        found: dict[int | str, list[Block]] = defaultdict(list)
+        for block in sorted(self.blocks, key=lambda block: block.axis is None):
+            found[depths.get(block.name, block.name) if block.axis is None else block.name].append(block)
+        return list(found.values())
+
     def grid(self) -> str:
         """As an expression over the blocks' names."""
         sizes = []

@@ -52,15 +52,16 @@ def _source(region: Graph, configs: Sequence[Config], kernel: Kernel | None = No
 
 
 def _resized(region: Graph, kernel: Kernel, own: Config) -> Iterator[Config]:
-    blocks = sorted(kernel.blocks, key=lambda block: block.axis is None)
+    dimensions = kernel.dimensions()
     tensors = [region.tensor(i) for i in region.nodes[region.launches[0]].reads()]
     lengths = {size for tensor in tensors for size in (*tensor.shape, tensor.numel)}
     wide = tensors[0].dtype in ("float32", "float64")
-    tiles = _for_products(wide) if kernel.multiplies else _for_others(len(blocks), kernel.fixed, own["num_stages"])
+    others = _for_others(len(dimensions), kernel.fixed, own["num_stages"])
     least = _LEAST_FOR_DOT if kernel.multiplies else 1
-    original = {block.name: block.size for block in blocks}
-    for sizes, warps, stages in tiles:
-        fitted = {block.name: _fitted(block, size, lengths, least) for block, size in zip(blocks, sizes, strict=False)}
+    original = {block.name: block.size for block in kernel.blocks}
+    for sizes, warps, stages in _for_products(wide) if kernel.multiplies else others:
+        pairs = zip(dimensions, sizes, strict=False)
+        fitted = {block.name: _fitted(block, size, lengths, least) for blocks, size in pairs for block in blocks}
         if original | fitted != original:
             yield original | fitted | {"num_warps": warps, "num_stages": stages}
 
