@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
+from msgspec import structs
+
 from kopt.bundle.schema import Environment
 from kopt.graph.regions import Cutter
 from kopt.graph.replacement import FILE_PREFIX
@@ -49,10 +51,15 @@ class Mutant:
 
 def proposal_of(rule: str, cutter: Cutter) -> Proposal:
     """What the rule writes for an H100, at sizes that it would decline and the interpreter can get through."""
+    # For a CPU, the convolution rules write the same kernels and set no least size.
+    environment = structs.replace(_H100, device="cpu") if rule.endswith("_conv") else _H100
     with contextlib.ExitStack() as stack:
         for module, name in _THRESHOLDS.items():
             stack.enter_context(mock.patch.object(module, name, 1))
-        return next(proposal for proposal in propose(cutter, _H100) if proposal.rule == rule)
+        found = [proposal for proposal in propose(cutter, environment) if proposal.rule == rule]
+    if not found:
+        raise LookupError(f"{rule} declines its problem. Change the problem in benchmarks/gates/problems.py.")
+    return found[0]
 
 
 def lines_run(run: Callable[[], object]) -> set[int]:
