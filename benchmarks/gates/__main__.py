@@ -22,7 +22,7 @@ _BY_COMMAND = ("caches by pointer", "a segmentation fault", "-inf minus -inf")
 @click.option("--output", type=click.Path(dir_okay=False, path_type=Path), required=True, help="Rows go to this file.")
 @click.option("--only", multiple=True, type=click.Choice(sorted(PROBLEMS)), help="Only this problem.")
 @click.option("--gpu-cases", is_flag=True, help="Of the wrong replacements, only those that need a GPU.")
-@click.option("--each", default=4, help="Mutants for each rule and kind of mutation.")
+@click.option("--each", default=2, help="Mutants for each rule and kind of mutation.")
 @click.option("--seeds", default=200, help="Runs of each correct twin.")
 @click.option("--timings", default=100, help="Runs of the speed gate.")
 def main(

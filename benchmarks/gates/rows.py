@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from benchmarks.gates.audit import Audit
-from benchmarks.gates.cases import KINDS
+from benchmarks.gates.cases import KINDS, TWINS
 from benchmarks.gates.mutants import OPERATORS
 
 RESULTS = Path(__file__).parents[1] / "results" / "gates.jsonl"
@@ -63,7 +63,7 @@ def tables(rows: Sequence[Row]) -> list[str]:
         return kind, len(own), sum(not row.gate for row in own), sum(not row.paper for row in own), left
 
     def of_mutants(kind: str, kinds: Iterable[str]) -> tuple[object, ...]:
-        own = [row for row in mutants if row.kind in kinds]
+        own = [row for row in mutants if row.kind in kinds and "CompilationError" not in row.detail]
         audits = [row.audit for row in own if row.audit]
         same, within = sum(x.same_bits for x in audits), sum(x.within_bounds for x in audits)
         rejected = [row for row in own if row.gate]
@@ -80,13 +80,13 @@ def tables(rows: Sequence[Row]) -> list[str]:
             [*(of_cases(kind, [kind]) for kind in KINDS), of_cases("All", KINDS)],
         ),
         _table(
-            "Mutation | Run | Rejected | Of those, pass the paper's | Pass, same bits | Pass, within the bounds "
+            "Mutation | Compile | Rejected | Of those, pass the paper's | Pass, same bits | Pass, within the bounds "
             "| Pass, beyond them",
             [*(of_mutants(kind, [kind]) for kind in OPERATORS), of_mutants("All", OPERATORS)],
         ),
         _table(
             "Correct twin | Seeds | Rejected",
-            map(of_twin, dict.fromkeys(row.name for row in rows if row.part == "seeds")),
+            map(of_twin, TWINS),
         ),
         _table(
             "Unchanged model | Runs | Pass gate 4 | Pass the paper's",

@@ -65,6 +65,13 @@ def test_the_papers_model_gate_has_an_absolute_bound(size, error, passes):
     assert paper.model_accepts(exact.float() + error, exact.float(), exact) == passes
 
 
+@pytest.mark.parametrize("name", mutants.SUBJECTS)
+def test_each_rule_that_is_mutated_takes_its_problem(name):
+    problem, rule = PROBLEMS[name], mutants.SUBJECTS[name]
+    graph = trace_function(problem.fn, problem.tensors(0, "cpu"), problem.weights)
+    assert mutants.proposal_of(rule, Cutter(graph)).uses_triton
+
+
 def test_mutants_of_a_rule_change_only_lines_that_run():
     problem = PROBLEMS["group_norm"]
     tensors = problem.tensors(0, "cpu")
