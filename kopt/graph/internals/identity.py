@@ -10,7 +10,7 @@ import torch._inductor.config
 from torch import fx
 
 from kopt.graph.environment import environment
-from kopt.graph.internals import storage_id
+from kopt.graph.internals.tensors import storage_id
 
 _ALIGNMENT = 16
 _KNOWN_OPS = ("aten", "prims")

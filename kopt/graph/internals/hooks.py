@@ -1,0 +1,152 @@
+"""What a build adds to the compilers: a record of their output, the device lock, and writes that survive a kill."""
+
+import concurrent.futures
+import contextlib
+import copy
+import os
+import shlex
+import sys
+import types
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._inductor.config
+
+
+@dataclass
+class InductorOutput:
+    """The Python module that Inductor wrote, and the `stack_trace` of the nodes behind each provenance handle."""
+
+    module: types.ModuleType
+    origins: dict[str, list[str]]
+
+
+@contextlib.contextmanager
+def recording_output() -> Iterator[list[InductorOutput]]:
+    """Collects what Inductor generates inside the block; the last entry is the graph that was asked for."""
+    from torch._inductor import debug
+    from torch._inductor.graph import GraphLowering
+
+    outputs: list[InductorOutput] = []
+    generate = GraphLowering.compile_to_module
+
+    def record(lowering: GraphLowering) -> Any:
+        module: Any = generate(lowering)
+        outputs.append(InductorOutput(module, dict(debug._inductor_kernel_stack_trace)))
+        return module
+
+    settings = {"trace.provenance_tracking_level": 1, "fx_graph_cache": False, "fx_graph_remote_cache": False}
+    with (
+        mock.patch.object(GraphLowering, "compile_to_module", record),
+        torch._inductor.config.patch(settings),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield outputs
+
+
+@contextlib.contextmanager
+def around_compiler(
+    compiling: Callable[[], contextlib.AbstractContextManager[Any]],
+    timing: Callable[[], contextlib.AbstractContextManager[Any]],
+) -> Iterator[None]:
+    """Inside the block, Dynamo, Inductor and Triton compile within `compiling()`, and autotune within `timing()`."""
+    import triton
+    from torch._dynamo import convert_frame
+    from torch._inductor import compile_fx
+    from torch._inductor.runtime.benchmarking import benchmarker
+    from triton.runtime import build
+
+    def within(context: Callable[[], Any], fn: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with context():
+                return fn(*args, **kwargs)
+
+        return call
+
+    package = sys.modules["kopt.graph.internals"]
+    hooks = [(compiling, convert_frame, "_compile"), (compiling, compile_fx, "compile_fx")]
+    hooks += [(compiling, triton, "compile"), (compiling, triton.compiler, "compile"), (compiling, build, "_build")]
+    hooks += [(compiling, package, "trace_ops"), (compiling, package, "trace_open")]
+    with contextlib.ExitStack() as stack:
+        for context, owner, name in [*hooks, (timing, benchmarker, "benchmark_gpu")]:
+            stack.enter_context(mock.patch.object(owner, name, within(context, getattr(owner, name))))
+        stack.enter_context(_compiling_neighbours(compiling))
+        stack.enter_context(whole_cache_files())
+        yield
+
+
+@contextlib.contextmanager
+def whole_cache_files() -> Iterator[None]:
+    """Inductor writes these in place and trusts any that exist, so a kill or a full disk would spoil its cache."""
+    from torch._inductor import cpp_builder
+    from torch._inductor.runtime.static_triton_launcher import StaticallyLaunchedTritonKernel as Kernel
+
+    run, reload = cpp_builder.run_compile_cmd, Kernel.reload_cubin_from_raw
+
+    @contextlib.contextmanager
+    def renamed_to(target: str) -> Iterator[str]:
+        partial = f"{target}.{uuid.uuid4().hex}.part"
+        try:
+            yield partial
+            os.replace(partial, target)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(partial)
+
+    def run_compiler(cmd_line: str, cwd: str) -> None:
+        words = shlex.split(cmd_line)
+        if "-o" not in words:
+            return run(cmd_line, cwd)
+        at = words.index("-o") + 1
+        with renamed_to(os.path.join(cwd, words[at])) as words[at]:
+            return run(shlex.join(words), cwd)
+
+    def reload_cubin(kernel: Any, filepath: str) -> str:
+        if kernel.cubin_path is None:
+            with renamed_to(filepath) as partial:
+                reload(kernel, partial)
+            kernel.cubin_path = filepath
+        return kernel.cubin_path
+
+    with (
+        mock.patch.object(cpp_builder, "run_compile_cmd", run_compiler),
+        mock.patch.object(Kernel, "reload_cubin_from_raw", reload_cubin),
+    ):
+        yield
+
+
+def _compiling_neighbours(compiling: Callable[[], contextlib.AbstractContextManager[Any]]) -> Any:
+    """Coordinate descent compiles one config at a time. This fills Triton's cache with its next steps, in threads."""
+    from torch._inductor.runtime import coordinate_descent_tuner as descent
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    tune = CachingAutotuner._coordinate_descent_tuning
+
+    def neighbours(tuner: Any, best: Any) -> Iterator[Any]:
+        for name in tuner.tunable_fields:
+            now = descent.get_field(best, name)
+            for value in () if now is None else tuner.get_neighbour_values(name, now):
+                descent.set_field(config := copy.deepcopy(best), name, value)
+                if tuner.is_valid_config(config) and tuner.lookup_in_cache(config) is None:
+                    yield config
+
+    def tune_ahead(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        tuner, seen = kernel.coordesc_tuner, set()
+        compare = tuner.compare_config
+
+        def compare_ahead(measure: Any, candidate: Any, best: Any, timing: float) -> Any:
+            if str(best) not in seen:
+                seen.add(str(best))
+                with compiling(), concurrent.futures.ThreadPoolExecutor() as threads:
+                    for config in neighbours(tuner, best):
+                        threads.submit(kernel._precompile_config, config)  # the tuner meets any error again itself
+            return compare(measure, candidate, best, timing)
+
+        with mock.patch.object(tuner, "compare_config", compare_ahead):
+            return tune(kernel, *args, **kwargs)
+
+    return mock.patch.object(CachingAutotuner, "_coordinate_descent_tuning", tune_ahead)
