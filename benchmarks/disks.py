@@ -35,8 +35,9 @@ CASES = (
 
 def library() -> None:
     tempfile.tempdir = os.environ["TMPDIR"] = os.path.abspath("tmp")
+    model, inputs = kills.make()
     try:
-        kopt.build(*kills.make(), "out/model.kopt")
+        kopt.build(model, inputs, "out/model.kopt")
     except kopt.KoptError as error:
         print(f"kopt: {error}", file=sys.stderr, flush=True)
         os._exit(error.exit_code)
@@ -62,7 +63,7 @@ def main() -> None:
         for name in DISKS:
             (folder / name).mkdir(parents=True)
             subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", folder / name], check=True)
-            stack.callback(subprocess.run, ["umount", "--lazy", folder / name])
+            stack.callback(subprocess.run, ["umount", "--lazy", str(folder / name)])
         (root / "spec.py").write_text(f"print('Loading')\n{kills.SPEC}")
         (bundle := folder / "out/model.kopt").write_text("old")
         for place, disk, phase in CASES:

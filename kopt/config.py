@@ -179,7 +179,7 @@ def _from_table(table: Any, path: Path) -> dict[str, _Value]:
 
 def _dotted(options: dict[str, Any]) -> dict[str, Any]:
     """TOML reads an unquoted `triton.cudagraphs = true` as a table in a table, and torch wants the dotted name."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in options.items():
         nested = isinstance(value, dict) and value and "." not in name and not name.endswith("_options")
         flat |= {f"{name}.{inner}": item for inner, item in value.items()} if nested else {name: value}

@@ -108,7 +108,7 @@ def _replacements(bundle: Bundle) -> list[Html]:
     first = {placement.replacement: placement.displaces for placement in reversed(placements)}
     places = Counter(placement.replacement for placement in placements)
     order = {region: i for i, region in enumerate(decisions)}
-    cards = []
+    cards: list[Html] = []
     for one in sorted(bundle.stitch.replacements, key=lambda one: order.get(one.region, len(order))):
         names = ops(decisions[one.region].ops, 12) if one.region in decisions else ""
         region = f"{one.region[:8]}{f' ({names})' if names else ''}, in {counted(places[one.id], 'place')}"

@@ -51,7 +51,7 @@ def _result(gate: GateResult) -> Html:
     more = [
         failure,
         table(("Draw", "", "rho", "By group", "RMS", "Seed"), rows, [2, 3, 4, 5]),
-        gate.timing and _samples(gate.timing),
+        _samples(gate.timing) if gate.timing else None,
     ]
     if not any(more):
         return tag("div.result", line)

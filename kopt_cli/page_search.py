@@ -68,7 +68,7 @@ def _trees(bundle: Bundle) -> list[Html]:
         items = [tag("li", _candidate(bundle, i), tree(children[i])) for i in numbers]
         return tag("ul.tree", items) if items else None
 
-    counts = Counter(one.outcome for one in tried)
+    counts = Counter[str](one.outcome for one in tried)
     key = (tag("div", badge(name), f"{counts[name]} {text}") for name, text in _MEANINGS.items() if name in counts)
     groups = (
         tag(

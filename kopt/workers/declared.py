@@ -66,14 +66,14 @@ def _entries(shapes: Any, model: Any, call: Call) -> Iterator[tuple[str, Any, An
 def _dims(path: str, value: Any, entry: Any) -> Iterator[tuple[str, int, Any]]:
     if entry is None:
         return
-    items: Any = (
-        entry.items() if isinstance(entry, dict) else enumerate(entry) if isinstance(entry, list | tuple) else None
-    )
+    items: Any = [(None, None)]  # fits nothing
+    if isinstance(entry, dict | list | tuple):
+        items = entry.items() if isinstance(entry, dict) else enumerate(entry)
     if isinstance(value, torch.Tensor):
         places: Any = range(-value.dim(), value.dim())
     else:
         places = value if isinstance(value, dict) else range(len(value)) if isinstance(value, list | tuple) else ()
-    for key, inner in items if items is not None else [(None, None)]:
+    for key, inner in items:
         if key not in places:
             raise SpecError(
                 f"dynamic_shapes' entry for argument {path} does not fit it, and only tensors vary. {_FORM}"

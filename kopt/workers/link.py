@@ -83,7 +83,7 @@ class Link:
                 _, knock = await asyncio.wait_for(asyncio.open_connection(*self._endpoint), _KNOCK_SECONDS)
                 knock.close()
         except OSError as error:
-            why = os.strerror(error.errno) if (error.errno or 0) > 0 else error.strerror or "no answer"
+            why = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or "no answer"
             raise ResourceError(
                 f"Nothing answers at the Ray address {self._address}: {why}. Check it with `ray status`."
             ) from None

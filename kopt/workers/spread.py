@@ -62,7 +62,7 @@ class Spread(ABC):
         """Starts about `count` workers, without waiting for them."""
 
     async def run(self, job: Job[R], affinity: str | None = None) -> R:
-        losses = []
+        losses: list[str] = []
         while len(losses) < _MAX_LOSSES:
             lane = await self._take(affinity)
             try:
@@ -96,7 +96,7 @@ def moved(job: Job[R], files: Sequence[str] | None = None) -> Job[R]:
         return job
     target = structs.replace(job.region.target, index=0)
     region = structs.replace(job.region, target=target, files=tuple(files or job.region.files))
-    return structs.replace(job, region=region)  # type: ignore[return-value]
+    return structs.replace(job, region=region)  # type: ignore[arg-type]
 
 
 def kind(environment: Environment) -> str:
