@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.gates.problems import PROBLEMS
-from kopt.graph import replacement
+from kopt.graph import kernels, replacement
 
 GAMMA = 1.03  # its gate 4 accepts a model that takes up to this many times as long
 _SEEDS = (1, 2, 3)
@@ -24,14 +24,14 @@ def rejection(name: str, source: str, device: str) -> str | None:
         found = program.run(list(map(torch.clone, data)), program.prepare(list(map(torch.clone, weights))))
         return [*data, *weights], [x.reshape(y.shape) for x, y in zip(found, expected, strict=True)], expected
 
-    try:
-        with mock.patch.object(replacement, "check_source"):
+    with mock.patch.object(kernels, "check_source"):
+        try:
             program = replacement.Program(source)
-        attempt(0)
-        if device == "cuda":
-            torch.cuda.synchronize()
-    except (Exception, SystemExit):  # noqa: BLE001 - the dry run
-        return "static"
+            attempt(0)
+            if device == "cuda":
+                torch.cuda.synchronize()
+        except (Exception, SystemExit):  # noqa: BLE001 - the dry run
+            return "static"
     for seed in _SEEDS:
         _, found, expected = attempt(seed)
         if not all(torch.allclose(x, y, 1e-3, 1e-3) for x, y in zip(found, expected, strict=True)):
