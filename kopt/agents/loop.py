@@ -71,10 +71,10 @@ class Conversation:
                 reply = await self._llm.ask(self.slot, list(self._history), tools, schema)
             except ContextOverflow:
                 # The limit must fall even where the opening cannot be cut to fit it.
-                self._limit = min(self._limit, fixed + sum(map(_size, self._history[1:]))) * 2 // 3
-                if self._limit < _LEAST_TOKENS:
+                refused = min(self._limit, fixed + sum(map(_size, self._history[1:])))
+                if refused <= _LEAST_TOKENS:
                     raise Unanswered("the model's context is too small for the task") from None
-                self._history = []
+                self._limit, self._history = max(refused * 2 // 3, _LEAST_TOKENS), []
             except Stopped:
                 raise
             except Unanswered as error:
