@@ -32,7 +32,7 @@ _SEEDS_A_ROW = 50
 _UNCHANGED = "import torch\n\n\ndef run(x, w, bias):\n    return torch.addmm(bias, x, w.t())\n"
 
 
-class _Interpreted(Program):
+class Interpreted(Program):
     """Runs once a draw. The interpreter would give the same bits again, and Inductor calls it unchanged."""
 
     _last: tuple[list[Tensor], Any] | None = None
@@ -48,7 +48,7 @@ class _Interpreted(Program):
 def judge_seeds(run: Run, twin: str, seeds: range) -> None:
     """Each seed gives new inputs, weights and draws. Inductor compiles once for all of them."""
     on_gpu = run.device == "cuda"
-    problem, program = PROBLEMS[TWINS[twin]], (Program if on_gpu else _Interpreted)(twin_source(twin))
+    problem, program = PROBLEMS[TWINS[twin]], (Program if on_gpu else Interpreted)(twin_source(twin))
     inputs = problem.tensors(0, run.device)
     graph = trace_function(problem.fn, inputs, problem.weights)
 

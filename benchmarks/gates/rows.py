@@ -1,4 +1,4 @@
-"""The results: one JSON line for each thing that was judged, and the tables that docs/gates.md shows of them."""
+"""The results: one JSON line for each thing that was judged, and the tables that the docs show of them."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path

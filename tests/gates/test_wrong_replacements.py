@@ -1,12 +1,13 @@
 """A quick part of `python -m benchmarks.gates`, and that the docs show what the whole of it found."""
 
 import functools
+from pathlib import Path
 
 import pytest
 import torch
 from stand_ins import region_gate, sit
 
-from benchmarks.gates import judging, mutants, paper
+from benchmarks.gates import judging, mutants, paper, rows
 from benchmarks.gates.audit import audit
 from benchmarks.gates.cases import CASES, KINDS, TWINS, twin_source
 from benchmarks.gates.problems import PROBLEMS
@@ -97,3 +98,10 @@ def test_the_audit_tells_a_harmless_change_from_a_harmful_one(old, new, within, 
     original = twin_source("layer_norm")
     found = audit("layer_norm", original.replace(old, new), original, "cpu")
     assert (found.within_bounds, found.same_bits) == (within, same)
+
+
+def test_the_docs_show_the_results_of_every_case():
+    found, page = rows.read(rows.RESULTS), (Path(__file__).parents[2] / "docs" / "gates-measured.md").read_text()
+    assert [row for row in found if not row.is_as_required] == []
+    assert {row.name for row in found if row.part == "wrong"} >= {x.name for x in CASES.values() if not x.gpu}
+    assert [text for text in (found[0].machine, *rows.tables(found)) if text not in page] == []
