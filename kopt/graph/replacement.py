@@ -116,7 +116,8 @@ class Program:
             [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in group]
             for group in (data, weights)
         )
-        module["run"](*data, *_prepare(module, weights), **self.config)
+        with _OnMeta():
+            module["run"](*data, *_prepare(module, weights), **self.config)
         return [kernels.compile_for(call, arch) for call in calls]
 
     def _bound(self, launch: Callable[[kernels.KernelCall], None]) -> dict[str, Any]:
@@ -129,6 +130,14 @@ class Program:
                 copy[name] = types.FunctionType(value.__code__, copy, name, value.__defaults__, value.__closure__)
                 copy[name].__kwdefaults__ = value.__kwdefaults__
         return copy
+
+
+class _OnMeta(torch.overrides.TorchFunctionMode):
+    """Keeps what a source makes for a named device, such as a mask, beside the stand-ins for its inputs."""
+
+    def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        return fn(*args, **kwargs | {"device": "meta"} if kwargs.get("device") else kwargs)
 
 
 def _names(statement: ast.stmt) -> set[str]:

@@ -82,12 +82,12 @@ def _from_compiler(job: CountRegion) -> tuple[tuple[KernelCounters, ...], str]:
     try:
         program = Program(job.source, *(job.frozen or ()))
         kernels = compiled_kernels(program, job.region.graph, job.region.target.environment)
-        return tuple(map(_resources, kernels[: ncu.MAX_LAUNCHES])), ""
+        return tuple(map(resources, kernels[: ncu.MAX_LAUNCHES])), ""
     except Exception as error:  # noqa: BLE001 - a candidate that passed on real tensors may still fail on meta ones
         return (), f"The compiler gave no figures: {explain_error(error)[:200]}"
 
 
-def _resources(kernel: Any) -> KernelCounters:
+def resources(kernel: Any) -> KernelCounters:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()

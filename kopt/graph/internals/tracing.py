@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
@@ -103,6 +104,10 @@ def record_launch(
     kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any], descriptors: dict[str, list[int]]
 ) -> None:
     """Adds a Triton launch to the trace in progress. This is `wrap_triton`'s last step, which drops descriptors."""
+    # Torch 2.11 fails on a plain int that needs 64 bits, and takes the same number in symbolic form.
+    varying = {parameter.name for parameter in kernel.fn.params if not parameter.is_constexpr}
+    wide = {name: x for name, x in arguments.items() if name in varying and isinstance(x, int) and x >= 2**31}
+    arguments = arguments | {name: sympy.Integer(x) for name, x in wide.items()}
     in_graph = {name: value for name, value in arguments.items() if isinstance(value, fx.node.base_types)}
     others = {name: value for name, value in arguments.items() if name not in in_graph}
     table = triton_kernel_wrap.kernel_side_table

@@ -1,0 +1,1 @@
+"""What can be learnt about a GPU build without a GPU."""

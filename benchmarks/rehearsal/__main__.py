@@ -1,0 +1,73 @@
+"""Takes the rules through KernelBench with no GPU, to find crashes and wrong kernels. It measures no speed.
+
+python -m benchmarks.rehearsal full|small KERNELBENCH results.jsonl PROBLEM...
+"""
+
+import argparse
+import multiprocessing
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+import torch
+import triton
+
+from benchmarks import models
+from benchmarks.kernelbench import make_case
+from benchmarks.rehearsal import full, small
+from benchmarks.rehearsal.rows import Row, Tried, fault
+from benchmarks.sets import MODELS, SETS
+from kopt.bundle.schema import Environment
+from kopt.workers.loader import load_spec
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.rehearsal", description=__doc__)
+    parser.add_argument("size", choices=["full", "small"])
+    parser.add_argument("kernelbench", type=Path, help="a checkout of KernelBench")
+    parser.add_argument("results", type=Path, help="a file of JSON lines to add to")
+    parser.add_argument("problems", nargs="+", help=f"ids such as 2-12, or: {', '.join([*SETS, *MODELS])}")
+    parser.add_argument("--variant", choices=["float32", "tf32"], default="float32")
+    args = parser.parse_args()
+    rows = msgspec.json.Decoder(Row).decode_lines(args.results.read_bytes()) if args.results.exists() else []
+    for problem in dict.fromkeys(problem for name in args.problems for problem in SETS.get(name, [name])):
+        if all((row.problem, row.variant) != (problem, args.variant) for row in rows):
+            with multiprocessing.get_context("fork").Pool(1) as pool:  # Dynamo remembers a SPEC's module by name
+                rows.append(row := pool.apply(_row, (args, problem)))
+            with args.results.open("ab") as file:
+                file.write(msgspec.json.encode(row) + b"\n")
+            print(
+                problem,
+                "skipped" if row.skipped else [x.rule + " FAULT" * bool(x.fault) for x in row.tried],
+                flush=True,
+            )
+    tried = [one for row in rows for one in row.tried]
+    faults, skipped = sum(bool(one.fault) for one in tried), sum(bool(row.skipped) for row in rows)
+    print(f"{len(rows)} problems, {skipped} skipped; {len(tried)} candidates, {faults} with a fault.")
+    sys.exit(bool(faults))
+
+
+def _row(args: argparse.Namespace, problem: str) -> Row:
+    start, tried = time.monotonic(), list[Tried]()
+    skipped = fault(lambda: tried.extend(_rehearse(args, problem)))
+    return Row(problem, args.variant, tried, skipped, round(time.monotonic() - start, 1))
+
+
+def _rehearse(args: argparse.Namespace, problem: str) -> Iterator[Tried]:
+    precision = {"matmul": "tf32" if args.variant == "tf32" else "ieee", "conv": "tf32"}
+    environment = Environment("cuda", "H100", "sm_90", torch.__version__, triton.__version__, precision)
+    with tempfile.TemporaryDirectory() as folder:
+        case = None if problem in MODELS else make_case(args.kernelbench, problem, args.variant, "meta", Path(folder))
+        if case and args.size == "small":
+            yield from small.rehearse(case.spec, environment)
+            return
+        spec = load_spec(case.spec, seed=0) if case else getattr(models, problem)("meta")
+    for source in full.sources_of(spec):
+        yield from full.rehearse(source, environment)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""A problem at its real size: what the rules propose for an H100, traced, stitched and compiled, but never run."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from benchmarks.rehearsal import pretend
+from benchmarks.rehearsal.rows import Tried, fault
+from kopt.agents.prompting import count_tokens
+from kopt.bundle.schema import Environment
+from kopt.gates.static import compiled_kernels
+from kopt.graph import internals
+from kopt.graph.convert import allocate, from_module, to_module
+from kopt.graph.fingerprint import fingerprint
+from kopt.graph.ir import Graph
+from kopt.graph.printing import op_names
+from kopt.graph.regions import Cutter, extract
+from kopt.graph.replacement import Program
+from kopt.graph.stitch import stitch
+from kopt.graph.trace import trace
+from kopt.rules import Proposal, propose
+from kopt.runtime.compiled import Placed, Source, patch_for
+from kopt.spec import Spec, as_calls
+from kopt.workers.counting import resources
+
+
+def sources_of(spec: Spec) -> list[Source]:
+    """The graphs of a model on the meta device, as it would trace on a GPU."""
+    found, call = [], as_calls(spec.inputs)[0]
+    mode, (args, kwargs) = pretend.on_fake_gpu(spec.model, (call.args, call.kwargs))
+
+    def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        traced = trace(module, inputs)
+        found.append(Source(traced.module, *from_module(traced.module, set(traced.static)), (), (), ()))
+
+        def run(*args: Any) -> Any:
+            with mode:
+                return module(*args)
+
+        return run
+
+    with pretend.h100(), torch.no_grad():
+        internals.compile_apart(spec.model, backend, dynamic=False)(*args, **kwargs)
+    return found
+
+
+def rehearse(source: Source, environment: Environment) -> Iterator[Tried]:
+    """Each distinct proposal in its own region, then as many as fit together in the whole graph."""
+    cutter, tried, chosen, taken = Cutter(source.graph), dict[object, Tried](), list[Proposal](), set[int]()
+    for proposal in sorted(propose(cutter, environment), key=lambda x: -len(x.site.nodes)):
+        region, core = extract(source.graph, proposal.site), cutter.core(proposal.site)
+        if (key := (fingerprint(region), proposal.source)) not in tried:
+            tried[key] = _alone(proposal, region, environment)
+            yield tried[key]
+        if not tried[key].fault and taken.isdisjoint(core) and cutter.compatible([x.site for x in (*chosen, proposal)]):
+            chosen.append(proposal)
+            taken |= core
+    if len(chosen) > 1:
+        placed = [Placed(Program(x.source), x.site.inputs, x.site.outputs) for x in chosen]
+        yield Tried("together", f"{len(chosen)} places", fault(lambda: _stitched(source, placed, lambda code: "")))
+
+
+def _alone(proposal: Proposal, region: Graph, environment: Environment) -> Tried:
+    """Inductor rewrites a kernel's text and signature. If it then compiles otherwise, the wrong kernel was tuned."""
+    module, spills = to_module(region), {}
+
+    def compare() -> str:
+        program, source = Program(proposal.source), Source(module, region, list(module.graph.nodes), (), (), ())
+        served = _stitched(source, [Placed(program, region.inputs, region.outputs)], pretend.own_kernels)
+        spills.update({x.name: x.spilled_bytes for x in map(resources, served) if x.spilled_bytes})
+        if over := [kernel.name for kernel in served if kernel.metadata.shared > pretend.SHARED_BYTES]:
+            return f"Too much shared memory: {over}"
+        tuned = set(map(pretend.outline, compiled_kernels(program, region, environment)))
+        changed = {kernel.name: pretend.outline(kernel) for kernel in served if pretend.outline(kernel) not in tuned}
+        return f"Inductor compiles {changed}, and Triton {tuned}" if changed else ""
+
+    ops = " ".join(op_names(region, range(len(region.nodes))))
+    return Tried(proposal.rule, ops, fault(compare), spills, count_tokens(proposal.source))
+
+
+def _stitched(source: Source, placed: Sequence[Placed], read: Callable[[str], Any]) -> Any:
+    graph, traces = source.graph, dict[object, fx.GraphModule]()
+    with pretend.h100(), torch.no_grad():
+        with pretend.fake_mode():
+            inputs = [allocate(graph.tensor(i)) for i in graph.inputs]
+            groups = [
+                pretend.prepared(x.program, [inputs[i] for i in x.inputs if graph.nodes[i].kind == "weight"])
+                for x in placed
+            ]
+        patches = [patch_for(source, piece, group, traces) for piece, group in zip(placed, groups, strict=True)]
+        module, examples = stitch(source.module, patches), [*inputs, *(x for group in groups for x in group)]
+        return pretend.code_of(lambda: internals.inductor_for_aten(module, examples, (), {}), read)

@@ -1,0 +1,121 @@
+"""A problem at toy sizes: what the rules propose for an H100, run in Triton's interpreter through gates 1 and 2."""
+
+import ast
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from msgspec import structs
+from torch import fx
+
+from benchmarks.gates.chance import Interpreted
+from benchmarks.rehearsal.rows import Tried, fault
+from benchmarks.sizing import measure_size
+from kopt.bundle.schema import Environment
+from kopt.gates.region import RegionGate
+from kopt.gates.static import split_inputs
+from kopt.graph import internals
+from kopt.graph.convert import to_module
+from kopt.graph.ir import Graph
+from kopt.graph.printing import op_names
+from kopt.graph.regions import Cutter, extract
+from kopt.graph.replacement import Program
+from kopt.graph.trace import trace
+from kopt.rules import propose
+from kopt.rules.conv import depthwise, plan
+from kopt.rules.reductions import cross_entropy, extreme, fused, scan
+from kopt.spec import SpecRef, as_calls
+from kopt.workers.loader import load_spec
+
+# The most that a global may be, by its name. Windows, strides and constants stay.
+_MOST = {
+    r"kernel|stride|pad|dilat|factor|value|^dim$|_dim_?\d?$(?<!hidden_dim)(?<!input_dim)|axis": 1 << 30,
+    r"batch": 2,
+    r"groups|head": 4,
+    r"channels": 16,
+    r"^(depth|D)(_in)?$": 8,
+    r"^(height|width|H|W)(_in)?$": 14,
+    r"": 48,
+}
+_MOST_BYTES = 1 << 21
+_THRESHOLDS: list[tuple[Any, str, Any]] = [
+    (fused, "LEAST_ELEMENTS", 1),
+    (scan, "LEAST_PROGRAMS", 1),
+    (extreme, "LEAST_COLUMNS", 1),
+    (cross_entropy, "LEAST_ROWS", 1),
+    (depthwise, "_FEWEST_OUTPUTS", 1),
+    (plan, "can_win", lambda *args: True),
+]
+
+
+def rehearse(ref: SpecRef, environment: Environment) -> Iterator[Tried]:
+    """Rewrites the SPEC's file. A CPU has no TF32, so the yardstick and the candidates do without it."""
+    Path(ref.text).write_text(shrunk(Path(ref.text).read_text()))
+    if (largest := measure_size(ref).largest) > _MOST_BYTES:
+        raise ValueError(f"it still has a tensor of {largest} bytes")
+    environment = structs.replace(environment, precision={"matmul": "ieee", "conv": "ieee"})
+    for graph, values in _graphs(structs.replace(ref, device="cpu")):
+        with contextlib.ExitStack() as stack:
+            for threshold in _THRESHOLDS:
+                stack.enter_context(mock.patch.object(*threshold))
+            proposals = {x.source: x for x in propose(Cutter(graph), environment) if "cudnn_" not in x.source}
+        for proposal in proposals.values():
+            region, inputs = extract(graph, proposal.site), [values[i] for i in proposal.site.inputs]
+            found = fault(functools.partial(_gated, Interpreted(proposal.source), region, inputs))
+            yield Tried(proposal.rule, " ".join(op_names(region, range(len(region.nodes)))), found)
+
+
+def shrunk(text: str) -> str:
+    module = ast.parse(text)
+    for statement in module.body:
+        if isinstance(statement, ast.Assign):
+            statement.value = _capped(statement.targets[0], statement.value)
+    return ast.unparse(module)
+
+
+def _capped(target: ast.expr, value: ast.expr) -> ast.expr:
+    if isinstance(value, ast.Tuple | ast.List):
+        targets = target.elts if isinstance(target, ast.Tuple) else [target] * len(value.elts)
+        return type(value)(list(map(_capped, targets, value.elts)), ast.Load())
+    if re.fullmatch(r"[\d *+]+", text := ast.unparse(value)):
+        most = next(most for pattern, most in _MOST.items() if re.search(pattern, ast.unparse(target)))
+        return ast.Constant(min(eval(text), most))
+    return value
+
+
+def _graphs(ref: SpecRef) -> list[tuple[Graph, list[Any]]]:
+    """Each with the value of every node."""
+    spec, found = load_spec(ref, seed=0), []
+
+    def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        traced = trace(module, inputs)
+        graph, origins = traced.convert(spec.model)
+
+        def run(*args: Any) -> Any:
+            interpreter = fx.Interpreter(traced.module, garbage_collect_values=False)
+            result = interpreter.run(*args)
+            found.append((graph, [interpreter.env[node] for node in origins]))
+            return result
+
+        return traced.bind(run)
+
+    call = as_calls(spec.inputs)[0]
+    with torch.no_grad():
+        internals.compile_apart(spec.model, backend, dynamic=False)(*call.args, **call.kwargs)
+    return found
+
+
+@torch.no_grad()
+def _gated(program: Program, region: Graph, inputs: list[torch.Tensor]) -> str:
+    """Eager stands in for Inductor."""
+
+    def stitched(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+        data, weights = split_inputs(region, tensors)
+        return program.run(data, program.prepare(weights))
+
+    return RegionGate(region, [x.detach() for x in inputs], to_module(region), 0, None).judge(program, stitched).detail
