@@ -32,9 +32,8 @@ from kopt.rules.reductions import cross_entropy, extreme, fused, scan
 from kopt.spec import SpecRef, as_calls
 from kopt.workers.loader import load_spec
 
-# The most that a global may be, by its name. Windows, strides and constants stay.
+# The most that a global may be, by its name.
 _MOST = {
-    r"kernel|stride|pad|dilat|factor|value|^dim$|_dim_?\d?$(?<!hidden_dim)(?<!input_dim)|axis": 1 << 30,
     r"batch": 2,
     r"groups|head": 4,
     r"channels": 16,
