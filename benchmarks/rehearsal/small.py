@@ -1,4 +1,4 @@
-"""A problem at toy sizes: what the rules propose for an H100, run in Triton's interpreter through gates 1 and 2."""
+"""A problem at toy sizes: what the rules propose for an H100, run in Triton's interpreter through gate 2."""
 
 import ast
 import contextlib
