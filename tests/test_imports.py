@@ -69,7 +69,8 @@ def test_each_package_is_imported_only_where_it_belongs():
             return packages | {"cryptography", "numpy"}
         if layer in ("errors", "inspection", "options", "results", "spec"):
             return packages
-        return packages | {"torch", "triton", "numpy"} | {"agents": {"httpx"}, "workers": {"ray"}}.get(layer, set())
+        own = {"agents": {"httpx"}, "graph": {"sympy"}, "workers": {"ray"}}
+        return packages | {"torch", "triton", "numpy"} | own.get(layer, set())
 
     assert [edge for layer, name, edge in EDGES if name[0] not in allowed(layer)] == []
 
