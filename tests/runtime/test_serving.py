@@ -157,6 +157,32 @@ def test_two_bundles_and_two_threads_keep_apart(model, x, path, tmp_path):
     assert_close(results, {i: model(x) + OFFSET * (-1) ** i for i in range(4)})
 
 
+def test_a_call_waits_while_another_thread_traces_where_torch_would_refuse_it(model, x, path, monkeypatch):
+    tracing, refused = threading.Event(), threading.Event()
+
+    def traced_anywhere():  # as in torch 2.11
+        found = tracing.is_set()
+        refused.set()
+        return found
+
+    def compile_another():
+        with torch._dynamo.convert_frame.compile_lock:
+            tracing.set()
+            refused.wait(60)
+            tracing.clear()
+
+    monkeypatch.setattr(torch.fx._symbolic_trace, "is_fx_symbolic_tracing", traced_anywhere)
+    fast = kopt.load(model, path)
+    expected = fast(x)
+    refused.clear()
+    threading.Thread(target=compile_another).start()
+    tracing.wait()
+    assert_close(fast(x), expected)
+    tracing.set()  # and no compilation does it
+    with pytest.raises(RuntimeError, match="symbolically trace"):
+        fast(x)
+
+
 def test_autocast_is_part_of_the_graph(model, x, path, tmp_path):
     def autocast():
         return torch.autocast("cpu", torch.bfloat16)

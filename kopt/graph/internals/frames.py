@@ -5,6 +5,7 @@ import functools
 import itertools
 import sys
 import threading
+import traceback
 import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,8 +15,10 @@ from unittest import mock
 import torch
 import torch._dynamo
 from torch import fx
+from torch._dynamo import convert_frame
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.types import ConvertFrameReturn
+from torch.fx import _symbolic_trace
 
 from kopt.graph.internals.launches import tracing_kernels
 
@@ -54,7 +57,22 @@ def compile_apart(
         callback._torchdynamo_orig_backend = _OwnLimit(callback._torchdynamo_orig_backend, dynamic is False, arounds)
     compiled = context(own)
     compiled._kopt_kept = kept
-    return functools.partial(turn.take, compiled) if turn else compiled
+    patient = functools.partial(_patiently, compiled)
+    return functools.partial(turn.take, patient) if turn else patient
+
+
+def _patiently(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Torch 2.11 refuses a call while any thread traces a graph. None of the model has run then, so it can wait."""
+    while True:
+        try:
+            return compiled(*args, **kwargs)
+        except RuntimeError as error:
+            at_entry = len(list(traceback.walk_tb(error.__traceback__))) == 2
+            if not (at_entry and "FX to symbolically trace" in str(error)):
+                raise
+            with convert_frame.compile_lock:
+                if _symbolic_trace.is_fx_symbolic_tracing():  # so it was no compilation that traced
+                    raise
 
 
 class _Kept:
