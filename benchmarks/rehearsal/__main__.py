@@ -4,6 +4,7 @@ python -m benchmarks.rehearsal full|small KERNELBENCH results.jsonl PROBLEM...
 """
 
 import argparse
+import itertools
 import multiprocessing
 import sys
 import tempfile
@@ -39,34 +40,32 @@ def main() -> None:
                 rows.append(row := pool.apply(_row, (args, problem)))
             with args.results.open("ab") as file:
                 file.write(msgspec.json.encode(row) + b"\n")
-            print(
-                problem,
-                "skipped" if row.skipped else [x.rule + " FAULT" * bool(x.fault) for x in row.tried],
-                flush=True,
-            )
+            rules = [one.rule + " FAULT" * bool(one.fault) for one in row.tried]
+            print(problem, "skipped" if row.skipped else ", ".join(rules), flush=True)
     tried = [one for row in rows for one in row.tried]
     faults, skipped = sum(bool(one.fault) for one in tried), sum(bool(row.skipped) for row in rows)
-    print(f"{len(rows)} problems, {skipped} skipped; {len(tried)} candidates, {faults} with a fault.")
+    print(f"{len(rows)} problems, {skipped} skipped; {len(tried)} trials, {faults} with a fault.")
     sys.exit(bool(faults))
 
 
 def _row(args: argparse.Namespace, problem: str) -> Row:
-    start, tried = time.monotonic(), list[Tried]()
-    skipped = fault(lambda: tried.extend(_rehearse(args, problem)))
+    start, runs, tried = time.monotonic(), list[Iterator[Tried]](), list[Tried]()
+    skipped = fault(lambda: runs.extend(_set_up(args, problem)))
+    if crash := fault(lambda: tried.extend(itertools.chain(*runs))):
+        tried.append(Tried("propose", "", crash))
     return Row(problem, args.variant, tried, skipped, round(time.monotonic() - start, 1))
 
 
-def _rehearse(args: argparse.Namespace, problem: str) -> Iterator[Tried]:
+def _set_up(args: argparse.Namespace, problem: str) -> list[Iterator[Tried]]:
+    """A run for each graph, not yet started."""
     precision = {"matmul": "tf32" if args.variant == "tf32" else "ieee", "conv": "tf32"}
     environment = Environment("cuda", "H100", "sm_90", torch.__version__, triton.__version__, precision)
     with tempfile.TemporaryDirectory() as folder:
         case = None if problem in MODELS else make_case(args.kernelbench, problem, args.variant, "meta", Path(folder))
         if case and args.size == "small":
-            yield from small.rehearse(case.spec, environment)
-            return
+            return [small.rehearse(*graph, environment) for graph in small.graphs_of(case.spec)]
         spec = load_spec(case.spec, seed=0) if case else getattr(models, problem)("meta")
-    for source in full.sources_of(spec):
-        yield from full.rehearse(source, environment)
+    return [full.rehearse(source, environment) for source in full.sources_of(spec)]
 
 
 if __name__ == "__main__":

@@ -52,24 +52,20 @@ _THRESHOLDS: list[tuple[Any, str, Any]] = [
 ]
 
 
-def rehearse(ref: SpecRef, environment: Environment) -> Iterator[Tried]:
-    """Rewrites the SPEC's file. A CPU has no TF32, so the yardstick and the candidates do without it."""
-    Path(ref.text).write_text(shrunk(Path(ref.text).read_text()))
-    if (largest := measure_size(ref).largest) > _MOST_BYTES:
-        raise ValueError(f"it still has a tensor of {largest} bytes")
+def rehearse(graph: Graph, values: Sequence[Any], environment: Environment) -> Iterator[Tried]:
+    """A CPU has no TF32, so the yardstick and the candidates do without it."""
     environment = structs.replace(environment, precision={"matmul": "ieee", "conv": "ieee"})
-    for graph, values in _graphs(structs.replace(ref, device="cpu")):
-        with contextlib.ExitStack() as stack:
-            for threshold in _THRESHOLDS:
-                stack.enter_context(mock.patch.object(*threshold))
-            proposals = {x.source: x for x in propose(Cutter(graph), environment) if "cudnn_" not in x.source}
-        for proposal in proposals.values():
-            region, inputs = extract(graph, proposal.site), [values[i] for i in proposal.site.inputs]
-            found = fault(functools.partial(_gated, Interpreted(proposal.source), region, inputs))
-            yield Tried(proposal.rule, " ".join(op_names(region, range(len(region.nodes)))), found)
+    with contextlib.ExitStack() as stack:
+        for threshold in _THRESHOLDS:
+            stack.enter_context(mock.patch.object(*threshold))
+        proposals = {x.source: x for x in propose(Cutter(graph), environment) if "cudnn_" not in x.source}
+    for proposal in proposals.values():
+        region, inputs = extract(graph, proposal.site), [values[i] for i in proposal.site.inputs]
+        found = fault(functools.partial(_gated, Interpreted(proposal.source), region, inputs))
+        yield Tried(proposal.rule, " ".join(op_names(region, range(len(region.nodes)))), found)
 
 
-def shrunk(text: str) -> str:
+def _shrunk(text: str) -> str:
     module = ast.parse(text)
     for statement in module.body:
         if isinstance(statement, ast.Assign):
@@ -87,9 +83,12 @@ def _capped(target: ast.expr, value: ast.expr) -> ast.expr:
     return value
 
 
-def _graphs(ref: SpecRef) -> list[tuple[Graph, list[Any]]]:
-    """Each with the value of every node."""
-    spec, found = load_spec(ref, seed=0), []
+def graphs_of(ref: SpecRef) -> list[tuple[Graph, list[Any]]]:
+    """Shrinks the SPEC's file. Each graph comes with the value of every node."""
+    Path(ref.text).write_text(_shrunk(Path(ref.text).read_text()))
+    if (largest := measure_size(ref).largest) > _MOST_BYTES:
+        raise ValueError(f"it still has a tensor of {largest} bytes")
+    spec, found = load_spec(structs.replace(ref, device="cpu"), seed=0), []
 
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         traced = trace(module, inputs)

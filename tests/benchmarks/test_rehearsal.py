@@ -60,6 +60,7 @@ def test_a_mask_that_prepare_makes_for_the_gpu_needs_none_to_compile():
 
 def test_a_problem_is_shrunk_and_gated(tmp_path):
     (path := tmp_path / "problem.py").write_text(PROBLEM)
-    tried = list(small.rehearse(SpecRef(str(path)), H100))
+    (graph,) = small.graphs_of(SpecRef(str(path)))
+    tried = list(small.rehearse(*graph, H100))
     assert "(2, 48, 48)" in path.read_text()
     assert ("reduce_first", "") in {(one.rule, one.fault) for one in tried}
