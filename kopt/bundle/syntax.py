@@ -4,6 +4,7 @@ import ast
 import re
 from collections.abc import Iterator
 
+from kopt.bundle.parsing import parsed
 from kopt.errors import ReplacementError
 
 MAX_SOURCE_BYTES = 1 << 20
@@ -36,7 +37,7 @@ def parse(source: str) -> ast.Module:
         if (found := _CODING.match(text)) and found[1].lower() not in ("utf-8", "utf8"):
             raise refusal(line, f"the comment declares the encoding {found[1]}", "Sources are UTF-8. Remove it.")
     try:
-        tree = ast.parse(source, "<replacement>", feature_version=(3, 11))
+        tree = parsed(source, "<replacement>", feature_version=(3, 11))
         if _too_deep(tree):
             raise RecursionError
         # Only the compiler finds the likes of a repeated parameter. Nothing is run.

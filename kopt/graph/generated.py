@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from kopt.bundle.allowlist import check_source
+from kopt.bundle.parsing import parsed
 from kopt.errors import IncompatibleBundle, ReplacementError, SpecError
 from kopt.graph.sources import launcher_source, refused_line, spelling
 
@@ -53,7 +54,7 @@ def generate(kernel: Any, call: Signature) -> str:
     given = {key: rest[0] if len(rest) == 1 else _blank(*rest) for key, *rest in call}
     args = [given.pop(key) for key in list(given) if isinstance(key, int)]
     code = kernel.bind(kernel.normalize_args(*args, **given)).to_triton_code(next(iter(kernel.configs), None))
-    plain = _PlainLaunches(any(rest[3:] == ["cuda"] for _, *rest in call)).visit(ast.parse(code))
+    plain = _PlainLaunches(any(rest[3:] == ["cuda"] for _, *rest in call)).visit(parsed(code))
     launcher = getattr(_module(ast.unparse(plain)), name)
     source = f"{launcher_source(launcher)}\n\nCALL = {written}\n"
     try:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 import msgspec
 from msgspec import Struct
 
+from kopt.bundle.parsing import parsed
 from kopt.graph.ir import Atom, Graph, Node
 
 _FACTORIES = ("empty", "zeros", "ones", "full")
@@ -52,6 +53,6 @@ def buffer_of(graph: Graph, users: Sequence[Sequence[int]], number: int) -> list
 
 def definitions(launches: Iterable[OwnLaunch]) -> str:
     """The kernels' modules as one."""
-    parts = dict.fromkeys(ast.unparse(part) for launch in launches for part in ast.parse(launch.source).body)
+    parts = dict.fromkeys(ast.unparse(part) for launch in launches for part in parsed(launch.source).body)
     imports = [part for part in parts if part.startswith(("import ", "from "))]
     return "\n\n\n".join(["\n".join(imports), *(part for part in parts if part not in imports)])

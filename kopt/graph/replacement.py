@@ -12,6 +12,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from kopt.bundle.parsing import parsed
 from kopt.bundle.schema import Setting
 from kopt.bundle.sizes import SIZE_PREFIX
 from kopt.errors import ReplacementError
@@ -49,7 +50,7 @@ class Program:
     @functools.cached_property
     def preparation(self) -> str:
         """Equal for programs whose `prepare` is the same code, which can then share what it makes."""
-        bound = [(_names(statement), statement) for statement in ast.parse(self.source).body]
+        bound = [(_names(statement), statement) for statement in parsed(self.source).body]
         needed: dict[ast.stmt, None] = {}
         wanted = {"prepare"}
         while fresh := [statement for names, statement in bound if names & wanted and statement not in needed]:

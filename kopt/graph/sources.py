@@ -19,6 +19,7 @@ from triton.language.extra import libdevice
 from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime.jit import JITFunction
 
+from kopt.bundle.parsing import parsed
 from kopt.errors import ReplacementError
 
 _HEAD = """import math
@@ -103,7 +104,7 @@ class _Module:
         return name
 
     def function(self, fn: Any, name: str, jitted: str = "", lift: bool = False) -> str:
-        tree = ast.parse(textwrap.dedent(jitted or inspect.getsource(fn))).body[0]
+        tree = parsed(textwrap.dedent(jitted or inspect.getsource(fn))).body[0]
         assert isinstance(tree, ast.FunctionDef)
         tree.name, tree.decorator_list, tree.returns = name, [], None
         if ast.get_docstring(tree) is not None:
@@ -156,5 +157,5 @@ class _Resolver(ast.NodeTransformer):
                     return ast.Name(f"{home}.{member}")
         plain = value.value if isinstance(value, tl.constexpr) and not self._jitted else value
         if not isinstance(plain, tl.constexpr) and (text := spelling(plain)):
-            return ast.parse(text, mode="eval").body
+            return parsed(text, mode="eval").body
         return ast.Name(self._module.define(value, name))

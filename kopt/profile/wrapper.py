@@ -6,6 +6,8 @@ import tokenize
 from dataclasses import dataclass
 from typing import Literal
 
+from kopt.bundle.parsing import parsed
+
 _HANDLE = "[Provenance debug handles]"
 MARK = "_kopt_mark"
 
@@ -22,7 +24,7 @@ class Statement:
 
 def instrument(text: str) -> tuple[list[Statement], ast.Module]:
     """The launches in order, and a module that defines `call` with `_kopt_mark()` before and after each."""
-    tree = ast.parse(text)
+    tree = parsed(text)
     call = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.name == "call")
     tokens = tokenize.generate_tokens(io.StringIO(text).readline)
     handles = [
@@ -40,7 +42,7 @@ def instrument(text: str) -> tuple[list[Statement], ast.Module]:
                 statement.body = visit(statement.body)
             launch = _launch(statement, handles, kernels)
             found.extend([launch] if launch else [])
-            mark = ast.parse(f"{MARK}()").body
+            mark = parsed(f"{MARK}()").body
             marked += [*mark, statement, *mark] if launch else [statement]
         return marked
 
@@ -81,7 +83,7 @@ def _kernels(tree: ast.Module) -> dict[str, tuple[Literal["triton", "cpp"], str]
 
 def _without_decorators(text: str) -> str:
     """Inductor's decorators hold pages of metadata, and paths."""
-    functions = [node for node in ast.parse(text).body if isinstance(node, ast.FunctionDef)]
+    functions = [node for node in parsed(text).body if isinstance(node, ast.FunctionDef)]
     for function in functions:
         function.decorator_list = []
     return "\n\n".join(map(ast.unparse, functions))

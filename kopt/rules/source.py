@@ -8,6 +8,7 @@ from importlib import resources
 
 from msgspec import Struct
 
+from kopt.bundle.parsing import parsed
 from kopt.graph.ir import Graph
 from kopt.graph.printing import statement, variable
 
@@ -61,7 +62,7 @@ def module(summary: str, parts: Sequence[str], kernels: Iterable[str] = (), hook
 @functools.cache
 def _read(name: str) -> _File:
     text = resources.files(_KERNELS).joinpath(f"{name}.py").read_text(encoding="utf-8")
-    tree = ast.parse(text)
+    tree = parsed(text)
     found = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
     own = {node: node.module for node in found if isinstance(node, ast.ImportFrom) and _KERNELS in str(node.module)}
     jitted = [node for node in tree.body if isinstance(node, ast.FunctionDef) and node.decorator_list]

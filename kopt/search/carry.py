@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 
 from kopt.bundle.archive import Opened, read_bundle
+from kopt.bundle.parsing import parsed
 from kopt.bundle.schema import Placement, Replacement
 from kopt.bundle.sizes import SIZE_PREFIX, Sizes
 from kopt.errors import BundleError
@@ -150,7 +151,7 @@ class Carry:
 def _at_sizes(source: str, sizes: Sizes) -> str:
     """With these as the defaults of `run`'s sizes, since a candidate is first tried at the new example's."""
     try:
-        runs = [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef) and node.name == "run"]
+        runs = [node for node in parsed(source).body if isinstance(node, ast.FunctionDef) and node.name == "run"]
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return source  # gate 1 will say what is wrong
     lines, wanted = source.encode().splitlines(keepends=True), {SIZE_PREFIX + name: n for name, n in sizes.items()}

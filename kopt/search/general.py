@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import structs
 
+from kopt.bundle.parsing import parsed
 from kopt.bundle.schema import Environment
 from kopt.bundle.sizes import SIZE_PREFIX, Sizes
 from kopt.graph.regions import Cutter
@@ -45,7 +46,7 @@ def generalise(sources: Sequence[str], points: Sequence[Sizes], example: Sizes) 
         if (formula := _formula([int(split[at]) for split in pieces], points)) is None:
             return None
         written[at] = formula
-    run = ast.parse("".join(written)).body[0]
+    run = parsed("".join(written)).body[0]
     assert isinstance(run, ast.FunctionDef)
     for name, size in example.items():
         run.args.kwonlyargs.append(ast.arg(SIZE_PREFIX + name))

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
+from kopt.bundle.parsing import parsed
 from kopt.bundle.schema import Environment
 from kopt.graph.ir import Arg, Graph, Node, Ref, Tensor
 from kopt.graph.printing import statement, variable
@@ -52,7 +53,7 @@ class Rewrite(Struct, frozen=True):
 
     def _around(self, found: Proposal) -> str:
         lines, weights = found.source.splitlines(), ", ".join(self.names[i] for i in found.site.inputs[1:])
-        for node in ast.parse(found.source).body:
+        for node in parsed(found.source).body:
             if isinstance(node, ast.FunctionDef) and node.name in ("prepare", "run"):
                 lines[node.lineno - 1] = lines[node.lineno - 1].replace("def ", "def remainder_", 1)
                 weights = f"*as_tuple(remainder_prepare({weights}))" if node.name == "prepare" else weights

@@ -2,6 +2,7 @@
 
 import ast
 
+from kopt.bundle.parsing import parsed
 from kopt.bundle.syntax import Scopes
 from kopt.graph.ir import Graph
 from kopt.graph.printing import variable
@@ -38,7 +39,7 @@ class Nest:
 
     def _include(self, source: str, prefix: str) -> tuple[str, int | None, str]:
         """The prefix, the number of tensors that `run` takes if there is a `prepare`, and the config as arguments."""
-        tree = ast.parse(source)
+        tree = parsed(source)
         scopes = Scopes(tree)
         imports = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
         body = [node for node in tree.body if isinstance(node, ast.FunctionDef | ast.Assign | ast.AnnAssign)]

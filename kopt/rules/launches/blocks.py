@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from kopt.bundle.parsing import parsed
 from kopt.graph.launch import OwnLaunch
 
 _LOOP = "loop"
@@ -34,7 +35,7 @@ class Kernel:
     """`fixed` is the product of the widths that cannot change, such as a whole row's."""
 
     def __init__(self, launch: OwnLaunch) -> None:
-        functions = [node for node in ast.parse(launch.source).body if isinstance(node, ast.FunctionDef)]
+        functions = [node for node in parsed(launch.source).body if isinstance(node, ast.FunctionDef)]
         entry = next(node for node in functions if node.name == launch.name)
         self._launch, self._nodes = launch, [node for function in functions for node in ast.walk(function)]
         self.numbers = {name: value for name, value in launch.settings.items() if type(value) is int}
