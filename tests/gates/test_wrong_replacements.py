@@ -55,9 +55,10 @@ def test_faults_that_show_only_on_a_gpu_are_rejected_there():
     assert found and [row for row in found if not row.is_as_required] == []
 
 
-@pytest.mark.parametrize(("name", "gate"), [("skips the last row", "region"), ("zeros for a wide softmax", None)])
-def test_the_papers_gates_see_only_errors_over_their_tolerance(name, gate):
-    assert paper.rejection("softmax", CASES[name].source, "cpu") == gate
+@pytest.mark.parametrize(("value", "gate"), [(0.01, "region"), (0, None)])
+def test_the_papers_gates_see_only_errors_over_their_tolerance(value, gate):
+    source = CASES["zeros for a wide softmax"].source.replace("row * 0", f"row * 0 + {value}")
+    assert paper.rejection("softmax", source, "cpu") == gate
 
 
 @pytest.mark.parametrize(("size", "error", "passes"), [(1, 4e-3, True), (1, 6e-3, False), (100, 0.09, True)])
