@@ -39,7 +39,7 @@ def render(root: Path) -> dict[Path, str]:
 
 
 def _checked(path: Path) -> list[Row]:
-    rows = read_rows(path)
+    rows = read_rows(path, Row)
     for (problem, variant), count in Counter((row.problem, row.variant) for row in rows).items():
         if variant not in VARIANTS:
             raise SystemExit(f"{path} has the unknown variant {variant!r}. Known: {', '.join(VARIANTS)}.")

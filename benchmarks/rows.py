@@ -1,7 +1,7 @@
 """Result files: one line of JSON for each problem and variant."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -10,6 +10,7 @@ from msgspec import Struct
 Outcome = Literal["optimised", "matched", "fallback", "slower", "failed", "timeout"]
 FAILURES = ("failed", "timeout")
 NOISE = 0.03
+R = TypeVar("R", bound=Struct)
 
 
 class Machine(Struct, frozen=True):
@@ -70,17 +71,17 @@ def classify(replaced: bool, speedup: float) -> Outcome:
     return "optimised" if speedup > 1 + NOISE else "matched"
 
 
-def read_rows(path: Path) -> list[Row]:
+def read_rows(path: Path, kind: type[R]) -> list[R]:
     rows = []
     for number, line in enumerate(path.read_bytes().splitlines(), start=1):
         try:
-            rows += [msgspec.json.decode(line, type=Row)] if line.strip() else []
+            rows += [msgspec.json.decode(line, type=kind)] if line.strip() else []
         except msgspec.DecodeError as error:
             raise SystemExit(f"Line {number} of {path} is not a result: {error}. Delete the line.") from None
     return rows
 
 
-def append_row(path: Path, row: Row) -> None:
+def append_row(path: Path, row: Struct) -> None:
     with path.open("ab+") as file:
         file.seek(0)
         ended = file.read()[-1:] in (b"", b"\n")

@@ -45,7 +45,7 @@ def run(args: argparse.Namespace, make_cases: Callable[[Path], list[Case]]) -> N
     """`make_cases` is given a folder for SPEC files."""
     end = time.monotonic() + args.budget
     args.results.parent.mkdir(parents=True, exist_ok=True)
-    done = {(row.problem, row.variant) for row in read_rows(args.results)} if args.results.exists() else set()
+    done = {(row.problem, row.variant) for row in read_rows(args.results, Row)} if args.results.exists() else set()
     with tempfile.TemporaryDirectory(prefix="kopt-benchmark-") as temporary:
         cases = [case for case in make_cases(Path(temporary)) if (case.problem, case.variant) not in done]
         if args.plan:

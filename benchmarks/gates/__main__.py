@@ -11,6 +11,7 @@ from benchmarks.gates import chance, judging, rows
 from benchmarks.gates.cases import CASES, TWINS
 from benchmarks.gates.mutants import SUBJECTS
 from benchmarks.gates.problems import PROBLEMS
+from benchmarks.rows import append_row
 from kopt.graph.environment import environment
 
 _PARTS = ("wrong", "command", "mutants", "seeds", "speed")
@@ -36,7 +37,7 @@ def main(
     found = [row for row in rows.read(output) if row.machine == machine]
 
     def record(row: rows.Row) -> None:
-        rows.append(output, row)
+        append_row(output, row)
         found.append(row)
         mark = "ok" if row.is_as_required else "NOT AS REQUIRED"
         click.echo(f"{mark}: {row.part}, {row.problem}, {row.name}. {row.audit or row.detail}", err=True)

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal
 
-import msgspec
 from msgspec import Struct
 
 from benchmarks.gates.audit import Audit
 from benchmarks.gates.cases import KINDS, TWINS
 from benchmarks.gates.mutants import OPERATORS
+from benchmarks.rows import read_rows
 
 RESULTS = Path(__file__).parents[1] / "results" / "gates.jsonl"
 
@@ -44,12 +44,7 @@ class Row(Struct, frozen=True, omit_defaults=True):
 
 
 def read(path: Path) -> list[Row]:
-    return msgspec.json.Decoder(Row).decode_lines(path.read_bytes()) if path.exists() else []
-
-
-def append(path: Path, row: Row) -> None:
-    with path.open("ab") as file:
-        file.write(msgspec.json.encode(row) + b"\n")
+    return read_rows(path, Row) if path.exists() else []
 
 
 def tables(rows: Sequence[Row]) -> list[str]:

@@ -12,7 +12,6 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import msgspec
 import torch
 import triton
 
@@ -20,6 +19,7 @@ from benchmarks import models
 from benchmarks.kernelbench import make_case
 from benchmarks.rehearsal import full, small
 from benchmarks.rehearsal.rows import Row, Tried, fault
+from benchmarks.rows import append_row, read_rows
 from benchmarks.sets import MODELS, SETS
 from kopt.bundle.schema import Environment
 from kopt.workers.loader import load_spec
@@ -33,13 +33,12 @@ def main() -> None:
     parser.add_argument("problems", nargs="+", help=f"ids such as 2-12, or: {', '.join([*SETS, *MODELS])}")
     parser.add_argument("--variant", choices=["float32", "tf32"], default="float32")
     args = parser.parse_args()
-    rows = msgspec.json.Decoder(Row).decode_lines(args.results.read_bytes()) if args.results.exists() else []
+    rows = read_rows(args.results, Row) if args.results.exists() else []
     for problem in dict.fromkeys(problem for name in args.problems for problem in SETS.get(name, [name])):
         if all((row.problem, row.variant) != (problem, args.variant) for row in rows):
             with multiprocessing.get_context("fork").Pool(1) as pool:  # Dynamo remembers a SPEC's module by name
                 rows.append(row := pool.apply(_row, (args, problem)))
-            with args.results.open("ab") as file:
-                file.write(msgspec.json.encode(row) + b"\n")
+            append_row(args.results, row)
             rules = [one.rule + " FAULT" * bool(one.fault) for one in row.tried]
             print(problem, "skipped" if row.skipped else ", ".join(rules), flush=True)
     tried = [one for row in rows for one in row.tried]

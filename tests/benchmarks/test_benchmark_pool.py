@@ -66,13 +66,13 @@ def test_the_pool_rolls_past_a_slow_case_and_a_signal_loses_no_finished_row(tmp_
 
     async def script(task):
         if task.case.problem == "d":
-            assert [row.problem for row in read_rows(results)] == ["b", "c"]
+            assert [row.problem for row in read_rows(results, Row)] == ["b", "c"]
             os.kill(os.getpid(), signal.SIGTERM)
         if task.case.problem in "ad":
             await asyncio.Event().wait()
 
     assert run_pool(results, "abcde", script) == ["a.float32", "d.float32", "e.float32"]
-    assert [(row.problem, row.side_by_side) for row in read_rows(results)] == [("b", 2), ("c", 2)]
+    assert [(row.problem, row.side_by_side) for row in read_rows(results, Row)] == [("b", 2), ("c", 2)]
 
 
 def test_a_case_that_ran_out_of_memory_beside_others_gets_one_more_try(tmp_path):
@@ -84,7 +84,7 @@ def test_a_case_that_ran_out_of_memory_beside_others_gets_one_more_try(tmp_path)
 
     assert run_pool(tmp_path / "results.jsonl", "abc", script) == []
     assert sorted(tries) == [("a", False), ("a", True), ("b", False), ("c", False)]
-    assert sorted(row.problem for row in read_rows(tmp_path / "results.jsonl")) == ["a", "b", "c"]
+    assert sorted(row.problem for row in read_rows(tmp_path / "results.jsonl", Row)) == ["a", "b", "c"]
 
 
 @pytest.mark.parametrize(("other_ms", "builds"), [(None, [False]), (1.98, [False]), (1.0, [False, True])])

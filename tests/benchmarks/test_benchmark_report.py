@@ -96,6 +96,6 @@ def test_a_damaged_line_is_named_and_costs_no_other_row(tmp_path):
     path.write_text('{"problem": "1-')
     append_row(path, row("1-2"))
     with pytest.raises(SystemExit, match="Line 1 of"):
-        read_rows(path)
+        read_rows(path, Row)
     path.write_text(path.read_text().partition("\n")[2])
-    assert read_rows(path) == [row("1-2")]
+    assert read_rows(path, Row) == [row("1-2")]
