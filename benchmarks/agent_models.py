@@ -1,0 +1,34 @@
+"""Two models that the rules leave far from their floor, for measuring what the agents add. Each function is a SPEC."""
+
+import torch
+from torch import nn
+
+
+class LateInteraction(nn.Module):
+    """A reranker's scores: each query token takes its best match in a document, and the matches add up."""
+
+    def forward(self, queries: torch.Tensor, documents: torch.Tensor) -> torch.Tensor:
+        return torch.einsum("qid,njd->qinj", queries, documents).amax(-1).sum(1)
+
+
+class AdditiveAttention(nn.Module):
+    """Scores from a small network on each pair of positions, as in speech and translation models."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.score = nn.Linear(width, 1, bias=False)
+
+    def forward(self, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+        return self.score(torch.tanh(queries[:, :, None] + keys[:, None])).squeeze(-1).softmax(-1)
+
+
+def reranker(device: str = "cuda") -> tuple[nn.Module, tuple[torch.Tensor, ...]]:
+    """32 queries of 32 tokens against 2,000 documents of 180, in bf16."""
+    tokens = (torch.randn(shape, device=device) for shape in ((32, 32, 128), (2000, 180, 128)))
+    return LateInteraction().eval(), tuple(nn.functional.normalize(x, dim=-1).bfloat16() for x in tokens)
+
+
+def aligner(device: str = "cuda") -> tuple[nn.Module, tuple[torch.Tensor, ...]]:
+    """32 sequences, 100 queries and 300 keys in each, in float32."""
+    with torch.device(device):
+        return AdditiveAttention(256).eval(), (torch.randn(32, 100, 256), torch.randn(32, 300, 256))
