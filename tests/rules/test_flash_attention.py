@@ -69,6 +69,18 @@ def test_a_small_value_keeps_its_precision_beside_a_large_one():
     check(made, SMALL | {"AHEAD": True}, {})
 
 
+@pytest.mark.parametrize("ahead", [False, True])
+def test_keys_far_from_zero_cost_no_precision(ahead):
+    q, k, v = normal((2, 3, 20, 24), (2, 1, 21, 24), (2, 1, 21, 24))
+    check(case(plain, q, k + 1e4 * k[:, :, :1].sign(), v), SMALL | {"AHEAD": ahead}, bound=4e-6)
+
+
+def test_scores_are_not_shifted_against_a_fill_that_replaces_some():
+    q, k, v = normal(*[(1, 20, 8)] * 3)
+    fn = lambda q, k, v, keep: torch.where(keep, q @ k.mT, -3.0).softmax(-1) @ v  # noqa: E731
+    check(case(fn, q / 10, k + 10, v, torch.arange(20) < 9), bound=4e-6)
+
+
 def test_tf32_takes_one_product_only_where_the_graph_would():
     tensors, where = normal(*[(1, 1, 20, 16)] * 3), environment("x86_64", "tf32")
     made = case(plain, *tensors, where=where)

@@ -87,6 +87,12 @@ def _scales_late(attention: Attention) -> bool:
     return plain and (mask is None or (mask.kind != "bias" and -mask.fill < 1e30 * attention.scale))
 
 
+def _worth_centring(attention: Attention) -> bool:
+    """Whether a row's result ignores a shift of its scores, and enough rows share the cost of a pass over the keys."""
+    absolute = attention.steps or (attention.mask and attention.mask.kind == "replace")
+    return "softmax" in attention.form and not absolute and attention.sizes[0] > tilings.FEW_QUERIES
+
+
 def _heads(region: Graph, operand: Operand, axes: tuple[int, ...]) -> str:
     own = _open(own_axes(operand.factors, axes), axes)
     return f"by_heads({variable(region, operand.node)}{'.mT' * operand.transposed}, {own})"
@@ -110,6 +116,7 @@ def _write(region: Graph, attention: Attention, axes: tuple[int, ...], arch: int
     }
     settings |= {"CAUSAL": True} if attention.causal else {}
     settings |= {"LATE": True} if _scales_late(attention) else {}
+    settings |= {"CENTRE": True} if scaled and low and _worth_centring(attention) else {}
 
     nodes = [x.node for x in attention.operands]
     prepare = source.replay(region, [i for i in nodes if i in weight_only])

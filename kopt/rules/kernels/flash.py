@@ -18,6 +18,7 @@ import torch
 import triton
 import triton.language as tl
 
+from kopt.rules.kernels.centres import centre_of
 from kopt.rules.kernels.heads import (
     add_values,
     halved,
@@ -60,7 +61,7 @@ def inverse_sum(total, FORM: tl.constexpr):
 
 @triton.jit
 def flash_attention(
-    q, k, v, out, mask, spans, peaks, k_scales, v_scales, epilogue_args, M, N, B0, B1, B2,
+    q, k, v, out, mask, spans, peaks, centres, k_scales, v_scales, epilogue_args, M, N, B0, B1, B2,
     q0, q1, q2, qr, qc, k0, k1, k2, kr, kc, v0, v1, v2, vr, vc, o0, o1, o2, om, oc,
     m0, m1, m2, mr, mc, s0, s1, s2, sr, p0, p1, p2, UNIT: tl.constexpr,
     D: tl.constexpr, D0: tl.constexpr, D1: tl.constexpr, E: tl.constexpr, E0: tl.constexpr, E1: tl.constexpr,
@@ -84,7 +85,9 @@ def flash_attention(
     if SPANS:  # before the queries, so that both wait for memory together
         spans += b0 * s0 + b1 * s1 + b2 * s2 + m.to(tl.int64) * sr
         row_spans = (tl.load(spans), tl.load(spans + 1), tl.load(spans + 2), tl.load(spans + 3))
-    q_hi, q_lo, q_scale = head_operand(q, q, row, M, qr * UNIT, qc, BM, D, D0, D1, True, SCALED, LOW, False)
+    q_hi, q_lo, q_scale = head_operand(q, q, row, M, qr * UNIT, qc, BM, D, D0, D1, True, SCALED, LOW, False, None)
+    if centres is not None:
+        centres += batch.to(tl.int64) * D
 
     first, end, clear_first, clear_end = 0, tl.cdiv(N, BN), 0, N // BN if CLEAR else 0
     if SPANS:
@@ -114,10 +117,10 @@ def flash_attention(
             start = (first + i + tl.where(first + i < clear_first, 0, clear) if EDGE else clear_first + i) * BN
             n = start + tl.arange(0, BN)
             k_hi, k_lo, k_scale = head_operand(
-                k + k_at, k_scales, start, N, kr * UNIT, kc, BN, D, D0, D1, EDGE and RAGGED, SCALED, LOW, AHEAD
+                k + k_at, k_scales, start, N, kr * UNIT, kc, BN, D, D0, D1, EDGE and RAGGED, SCALED, LOW, AHEAD, centres
             )
             v_hi, v_lo, v_scale = head_operand(
-                v + v_at, v_scales, start, N, vr * UNIT, vc, BN, E, E0, E1, EDGE and RAGGED, SCALED, LOW, AHEAD
+                v + v_at, v_scales, start, N, vr * UNIT, vc, BN, E, E0, E1, EDGE and RAGGED, SCALED, LOW, AHEAD, None
             )
             scores = head_scores(q_hi, q_lo, k_hi, k_lo, LOW and SCALED)
             if SCALED:
@@ -183,7 +186,7 @@ def by_heads(x, axes):
 def attend(
     q, k, v, axes, heads, order, dtype, epilogue_args, mask=None, spans=None, *, FORM, SCALE, SCALED, LOW,
     CAUSAL=False, MASK="", FILL=0.0, KEEP=True, SKIP="never", LATE=False, PACK=False, AHEAD=False, SPLITS=1,
-    BM, BN, WARPS, STAGES,
+    CENTRE=False, BM, BN, WARPS, STAGES,
 ):  # fmt: skip
     """`q` expands to the batch `axes`. The result is [-1, *heads, M, E], with its dimensions in memory in `order`."""
     (b0, b1, b2, m, d), (n, e) = q.expand(*axes, -1, -1).shape, v.shape[3:]
@@ -196,7 +199,9 @@ def attend(
         q, target, mask, spans = (x if x is None else x.transpose(2, 3) for x in (q, target, mask, spans))
         b2, m = m, b2
     peaks = k.abs().amax(-1).contiguous() if SKIP == "if small" else None
-    (k, k_scales), (v, v_scales) = (halved(x, LOW, BN) if AHEAD else (x, q) for x in (k, v))
+    centres = centre_of(k).expand(*(k.shape[:3] if AHEAD else (b0, b1, b2)), 1, d).contiguous() if CENTRE else None
+    k, k_scales = halved(k, centres, LOW, BN) if AHEAD else (k, q)
+    v, v_scales = halved(v, None, LOW, BN) if AHEAD else (v, q)
     steps, unit = in_units(q, k, v, target)
     for x, count in ((mask, 5), (spans, 4), (peaks, 3)):
         steps += [0] * count if x is None else head_steps(x)[:count]
@@ -208,7 +213,8 @@ def attend(
     # A second pass costs a second start of the pipeline, which short rows do not repay.
     clear = spans is not None or (mask is None and (CAUSAL or ragged) and (varies or n > 4 * BN * SPLITS))
     flash_attention[(b0 * b1 * b2 * triton.cdiv(m, BM) * SPLITS,)](
-        q, k, v, parts, *(q if x is None else x for x in (mask, spans, peaks)), k_scales, v_scales, *epilogue_args,
+        q, k, v, parts, *(q if x is None else x for x in (mask, spans, peaks)), None if AHEAD else centres,
+        k_scales, v_scales, *epilogue_args,
         m, n, b0, b1, b2, *steps, unit, *head_widths(d), *head_widths(e), FORM, SCALE, CAUSAL, SCALED, LOW,
         MASK, FILL, KEEP, mask is not None and bool(mask.shape[3] > 1), spans is not None, SKIP, clear, ragged,
         single, LATE, AHEAD, SPLITS, BM, BN, STAGES, num_warps=WARPS, num_stages=STAGES,

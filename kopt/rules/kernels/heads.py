@@ -66,16 +66,20 @@ def in_halves(block):
 @triton.jit
 def head_operand(
     x, scales, start, count, row_step, column_step, ROWS: tl.constexpr, D: tl.constexpr, D0: tl.constexpr,
-    D1: tl.constexpr, RAGGED: tl.constexpr, SCALED: tl.constexpr, LOW: tl.constexpr, AHEAD: tl.constexpr,
+    D1: tl.constexpr, RAGGED: tl.constexpr, SCALED: tl.constexpr, LOW: tl.constexpr, AHEAD: tl.constexpr, centre,
 ):  # fmt: skip
-    """Rows from `start` as hi, lo and scales. With AHEAD, `halve_heads` has made them."""
+    """Rows from `start`, less any `centre`, as hi, lo and scales. With AHEAD, `halve_heads` has made them."""
     x += tl.cast(start, tl.int64) * row_step
     if AHEAD:
         hi = head_block(x, ROWS, row_step, 1, ROWS, D0 + D1, D0, D1, False)
         lo = head_block(x + (D0 + D1), ROWS, row_step, 1, ROWS, D0 + D1, D0, D1, False) if LOW else hi
         scale = tl.load(scales + start + tl.arange(0, ROWS))
     elif SCALED:
-        hi, lo, scale = in_halves(head_block(x, count - start, row_step, column_step, ROWS, D, D0, D1, RAGGED))
+        block = head_block(x, count - start, row_step, column_step, ROWS, D, D0, D1, RAGGED)
+        if centre is not None:
+            common = head_block(centre, 1, 0, 1, 1, D, D0, D1, False)
+            block = (block[0] - common[0], block[1] - common[1]) if D1 > 0 else (block[0] - common[0],)
+        hi, lo, scale = in_halves(block)
     else:
         hi = head_block(x, count - start, row_step, column_step, ROWS, D, D0, D1, RAGGED)
         lo, scale = hi, tl.full((ROWS,), 1.0, tl.float32)
@@ -121,13 +125,17 @@ def add_values(total, decay, weights, v_hi, v_lo, v_scale, SCALED: tl.constexpr,
 
 @triton.jit
 def halve_heads(
-    x, halves, scales, N, blocks, B1, B2, x0, x1, x2, row_step, column_step,
+    x, centres, halves, scales, N, blocks, B1, B2, x0, x1, x2, row_step, column_step,
     UNIT: tl.constexpr, D: tl.constexpr, D0: tl.constexpr, D1: tl.constexpr, LOW: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """x[B0, B1, B2, N, D] as rows of hi, each followed by its lo if LOW. Rows of zeros fill the `blocks`."""
     batch, start = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * ROWS
     x += (batch // B2 // B1 * x0 + batch // B2 % B1 * x1 + batch % B2 * x2) * UNIT
-    hi, lo, scale = head_operand(x, x, start, N, row_step * UNIT, column_step, ROWS, D, D0, D1, True, True, LOW, False)
+    if centres is not None:
+        centres += batch * D
+    hi, lo, scale = head_operand(
+        x, x, start, N, row_step * UNIT, column_step, ROWS, D, D0, D1, True, True, LOW, False, centres
+    )
     width: tl.constexpr = (D0 + D1) * (2 if LOW else 1)
     row = tl.program_id(0).to(tl.int64) * ROWS
     store_head(halves + row * width, hi, ROWS, width, 1, D0 + D1)
@@ -160,7 +168,7 @@ def unexpanded(x, dims=3):
     return x[tuple(slice(None) if step else slice(1) for step in x.stride()[:dims])]
 
 
-def halved(x, low, multiple):
+def halved(x, centres, low, multiple):
     """The halves and scales of `x`, with its rows padded to a `multiple` of 16 or more."""
     (b0, b1, b2, n, d), rows = x.shape, min(32, multiple)
     (_, d0, d1), padded = head_widths(d), triton.cdiv(n, multiple) * multiple
@@ -168,5 +176,7 @@ def halved(x, low, multiple):
     scales = x.new_empty((b0, b1, b2, padded), dtype=torch.float32)
     steps, unit = in_units(x)
     blocks = padded // rows
-    halve_heads[(b0 * b1 * b2 * blocks,)](x, halves, scales, n, blocks, b1, b2, *steps, unit, d, d0, d1, low, rows)
+    halve_heads[(b0 * b1 * b2 * blocks,)](
+        x, centres, halves, scales, n, blocks, b1, b2, *steps, unit, d, d0, d1, low, rows
+    )
     return halves, scales

@@ -8,6 +8,7 @@ softmax and the split of its result one pass over them. A row with no keys gives
 # mypy: allow-untyped-defs
 import torch
 
+from kopt.rules.kernels.centres import centre_of
 from kopt.rules.kernels.halves import split, split_fused
 from kopt.rules.kernels.split_tiles import multiply
 
@@ -15,7 +16,8 @@ from kopt.rules.kernels.split_tiles import multiply
 def attend_in_steps(q, k, v, bias=None, *, SCALE, CAUSAL, HEADS_INSIDE, **tiling):
     """With HEADS_INSIDE, the result lies in memory as [B, M, H, E], as that of the fused calls does."""
     (batch, heads, m, _), (n, e) = q.shape, v.shape[2:]
-    scores = multiply(split(q), split(k), (batch * heads, m, n), (), alpha=SCALE, **tiling).view(batch, heads, m, n)
+    keys = split(k - centre_of(k))
+    scores = multiply(split(q), keys, (batch * heads, m, n), (), alpha=SCALE, **tiling).view(batch, heads, m, n)
     if bias is not None:
         scores = scores + bias
     if CAUSAL:
