@@ -85,7 +85,9 @@ class Yardstick:
         self.exact, self.count, self.agreed = exact, exact.numel(), 1.0
         self.free: Tensor | None = None
         self.skipped: Tensor | None = None
-        if not math.isfinite(exact.sum() + eager.sum(dtype=torch.float32) + compiled.sum(dtype=torch.float32)):
+        rounded = exact.to(eager.dtype) if eager.dtype == torch.float16 else exact
+        sums = (x.sum(dtype=torch.promote_types(x.dtype, torch.float32)) for x in (rounded, eager, compiled))
+        if not math.isfinite(sum(sums)):
             self._set_aside(eager, compiled, reached)
         self.spots = tensors.spots(exact, _MEDIAN_SAMPLE)
         self.norms: list[Tensor] = []
@@ -122,6 +124,8 @@ class Yardstick:
     def _set_aside(self, eager: Tensor, compiled: Tensor, reached: Tensor | None) -> None:
         finite = self.exact.isfinite()
         free = (eager.isfinite() != finite) | (compiled.isfinite() != finite)
+        # Where the exact value rounds to an infinity, float64 does not agree with a finite result.
+        free |= finite & self.exact.to(eager.dtype).isinf()
         self.agreed = 1 - int(free.count_nonzero()) / free.numel()
         if reached is not None:
             free |= self.exact.isnan() & ~reached

@@ -53,6 +53,13 @@ def test_the_rms_rule_needs_256_values_and_even_rows():
     assert measure(reference(ones(256)), off(ones(256), ..., 16), uneven=True).fault is None
 
 
+def test_a_value_that_rounds_to_infinity_may_be_one_though_eager_fell_short():
+    exact = ones(4) * torch.tensor([1, 2, 65000, 65530])
+    found = reference(exact, eager=exact.clamp(max=65504).half(), compiled=exact.clamp(max=65504).half())
+    assert measure(found, exact.half()).fault is None
+    assert "infinite where the reference is finite" in measure(found, (exact * 1.01).half()).fault
+
+
 def test_the_rms_rule_is_tighter_for_16_bits():
     verdict = measure(reference(ones(256), torch.bfloat16), (ones(256) + 2**-7).bfloat16())
     assert verdict.rms_ratio == 2 and "at most 1.5" in verdict.fault
