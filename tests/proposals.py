@@ -14,6 +14,7 @@ from kopt.graph.trace import trace_function
 from kopt.rules import propose
 from kopt.runtime.compiled import Placed, Source, compile_stitched
 from kopt.runtime.prepared import WeightStore
+from kopt.workers.device import using
 
 
 def environment(arch, matmul="ieee"):
@@ -76,7 +77,7 @@ def gate(rule, fn, tensors, weights=0, where=None):
     case = Case(rule, fn, tensors, weights, where or (live_environment(torch.device("cuda")) if on_gpu else None))
     assert case.proposals, f"{rule} declined"
     verdicts = []
-    with torch.no_grad():
+    with using(torch.device("cuda", 0)) if on_gpu else torch.no_grad():
         for proposal in case.proposals:
             region = extract(case.graph, proposal.site)
             inputs = list(to_module(Graph(case.graph.nodes, proposal.site.inputs))(*tensors))
@@ -89,7 +90,8 @@ def gate(rule, fn, tensors, weights=0, where=None):
 
 
 def assert_gated(rule, fn, tensors, weights=0, where=None):
-    assert [v.detail for v in gate(rule, fn, tensors, weights, where) if v.status != "passed"] == []
+    verdicts = gate(rule, fn, tensors, weights, where)
+    assert all(v.status == "passed" for v in verdicts), [v.detail or v.status for v in verdicts]
 
 
 def _compiled(region, inputs, program, on_gpu):

@@ -1,6 +1,7 @@
 """Taking turns on a device."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -37,10 +38,20 @@ def require_usable(device: torch.device) -> None:
         ) from None
 
 
+@functools.cache
+def _start(device: torch.device) -> None:
+    """Making a context and loading cuBLAS take a second and launch none of our kernels, so others need not wait."""
+    with torch.cuda.device(device):
+        torch.cuda.synchronize()
+        torch.cuda.current_blas_handle()
+
+
 @contextlib.contextmanager
 def using(device: torch.device) -> Iterator[None]:
     """Holds the device's lock, without gradients. Others get the device whenever this process is only compiling."""
     lock = lock_for(device)
     current = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    if device.type == "cuda":
+        _start(device)
     with current, torch.no_grad(), internals.around_compiler(lock.released, lock.held), lock.held():
         yield

@@ -106,7 +106,10 @@ class Host:
             def run_node(self, node: fx.Node) -> Any:
                 value: Any = super().run_node(node) if wanted else None
                 if node in wanted:
-                    content = tensors.raw_bytes(value).cpu()
+                    raw = tensors.raw_bytes(value)
+                    with lock.released():  # touching new pages takes far longer than the copy
+                        content = torch.zeros(len(raw), dtype=torch.uint8, device="cpu")
+                    content.copy_(raw)
                     with lock.released():
                         tensors.write(content, wanted.pop(node))
                 return value

@@ -1,6 +1,10 @@
-"""Inductor trusts any file in its cache that exists, so none may exist before it is whole."""
+"""The compilers' caches. Inductor trusts any file that exists, so none may exist before it is whole."""
 
+import contextlib
 import os
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +14,11 @@ from torch._inductor import cpp_builder
 from torch._inductor.runtime.static_triton_launcher import StaticallyLaunchedCudaKernel
 
 from kopt.bundle.archive import write_bundle
+from kopt.graph import internals
+from kopt.graph.replacement import Program
 from kopt.workers.device import using
+
+SOFTMAX = Path(__file__).parents[2] / "benchmarks/replacements/softmax.py"
 
 # Writes half of its output, and lists what a kill at that moment would leave.
 HALTING = """sh -c 'printf half > "$2"; ls > ../midway; test "$0" = succeeds && printf " and half" >> "$2"' """
@@ -51,3 +59,31 @@ def test_a_killed_writer_s_file_beside_the_bundle_is_removed_and_no_other(tmp_pa
         os.utime(path, (0, 0))
     write_bundle(sample_bundle(), tmp_path / "model.kopt")
     assert set(tmp_path.glob(".kopt-*")) == {live, foreign}
+
+
+KERNEL_KEY = """
+import torch
+from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
+from triton.backends.nvidia.compiler import get_ptxas_version
+from kopt.graph.replacement import Program
+from kopt.workers.device import using
+{first}
+with using(torch.device("cpu")):
+    print(Program(open({source!r}).read()).cross_compile([torch.empty(4, 8)], [])[0].hash)
+"""
+
+
+def test_a_binary_has_one_key_whichever_assembler_the_process_met_first():
+    firsts = "get_ptxas_version(90)", "_set_triton_ptxas_path()"
+    scripts = (KERNEL_KEY.format(first=first, source=str(SOFTMAX)) for first in firsts)
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_PTXAS_PATH"}
+    assert len({subprocess.check_output([sys.executable, "-c", script], env=env) for script in scripts}) == 1
+
+
+def test_the_device_is_given_up_to_compile_a_kernel_and_not_to_fetch_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    turns = []
+    with internals.around_compiler(lambda: contextlib.nullcontext(turns.append(1)), contextlib.nullcontext):
+        for _ in range(3):
+            Program(SOFTMAX.read_text()).cross_compile([torch.empty(4, 8)], [])
+    assert turns == [1]

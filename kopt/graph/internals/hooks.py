@@ -2,7 +2,9 @@
 
 import concurrent.futures
 import contextlib
+import contextvars
 import copy
+import functools
 import os
 import shlex
 import sys
@@ -15,6 +17,8 @@ from unittest import mock
 
 import torch
 import torch._inductor.config
+
+_compilation = contextvars.ContextVar[contextlib.ExitStack | None]("compilation", default=None)
 
 
 @dataclass
@@ -54,7 +58,6 @@ def around_compiler(
     timing: Callable[[], contextlib.AbstractContextManager[Any]],
 ) -> Iterator[None]:
     """Inside the block, Dynamo, Inductor and Triton compile within `compiling()`, and autotune within `timing()`."""
-    import triton
     from torch._dynamo import convert_frame
     from torch._inductor import compile_fx
     from torch._inductor.runtime.benchmarking import benchmarker
@@ -67,16 +70,28 @@ def around_compiler(
 
         return call
 
+    settle_assembler()
     package = sys.modules["kopt.graph.internals"]
     hooks = [(compiling, convert_frame, "_compile"), (compiling, compile_fx, "compile_fx")]
-    hooks += [(compiling, triton, "compile"), (compiling, triton.compiler, "compile"), (compiling, build, "_build")]
-    hooks += [(compiling, package, "trace_ops"), (compiling, package, "trace_open")]
+    hooks += [(compiling, build, "_build"), (compiling, package, "trace_ops"), (compiling, package, "trace_open")]
     with contextlib.ExitStack() as stack:
         for context, owner, name in [*hooks, (timing, benchmarker, "benchmark_gpu")]:
             stack.enter_context(mock.patch.object(owner, name, within(context, getattr(owner, name))))
+        stack.enter_context(_on_cache_misses(compiling))
         stack.enter_context(_compiling_neighbours(compiling))
         stack.enter_context(whole_cache_files())
         yield
+
+
+@functools.cache
+def settle_assembler() -> None:
+    """Torch 2.11 switches to its own ptxas at its first kernel. Triton keys its cache by the one that it met first, so
+    without this, two processes can look for the same binary under different keys."""
+    from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
+    from triton.backends.nvidia.compiler import get_ptxas_version
+
+    _set_triton_ptxas_path()
+    get_ptxas_version.cache_clear()
 
 
 @contextlib.contextmanager
@@ -115,6 +130,33 @@ def whole_cache_files() -> Iterator[None]:
     with (
         mock.patch.object(cpp_builder, "run_compile_cmd", run_compiler),
         mock.patch.object(Kernel, "reload_cubin_from_raw", reload_cubin),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _on_cache_misses(compiling: Callable[[], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
+    """Tuning fetches hundreds of binaries from Triton's cache, and on a shared device would queue again after each."""
+    import triton
+    from triton.backends.nvidia.compiler import CUDABackend
+
+    def scoped(compile_kernel: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with contextlib.ExitStack() as stack:
+                stack.callback(_compilation.reset, _compilation.set(stack))
+                return compile_kernel(*args, **kwargs)
+
+        return call
+
+    def add_stages(*args: Any, usual: Callable[..., Any] = CUDABackend.add_stages, **kwargs: Any) -> Any:
+        if stack := _compilation.get():
+            stack.enter_context(compiling())
+        return usual(*args, **kwargs)
+
+    with (
+        mock.patch.object(triton, "compile", scoped(triton.compile)),
+        mock.patch.object(triton.compiler, "compile", scoped(triton.compiler.compile)),
+        mock.patch.object(CUDABackend, "add_stages", add_stages),
     ):
         yield
 
