@@ -40,7 +40,7 @@ class Add(torch.autograd.Function):
 
 @triton.jit
 def leak(value):
-    return language.where(value > 0, value, value * SLOPE)
+    return tl.where(value > 0, value, value * SLOPE)
 
 
 @triton.autotune([triton.Config({"BLOCK": 16}, num_warps=2), triton.Config({"BLOCK": 64})], key=["n"])
@@ -62,7 +62,7 @@ def autotuned(x):
 @triton.jit
 def unmasked_kernel(x, out, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out + at, -tl.load(x + at))
+    language.store(out + at, -tl.load(x + at))
 
 
 def unmasked(x):

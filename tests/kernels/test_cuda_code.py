@@ -1,7 +1,11 @@
 """The code that Inductor would run on an H100, written for fake CUDA tensors and never compiled."""
 
+import functools
+
 import pytest
 import torch
+import triton
+import triton.language as tl
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from benchmarks.rehearsal.pretend import Done, code_of
@@ -39,3 +43,26 @@ def test_the_matmul_is_one_launch_with_no_copy_as_a_region_and_once_retuned():
         (statement,), _ = wrapper.instrument(code)
         assert launches._own(graph, statement.name, (), graph.launches) == graph.launches
         assert f"2048, {grid}, stream=" in code
+
+
+@triton.jit
+def root_kernel(x, out, offset):
+    tl.store(out, tl.sqrt_rn(tl.load(x) + offset))
+
+
+def test_a_float_reaches_the_models_own_kernel_as_float32_as_in_eager_mode():
+    def root(x):
+        out = torch.empty_like(x)
+        root_kernel[(1,)](x, out, 1e-5)
+        return out
+
+    def backend(module, inputs):
+        traced = trace(module, inputs)
+        region = to_module(traced.convert(None)[0])
+        raise Done(*(code_of(functools.partial(internals.inductor, x, traced.fakes, {})) for x in (region, module)))
+
+    with FakeTensorMode():
+        x = torch.empty(1, device="cuda")
+    with pytest.raises(Done) as done, torch.no_grad():
+        internals.compile_apart(root, backend, dynamic=False)(x)
+    assert all("'offset': 'fp32'" in code for code in done.value.args)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -95,3 +96,18 @@ def test_a_server_writes_only_to_the_temporary_folder_and_opens_no_socket(tmp_pa
     env = os.environ | {"PYTHONPATH": folders, "PYTHONDONTWRITEBYTECODE": "1"}
     done = subprocess.run([sys.executable, "-c", script, path], cwd="/", env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("fn", "wrapped"), [(torch.neg, False), (torch.Tensor.neg_, True), (lambda x: (x.neg(), x[1:]), True)]
+)
+def test_the_wrapper_around_compiled_code_stays_where_it_has_writes_or_aliases_to_mend(fn, wrapped, monkeypatch):
+    from torch._functorch._aot_autograd import runtime_wrappers
+
+    made = mock.Mock(wraps=runtime_wrappers._create_runtime_wrapper)
+    monkeypatch.setattr(runtime_wrappers, "_create_runtime_wrapper", made)
+    x = torch.randn(4)
+    module = internals.trace_ops(lambda x: internals.tree_leaves(fn(x)), [x])
+    expected = internals.tree_leaves(fn(x.clone()))
+    assert_close(list(internals.inductor_for_aten(module, [x], (), {})(x)), expected)
+    assert made.called == wrapped

@@ -16,7 +16,7 @@ from torch.utils import _python_dispatch, _pytree
 
 from kopt.graph.internals.frames import compile_apart, dynamic_axes, recompile_unless, untraced
 from kopt.graph.internals.hooks import around_compiler, recording_output
-from kopt.graph.internals.launches import launching_on_cpu, mutating_launch, own_launch
+from kopt.graph.internals.launches import kernel_table, launching_on_cpu, mutating_launch, own_launch
 from kopt.graph.internals.tensors import storage_id, version, versions, volatile
 from kopt.graph.internals.tracing import (
     as_fakes,
@@ -29,6 +29,7 @@ from kopt.graph.internals.tracing import (
     symbol_of,
     trace_open,
     trace_ops,
+    without_idle_wrapper,
 )
 
 __all__ = [
@@ -80,7 +81,7 @@ def inductor(module: fx.GraphModule, inputs: Sequence[Any], config: Mapping[str,
     from torch._inductor import compile_fx
 
     with launching_on_cpu(module, inputs):
-        compiled: Any = compile_fx.compile_fx(module, list(inputs), config_patches=dict(config))
+        compiled: Any = compile_fx.compile_fx(module, list(inputs), config_patches=_float_settings(module) | {**config})
     return compiled
 
 
@@ -97,7 +98,7 @@ def inductor_for_aten(
         if position in static:
             node.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
     _keep_layouts(module)
-    with autocast_off():
+    with autocast_off(), without_idle_wrapper():
         compiled = inductor(module, inputs, _launch_settings(module) | dict(config))
     # Dynamo hides whatever a backend returns from itself, so the wrapper that does the same here only costs time.
     compiled = getattr(compiled, "_torchdynamo_orig_callable", compiled)
@@ -106,13 +107,20 @@ def inductor_for_aten(
     return compiled
 
 
+def _float_settings(module: fx.GraphModule) -> dict[str, Any]:
+    """Triton passes a Python float as float32. As Inductor's float64, it would change a kernel or break it."""
+    for node in module.graph.nodes:
+        if node.target is mutating_launch or node.target is own_launch:
+            given = kernel_table.get_constant_args(node.kwargs["constant_args_idx"]) | node.kwargs["kwargs"]
+            if any(isinstance(value, float) for value in given.values()):
+                return {"_use_fp64_for_unbacked_floats": False}
+    return {}
+
+
 def _launch_settings(module: fx.GraphModule) -> dict[str, Any]:
     launches = module.graph.find_nodes(op="call_function", target=mutating_launch)
     theirs = module.graph.find_nodes(op="call_function", target=own_launch)
-    settings: dict[str, Any] = {}
-    if any(isinstance(value, float) for node in launches for value in node.kwargs["kwargs"].values()):
-        # Triton passes a Python float as float32. Inductor's float64 would change the kernel that was gated.
-        settings["_use_fp64_for_unbacked_floats"] = False
+    settings = _float_settings(module)
     if launches and not any(node.kwargs["tma_descriptor_metadata"] for node in (*launches, *theirs)):
         # The quick launcher that Inductor uses for its own kernels. It cannot pass descriptors.
         settings["static_launch_user_defined_triton_kernels"] = True

@@ -16,7 +16,9 @@ import torch._inductor.config
 import triton
 from msgspec import Struct
 
+from kopt.graph.internals.hooks import settle_assembler
 from kopt.graph.internals.identity import NotPortable
+from kopt.graph.internals.tracing import without_idle_wrapper
 
 _GROUP = "__grp__"
 _FOLDER = b"<folder>"
@@ -79,7 +81,7 @@ def restore(code: bytes, config: Mapping[str, Any], binaries: Binaries) -> Calla
     entry, constants, settings = pickle.loads(code)
     # With nothing to compile, a pool of compilers would only take time to start.
     settings |= dict(config) | {"compile_threads": 1}
-    with torch._inductor.config.patch(settings), _around_libraries(codecache, library):
+    with torch._inductor.config.patch(settings), _around_libraries(codecache, library), without_idle_wrapper():
         compiled = deserialize_bundled_cache_entry(entry)
     return (lambda *args: compiled(*constants, *args)) if constants else compiled
 
@@ -137,6 +139,7 @@ def install(binaries: Binaries, device: torch.device) -> None:
         _write(_inductor_folder() / name, content)
     if not binaries.triton:
         return
+    settle_assembler()
     # Inductor does the same at its first kernel, which is too late for the kernels in `prepare`.
     root = Path(os.environ.setdefault("TRITON_CACHE_DIR", triton_cache_dir(device.index or 0)))
     # A group lists the other files of its folder, so it comes last.
