@@ -1,4 +1,4 @@
-"""Two models that the rules leave far from their floor, for measuring what the agents add. Each function is a SPEC."""
+"""Models that the rules leave far from their floor, for measuring what the agents add. Each function is a SPEC."""
 
 import torch
 from torch import nn
@@ -22,6 +22,17 @@ class AdditiveAttention(nn.Module):
         return self.score(torch.tanh(queries[:, :, None] + keys[:, None])).squeeze(-1).softmax(-1)
 
 
+class Translation(nn.Module):
+    """Link prediction as in TransE: every entity is scored by its L1 distance from a head plus a relation."""
+
+    def __init__(self, entities: int, width: int) -> None:
+        super().__init__()
+        self.entities = nn.Parameter(torch.randn(entities, width))
+
+    def forward(self, heads: torch.Tensor, relations: torch.Tensor) -> torch.Tensor:
+        return -torch.cdist(heads + relations, self.entities, p=1)
+
+
 def reranker(device: str = "cuda") -> tuple[nn.Module, tuple[torch.Tensor, ...]]:
     """32 queries of 32 tokens against 2,000 documents of 180, in bf16."""
     tokens = (torch.randn(shape, device=device) for shape in ((32, 32, 128), (2000, 180, 128)))
@@ -32,3 +43,9 @@ def aligner(device: str = "cuda") -> tuple[nn.Module, tuple[torch.Tensor, ...]]:
     """32 sequences, 100 queries and 300 keys in each, in float32."""
     with torch.device(device):
         return AdditiveAttention(256).eval(), (torch.randn(32, 100, 256), torch.randn(32, 300, 256))
+
+
+def link_predictor(device: str = "cuda") -> tuple[nn.Module, tuple[torch.Tensor, ...]]:
+    """128 queries against 15,000 entities, in float32."""
+    with torch.device(device):
+        return Translation(15_000, 200).eval(), (torch.randn(128, 200), torch.randn(128, 200))

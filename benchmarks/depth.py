@@ -30,6 +30,7 @@ from kopt.graph.regions import Cutter
 from kopt.profile.timing import interleave
 from kopt.runtime.load import load_with
 from kopt.runtime.precompiled import Part, Shelf, machine
+from kopt.workers.device import lock_for
 from kopt.workers.host import Host
 from kopt.workers.jobs import Settings
 
@@ -74,7 +75,8 @@ def measure(layers: int, path: Path, device: torch.device) -> dict[str, float]:
     plain = torch.compile(model, dynamic=False)
     _, row["baseline_s"] = timed(lambda: plain(*inputs))
     samplers = [functools.partial(host_us, fn, inputs) for fn in (plain, fast)]
-    baseline, ours = interleave(samplers, seconds=3.0, least=300)
+    with lock_for(device).held():
+        baseline, ours = interleave(samplers, seconds=3.0, least=300)
     extra = statistics.median(b - a for a, b in zip(baseline, ours, strict=True))
     return row | {"baseline_call_us": round(statistics.median(baseline)), "extra_us": round(extra, 1)}
 

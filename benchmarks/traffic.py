@@ -5,7 +5,7 @@ python -m benchmarks.traffic [--calls 10000] [--layers 12] [--bundle bert.kopt]
 
 import argparse
 import concurrent.futures
-import copy
+import itertools
 import json
 import os
 import random
@@ -17,6 +17,7 @@ import torch
 import transformers
 
 import kopt
+from kopt.workers.device import lock_for, using
 
 THREADS, PHASES = 4, 10
 TOLERANCE = 1e-3  # of outputs near 1. The gates judge rounding; this finds stale weights, wrong sizes and races.
@@ -25,6 +26,13 @@ TOLERANCE = 1e-3  # of outputs near 1. The gates judge rounding; this finds stal
 def inputs(batch: int, length: int, device: torch.device) -> dict[str, torch.Tensor]:
     mask = torch.arange(length, device=device) < torch.randint(1, length + 1, (batch, 1), device=device)
     return {"input_ids": torch.randint(1000, (batch, length), device=device), "attention_mask": mask.long()}
+
+
+def request_sizes(count: int, batch: int, length: int) -> list[tuple[int, int]]:
+    """The four corners, then sizes that are as often doubled as halved."""
+    rng = random.Random(0)
+    drawn = [(round(batch ** rng.random()), round(16 * (length / 16) ** rng.random())) for _ in range(count - 4)]
+    return [*itertools.product((1, batch), (16, length)), *drawn]
 
 
 def memory_mb(device: torch.device) -> dict[str, float]:
@@ -37,11 +45,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in {"calls": 10_000, "layers": 12, "width": 768, "batch": 64, "length": 512}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--check-every", type=int, default=1, help="compare one call in this many with eager")
+    parser.add_argument("--requests", type=int, default=400, help="distinct ones, each with eager's answer")
+    parser.add_argument("--work-dir", help="the build's")
     parser.add_argument("--bundle", default="bert.kopt", help="built if it does not exist")
     args = parser.parse_args()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     shape = {"hidden_size": args.width, "intermediate_size": 4 * args.width, "num_attention_heads": args.width // 64}
+    torch.manual_seed(0)
     with device:
         model = transformers.BertModel(transformers.BertConfig(num_hidden_layers=args.layers, **shape)).eval()
     sizes = {
@@ -50,28 +60,36 @@ def main() -> None:
     }
     example = inputs(max(2, args.batch // 4), max(16, args.length // 4), device)
     if not os.path.exists(args.bundle):
-        kopt.build(model, example, args.bundle, dynamic_shapes=[sizes, sizes])
+        kopt.build(model, example, args.bundle, dynamic_shapes=[sizes, sizes], work_dir=args.work_dir)
     fast = kopt.load(model, args.bundle, strict=True, on_miss="raise")
-    before = kopt.warmup(fast, example).calls
+    with using(device):
+        before = kopt.warmup(fast, example).calls
+    requests = [inputs(*size, device) for size in request_sizes(args.requests, args.batch, args.length)]
+    answers: list[torch.Tensor] = []
 
     @torch.no_grad()
     def error(number: int) -> float:
-        rng = random.Random(number)
-        given = inputs(rng.randint(1, args.batch), rng.randint(16, args.length), device)
-        found = fast(**given).last_hidden_state
-        if number % args.check_every:
-            return 0.0
-        return float((found - model(**given).last_hidden_state).abs().nan_to_num(torch.inf).max())
+        at = random.Random(number).randrange(len(requests)) if number >= len(requests) else number
+        return float((fast(**requests[at]).last_hidden_state - answers[at]).abs().nan_to_num(torch.inf).max())
 
     errors: list[float] = []
-    memory, start = [], time.monotonic()
-    with torch.compiler.set_stance("fail_on_recompile"), concurrent.futures.ThreadPoolExecutor(THREADS) as threads:
+    memory, swap_changes = [], 0.0
+    with (
+        lock_for(device).held(),
+        torch.no_grad(),
+        torch.compiler.set_stance("fail_on_recompile"),
+        concurrent.futures.ThreadPoolExecutor(THREADS) as threads,
+    ):
+        start = time.monotonic()
         for phase in range(PHASES):
             if phase == PHASES // 2:  # between phases, calls are drained
-                tuned = copy.deepcopy(model.state_dict())
-                model.load_state_dict({name: x + 0.01 * torch.randn_like(x) for name, x in tuned.items()}, assign=True)
+                tuned = {name: x + 0.01 * torch.randn_like(x) for name, x in model.state_dict().items()}
+                model.load_state_dict(tuned, assign=True)
                 del tuned
                 kopt.refresh(fast)
+                swap_changes = float((model(**requests[0]).last_hidden_state - answers[0]).abs().max())
+            if phase in (0, PHASES // 2):
+                answers[:] = [model(**request).last_hidden_state for request in requests]
             errors += threads.map(error, range(phase, args.calls, PHASES))
             memory.append(memory_mb(device))
     status = kopt.status(fast)
@@ -79,7 +97,8 @@ def main() -> None:
         "device": torch.cuda.get_device_name() if device.type == "cuda" else "CPU",
         "replacements": len(status.applied),
         "calls": {path: count - before[path] for path, count in status.calls.items()},
-        "checked": len(range(0, args.calls, args.check_every)),
+        "shapes": len({request["input_ids"].shape for request in requests}),
+        "swap_changes": swap_changes,
         "wrong": sum(one > TOLERANCE for one in errors),
         "largest_error": max(errors),
         "memory_mb": memory,

@@ -43,7 +43,8 @@ class Model(nn.Module):
 
     def forward(self, name: str, *data: Tensor) -> Any:
         weights: Any = self.weights[name]
-        return self.fns[name](*data, *weights)
+        # Torch 2.11 cannot trace the unpacking of an empty ParameterList.
+        return self.fns[name](*data, *(weights[i] for i in range(len(weights))))
 
 
 def spec(names: str, device: str = "cpu") -> Spec:
