@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from msgspec import structs
-from proposals import H100, Case, assert_gated, environment, scattered
+from proposals import H100, Case, assert_gated, environment, gate, scattered
 from torch import nn
 
 from kopt.graph.convert import to_module
@@ -127,10 +127,16 @@ def test_each_form_is_chosen_for_its_case(conv, method, dtype):
 
 def test_a_residual_network_is_one_region_with_no_pass_but_its_pool():
     torch.manual_seed(0)
-    fused, plain = check(*flat(resnet(), torch.randn(2, 3, 21, 18)))
+    fused, plain = check(*flat(resnet().half(), torch.randn(2, 3, 21, 18).half()))
     run = fused.source.partition("def run")[2]
     assert [run.count(op) for op in ("convolution_relu", "convolution_add_relu", "torch.ops")] == [3, 2, 1]
     assert "cudnn" not in plain.source.partition("def run")[2] and plain.site == fused.site
+
+
+def test_float32_gets_no_fused_call_since_that_would_drop_a_nan():
+    torch.manual_seed(0)
+    proposals = check(*flat(resnet(), torch.randn(2, 3, 21, 18)))
+    assert proposals and all("cudnn" not in one.source.partition("def run")[2] for one in proposals)
 
 
 def test_only_what_varies_along_the_channels_is_folded():
@@ -139,7 +145,8 @@ def test_only_what_varies_along_the_channels_is_folded():
         return (rows - F.conv2d(y, w) * rows).relu()
 
     torch.manual_seed(0)
-    fused, _ = check(fn, [torch.randn(shape) for shape in ((2, 4, 6, 6), (4, 4, 2, 2), 4, (1, 4, 1, 1), (4, 1))], 4)
+    shapes = (2, 8, 6, 6), (8, 8, 2, 2), 8, (1, 8, 1, 1), (4, 1)
+    fused, _ = check(fn, [torch.randn(shape).half() for shape in shapes], 4)
     run = fused.source.partition("def run")[2]
     assert [run.count(op) for op in ("convolution_relu", "aten.mul", "aten.sub", "aten.add")] == [1, 1, 1, 0]
 
@@ -243,9 +250,9 @@ def test_a_folded_network_passes_the_gates(dtype, where):
 
 def test_inductor_gives_a_fused_convolution_channels_last_operands(monkeypatch):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Conv2d(4, 4, 3), nn.ReLU(), nn.Conv2d(4, 4, 3), nn.ReLU())
+    model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.ReLU()).half()
     # With the model's own layout at its edges, Inductor has no copy to compile.
-    fn, tensors, weights = flat(model, torch.randn(2, 4, 7, 7).contiguous(memory_format=torch.channels_last))
+    fn, tensors, weights = flat(model, torch.randn(2, 8, 7, 7).half().contiguous(memory_format=torch.channels_last))
     case = Case(RULE, fn, tensors, weights, H100)
     module, placed = to_module(case.region), [Placed(case.program(), case.region.inputs, case.region.outputs)]
     inputs, seen, conv2d = [*case.data, *case.weights], [], F.conv2d
@@ -253,7 +260,7 @@ def test_inductor_gives_a_fused_convolution_channels_last_operands(monkeypatch):
     compiled = compile_stitched(source, placed, WeightStore(), {"fx_graph_cache": False})
     expected = fn(*tensors)
     monkeypatch.setattr(F, "conv2d", lambda x, w, *rest: seen.append((x.stride(1), w.stride(1))) or conv2d(x, w, *rest))
-    torch.testing.assert_close(compiled(*inputs)[0], expected, check_stride=True)
+    torch.testing.assert_close(compiled(*inputs)[0], expected, check_stride=True, rtol=0, atol=1e-2)
     assert seen == [(1, 1), (1, 1)]
 
 
@@ -265,7 +272,7 @@ def test_inductor_gives_a_fused_convolution_channels_last_operands(monkeypatch):
         (lambda: resnet(64), (8, 3, 128, 128), torch.float32),
         (lambda: nn.Sequential(Inverted(24, 144), Inverted(24, 96)), (8, 24, 56, 56), torch.float32),
         (lambda: nn.Sequential(Inverted(24, 144), Inverted(24, 96)), (8, 24, 56, 56), torch.bfloat16),
-        (lambda: nn.ConvTranspose3d(32, 64, 5, 2, 2), (2, 32, 16, 16, 16), torch.float32),
+        (lambda: nn.ConvTranspose3d(32, 64, 5, 2, 2), (2, 32, 16, 16, 16), torch.float16),
         (lambda: nn.ConvTranspose3d(48, 24, 3), (2, 48, 24, 24, 24), torch.float32),
         (lambda: nn.Conv1d(64, 128, 3), (8, 64, 4096), torch.float16),
         (lambda: nn.Conv2d(3, 768, 16, 16), (8, 3, 224, 224), torch.bfloat16),
@@ -277,7 +284,13 @@ def test_realistic_stretches_pass_the_gates_on_a_gpu(model, shape, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_where_cudnn_keeps_float32_its_own_transposed_kernel_is_offered_and_passes():
+    model, x = nn.ConvTranspose3d(32, 64, 5, 2, 2).cuda(), torch.randn(2, 32, 16, 16, 16, device="cuda")
+    assert gate(RULE, *flat(model, x))[0].status == "passed"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("taps", [1, 3])
 def test_the_fused_call_ignores_what_its_output_held(dtype, taps):
     """torch passes cuDNN the unwritten output as a residual, to be multiplied by 0."""

@@ -127,6 +127,8 @@ def test_a_finite_fill_hides_only_the_scores_that_it_outweighs(size, skips):
     check(made, {"BN": 256})
     v[:, -1] = math.nan
     assert made.run(made.configs[0] | {"BN": 256}).isfinite().all() == skips
+    v[:, -1], made.tensors[1][:, -1, 0] = 0, math.nan
+    assert made.run(made.configs[0] | {"BN": 256}).isnan().all()
 
 
 def test_the_math_form_keeps_float32_accuracy_for_grouped_16_bit_heads():

@@ -41,7 +41,9 @@ def form_of(graph: Graph, conv: Convolution, environment: Environment, phases: b
 
 
 def can_fuse(graph: Graph, conv: Convolution, form: Form, environment: Environment) -> bool:
-    """Whether cuDNN has tensor-core kernels with a bias and a ReLU for it."""
+    """Whether cuDNN has tensor-core kernels with a bias and a ReLU for it. Its float32 ones turn NaN into 0."""
+    if graph.tensor(conv.node).dtype == "float32":
+        return False
     dense = conv.rank == 2 and conv.groups == 1 and (form == "flipped" or not conv.transposed)
     multiple = alignment(graph, conv, environment)
     return dense and multiple > 1 and conv.channels(graph)[1] % multiple == 0

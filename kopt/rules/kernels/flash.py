@@ -198,7 +198,8 @@ def attend(
     if PACK:  # single queries that share their keys become the rows of one block
         q, target, mask, spans = (x if x is None else x.transpose(2, 3) for x in (q, target, mask, spans))
         b2, m = m, b2
-    peaks = k.abs().amax(-1).contiguous() if SKIP == "if small" else None
+    # No finite fill hides a NaN.
+    peaks = k.abs().amax(-1).nan_to_num(math.inf, math.inf).contiguous() if SKIP == "if small" else None
     centres = centre_of(k).expand(*(k.shape[:3] if AHEAD else (b0, b1, b2)), 1, d).contiguous() if CENTRE else None
     k, k_scales = halved(k, centres, LOW, BN) if AHEAD else (k, q)
     v, v_scales = halved(v, None, LOW, BN) if AHEAD else (v, q)
