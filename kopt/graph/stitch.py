@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
+_RENAMINGS = (torch.ops.aten.alias.default, torch.ops.aten.detach.default)
+
 
 @dataclass(frozen=True)
 class Patch:
@@ -49,9 +51,11 @@ def stitch(module: fx.GraphModule, patches: Sequence[Patch]) -> fx.GraphModule:
             if node.op == "output":
                 pairs = zip(patch.outputs, node.args[0], strict=True)
                 made.update({output: values[result] for output, result in pairs if output in owner})
+            elif node.target in _RENAMINGS:
+                values[node] = values[node.args[0]]
             elif node.op != "placeholder":
                 values[node] = copy(node, values, patch.module)
-                values[node].meta = {}
+                values[node].meta = {"stack_trace": "a replacement"}  # or torch would take one for each node
 
     live = _reachable([node for node in module.graph.nodes if node.is_impure()], needs)
     for root in module.graph.nodes:

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterator
 
 import torch
+from triton.runtime.cache import triton_key
 
 from kopt.errors import ResourceError
 from kopt.graph import internals
@@ -40,7 +41,8 @@ def require_usable(device: torch.device) -> None:
 
 @functools.cache
 def _start(device: torch.device) -> None:
-    """Making a context and loading cuBLAS take a second and launch none of our kernels, so others need not wait."""
+    """A context, cuBLAS and the digest of Triton's library take seconds and time nothing, so others need not wait."""
+    triton_key()
     with torch.cuda.device(device):
         torch.cuda.synchronize()
         torch.cuda.current_blas_handle()

@@ -16,7 +16,7 @@ from torch.utils import _python_dispatch, _pytree
 
 from kopt.graph.internals.frames import compile_apart, dynamic_axes, recompile_unless, untraced
 from kopt.graph.internals.hooks import around_compiler, recording_output
-from kopt.graph.internals.launches import kernel_table, launching_on_cpu, mutating_launch, own_launch
+from kopt.graph.internals.launches import analysing_once, kernel_table, launching_on_cpu, mutating_launch, own_launch
 from kopt.graph.internals.tensors import storage_id, version, versions, volatile
 from kopt.graph.internals.tracing import (
     as_fakes,
@@ -98,7 +98,7 @@ def inductor_for_aten(
         if position in static:
             node.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
     _keep_layouts(module)
-    with autocast_off(), without_idle_wrapper():
+    with autocast_off(), without_idle_wrapper(), analysing_once():
         compiled = inductor(module, inputs, _launch_settings(module) | dict(config))
     # Dynamo hides whatever a backend returns from itself, so the wrapper that does the same here only costs time.
     compiled = getattr(compiled, "_torchdynamo_orig_callable", compiled)

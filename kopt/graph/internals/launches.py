@@ -1,10 +1,12 @@
 """A model's own Triton launches as torch traces them, and tracing and compiling them without a GPU."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
+import sympy
 import torch
 from torch import fx
 from torch._higher_order_ops import triton_kernel_wrap
@@ -46,6 +48,28 @@ def tracing_kernels() -> Iterator[None]:
         mock.patch.object(triton_kernel_wrap, "generate_ttir", analyse),
     ):
         yield
+
+
+def analysing_once() -> contextlib.AbstractContextManager[Any]:
+    """To learn what a launch writes, torch compiles its kernel to TTIR: four times, and again in each layer."""
+    from torch._inductor.ir import TensorBox
+
+    name = next(x for x in ("identify_accessed_tensors", "identify_mutated_tensors") if hasattr(triton_kernel_wrap, x))
+    usual, known = getattr(triton_kernel_wrap, name), dict[object, Any]()
+
+    def kind(value: Any) -> object:
+        """As much of an argument as that analysis sees."""
+        if isinstance(value, torch.SymInt | sympy.Expr):
+            return None
+        return value.dtype if isinstance(value, torch.Tensor | TensorBox) else repr(value)
+
+    def analyse(kernel: Any, kwargs: dict[str, Any], tma_descriptor_metadata: Any) -> Any:
+        key = kernel, repr(tma_descriptor_metadata), *((name, kind(value)) for name, value in kwargs.items())
+        if key not in known:
+            known[key] = usual(kernel, kwargs, tma_descriptor_metadata)
+        return copy.deepcopy(known[key])
+
+    return mock.patch.object(triton_kernel_wrap, name, analyse)
 
 
 @contextlib.contextmanager
