@@ -144,8 +144,11 @@ class Session:
                 gate: Any = "region" if isinstance(error, JobFailed) and error.stage == "region" else "static"
                 return jobs.Trial((GateResult(gate, "failed", shorten(str(error))),))
 
-        question = (region.fingerprint, source, frozen, self.options.job_timeout, must_win)
-        return await self._once("trial", question, jobs.Trial, run, final)
+        question = (region.fingerprint, source, frozen, self.options.job_timeout)
+        # A candidate that had to win, and did, has had the whole trial.
+        free, pressed = (self._earlier("trial", (*question, flag), jobs.Trial) for flag in (False, True))
+        won = free is None and pressed is not None and pressed.timing is not None
+        return await self._once("trial", (*question, must_win or won), jobs.Trial, run, final)
 
     async def counters(self, region: Region, source: str | None, frozen: Frozen | None) -> Counters:
         """The profile of a candidate that has passed, or of Inductor's code if `source` is None."""
@@ -193,6 +196,9 @@ class Session:
         return structs.replace(
             result, call=job.call, sizes=samples[sample].sizes if samples and sample is not None else {}
         )
+
+    def _earlier(self, kind: str, question: tuple[Any, ...], result: type[T]) -> T | None:
+        return self.journal.get(journal_key(self.scope, kind, question), result) if self.journal else None
 
     async def _once(
         self,

@@ -48,3 +48,10 @@ def test_builds_that_share_a_work_folder_get_what_they_get_alone(tmp_path):
     with ThreadPoolExecutor(len(devices)) as threads:
         assert list(threads.map(lambda device: build(tmp_path, device, llm_model=None), devices)) == alone
     assert alone[0] != alone[1] and all(bundle.sources for bundle in alone)
+
+
+def test_a_trial_that_was_won_is_not_run_again_without_the_speed_gate(tmp_path):
+    first, second = Device(matmul_then_scan), Device(matmul_then_scan)
+    build(tmp_path, first, llm_model=None)
+    assert build(tmp_path, second, llm_model=None, speed_gate=False).stitch.replacements
+    assert [any(isinstance(job, jobs.TryCandidate) for job in x.jobs) for x in (first, second)] == [True, False]
