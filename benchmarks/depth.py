@@ -4,7 +4,7 @@
 
 The layers are narrow, so that the host is all that counts. Every linear layer is replaced by the same work on prepared
 weights. Times are CPU time, which a busy machine changes less than it does the clock. One layer is measured first and
-not shown, so that no row pays for imports.
+not shown, so that no row pays for imports. A second process makes the bundles meanwhile.
 """
 
 import functools
@@ -15,6 +15,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -62,21 +64,28 @@ def host_us(fn: Callable[..., Any], inputs: tuple[torch.Tensor]) -> float:
 
 
 @torch.no_grad()
-def measure(layers: int, path: Path, device: torch.device) -> dict[str, float]:
+def save(layers: int, path: Path, device: torch.device) -> tuple[str, float]:
+    """The digest of a precompiled bundle, and the seconds that its first call took from source."""
     model, inputs = narrow_bert(layers, device.type)
     bundle, shelf = ungated_bundle(model, inputs), Shelf(saving=True)
+    _, seconds = timed(lambda: load_with(model, bundle, shelf)(*inputs))
+    return write_bundle(with_part(bundle, machine(device), Part(tuple(shelf.graphs)).encode()), path), seconds
+
+
+@torch.no_grad()
+def measure(layers: int, path: Path, saved: Future[tuple[str, float]], device: torch.device) -> dict[str, float]:
+    model, inputs = narrow_bert(layers, device.type)
     row: dict[str, float] = {"layers": layers}
-    _, row["from_source_s"] = timed(lambda: load_with(model, bundle, shelf)(*inputs))
-    digest = write_bundle(with_part(bundle, machine(device), Part(tuple(shelf.graphs)).encode()), path)
+    plain = torch.compile(model, dynamic=False)
+    _, row["baseline_s"] = timed(lambda: plain(*inputs))
+    digest, row["from_source_s"] = saved.result()
     fast, row["load_s"] = timed(lambda: kopt.load(model, path, strict=True, on_miss="raise", sha256=digest))
     status, row["precompiled_s"] = timed(lambda: kopt.warmup(fast, inputs))
     if status.graphs["from_source"]:
         raise SystemExit(status.to_json())
-    plain = torch.compile(model, dynamic=False)
-    _, row["baseline_s"] = timed(lambda: plain(*inputs))
     samplers = [functools.partial(host_us, fn, inputs) for fn in (plain, fast)]
     with lock_for(device).held():
-        baseline, ours = interleave(samplers, seconds=3.0, least=300)
+        baseline, ours = interleave(samplers, seconds=3.0, least=100)
     extra = statistics.median(b - a for a, b in zip(baseline, ours, strict=True))
     return row | {"baseline_call_us": round(statistics.median(baseline)), "extra_us": round(extra, 1)}
 
@@ -84,12 +93,16 @@ def measure(layers: int, path: Path, device: torch.device) -> dict[str, float]:
 def main() -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     where = {"device": torch.cuda.get_device_name() if device.type == "cuda" else "CPU", "torch": torch.__version__}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as other:
         # With one compile thread, every compiler is a child process whose time is counted.
-        os.environ["TORCHINDUCTOR_CACHE_DIR"], torch._inductor.config.compile_threads = folder, 1
-        measure(1, Path(folder, "model.kopt"), device)
-        for layers in map(int, sys.argv[1:] or (12, 120)):
-            print(json.dumps(where | measure(layers, Path(folder, "model.kopt"), device)), flush=True)
+        os.environ |= {"TORCHINDUCTOR_CACHE_DIR": folder, "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+        torch._inductor.config.compile_threads = 1
+        depths = [1, *map(int, sys.argv[1:] or (12, 120))]
+        paths = [Path(folder, f"{number}.kopt") for number in range(len(depths))]
+        saves = [other.submit(save, layers, path, device) for layers, path in zip(depths, paths, strict=True)]
+        measure(1, paths[0], saves[0], device)
+        for arguments in zip(depths[1:], paths[1:], saves[1:], strict=True):
+            print(json.dumps(where | measure(*arguments, device)), flush=True)
 
 
 if __name__ == "__main__":

@@ -48,6 +48,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=400, help="distinct ones, each with eager's answer")
     parser.add_argument("--work-dir", help="the build's")
     parser.add_argument("--bundle", default="bert.kopt", help="built if it does not exist")
+    parser.add_argument("--no-speed-gate", action="store_true", help="so that replacements serve every size")
     args = parser.parse_args()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     shape = {"hidden_size": args.width, "intermediate_size": 4 * args.width, "num_attention_heads": args.width // 64}
@@ -60,7 +61,8 @@ def main() -> None:
     }
     example = inputs(max(2, args.batch // 4), max(16, args.length // 4), device)
     if not os.path.exists(args.bundle):
-        kopt.build(model, example, args.bundle, dynamic_shapes=[sizes, sizes], work_dir=args.work_dir)
+        options = {"work_dir": args.work_dir, "speed_gate": not args.no_speed_gate}
+        kopt.build(model, example, args.bundle, dynamic_shapes=[sizes, sizes], **options)
     fast = kopt.load(model, args.bundle, strict=True, on_miss="raise")
     with using(device):
         before = kopt.warmup(fast, example).calls

@@ -34,19 +34,27 @@ def rejection(name: str, source: str, device: str) -> str | None:
             return "static"
     for seed in _SEEDS:
         _, found, expected = attempt(seed)
-        if not all(torch.allclose(x, y, 1e-3, 1e-3) for x, y in zip(found, expected, strict=True)):
+        if not all(_close(x, y, 1e-3) for x, y in zip(found, expected, strict=True)):
             return "region"
     tensors, found, expected = attempt(0)
+    if all(_close(x, y, 1e-4) for x, y in zip(found, expected, strict=True)):  # float64 may not even fit
+        return None
     return None if all(map(model_accepts, found, expected, problem.outputs(widened(tensors)))) else "model"
 
 
 def model_accepts(found: Tensor, expected: Tensor, exact: Tensor) -> bool:
     """Its gate 3: a tighter `allclose`, or the error ratio, or the absolute bound."""
-    if torch.allclose(found, expected, 1e-4, 1e-4):
+    if _close(found, expected, 1e-4):
         return True
     ours, theirs, size = (float(x.abs().max()) for x in (found - exact, expected - exact, expected))
     relative = ours / theirs <= 10 if theirs >= 1e-8 else ours / max(size, 1e-12) <= 1e-4
     return relative or ours <= max(5e-3, 1e-3 * size)
+
+
+def _close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
+    """`allclose`, in parts, as it takes several times its operands' memory."""
+    parts = zip(found.flatten().split(2**27), expected.flatten().split(2**27), strict=True)
+    return all(torch.allclose(x, y, tolerance, tolerance) for x, y in parts)
 
 
 def widened(tensors: Sequence[Tensor]) -> list[Tensor]:
