@@ -91,7 +91,8 @@ def compile_code(
     # Weights that only `prepare` reads are left out, because every input costs time on every call.
     kept = drop_inputs(module, {position for positions in weights for position in positions})
     static = [new for new, old in enumerate(kept) if old in static]
-    code = internals.inductor_for_aten(module, [examples[i] for i in kept], static, config)
+    with internals.trusting_last_inputs(len(prepared)):  # `Feed` checks them when they change
+        code = internals.inductor_for_aten(module, [examples[i] for i in kept], static, config)
     return code, Wiring(weights, tuple(kept[: -len(prepared)]))
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from kopt.errors import IncompatibleBundle
 from kopt.graph import internals
 from kopt.graph.convert import tensor_type
 from kopt.graph.replacement import Program
@@ -159,6 +160,7 @@ class Feed:
         self._needs = needs
         self._pick = picker(sorted({position for _, positions in needs for position in positions}))
         self.ready: dict[tuple[int, ...], tuple[list[int], list[torch.Tensor], list[torch.Tensor]]] = {}
+        self._types: list[object] | None = None
         with store.lock:
             store.feeds.add(self)
 
@@ -174,10 +176,21 @@ class Feed:
             if known is None:
                 self._store.drop_unused(weights)
             tensors = [tensor for group in self.groups(args) for tensor in group]
+            self._check_types(tensors)
             if known is None or not any(map(internals.volatile, weights)):  # those come here on every call
                 _settle(tensors)
             self.ready[key] = (versions, tensors, witnesses)
         return tensors
+
+    def _check_types(self, tensors: Sequence[torch.Tensor]) -> None:
+        """The compiled code takes them on trust. Dynamo misses a weight that is resized through `.data`."""
+        types: list[object] = [(x.shape, x.stride(), x.dtype, x.device) for x in tensors]
+        self._types = self._types or types
+        if changed := next((pair for pair in zip(types, self._types, strict=True) if pair[0] != pair[1]), None):
+            raise IncompatibleBundle(
+                f"New weights were prepared into {changed[0]}, and the code was compiled for {changed[1]}. "
+                "Keep the weights' shapes and types, or load the model again."
+            )
 
     def groups(self, args: Sequence[Any]) -> list[tuple[torch.Tensor, ...]]:
         # A mask that `prepare` makes with `device="cuda"` goes to the current GPU, which need not be the model's.

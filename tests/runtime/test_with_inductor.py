@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -111,3 +112,26 @@ def test_the_wrapper_around_compiled_code_stays_where_it_has_writes_or_aliases_t
     expected = internals.tree_leaves(fn(x.clone()))
     assert_close(list(internals.inductor_for_aten(module, [x], (), {})(x)), expected)
     assert made.called == wrapped
+
+
+SHRINKING = """
+import torch
+
+def prepare(weight, bias):
+    return weight.T.contiguous(), bias[bias > 0]
+
+def run(x, weight, bias):
+    return x @ weight + bias.sum(0)
+"""
+
+
+def test_prepared_weights_are_checked_when_they_change_and_not_on_each_call(tmp_path):
+    model, x = nn.Linear(8, 6).eval(), torch.randn(4, 8)
+    model.bias.fill_(1)
+    fast = kopt.load(model, saved(bundle_for(model, (x,), source=SHRINKING), tmp_path), on_miss="raise")
+    with internals.recording_output() as outputs:
+        fast(x)
+    assert len(re.findall(r"assert_size_stride\w*\(\(?arg", Path(outputs[-1].module.__file__).read_text())) == 1
+    model.bias.data = -model.bias
+    with pytest.raises(kopt.IncompatibleBundle, match="compiled for"):
+        fast(x)

@@ -29,8 +29,8 @@ from kopt.graph.internals.tracing import (
     symbol_of,
     trace_open,
     trace_ops,
-    without_idle_wrapper,
 )
+from kopt.graph.internals.trimming import trusting_last_inputs, without_idle_wrapper
 
 __all__ = [
     "OpOverload",
@@ -59,6 +59,7 @@ __all__ = [
     "trace_ops",
     "tree_leaves",
     "tree_map_only",
+    "trusting_last_inputs",
     "untraced",
     "version",
     "versions",

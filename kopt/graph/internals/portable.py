@@ -18,7 +18,7 @@ from msgspec import Struct
 
 from kopt.graph.internals.hooks import settle_assembler
 from kopt.graph.internals.identity import NotPortable
-from kopt.graph.internals.tracing import without_idle_wrapper
+from kopt.graph.internals.trimming import without_idle_wrapper
 
 _GROUP = "__grp__"
 _FOLDER = b"<folder>"

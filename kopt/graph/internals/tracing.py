@@ -5,14 +5,12 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import sympy
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.source import ConstantSource
-from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper
 from torch._higher_order_ops import triton_kernel_wrap
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -66,25 +64,6 @@ def functionalize(module: fx.GraphModule, inputs: Sequence[Any]) -> Functionaliz
         and meta.grad_enabled_mutation is None
     )
     return Functionalized(aten, fakes, list(meta.static_input_indices), plain, wrapper, slot)
-
-
-def without_idle_wrapper() -> contextlib.AbstractContextManager[Any]:
-    """Code made inside the block is called without AOTAutograd's wrapper, where that would have nothing to do.
-
-    The time saved pays for checking prepared weights on each call. Dynamo guards the gradient mode.
-    """
-    wrap = RuntimeWrapper.post_compile
-
-    def post_compile(wrapper: Any, code: Any, config: Any, *, runtime_metadata: Any) -> Any:
-        meta = runtime_metadata
-        writes = any(x.mutates_data or x.mutates_metadata for x in meta.input_info)
-        mends_outputs = meta.num_outputs_aliased or meta.num_intermediate_bases or meta.dynamic_outputs or meta.tokens
-        gradients = torch.is_grad_enabled() or wrapper.trace_joint or meta.grad_enabled_mutation is not None
-        if writes or mends_outputs or gradients or wrapper.disable_amp or not getattr(code, "_boxed_call", False):
-            return wrap(wrapper, code, config, runtime_metadata=meta)
-        return code
-
-    return mock.patch.object(RuntimeWrapper, "post_compile", post_compile)
 
 
 def as_fakes(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
