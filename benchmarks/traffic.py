@@ -9,8 +9,8 @@ import itertools
 import json
 import os
 import random
-import resource
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -36,9 +36,9 @@ def request_sizes(count: int, batch: int, length: int) -> list[tuple[int, int]]:
 
 
 def memory_mb(device: torch.device) -> dict[str, float]:
-    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    host = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     gpu = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
-    return {"host_peak": round(host / 1e6, 1), "gpu": round(gpu / 1e6, 1)}
+    return {"host": round(host / 1e6, 1), "gpu": round(gpu / 1e6, 1)}
 
 
 def main() -> None:
