@@ -80,6 +80,18 @@ async def try_rules(session: Session, survey: Survey) -> list[Candidate]:
     return await together(tries)
 
 
+def best_first(candidates: Iterable[Candidate]) -> list[Candidate]:
+    """By gain. Those of one region go by their ratios, as the noise in its baseline can exceed what parts them."""
+    places = sorted(candidates, key=lambda c: (-c.gain_ms, c.id, c.summary))
+    regions = {candidate.region for candidate in places}
+    by_ratio = {region: iter(sorted((c for c in places if c.region is region), key=_slowness)) for region in regions}
+    return [next(by_ratio[place.region]) for place in places]
+
+
+def _slowness(candidate: Candidate) -> float:
+    return -candidate.trial.timing.speedup if candidate.trial.timing else 0.0
+
+
 def contenders(candidates: Iterable[Candidate], speed_gate: bool) -> list[Candidate]:
     """Those that passed gates 1 and 2 and, unless speed is not asked for, beat Inductor on their region."""
     return [c for c in candidates if c.trial.timing and (c.trial.timing.low > 1 or not speed_gate)]

@@ -19,7 +19,7 @@ from kopt.bundle.schema import GateResult
 from kopt.profile.counters import Counters
 from kopt.search import trajectories
 from kopt.search.beam import Beam, Node, meltdown
-from kopt.search.candidates import Candidate
+from kopt.search.candidates import Candidate, best_first
 from kopt.search.journal import journal_key
 from kopt.search.lineage import Branch
 from kopt.search.memory import Experience, Queue, worth_keeping
@@ -100,7 +100,7 @@ class Exploration:
     def ranked(self) -> list[Candidate]:
         """One for each source, the best first, whatever the order in which the replies came."""
         distinct: dict[str, Candidate] = {}
-        for candidate in sorted(self.candidates, key=lambda c: (-c.gain_ms, c.id, c.summary)):
+        for candidate in best_first(self.candidates):
             distinct.setdefault(candidate.source, candidate)
         return list(distinct.values())
 

@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from kopt.graph.regions import Site
-from kopt.search.candidates import Candidate, Choice
+from kopt.search.candidates import Candidate, Choice, best_first
 from kopt.search.survey import Occurrence, Survey
 
 
 def choose(survey: Survey, call: int, candidates: Sequence[Candidate]) -> list[Choice]:
     """The largest gains first, unless the candidates that one of them shuts out gain more together."""
     packer = _Packer(survey, call)
-    ranked = sorted(candidates, key=lambda c: (-c.gain_ms, c.id))
+    ranked = best_first(candidates)
     best = packer.pack(ranked)
     if packer.cap < math.inf:
         thrifty = sorted(ranked, key=lambda c: -c.gain_ms / max(c.prepared_bytes, 1))

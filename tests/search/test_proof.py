@@ -3,12 +3,12 @@
 import itertools
 
 import pytest
-from pretend import Device, Troubled, build, in_session, matmul_then_scan, source, speedup
+from pretend import Device, Troubled, build, in_session, matmul_then_scan, source, speedup, timing
 
 from kopt.bundle.schema import GateResult
-from kopt.search.candidates import try_source
+from kopt.search.candidates import Candidate, best_first, try_source
 from kopt.search.proof import prove_calls
-from kopt.search.survey import Survey
+from kopt.search.survey import Region, Survey
 from kopt.workers import jobs
 
 
@@ -45,6 +45,16 @@ def test_exactly_the_candidates_at_fault_are_dropped(tmp_path, word, gate):
 def test_a_dropped_candidate_leaves_its_place_to_the_next_best(tmp_path):
     sources = source(9.0, "DRIFTS"), *[source(2.0)] * 3, source(3.0)
     assert prove(tmp_path, *sources) == [([1, 2, 3, 4], {0: "model"})]
+
+
+def test_of_one_regions_candidates_the_best_ratio_goes_first_whatever_its_baseline_read():
+    one, other = (Region(name, None) for name in "ab")
+    timings = {"slow": (one, 3.1, 0.06), "quick": (one, 3.0, 0.05), "apart": (other, 4.0, 1.0)}
+    candidates = [
+        Candidate(region, "", "file:test", name, jobs.Trial((), timing=timing(baseline_ms, ms)))
+        for name, (region, baseline_ms, ms) in timings.items()
+    ]
+    assert [candidate.summary for candidate in best_first(candidates)] == ["quick", "apart", "slow"]
 
 
 def test_a_gain_under_three_percent_keeps_the_baseline_unless_speed_is_not_asked_for(tmp_path):
