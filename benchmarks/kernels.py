@@ -40,7 +40,8 @@ def measure(name: str, device: torch.device, folder: Path) -> bool:
     click.echo(f"{name}: built in {seconds:.0f} s, {'verified' if passed else 'FAILED verification'}")
     click.echo("\n".join(f"  {x.id} {x.config}" for x in built.stitch.replacements if x.id in applied) or "  kept")
     if gpu:
-        others = {"the original": spec.model, "torch.compile": torch.compile(spec.model)}
+        # Plain torch.compile passes a float to a kernel as float64, which Helion's does not compile with.
+        others = {"the original": spec.model} | ({"torch.compile": torch.compile(spec.model)} if shipped else {})
         _time(fast, others, spec.inputs, device)
     return passed
 

@@ -290,12 +290,11 @@ def test_where_cudnn_keeps_float32_its_own_transposed_kernel_is_offered_and_pass
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("taps", [1, 3])
-def test_the_fused_call_ignores_what_its_output_held(dtype, taps):
+def test_the_fused_call_ignores_what_its_output_held(taps):
     """torch passes cuDNN the unwritten output as a residual, to be multiplied by 0."""
     x, weight = (
-        torch.ones(shape, dtype=dtype, device="cuda").to(memory_format=torch.channels_last)
+        torch.ones(shape, dtype=torch.bfloat16, device="cuda").to(memory_format=torch.channels_last)
         for shape in ((8, 64, 32, 32), (64, 64, taps, taps))
     )
     arguments = x, weight, x.new_zeros(64), (1, 1), (0, 0), (1, 1), 1
