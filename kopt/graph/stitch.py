@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+# They do nothing, and each node adds to the time that a graph takes to compile.
 _RENAMINGS = (torch.ops.aten.alias.default, torch.ops.aten.detach.default)
 
 
@@ -47,11 +48,13 @@ def stitch(module: fx.GraphModule, patches: Sequence[Patch]) -> fx.GraphModule:
         patch = patches[index]
         given = [*(made[node] for node in patch.inputs), *extras[index]]
         values = dict(zip(patch.module.graph.find_nodes(op="placeholder"), given, strict=True))
+        # An op such as `t_` changes one name of a tensor and not its others.
+        reshapes = any(torch.Tag.inplace_view in getattr(x.target, "tags", ()) for x in patch.module.graph.nodes)
         for node in patch.module.graph.nodes:
             if node.op == "output":
                 pairs = zip(patch.outputs, node.args[0], strict=True)
                 made.update({output: values[result] for output, result in pairs if output in owner})
-            elif node.target in _RENAMINGS:
+            elif node.target in _RENAMINGS and not reshapes:
                 values[node] = values[node.args[0]]
             elif node.op != "placeholder":
                 values[node] = copy(node, values, patch.module)

@@ -15,7 +15,7 @@ from kopt.graph.ir import Graph, Node
 from kopt.graph.replacement import Program
 from kopt.graph.stitch import Patch, drop_inputs, stitch
 from kopt.graph.symbolic import Symbolic
-from kopt.runtime.prepared import Feed, WeightStore, picker
+from kopt.runtime.prepared import Feed, WeightStore, layout_of, picker
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class Wiring(Struct, frozen=True):
 
     weights: tuple[tuple[int, ...], ...] = ()
     kept: tuple[int, ...] | None = None  # None for all, where nothing is prepared
+    layouts: tuple[str, ...] = ()  # of the prepared tensors
 
 
 class Plan(Struct, frozen=True):
@@ -78,7 +79,7 @@ def compile_code(
     weights = tuple(
         tuple(i for i in piece.inputs if piece.program.prepares and graph.nodes[i].kind == "weight") for piece in placed
     )
-    groups = _feed(weights, [piece.program for piece in placed], store).groups(source.inputs)
+    groups = _feed(Wiring(weights), [piece.program for piece in placed], store).groups(source.inputs)
     remaining = iter(groups)
     traces: dict[object, fx.GraphModule] = {}
     patches = [patch_for(source, piece, next(remaining) if piece.program.prepares else (), traces) for piece in placed]
@@ -93,7 +94,7 @@ def compile_code(
     static = [new for new, old in enumerate(kept) if old in static]
     with internals.trusting_last_inputs(len(prepared)):  # `Feed` checks them when they change
         code = internals.inductor_for_aten(module, [examples[i] for i in kept], static, config)
-    return code, Wiring(weights, tuple(kept[: -len(prepared)]))
+    return code, Wiring(weights, tuple(kept[: -len(prepared)]), tuple(map(layout_of, prepared)))
 
 
 def wired(
@@ -102,12 +103,13 @@ def wired(
     """Prepared tensors are looked up on each call, never bound."""
     if wiring.kept is None:
         return code
-    pick, feed = picker(wiring.kept), _feed(wiring.weights, programs, store)
+    pick, feed = picker(wiring.kept), _feed(wiring, programs, store)
     return lambda *args: code(*pick(args), *feed(args))
 
 
-def _feed(weights: Sequence[Sequence[int]], programs: Sequence[Program], store: WeightStore) -> Feed:
-    return Feed(store, [need for need in zip(programs, weights, strict=True) if need[0].prepares])
+def _feed(wiring: Wiring, programs: Sequence[Program], store: WeightStore) -> Feed:
+    needs = [need for need in zip(programs, wiring.weights, strict=True) if need[0].prepares]
+    return Feed(store, needs, wiring.layouts)
 
 
 def patch_for(

@@ -155,12 +155,15 @@ def _after_load(module: torch.nn.Module, keys: Any) -> None:
 class Feed:
     """Finds the prepared tensors for one compiled graph. Layers that share the graph each bring their own weights."""
 
-    def __init__(self, store: WeightStore, needs: Sequence[tuple[Program, Sequence[int]]]) -> None:
+    def __init__(
+        self, store: WeightStore, needs: Sequence[tuple[Program, Sequence[int]]], layouts: Sequence[str] = ()
+    ) -> None:
+        """`layouts` are those that the code was compiled for, and takes on trust."""
         self._store = store
         self._needs = needs
         self._pick = picker(sorted({position for _, positions in needs for position in positions}))
         self.ready: dict[tuple[int, ...], tuple[list[int], list[torch.Tensor], list[torch.Tensor]]] = {}
-        self._types: list[object] | None = None
+        self._layouts = layouts
         with store.lock:
             store.feeds.add(self)
 
@@ -176,27 +179,33 @@ class Feed:
             if known is None:
                 self._store.drop_unused(weights)
             tensors = [tensor for group in self.groups(args) for tensor in group]
-            self._check_types(tensors)
+            self._check_layouts(tensors)
             if known is None or not any(map(internals.volatile, weights)):  # those come here on every call
                 _settle(tensors)
             self.ready[key] = (versions, tensors, witnesses)
         return tensors
 
-    def _check_types(self, tensors: Sequence[torch.Tensor]) -> None:
-        """The compiled code takes them on trust. Dynamo misses a weight that is resized through `.data`."""
-        types: list[object] = [(x.shape, x.stride(), x.dtype, x.device) for x in tensors]
-        self._types = self._types or types
-        if changed := next((pair for pair in zip(types, self._types, strict=True) if pair[0] != pair[1]), None):
-            raise IncompatibleBundle(
-                f"New weights were prepared into {changed[0]}, and the code was compiled for {changed[1]}. "
-                "Keep the weights' shapes and types, or load the model again."
-            )
+    def _check_layouts(self, tensors: Sequence[torch.Tensor]) -> None:
+        """They can follow the weights' values, and Dynamo misses a weight that is resized through `.data`."""
+        for found, wanted in zip(map(layout_of, tensors), self._layouts, strict=False):
+            if found != wanted:
+                raise IncompatibleBundle(
+                    f"These weights are prepared into {found}, and the code was compiled for {wanted}. "
+                    "Build the bundle again with them."
+                )
 
     def groups(self, args: Sequence[Any]) -> list[tuple[torch.Tensor, ...]]:
         # A mask that `prepare` makes with `device="cuda"` goes to the current GPU, which need not be the model's.
         gpu = next((x.device for x in args if isinstance(x, torch.Tensor) and x.is_cuda), None)
         with self._store.lock, torch.cuda.device(gpu) if gpu else contextlib.nullcontext():
             return [self._store.get(program, [args[i] for i in positions]) for program, positions in self._needs]
+
+
+def layout_of(tensor: torch.Tensor) -> str:
+    """Strides that address nothing count as 0."""
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    steps = [step if size > 1 and tensor.numel() else 0 for size, step in pairs]
+    return f"{tensor.dtype}{list(tensor.shape)} with strides {steps} on {tensor.device.type}"
 
 
 def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:

@@ -10,7 +10,7 @@ from kopt.search.survey import Occurrence, Survey
 
 
 def choose(survey: Survey, call: int, candidates: Sequence[Candidate]) -> list[Choice]:
-    """The largest gains first, unless the candidates that one of them shuts out gain more together."""
+    """The best first, unless the candidates that one of them shuts out gain more together."""
     packer = _Packer(survey, call)
     ranked = best_first(candidates)
     best = packer.pack(ranked)

@@ -60,6 +60,26 @@ def pinned(model, bundle, folder, **arguments):
     return kopt.load(model, folder / "model.kopt", sha256=write_bundle(bundle, folder / "model.kopt"), **arguments)
 
 
+PRUNING = """
+import torch
+
+def prepare(weight, bias):
+    live = torch.arange(8)[weight.any(0)]
+    return weight[:, live].T.contiguous(), live, bias
+
+def run(x, weight, live, bias):
+    return x[:, live] @ weight + bias
+"""
+
+
+def test_a_checkpoint_that_prepares_into_other_shapes_than_the_codes_is_refused(tmp_path):
+    pruned, dense = nn.Linear(8, 6).eval(), nn.Linear(8, 6).eval()
+    pruned.weight[:, 4:] = 0
+    fast = pinned(dense, precompiled(pruned, (X,), bundle_for(pruned, (X,), source=PRUNING)), tmp_path)
+    with pytest.raises(kopt.IncompatibleBundle, match=r"\[8, 6\].* compiled for .*\[4, 6\]"):
+        fast(X)
+
+
 @contextlib.contextmanager
 def no_compiler():
     with mock.patch.object(internals, "inductor", None), mock.patch.object(compiler, "trace", None):

@@ -135,3 +135,19 @@ def test_prepared_weights_are_checked_when_they_change_and_not_on_each_call(tmp_
     model.bias.data = -model.bias
     with pytest.raises(kopt.IncompatibleBundle, match="compiled for"):
         fast(x)
+
+
+def test_a_stride_that_addresses_nothing_may_change_with_the_weights(tmp_path):
+    source = "def prepare(w, b):\n    return w.contiguous(), b\ndef run(x, w, b):\n    return x @ w.T + b"
+    model, x = nn.Linear(8, 1).eval(), torch.randn(4, 8)
+    fast = kopt.load(model, saved(bundle_for(model, (x,), source=source), tmp_path), on_miss="raise")
+    fast(x)
+    model.weight.data = torch.randn(8, 1).T
+    assert_close(fast(x), model(x))
+
+
+def test_a_view_op_in_place_changes_only_the_name_that_it_is_called_on(tmp_path):
+    source = "import torch\ndef run(x, w, b):\n    y = x @ w.T\n    z = y.detach()\n    z.t_()\n    return y @ z"
+    model, x = nn.Linear(8, 4).eval(), torch.randn(4, 8)
+    fast = kopt.load(model, saved(bundle_for(model, (x,), source=source), tmp_path), on_miss="raise")
+    assert_close(fast(x), (y := x @ model.weight.T) @ y.T)
