@@ -48,7 +48,7 @@ def read(path: Path) -> list[Row]:
 
 
 def tables(rows: Sequence[Row]) -> list[str]:
-    """In Markdown, for the rows of one machine."""
+    """In Markdown, for rows that hold each case once."""
     wrong, mutants = ([row for row in rows if row.part == part] for part in ("wrong", "mutant"))
     tried = {row.name for row in wrong}
 
