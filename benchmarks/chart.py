@@ -2,36 +2,83 @@
 
 import html
 import math
-from collections.abc import Sequence
+import statistics
+import textwrap
+from collections.abc import Mapping, Sequence
 
 from benchmarks.rows import Row
 
 _WIDTH, _LEFT, _RIGHT, _TOP, _STEP = 720, 80, 90, 70, 17
+_HEIGHT, _GAP, _LINE = 280, 20, 115
 _GAIN, _LOSS, _GRID, _INK = "#2a6fb0", "#c2452d", "#d5d9de", "#24292f"
 
 
 def chart(rows: Sequence[Row], title: str, subtitle: str) -> str:
+    """A labelled line for each problem."""
     rows = sorted(rows, key=lambda row: -row.speedup)
-    low = min(0, math.floor(math.log2(rows[-1].speedup)))
-    high = max(1, math.ceil(math.log2(rows[0].speedup)))
+    low, high = _powers(rows)
     bottom = _TOP + _STEP * len(rows)
 
     def x(speedup: float) -> float:
         return round(_LEFT + (math.log2(speedup) - low) / (high - low) * (_WIDTH - _LEFT - _RIGHT), 1)
 
-    parts = [_text(12, 22, title, 'font-size="14" font-weight="bold"'), _text(12, 40, subtitle)]
+    parts = []
     for tick in (2.0**power for power in range(low, high + 1)):
         parts.append(f'<path d="M{x(tick)} {_TOP - 4}V{bottom}" stroke="{_INK if tick == 1 else _GRID}"/>')
         parts.append(_text(x(tick), _TOP - 9, f"{tick:g}x", 'text-anchor="middle"'))
     for i, row in enumerate(rows):
         y, (start, end) = _TOP + _STEP * i, sorted((x(1), x(row.speedup)))
-        colour = _GAIN if row.speedup >= 1 else _LOSS
-        parts.append(f'<rect x="{start}" y="{y + 2}" width="{end - start:.1f}" height="{_STEP - 5}" fill="{colour}"/>')
+        parts.append(_bar(row, start, y + 2, end - start, _STEP - 5))
         parts.append(_text(_LEFT - 8, y + 12, row.problem, 'text-anchor="end"'))
-        parts.append(_text(round(end + 5, 1), y + 12, row.outcome if row.speedup == 1 else f"{row.speedup:.2f}x"))
-    size = f'width="{_WIDTH}" height="{bottom + 12}"'
+        parts.append(_text(round(end + 5, 1), y + 12, _result(row)))
+    return _page(title, subtitle, parts, bottom + 12)
+
+
+def levels_chart(levels: Mapping[str, Sequence[Row]], title: str, subtitle: str) -> str:
+    """For hundreds of problems: upright bars, level beside level, each named by its tooltip."""
+    every = [row for rows in levels.values() for row in rows]
+    low, high = _powers(every)
+    left: float = _LEFT // 2 + 12
+    step = (_WIDTH - left - _GAP * len(levels)) / len(every)
+
+    def y(speedup: float) -> float:
+        return round(_TOP + (high - math.log2(speedup)) / (high - low) * _HEIGHT, 1)
+
+    parts = []
+    for tick in (2.0**power for power in range(low, high + 1)):
+        parts.append(f'<path d="M{left} {y(tick)}H{_WIDTH - _GAP}" stroke="{_INK if tick == 1 else _GRID}"/>')
+        parts.append(_text(left - 6, y(tick) + 4, f"{tick:g}x", 'text-anchor="end"'))
+    for name, rows in levels.items():
+        geomean = statistics.geometric_mean(row.speedup for row in rows)
+        parts.append(_text(round(left, 1), _TOP + _HEIGHT + 18, f"{name}: {geomean:.2f}x"))
+        for i, row in enumerate(sorted(rows, key=lambda row: -row.speedup)):
+            top, bottom = sorted((y(1), y(row.speedup)))
+            parts.append(_bar(row, left + i * step, top, 0.8 * step, bottom - top))
+        left += step * len(rows) + _GAP
+    return _page(title, subtitle, parts, _TOP + _HEIGHT + 30)
+
+
+def _powers(rows: Sequence[Row]) -> tuple[int, int]:
+    powers = [math.log2(row.speedup) for row in rows]
+    return min(0, math.floor(min(powers))), max(1, math.ceil(max(powers)))
+
+
+def _result(row: Row) -> str:
+    return row.outcome if row.speedup == 1 else f"{row.speedup:.2f}x"
+
+
+def _bar(row: Row, x: float, y: float, width: float, height: float) -> str:
+    box = f'x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}"'
+    tooltip = html.escape(f"{row.problem}: {_result(row)}")
+    return f'<rect {box} fill="{_GAIN if row.speedup >= 1 else _LOSS}"><title>{tooltip}</title></rect>'
+
+
+def _page(title: str, subtitle: str, parts: Sequence[str], height: int) -> str:
+    size = f'width="{_WIDTH}" height="{height}"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="11" fill="{_INK}">'
-    return "\n".join([head, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])
+    subtitle = textwrap.shorten(subtitle, _LINE, placeholder=" ...")
+    titles = [_text(12, 22, title, 'font-size="14" font-weight="bold"'), _text(12, 40, subtitle)]
+    return "\n".join([head, f'<rect {size} fill="white"/>', *titles, *parts, "</svg>\n"])
 
 
 def _text(x: float, y: float, words: str, style: str = "") -> str:

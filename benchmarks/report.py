@@ -8,12 +8,14 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks import tables
-from benchmarks.chart import chart
+from benchmarks.chart import chart, levels_chart
+from benchmarks.paper import paper_section
 from benchmarks.rows import Row, read_rows
-from benchmarks.sets import SETS, VARIANTS
+from benchmarks.sets import LEVELS, SETS, VARIANTS
 
 ROOT = Path(__file__).parents[1]
 _END = "<!-- end -->"
+_TITLE = "Speedup over torch.compile with the rules alone"
 
 
 def render(root: Path) -> dict[Path, str]:
@@ -25,6 +27,7 @@ def render(root: Path) -> dict[Path, str]:
     stitching = [json.loads(line) for line in (results / "stitching.jsonl").read_text().splitlines()]
     sections = {
         "sets": tables.sets_section(runs),
+        "paper": paper_section(runs),
         "spot": tables.spot_section(runs),
         "runs": tables.runs_section(runs),
         "stitching": tables.stitching_section(stitching),
@@ -49,15 +52,19 @@ def _checked(path: Path) -> list[Row]:
 
 
 def _chart(runs: tables.Runs) -> str:
-    """The panel, or until that is complete, the last run's first variant."""
+    """The first that is complete of all three levels, the panel, and the last run's first variant."""
+    whole = {level: tables.complete(runs, problems, "float32") for level, problems in LEVELS.items()}
+    levels = {f"Level {level}": found[1] for level, found in whole.items() if found}
+    if len(levels) == len(LEVELS):
+        provenance = tables.provenance([row for rows in levels.values() for row in rows])
+        return levels_chart(levels, f"{_TITLE}: all of KernelBench, float32", provenance)
     if found := tables.complete(runs, SETS["panel"], "float32"):
         what, rows = "the panel", found[1]
     else:
         last = runs[max(runs)]
         rows = [row for row in last if row.variant == last[0].variant]
         what = f"{len(rows)} chosen problems"
-    title = f"Speedup over torch.compile with the rules alone: {what}, {VARIANTS[rows[0].variant].title}"
-    return chart(rows, title, tables.provenance(rows))
+    return chart(rows, f"{_TITLE}: {what}, {VARIANTS[rows[0].variant].title}", tables.provenance(rows))
 
 
 if __name__ == "__main__":

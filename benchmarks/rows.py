@@ -40,7 +40,10 @@ class Times(Struct, frozen=True, omit_defaults=True):
 
 
 class Row(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """`build_s` is the first build's time, and `cold` says that its caches were empty. `wall_s` covers every step."""
+    """`build_s` is the first build's time, and `cold` says that its caches were empty. `wall_s` covers every step.
+
+    `device_s` is the case's share of the run's time: each second is split evenly among the cases that were running.
+    """
 
     problem: str
     variant: str
@@ -54,6 +57,7 @@ class Row(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cold: bool = False
     verified: bool = False
     wall_s: float | None = None
+    device_s: float | None = None
     side_by_side: int = 1
     machine: Machine
 

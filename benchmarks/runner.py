@@ -73,6 +73,7 @@ async def drain(
     """Writes each row as it comes, and returns the cases that the run's end, or a signal, left without one."""
     waiting, running = list(queue), dict[asyncio.Task[Row], tuple[Task, Steps]]()
     crowd: dict[int, int] = {}
+    shares = dict.fromkeys((task.rank for task in queue), 0.0)
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -89,10 +90,14 @@ async def drain(
                 continue
             if not running:
                 break
+            since = time.monotonic()
             await asyncio.wait([stopped, *running], timeout=min(left, 3600), return_when=asyncio.FIRST_COMPLETED)
+            each = (time.monotonic() - since) / len(tasks)
+            shares |= {task.rank: shares[task.rank] + each for task in tasks}
             for future in [future for future in running if future.done()]:
                 task, steps = running.pop(future)
-                row = structs.replace(future.result(), side_by_side=crowd.pop(task.rank))
+                device_s = round(shares[task.rank], 1)
+                row = structs.replace(future.result(), side_by_side=crowd.pop(task.rank), device_s=device_s)
                 if steps.short_of_memory and row.side_by_side > 1 and not task.cramped:
                     waiting.insert(0, structs.replace(task, cramped=True))
                     print(f"{task.case.name}: out of memory, so it runs again with more", file=sys.stderr)

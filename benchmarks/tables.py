@@ -57,10 +57,10 @@ def sets_section(runs: Runs) -> str:
             failures += [row for row in rows if row.outcome in (*FAILURES, "slower")]
         lines.append([f"{title} ({len(problems)})", VARIANTS[variant].title, *cells, paper])
     head = ["Set", "Variant", "Geomean", "Median", "Without top five", "Without constants", "Outcomes"]
-    text = _table([*head, "Median cold build", "Run", "Paper"], lines)
+    text = table([*head, "Median cold build", "Run", "Paper"], lines)
     if failures:
         listed = {(row.problem, VARIANTS[row.variant].title, row.outcome, _text(row.cause)): 0 for row in failures}
-        text += "\n\n" + _table(["Problem", "Variant", "Outcome", "Cause"], listed)
+        text += "\n\n" + table(["Problem", "Variant", "Outcome", "Cause"], listed)
     return text
 
 
@@ -73,7 +73,7 @@ def spot_section(runs: Runs) -> str:
                 times = [_ms(row.times.baseline_ms), _ms(full.times.baseline_ms)]
                 lines.append([row.problem, *times, _times(row.speedup), _times(full.speedup), _text(name)])
     head = ["Problem", "torch.compile", "In the full mode", "Speedup", "In the full mode", "Run"]
-    return _table(head, lines) if lines else "The spot check has not been run."
+    return table(head, lines) if lines else "The spot check has not been run."
 
 
 def runs_section(runs: Runs) -> str:
@@ -81,13 +81,13 @@ def runs_section(runs: Runs) -> str:
     head += ["Prepared weights", "Build", "Outcome"]
     parts = []
     for name, rows in sorted(runs.items()):
-        table = _table(head, map(_line, sorted(rows, key=lambda row: (row.variant, *order(row)))))
+        listed = table(head, map(_line, sorted(rows, key=lambda row: (row.variant, *order(row)))))
         if len(rows) > _FOLD:
-            table = f"<details><summary>{len(rows)} rows</summary>\n\n{table}\n\n</details>"
+            listed = f"<details><summary>{len(rows)} rows</summary>\n\n{listed}\n\n</details>"
         verified = sum(row.verified for row in rows)
         about = f"{provenance(rows)}. Up to {max(row.side_by_side for row in rows)} builds ran side by side."
         about += f"\n`kopt verify` passed on {verified} of {len(rows)} bundles." if verified else ""
-        parts.append(f"### {_text(name)}\n\n{about}\n\n{table}")
+        parts.append(f"### {_text(name)}\n\n{about}\n\n{listed}")
     return "\n\n".join(parts)
 
 
@@ -99,14 +99,15 @@ def stitching_section(rows: Sequence[Mapping[str, Any]]) -> str:
         for way in ("single", "burst"):
             cells += [f"{row[f'{way}_baseline_us']:.0f} us", f"{row[f'{way}_cost_percent']}%"]
         lines.append(cells)
-    return _table(["Replacement", "CUDA graphs", "One call", "Cost", "Back to back", "Cost"], lines)
+    return table(["Replacement", "CUDA graphs", "One call", "Cost", "Back to back", "Cost"], lines)
 
 
 def provenance(rows: Sequence[Row]) -> str:
-    return "; ".join(
-        f"{one.card}, {one.cores} cores, torch {one.torch}, Triton {one.triton}, commit {one.commit or 'unknown'}"
-        for one in dict.fromkeys(row.machine for row in rows)
-    )
+    commits: dict[str, list[str]] = {}
+    for one in dict.fromkeys(row.machine for row in rows):
+        machine = f"{one.card}, {one.cores} cores, torch {one.torch}, Triton {one.triton}"
+        commits.setdefault(machine, []).append(one.commit or "unknown")
+    return "; ".join(f"{machine}, commit {' and '.join(ids)}" for machine, ids in commits.items())
 
 
 def order(row: Row) -> tuple[list[int], str]:
@@ -152,6 +153,6 @@ def _text(words: str) -> str:
     return re.sub(r"[\\|`*\[\]]|(?<!\w)_", r"\\\g<0>", html.escape(" ".join(words.split()), quote=False))
 
 
-def _table(head: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+def table(head: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
     first, *rest = ("| " + " | ".join(cells) + " |" for cells in (head, *lines))
     return "\n".join([first, "|---" * len(head) + "|", *rest])

@@ -4,6 +4,7 @@ import asyncio
 import math
 import os
 import signal
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -73,6 +74,23 @@ def test_the_pool_rolls_past_a_slow_case_and_a_signal_loses_no_finished_row(tmp_
 
     assert run_pool(results, "abcde", script) == ["a.float32", "d.float32", "e.float32"]
     assert [(row.problem, row.side_by_side) for row in read_rows(results, Row)] == [("b", 2), ("c", 2)]
+
+
+def test_cases_split_the_time_that_they_share_and_a_second_try_adds_to_the_first(tmp_path, monkeypatch):
+    now, retried = [0.0], asyncio.Event()
+    monkeypatch.setattr("benchmarks.runner.time", SimpleNamespace(monotonic=lambda: now[0]))
+
+    async def script(task):
+        if task.case.problem == "b":
+            await retried.wait()
+            return False
+        now[0] += 4 if task.cramped else 10
+        if task.cramped:
+            retried.set()
+        return not task.cramped
+
+    run_pool(tmp_path / "results.jsonl", "ab", script)
+    assert {row.problem: row.device_s for row in read_rows(tmp_path / "results.jsonl", Row)} == {"a": 7, "b": 7}
 
 
 def test_a_case_that_ran_out_of_memory_beside_others_gets_one_more_try(tmp_path):

@@ -6,10 +6,11 @@ from xml.etree import ElementTree
 import pytest
 
 from benchmarks import tables
-from benchmarks.chart import chart
+from benchmarks.chart import chart, levels_chart
+from benchmarks.paper import PAPER, paper_section
 from benchmarks.report import ROOT, render
 from benchmarks.rows import Machine, Row, Times, append_row, classify, read_rows
-from benchmarks.sets import PANELS, SETS
+from benchmarks.sets import LEVELS, PANELS, SETS
 
 MACHINE = Machine("A card", 16, "2.11", "3.6", "abc1234")
 
@@ -64,6 +65,30 @@ def test_failures_are_listed_and_their_words_stay_text():
     assert line(tables.sets_section({"a": rows}), "| 3-2 ") == r"| 3-2 | float32 | failed | a \| &lt;b&gt; \[c\](d) |"
 
 
+def test_the_papers_counts_add_up_to_its_levels_and_totals():
+    counts = {level: (optimised, matched, sum(why.values())) for level, (optimised, matched, why, _) in PAPER.items()}
+    assert {level: sum(three) for level, three in counts.items()} == {level: len(LEVELS[level]) for level in LEVELS}
+    assert [sum(column) for column in zip(*counts.values(), strict=True)] == [94, 58 + 13, 85]
+
+
+def test_a_whole_level_stands_beside_the_papers_with_its_causes_and_hours():
+    reasons = [
+        "relu: at its floor",
+        "addmm: could save under 0.5% of the time",
+        "mm: rule:split_matmul failed the speed gate: 0.99x",
+        "mm: rule:split_matmul: failed the region gate: rho 30",
+        "sort: no rule applies",
+        "mm: <b>",
+    ]
+    odd = [{"outcome": "fallback", "cause": reason} for reason in reasons]
+    odd += [{"outcome": outcome} for outcome in ("matched", "slower", "failed", "timeout")]
+    rows = [row(problem, device_s=36.0, **(odd[i] if i < len(odd) else {})) for i, problem in enumerate(LEVELS[3])]
+    causes = "2 little to save, 1 not faster, 1 failed a correctness gate, 1 no rule applies, 1 other"
+    assert line(paper_section({"a": rows}), "| 3 | kopt") == f"| 3 | kopt | 40 | 1 | 6: {causes} | 3 | 0.50 |"
+    assert "Not run" in line(paper_section({"a": rows[1:]}), "| 3 | kopt")
+    assert "Not recorded" in line(paper_section({"a": [row("3-1"), *rows[1:]]}), "| 3 | kopt")
+
+
 def test_a_spot_check_pairs_rows_of_one_run():
     full = row("1-2", 1.5, variant="full")
     assert "not been run" in tables.spot_section({"a": [row("1-2")], "b": [full]})
@@ -77,7 +102,18 @@ def test_bars_are_logarithmic_and_a_loss_points_left():
     assert float(half["x"]) + float(half["width"]) == pytest.approx(float(two["x"]), abs=0.2)
 
 
-def test_a_complete_panel_takes_over_the_chart_and_a_repeated_row_is_refused(tmp_path):
+def test_upright_bars_are_sorted_within_their_level_and_a_loss_points_down():
+    levels = {"One": [row("a", 2.0), row("<b>", 8.0)], "Two": [row("c", 0.5, outcome="slower")]}
+    svg = levels_chart(levels, "a & b", "")
+    bars = ElementTree.fromstring(svg).findall("{*}rect")[1:]
+    assert [bar.find("{*}title").text for bar in bars] == ["<b>: 8.00x", "a: 2.00x", "c: 0.50x"]
+    eight, two, half = ({key: float(bar.get(key)) for key in ("x", "y", "height")} for bar in bars)
+    assert eight["height"] == pytest.approx(3 * two["height"], abs=0.3)
+    assert half["y"] == pytest.approx(two["y"] + two["height"], abs=0.2)
+    assert eight["x"] < two["x"] < half["x"] and "One: 4.00x" in svg
+
+
+def test_the_largest_complete_set_takes_over_the_chart_and_a_repeated_row_is_refused(tmp_path):
     shutil.copytree(ROOT / "benchmarks/results", tmp_path / "benchmarks/results")
     (tmp_path / "docs").mkdir()
     shutil.copy(ROOT / "docs/benchmarks.md", tmp_path / "docs")
@@ -86,6 +122,10 @@ def test_a_complete_panel_takes_over_the_chart_and_a_repeated_row_is_refused(tmp
         append_row(results, row(problem))
     page, svg = render(tmp_path).values()
     assert "the panel" in svg and "abc1234" in svg and "commit abc1234" in page
+    for problem in {*LEVELS[1], *LEVELS[2], *LEVELS[3]} - {*SETS["panel"]}:
+        append_row(results, row(problem))
+    _, svg = render(tmp_path).values()
+    assert "all of KernelBench" in svg and svg.count("<title>") == 250
     append_row(results, row("1-2", 9.0))
     with pytest.raises(SystemExit, match="2 rows for 1-2"):
         render(tmp_path)
