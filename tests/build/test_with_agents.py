@@ -15,7 +15,7 @@ from scripted_server import call, fail, scripted_server
 import kopt
 
 KEY = "sk-test-0123456789abcdef"
-# No rule multiplies two weights together.
+# No rule merges two layers across a flip, so the agents have work whatever the timings are.
 SPEC = """
 import os, pathlib, torch
 
@@ -27,7 +27,7 @@ class Model(torch.nn.Module):
         self.up, self.down = torch.nn.Linear(64, 2048), torch.nn.Linear(2048, 64, bias=False)
 
     def forward(self, x):
-        return self.down(self.up(x))
+        return self.down(self.up(x).flip(-1))
 
 def get_inputs():
     return [torch.randn(1024, 64)]
@@ -39,12 +39,12 @@ WITHOUT_BIAS = """
 import torch
 
 def prepare(up, bias, down):
-    return (down.double() @ up.double()).float().T, torch.zeros_like(down[:, 0])
+    return (down.double() @ up.double().flip(0)).float().T, torch.zeros_like(down[:, 0])
 
 def run(x, weight, bias):
     return torch.addmm(bias, x, weight)
 """
-MEND = {"old": "torch.zeros_like(down[:, 0])", "new": "(down.double() @ bias.double()).float()"}
+MEND = {"old": "torch.zeros_like(down[:, 0])", "new": "(down.double() @ bias.double().flip(0)).float()"}
 
 
 def agents(request):
@@ -86,6 +86,7 @@ def test_a_killed_build_resumes_mends_a_wrong_source_and_leaks_no_key(tmp_path):
     assert len(server.requests) == asked + 1 and server.requests[0].headers["authorization"] == f"Bearer {KEY}"
     built = kopt.inspect(tmp_path / "model.kopt")
     assert [one.origin for one in built.stitch.replacements] == ["agent:fusion"]
+    assert {one.origin for one in built.build.tried} == {"agent:fusion"}
     assert [gate.status for gate in built.evidence[0].gates] == ["passed"] * 4
     lines = start(tmp_path, None, "trajectories", ".kopt").communicate()[0].splitlines()
     assert [[attempt["passed"] for attempt in json.loads(line)["attempts"]] for line in lines] == [[], [False, True]]
