@@ -153,6 +153,6 @@ def _text(words: str) -> str:
     return re.sub(r"[\\|`*\[\]]|(?<!\w)_", r"\\\g<0>", html.escape(" ".join(words.split()), quote=False))
 
 
-def table(head: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
-    first, *rest = ("| " + " | ".join(cells) + " |" for cells in (head, *lines))
+def table(head: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
+    first, *rest = ("| " + " | ".join(map(str, cells)) + " |" for cells in (head, *lines))
     return "\n".join([first, "|---" * len(head) + "|", *rest])

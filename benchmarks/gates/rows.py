@@ -10,6 +10,7 @@ from benchmarks.gates.audit import Audit
 from benchmarks.gates.cases import KINDS, TWINS
 from benchmarks.gates.mutants import OPERATORS
 from benchmarks.rows import read_rows
+from benchmarks.tables import table
 
 RESULTS = Path(__file__).parents[1] / "results" / "gates.jsonl"
 
@@ -70,26 +71,28 @@ def tables(rows: Sequence[Row]) -> list[str]:
         return f"`{name}`", sum(row.runs for row in own), sum(row.runs - row.accepted for row in own)
 
     return [
-        _table(
-            "Kind of wrong replacement | Run | Pass kopt's gates | Pass the paper's | Not run",
+        table(
+            ["Kind of wrong replacement", "Run", "Pass kopt's gates", "Pass the paper's", "Not run"],
             [*(of_cases(kind, [kind]) for kind in KINDS), of_cases("All", KINDS)],
         ),
-        _table(
-            "Mutation | Compile | Rejected | Of those, pass the paper's | Pass, same bits | Pass, within the bounds "
-            "| Pass, beyond them",
+        table(
+            [
+                "Mutation",
+                "Compile",
+                "Rejected",
+                "Of those, pass the paper's",
+                "Pass, same bits",
+                "Pass, within the bounds",
+                "Pass, beyond them",
+            ],
             [*(of_mutants(kind, [kind]) for kind in OPERATORS), of_mutants("All", OPERATORS)],
         ),
-        _table(
-            "Correct twin | Seeds | Rejected",
+        table(
+            ["Correct twin", "Seeds", "Rejected"],
             map(of_twin, TWINS),
         ),
-        _table(
-            "Unchanged model | Runs | Pass gate 4 | Pass the paper's",
+        table(
+            ["Unchanged model", "Runs", "Pass gate 4", "Pass the paper's"],
             [(row.name, row.runs, row.accepted, row.paper_accepted) for row in rows if row.part == "speed"],
         ),
     ]
-
-
-def _table(head: str, rows: Iterable[Sequence[object]]) -> str:
-    lines = (f"| {' | '.join(map(str, row))} |" for row in rows)
-    return "\n".join([f"| {head} |", "|---" * (head.count("|") + 1) + "|", *lines])
