@@ -1,6 +1,6 @@
 """Replays one conversation from a GPU build. Its assistant turns are model-written, and its verdicts are the GPU's.
 
-model_written.json is one line of `kopt trajectories`.
+model_written.json is one line of `kopt trajectories`: a kernel fails gate 2, the error goes back, and edits fix it.
 """
 
 import asyncio
@@ -43,6 +43,7 @@ def test_the_same_replies_make_the_same_sources_and_hear_the_same_feedback(tmp_p
     with scripted_server(in_turn(*turns)) as server, Journal(tmp_path) as journal:
         writer, passed = asyncio.run(replay(server.url, journal))
     assert [attempt.source for attempt in writer.attempts] == [attempt["source"] for attempt in RECORD["attempts"]]
+    assert [bool(attempt.trial.failure) for attempt in writer.attempts] == [True, False]
     assert passed is writer.attempts[-1]
     assert writer.conversation.transcript[1:] == RECORD["messages"][1:]
 
