@@ -14,18 +14,32 @@ LINEAR = ARTIFACTS / "linear-v1.kopt"
 
 
 @pytest.mark.parametrize("path", sorted(ARTIFACTS.glob("*.kopt")), ids=lambda path: path.name)
-def test_a_reference_bundle_opens_with_its_sources_map_and_evidence(path):
-    found = kopt.inspect(path)
+def test_a_reference_bundle_opens_with_its_sources_and_map(path):
+    found, sources = kopt.inspect(path), read_bundle(path).bundle.sources
     (evidence,) = found.evidence
     assert (found.format, evidence.environment.arch) == (1, "sm_90")
-    assert [(gate.gate, gate.status) for gate in evidence.gates] == [
+    placements = [one for call in found.stitch.calls for graph in call.graphs for one in graph.placements]
+    assert placements and all("vendor" in [launch.kind for launch in one.displaces] for one in placements)
+    assert {one.replacement for one in placements} == {one.id for one in found.stitch.replacements} == set(sources)
+    for replacement in found.stitch.replacements:
+        program = Program(sources[replacement.id], replacement.config, replacement.autotune)
+        assert program.uses_triton and program.config in program.configs
+
+
+def test_a_bundle_for_one_shape_keeps_its_evidence():
+    found = kopt.inspect(LINEAR)
+    assert len(found.stitch.replacements) == len(found.stitch.calls[0].graphs[0].placements) == 1
+    assert [(gate.gate, gate.status) for gate in found.evidence[0].gates] == [
         (gate, "passed") for gate in ("static", "region", "model", "speed")
     ]
-    (placement,) = found.stitch.calls[0].graphs[0].placements
-    assert "vendor" in [launch.kind for launch in placement.displaces]
-    (replacement,) = found.stitch.replacements
-    program = Program(read_bundle(path).bundle.sources[replacement.id], replacement.config, replacement.autotune)
-    assert program.uses_triton and program.config in program.configs
+
+
+def test_a_bundle_for_a_range_keeps_its_bounds_and_each_corners_evidence():
+    found = kopt.inspect(ARTIFACTS / "bert-range-v1.kopt")
+    bounds = [[(bound.name, bound.min, bound.max) for bound in call.bounds] for call in found.stitch.calls]
+    assert bounds == 2 * [[("batch", 1, 64), ("length", 16, 512)]]
+    proved = [gate.sizes for gate in found.evidence[0].gates if (gate.gate, gate.status) == ("model", "passed")]
+    assert all({"batch": batch, "length": length} in proved for batch in (1, 64) for length in (16, 512))
 
 
 def test_the_stored_kernel_still_compiles():
