@@ -9,6 +9,7 @@ import itertools
 import json
 import os
 import random
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -94,6 +95,8 @@ def main() -> None:
                 answers[:] = [model(**request).last_hidden_state for request in requests]
             errors += threads.map(error, range(phase, args.calls, PHASES))
             memory.append(memory_mb(device))
+            so_far = f"{len(errors)} calls in {time.monotonic() - start:.0f} s, largest error {max(errors):.2g}"
+            print(f"{so_far}, MB in use {memory[-1]}", file=sys.stderr, flush=True)
     status = kopt.status(fast)
     row: dict[str, Any] = {
         "device": torch.cuda.get_device_name() if device.type == "cuda" else "CPU",
