@@ -11,28 +11,6 @@ class LateInteraction(nn.Module):
         return torch.einsum("qid,njd->qinj", queries, documents).amax(-1).sum(1)
 
 
-class AdditiveAttention(nn.Module):
-    """Scores from a small network on each pair of positions, as in speech and translation models."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.score = nn.Linear(width, 1, bias=False)
-
-    def forward(self, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
-        return self.score(torch.tanh(queries[:, :, None] + keys[:, None])).squeeze(-1).softmax(-1)
-
-
-class Translation(nn.Module):
-    """Link prediction as in TransE: every entity is scored by its L1 distance from a head plus a relation."""
-
-    def __init__(self, entities: int, width: int) -> None:
-        super().__init__()
-        self.entities = nn.Parameter(torch.randn(entities, width))
-
-    def forward(self, heads: torch.Tensor, relations: torch.Tensor) -> torch.Tensor:
-        return -torch.cdist(heads + relations, self.entities, p=1)
-
-
 class Sparsemax(nn.Module):
     """The nearest point of the simplex: like a softmax, but most entries are exactly 0."""
 
@@ -65,18 +43,6 @@ def reranker(device: str = "cuda") -> tuple[nn.Module, tuple[torch.Tensor, ...]]
     """32 queries of 32 tokens against 2,000 documents of 180, in bf16."""
     tokens = (torch.randn(shape, device=device) for shape in ((32, 32, 128), (2000, 180, 128)))
     return LateInteraction().eval(), tuple(nn.functional.normalize(x, dim=-1).bfloat16() for x in tokens)
-
-
-def aligner(device: str = "cuda") -> tuple[nn.Module, tuple[torch.Tensor, ...]]:
-    """32 sequences, 100 queries and 300 keys in each, in float32."""
-    with torch.device(device):
-        return AdditiveAttention(256).eval(), (torch.randn(32, 100, 256), torch.randn(32, 300, 256))
-
-
-def link_predictor(device: str = "cuda") -> tuple[nn.Module, tuple[torch.Tensor, ...]]:
-    """128 queries against 15,000 entities, in float32."""
-    with torch.device(device):
-        return Translation(15_000, 200).eval(), (torch.randn(128, 200), torch.randn(128, 200))
 
 
 def router(device: str = "cuda") -> tuple[nn.Module, tuple[torch.Tensor, ...]]:
