@@ -53,19 +53,24 @@ def time_models(
     wrong: list[str] = []
 
     def sampler(contender: Contender) -> Callable[[], float]:
-        runs = itertools.count()
+        runs, writes = itertools.count(), True
 
         def sample() -> float:
-            outputs = []
+            nonlocal writes
+            outputs, run = [], next(runs)
             ms = clock.call_ms(lambda: outputs.append(contender.fn(*call.args, **call.kwargs)))
-            if contender is ours and next(runs) in _CHECKED_RUNS and (fault := check(outputs[0])):
+            # Looking through a model's state evicts the host's caches, which can double a short call's time.
+            writes = writes and (run > 0 or state.is_altered())
+            if contender is ours and run in _CHECKED_RUNS and (fault := check(outputs[0])):
                 wrong.append(fault)
-            state.restore()
+            if writes:
+                state.restore()
             return ms
 
         return sample
 
     timing = compare(*interleave([sampler(baseline), sampler(ours)], _SECONDS, _LEAST_ROUNDS))
+    state.restore()
     if wrong:
         return GateResult("speed", "failed", f"A timed run gave a wrong answer. {wrong[0]}")
     peaks = {"baseline_peak_bytes": baseline.peak_bytes, "kopt_peak_bytes": ours.peak_bytes}

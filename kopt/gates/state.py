@@ -145,9 +145,18 @@ class Snapshot:
         kept = {name for name, x in now.items() if self.tensors.get(name) is x} - set(self.written or ())
         return {name: x for name, x in now.items() if name not in kept or self._differs(name)}
 
+    def is_altered(self) -> bool:
+        """Whether `restore` has anything to do."""
+        return (
+            not all(_holds(held, items) for held, items in self.contents)
+            or any(_layout(tensor) != self.layouts[name] for name, tensor in self.tensors.items())
+            or any(map(self._differs, self.tensors))
+        )
+
     def restore(self) -> None:
         for held, items in self.contents:
-            _refill(held, items)
+            if not _holds(held, items):  # so that compiled code's guards keep their fast path
+                _refill(held, items)
         for name, tensor in self.tensors.items():
             if _layout(tensor) != self.layouts[name]:  # after `unsqueeze_` and the like
                 with torch.inference_mode(tensor.is_inference()), torch.no_grad():
@@ -177,11 +186,17 @@ def _layout(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
-def _refill(held: dict[Any, Any] | list[Any], items: list[Any]) -> None:
-    """Touches only a container that changed, so that compiled code's guards keep their fast path."""
+def _holds(held: dict[Any, Any] | list[Any], items: list[Any]) -> bool:
+    if len(held) != len(items):
+        return False
     if isinstance(held, list):
-        if len(held) != len(items) or any(a is not b for a, b in zip(held, items, strict=True)):
-            held[:] = items
+        return all(a is b for a, b in zip(held, items, strict=True))
+    return all(key in held and held[key] is value for key, value in items)
+
+
+def _refill(held: dict[Any, Any] | list[Any], items: list[Any]) -> None:
+    if isinstance(held, list):
+        held[:] = items
         return
     for key in held.keys() - {key for key, _ in items}:
         del held[key]

@@ -47,3 +47,18 @@ def test_an_answer_that_goes_wrong_while_it_is_timed_fails(monkeypatch):
     answers = iter([1] * 5 + [7] * 100)
     result = timed(lambda x: next(answers), monkeypatch)
     assert (result.status, result.timing) == ("failed", None) and "It is 7." in result.detail
+
+
+def test_a_model_that_writes_nothing_is_left_alone_between_timed_runs(monkeypatch):
+    monkeypatch.setattr(speed, "_SECONDS", -1)
+    state, restored = Snapshot(None, Call(torch.zeros(1))), []
+    monkeypatch.setattr(state, "restore", lambda: restored.append(1))
+    result = time_models(*[Contender(torch.sin, None)] * 2, state, torch.device("cpu"), lambda y: None)
+    assert result.status == "passed" and restored == [1]
+
+
+def test_state_that_is_no_tensor_is_restored_between_timed_runs_too(monkeypatch):
+    monkeypatch.setattr(speed, "_SECONDS", -1)
+    counter = Contender(lambda seen: seen.append(0) or len(seen), None)
+    result = time_models(counter, counter, Snapshot(None, Call([])), torch.device("cpu"), lambda y: "Stale." * (y > 1))
+    assert result.status == "passed"
