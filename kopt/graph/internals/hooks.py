@@ -1,9 +1,7 @@
 """What a build adds to the compilers: a record of their output, the device lock, and writes that survive a kill."""
 
-import concurrent.futures
 import contextlib
 import contextvars
-import copy
 import functools
 import os
 import shlex
@@ -17,6 +15,8 @@ from unittest import mock
 
 import torch
 import torch._inductor.config
+
+from kopt.graph.internals.tuning import quick_tuning
 
 _compilation = contextvars.ContextVar[contextlib.ExitStack | None]("compilation", default=None)
 
@@ -60,7 +60,6 @@ def around_compiler(
     """Inside the block, Dynamo, Inductor and Triton compile within `compiling()`, and autotune within `timing()`."""
     from torch._dynamo import convert_frame
     from torch._inductor import compile_fx
-    from torch._inductor.runtime.benchmarking import benchmarker
     from triton.runtime import build
 
     def within(context: Callable[[], Any], fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -75,10 +74,10 @@ def around_compiler(
     hooks = [(compiling, convert_frame, "_compile"), (compiling, compile_fx, "compile_fx")]
     hooks += [(compiling, build, "_build"), (compiling, package, "trace_ops"), (compiling, package, "trace_open")]
     with contextlib.ExitStack() as stack:
-        for context, owner, name in [*hooks, (timing, benchmarker, "benchmark_gpu")]:
+        for context, owner, name in hooks:
             stack.enter_context(mock.patch.object(owner, name, within(context, getattr(owner, name))))
         stack.enter_context(_on_cache_misses(compiling))
-        stack.enter_context(_compiling_neighbours(compiling))
+        stack.enter_context(quick_tuning(compiling, timing))
         stack.enter_context(whole_cache_files())
         yield
 
@@ -159,36 +158,3 @@ def _on_cache_misses(compiling: Callable[[], contextlib.AbstractContextManager[A
         mock.patch.object(CUDABackend, "add_stages", add_stages),
     ):
         yield
-
-
-def _compiling_neighbours(compiling: Callable[[], contextlib.AbstractContextManager[Any]]) -> Any:
-    """Coordinate descent compiles one config at a time. This fills Triton's cache with its next steps, in threads."""
-    from torch._inductor.runtime import coordinate_descent_tuner as descent
-    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
-
-    tune = CachingAutotuner._coordinate_descent_tuning
-
-    def neighbours(tuner: Any, best: Any) -> Iterator[Any]:
-        for name in tuner.tunable_fields:
-            now = descent.get_field(best, name)
-            for value in () if now is None else tuner.get_neighbour_values(name, now):
-                descent.set_field(config := copy.deepcopy(best), name, value)
-                if tuner.is_valid_config(config) and tuner.lookup_in_cache(config) is None:
-                    yield config
-
-    def tune_ahead(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        tuner, seen = kernel.coordesc_tuner, set()
-        compare = tuner.compare_config
-
-        def compare_ahead(measure: Any, candidate: Any, best: Any, timing: float) -> Any:
-            if str(best) not in seen:
-                seen.add(str(best))
-                with compiling(), concurrent.futures.ThreadPoolExecutor() as threads:
-                    for config in neighbours(tuner, best):
-                        threads.submit(kernel._precompile_config, config)  # the tuner meets any error again itself
-            return compare(measure, candidate, best, timing)
-
-        with mock.patch.object(tuner, "compare_config", compare_ahead):
-            return tune(kernel, *args, **kwargs)
-
-    return mock.patch.object(CachingAutotuner, "_coordinate_descent_tuning", tune_ahead)

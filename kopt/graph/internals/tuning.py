@@ -1,0 +1,112 @@
+"""Inductor's tuning during a build: the same search, with less waiting, and once for each kernel."""
+
+import concurrent.futures
+import contextlib
+import copy
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+from torch.utils._python_dispatch import _disable_current_modes
+
+Context = Callable[[], contextlib.AbstractContextManager[Any]]
+
+
+@contextlib.contextmanager
+def quick_tuning(compiling: Context, timing: Context) -> Iterator[None]:
+    """Inside the block, Inductor's tuner compiles within `compiling()` and measures within `timing()`.
+
+    Inductor finds a tuned config by the kernel's name, which holds its place in the graph. So each stitched version of
+    a model would tune the kernels that it kept again, and gate 4 would compare the luck of two searches.
+    """
+    from torch._inductor.runtime.benchmarking import benchmarker
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    measure, survey = benchmarker.benchmark_gpu, CachingAutotuner.benchmark_all_configs
+    descend = CachingAutotuner._coordinate_descent_tuning
+
+    def measure_bare(*args: Any, **kwargs: Any) -> Any:
+        # A graph's first run is watched in Python, which slows each of the hundreds of ops in a measurement.
+        with timing(), torch._C.DisableTorchFunction(), _disable_current_modes():
+            return measure(*args, **kwargs)
+
+    def survey_once(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        return dict.fromkeys(kernel.launchers, 0.0) if _recall(kernel) else survey(kernel, *args, **kwargs)
+
+    def descend_once(kernel: Any, start: Any, *args: Any, **kwargs: Any) -> Any:
+        if known := _recall(kernel):
+            # Inductor marks the very object that it gets as tuned, and then takes the launcher of an equal one.
+            best = start.config if start.config == known else known
+            with mock.patch.object(kernel.coordesc_tuner, "autotune", lambda *_: best):
+                return descend(kernel, start, *args, **kwargs)
+        with _compiling_neighbours(kernel, compiling):
+            launcher = descend(kernel, start, *args, **kwargs)
+        _remember(kernel, launcher.config)
+        return launcher
+
+    with (
+        mock.patch.object(benchmarker, "benchmark_gpu", measure_bare),
+        mock.patch.object(CachingAutotuner, "benchmark_all_configs", survey_once),
+        mock.patch.object(CachingAutotuner, "_coordinate_descent_tuning", descend_once),
+    ):
+        yield
+
+
+def _record(kernel: Any) -> Path | None:
+    """In Inductor's cache, by all that decides a kernel's speed but its name. Only coordinate descent leaves one."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    meta = kernel.inductor_meta
+    cached = meta.get("autotune_local_cache") and not meta.get("force_disable_caches")
+    if not (cached and meta.get("coordinate_descent_tuning")) or kernel.deterministic_mode:
+        return None
+    search = sorted(item for item in meta.items() if item[0].startswith(("coordinate_descent", "max_autotune")))
+    facts = kernel.fn.src.partition("(")[2], kernel.triton_meta["signature"], kernel.size_hints, kernel.heuristic_type
+    digest = hashlib.sha256(repr((facts, search, kernel.device_props, meta.get("backend_hash"))).encode())
+    return Path(cache_dir(), "kopt", f"{digest.hexdigest()}.json")
+
+
+def _recall(kernel: Any) -> triton.Config | None:
+    with contextlib.suppress(OSError, ValueError):
+        if path := _record(kernel):
+            return triton.Config(**json.loads(path.read_bytes()))
+    return None
+
+
+def _remember(kernel: Any, config: triton.Config) -> None:
+    from torch._inductor.codecache import write_atomic
+
+    if path := _record(kernel):
+        fields = {name: getattr(config, name) for name in ("kwargs", "num_warps", "num_stages")}
+        write_atomic(str(path), json.dumps(fields), make_dirs=True)
+
+
+def _compiling_neighbours(kernel: Any, compiling: Context) -> contextlib.AbstractContextManager[Any]:
+    """Coordinate descent compiles one config at a time. This fills Triton's cache with its next steps, in threads."""
+    from torch._inductor.runtime import coordinate_descent_tuner as descent
+
+    tuner, seen = kernel.coordesc_tuner, set()
+    compare = tuner.compare_config
+
+    def neighbours(best: Any) -> Iterator[Any]:
+        for name in tuner.tunable_fields:
+            now = descent.get_field(best, name)
+            for value in () if now is None else tuner.get_neighbour_values(name, now):
+                descent.set_field(config := copy.deepcopy(best), name, value)
+                if tuner.is_valid_config(config) and tuner.lookup_in_cache(config) is None:
+                    yield config
+
+    def compare_ahead(measure: Any, candidate: Any, best: Any, timing: float) -> Any:
+        if str(best) not in seen:
+            seen.add(str(best))
+            with compiling(), concurrent.futures.ThreadPoolExecutor() as threads:
+                for config in neighbours(best):
+                    threads.submit(kernel._precompile_config, config)  # the tuner meets any error again itself
+        return compare(measure, candidate, best, timing)
+
+    return mock.patch.object(tuner, "compare_config", compare_ahead)

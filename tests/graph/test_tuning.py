@@ -1,0 +1,80 @@
+"""A build has Inductor tune each kernel once, whatever its name."""
+
+import ast
+import contextlib
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from torch._inductor.codecache import PyCodeCache
+from torch._inductor.runtime import triton_helpers
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch._inductor.utils import fresh_cache
+
+from benchmarks.rehearsal import pretend
+from kopt.graph import internals
+from kopt.graph.internals.tuning import quick_tuning
+from kopt.workers.device import using
+
+TUNED = {"coordinate_descent_tuning": True, "max_autotune_pointwise": True}
+
+
+def kernel_text(options):
+    with pretend.fake_mode():
+        x = torch.empty(2**20, device="cuda:0")
+    module = torch.fx.symbolic_trace(lambda x: (torch.sin(x),))
+    code = pretend.code_of(lambda: internals.inductor(module, [x], options))
+    texts = (node.value for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Constant))
+    return next(text for text in texts if "@triton.jit" in str(text))
+
+
+def tune(text, fastest):
+    """The block size that is chosen, and how many configs were timed."""
+
+    def compiled(kernel, config):
+        launcher = mock.Mock(config=config, n_regs=0, n_spills=0, shared=0, store_cubin=False, cache_hash="")
+        return SimpleNamespace(make_launcher=lambda: launcher)
+
+    bench = mock.Mock(side_effect=lambda launcher: 1 + abs(launcher.config.kwargs["XBLOCK"] - fastest))
+    with (
+        mock.patch.object(triton_helpers, "set_driver_to_gpu"),
+        mock.patch.multiple(CachingAutotuner, bench=bench, _precompile_config=compiled),
+        quick_tuning(contextlib.nullcontext, contextlib.nullcontext),
+    ):
+        kernel = next(x for x in vars(PyCodeCache.load(text)).values() if isinstance(x, CachingAutotuner))
+        kernel.launchers = [compiled(kernel, config).make_launcher() for config in kernel.configs]
+        kernel.run(stream=0, benchmark_run=True)
+    assert kernel.launchers[0].config.found_by_coordesc
+    return kernel.launchers[0].config.kwargs["XBLOCK"], bench.call_count
+
+
+@pytest.mark.parametrize("fastest", [128, 1024])
+def test_a_kernel_is_tuned_once_under_any_name_and_another_size_is_tuned_anew(fastest):
+    with fresh_cache():
+        text = kernel_text(TUNED)
+        block, timed = tune(text, fastest)
+        assert block == fastest and timed > 2
+        assert tune(text.replace("fused_sin_0", "fused_sin_7"), 256) == (fastest, 0)
+        assert tune(text.replace("xnumel = 1048576", "xnumel = 1048570"), 256)[0] == 256
+
+
+def test_nothing_is_kept_where_the_user_turned_the_cache_off():
+    with fresh_cache():
+        text = kernel_text(TUNED | {"autotune_local_cache": False})
+        tune(text, 128)
+        assert tune(text.replace("fused_sin_0", "fused_sin_7"), 256)[0] == 256
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_moves_in_the_graph_is_not_tuned_again():
+    x, counts = torch.randn(512, 512, device="cuda"), torch._dynamo.utils.counters["inductor"]
+
+    def steps(model):
+        before = counts["coordesc_tuning_bench"]
+        torch.testing.assert_close(torch.compile(model, options=TUNED)(x), model(x))
+        return counts["coordesc_tuning_bench"] - before
+
+    with fresh_cache(), using(x.device):
+        assert steps(lambda x: (x.sin() @ x).cos()) > 0
+        assert steps(lambda x: (x @ x).cos() @ x.sin()) == 0
