@@ -41,12 +41,18 @@ def interpret(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> 
         shaped = tl.block_type(blocks[0].dtype, list(result.shape)) if any(x.shape for x in blocks) else blocks[0].type
         return tl.tensor(interpreter.TensorHandle(result, blocks[0].dtype), shaped)
 
+    def patch_tensors(kind: Any, scope: Any, usual: Callable[..., None] = interpreter._patch_lang_tensor) -> None:
+        usual(kind, scope)
+        # Triton 3.6 calls `int` on an array of one value, which NumPy 2.4 refuses.
+        scope.set_attr(kind, "__index__", lambda x: int(x.handle.data.item()))
+
     library = {name: functools.partial(math, name) for name in _MATH.split()}
     helpers, quiet = mock.patch.object(JITFunction, "__call__", call_helper), np.errstate(all="ignore")
     # Triton tests every int32 operation for overflow, and then drops the verdict unless it is debugging.
     builder = interpreter.interpreter_builder
     unchecked = mock.patch.object(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
-    with _lock, helpers, mock.patch.dict(vars(libdevice), library), quiet, unchecked:
+    indices = mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensors)
+    with _lock, helpers, mock.patch.dict(vars(libdevice), library), quiet, unchecked, indices:
         # Triton patches the modules that a function sees, which is slow. Helpers may see either, so both go at once.
         scope = interpreter._patch_lang(types.FunctionType((lambda: None).__code__, {"tl": tl, "core": tl.core}))
         try:
