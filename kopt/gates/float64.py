@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from kopt.gates import tensors
 from kopt.graph import internals
@@ -23,12 +24,18 @@ WIDER |= dict.fromkeys((torch.complex64, torch.complex128), torch.complex128)
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _MASKING = (aten.where, aten.masked_fill, aten.tril, aten.triu)
 _SCORES_AT_ONCE = 2**26
+_whole = WeakTensorKeyDictionary()
 
 
 def widen(tensor: Tensor) -> Tensor:
     """A float64 copy, in which a broadcast dimension still takes no memory."""
-    once = tensor[tuple(slice(None) if step else slice(1) for step in tensor.stride())]
-    return once.to(WIDER[tensor.dtype], copy=True).expand(tensor.shape)
+    return _once(tensor).to(WIDER[tensor.dtype], copy=True).expand(tensor.shape)
+
+
+def _once(tensor: Tensor) -> Tensor:
+    if all(tensor.stride()):
+        return tensor
+    return tensor[tuple(slice(None) if step else slice(1) for step in tensor.stride())]
 
 
 class Jitter:
@@ -42,17 +49,28 @@ class Jitter:
         self._generator = functools.cache(functools.partial(tensors.generator, seed))
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        wide = widen(tensor)
-        if tensors.is_whole(tensor):
-            return wide
-        values = tensors.as_real(tensors.distinct(wide))
-        size = self.roundings * torch.finfo(tensor.dtype).eps / 2
+        if _is_whole(tensor):
+            return widen(tensor)
+        once, size = _once(tensor), self.roundings * torch.finfo(tensor.dtype).eps / 2
+        wide = torch.empty_like(once, dtype=WIDER[tensor.dtype])
+        factors = tensors.as_real(wide)  # and then the values, so that a large weight is in float64 only once
         if self.by_value:
-            phase = (values.view(torch.int64) % 1_000_003).double().mul_(1 + self.seed % 65_521)
-            values.mul_(phase.sin_().mul_(size).add_(1))
+            phase = tensors.as_real(wide.copy_(once)).view(torch.int64) % 1_000_003
+            factors.copy_(phase).mul_(1 + self.seed % 65_521).sin_().mul_(size).add_(1)
         else:
-            values.mul_(torch.empty_like(values).uniform_(1 - size, 1 + size, generator=self._generator(wide.device)))
-        return wide
+            factors.uniform_(1 - size, 1 + size, generator=self._generator(wide.device))
+        factors.mul_(tensors.as_real(once))
+        return wide.expand(tensor.shape)
+
+
+def _is_whole(tensor: Tensor) -> bool:
+    """Asking waits for the device, and each weight is jittered about fifty times."""
+    if tensor.is_inference():  # it keeps no version
+        return tensors.is_whole(tensor)
+    stamp = tensor.data_ptr(), internals.version(tensor)
+    if _whole.get(tensor, (None,))[0] != stamp:
+        _whole[tensor] = stamp, tensors.is_whole(tensor)
+    return _whole[tensor][1]
 
 
 class Float64(fx.Interpreter):

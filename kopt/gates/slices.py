@@ -94,7 +94,7 @@ def find(inputs: Sequence[Tensor], data: int, outputs: Sequence[Tensor], exact: 
         count = max(2, min(int(size * share), size // 2))
         try:
             slicing = _confirm(Slicing(size, count, chosen), inputs, outputs, exact)
-        except torch.AcceleratorError:
+        except (torch.OutOfMemoryError, torch.AcceleratorError):
             raise
         except Exception:  # noqa: BLE001 (a graph or a user's model may refuse fewer rows in any way)
             continue
