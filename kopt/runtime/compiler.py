@@ -38,7 +38,7 @@ class Compiler:
         if code:
             self.shelf.loaded(request, _PLAIN)
             return code
-        with self.shelf.compiling():
+        with self.shelf.compiling(), internals.without_idle_wrapper():  # which pays for routing the call
             code = internals.inductor(request.module, request.inputs, self._config)
         self.shelf.compiled(request, _PLAIN, code)
         return code

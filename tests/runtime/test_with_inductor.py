@@ -17,6 +17,7 @@ from torch.testing import assert_close
 
 import kopt
 from kopt.graph import internals
+from kopt.runtime.server import Server
 
 
 @dataclasses.dataclass
@@ -111,6 +112,11 @@ def test_the_wrapper_around_compiled_code_stays_where_it_has_writes_or_aliases_t
     module = internals.trace_ops(lambda x: internals.tree_leaves(fn(x)), [x])
     expected = internals.tree_leaves(fn(x.clone()))
     assert_close(list(internals.inductor_for_aten(module, [x], (), {})(x)), expected)
+    assert made.called == wrapped
+    made.reset_mock()
+    with torch.no_grad():  # a graph without replacements too
+        expected = fn(x.clone())
+        assert_close(Server(lambda x: fn(x), {}).serve((x,), {}), expected)
     assert made.called == wrapped
 
 

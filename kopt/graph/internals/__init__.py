@@ -64,6 +64,7 @@ __all__ = [
     "version",
     "versions",
     "volatile",
+    "without_idle_wrapper",
 ]
 
 OpOverload = torch._ops.OpOverload

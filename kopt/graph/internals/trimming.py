@@ -1,4 +1,4 @@
-"""Host work that stitched code can do without. The time saved pays for checking the weights on each call."""
+"""Host work that compiled code can do without. The time saved pays for routing each call and checking its weights."""
 
 import contextlib
 from typing import Any
