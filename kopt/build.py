@@ -59,6 +59,7 @@ async def _build(endpoint_checked: bool, session: Session) -> Bundle:
         if agents:
             findings = await agents.search(survey, candidates)
         else:
+            session.end_trials()
             findings = Findings(candidates, await prove_calls(session, survey, candidates))
     if carry:
         findings.notes += carry.notes(findings)

@@ -74,6 +74,9 @@ class Device:
     def warm(self, count):
         pass
 
+    def rest(self):
+        pass
+
     async def run(self, job, affinity=None):
         self.jobs.append(job)
         assert self.gpu or isinstance(job, jobs.FindGpu | jobs.LintCandidate), f"{type(job).__name__} needs the GPU"

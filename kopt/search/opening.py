@@ -49,6 +49,8 @@ def run_session(
             async with _workers(options, folder / "logs", progress, journalled) as (model_pool, pool, spread):
                 on_model = model_pool.run if isinstance(spec, SpecRef) else lambda job: caller.call(job.execute)
                 session = Session(options, subject, on_model, pool, journal, tensors, progress, spread)
+                if journalled and not spread and isinstance(spec, SpecRef) and spec.device == "cuda":
+                    pool.warm(1)  # its imports take as long as the model's, and nearly every build has a candidate
                 try:
                     await session.start()
                     return await work(session)

@@ -108,6 +108,11 @@ class Session:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
+    def end_trials(self) -> None:
+        """Workers hold references on the device. Only a range still needs them, to gate its other sizes."""
+        if not any(call.bounds for call in self.trace.calls):
+            self._pool.rest()
+
     async def try_ahead(self, tries: Sequence[tuple[Region, str]]) -> None:
         """Starts trials whose results will be found in the journal, and returns once they need the model no more."""
         self._background += [asyncio.create_task(self.trial(*one, must_win=self.rules_must_win)) for one in tries]

@@ -40,7 +40,7 @@ def require_usable(device: torch.device) -> None:
 
 
 @functools.cache
-def _start(device: torch.device) -> None:
+def start(device: torch.device) -> None:
     """A context, cuBLAS and the digest of Triton's library take seconds and time nothing, so others need not wait."""
     triton_key()
     with torch.cuda.device(device):
@@ -54,6 +54,6 @@ def using(device: torch.device) -> Iterator[None]:
     lock = lock_for(device)
     current = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
     if device.type == "cuda":
-        _start(device)
+        start(device)
     with current, torch.no_grad(), internals.around_compiler(lock.released, lock.held), lock.held():
         yield

@@ -26,10 +26,10 @@ from kopt.profile.ceilings import measure_ceilings
 from kopt.profile.launches import profile_launches
 from kopt.runtime.compiled import Placed, patch_for
 from kopt.runtime.signature import arguments_of
-from kopt.spec import Spec, as_calls
+from kopt.spec import Spec, as_calls, split_spec
 from kopt.workers import tensors
 from kopt.workers.capture import Captured, blame, capture, fresh, own_kernels, seeded
-from kopt.workers.device import lock_for, using
+from kopt.workers.device import lock_for, start, using
 from kopt.workers.jobs import Profile, Settings, Subject, Target, Trace
 from kopt.workers.loader import load_spec
 from kopt.workers.prover import Prover
@@ -169,6 +169,8 @@ def host_for(subject: Subject) -> Host:
     key, ref = repr(subject), subject.spec
     if key not in _hosts:
         gpu = ref.device != "cpu" and torch.cuda.is_available()
+        if gpu and not split_spec(ref.text)[1]:  # a factory may choose another device
+            start(torch.device("cuda", 0))
         with lock_for(torch.device("cuda", 0)).held() if gpu else contextlib.nullcontext():
             spec = load_spec(ref, subject.settings.seed)
         host = Host(spec, subject.settings, ref.text.rpartition("/")[2])

@@ -96,6 +96,11 @@ class Pool:
         for _ in range(min(count, self.size) - sum(worker.alive for worker in self._workers)):
             self._idle.append(self._start())
 
+    def rest(self) -> None:
+        """Ends the idle workers, and so frees their memory. A later job starts a new one."""
+        while self._idle:
+            self._idle.pop().kill()
+
     async def run(self, job: Job[R], affinity: str | None = None, timeout: float | None = None) -> R:
         """The job's result, by preference from the idle worker that last served `affinity`.
 

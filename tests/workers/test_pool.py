@@ -160,6 +160,14 @@ def test_warm_workers_preload_and_start_up_is_not_charged(with_pool, tmp_path, m
     assert len(list((tmp_path / "logs").iterdir())) == 2
 
 
+def test_idle_workers_are_ended_and_a_later_job_gets_a_new_one(with_pool):
+    @with_pool()
+    async def _(pool):
+        first = await pool.run(Pid())
+        pool.rest()
+        assert await pool.run(Pid()) != first
+
+
 def test_a_worker_that_cannot_start_is_a_resource_error(with_pool, tmp_path):
     (tmp_path / "logs").touch()
     with pytest.raises(ResourceError, match="Could not start a worker"):
