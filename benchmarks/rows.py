@@ -43,6 +43,7 @@ class Row(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """`build_s` is the first build's time, and `cold` says that its caches were empty. `wall_s` covers every step.
 
     `device_s` is the case's share of the run's time: each second is split evenly among the cases that were running.
+    An `invariant` problem has no product and calls no library, so TF32 and `--vendor keep` change nothing.
     """
 
     problem: str
@@ -51,6 +52,7 @@ class Row(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cause: str = ""
     rules: tuple[str, ...] = ()
     blind: bool = False
+    invariant: bool = False
     cuda_graphs: bool = False
     times: Times | None = None
     build_s: float | None = None

@@ -20,7 +20,7 @@ from msgspec import structs
 
 from benchmarks.rows import Machine, Row, append_row, read_rows
 from benchmarks.schedule import GB, Size, Task, next_task
-from benchmarks.sets import Case
+from benchmarks.sets import VARIANTS, Case
 from benchmarks.steps import Setup, Steps
 
 _USABLE = 0.92
@@ -45,9 +45,8 @@ def run(args: argparse.Namespace, make_cases: Callable[[Path], list[Case]]) -> N
     """`make_cases` is given a folder for SPEC files."""
     end = time.monotonic() + args.budget
     args.results.parent.mkdir(parents=True, exist_ok=True)
-    done = {(row.problem, row.variant) for row in read_rows(args.results, Row)} if args.results.exists() else set()
     with tempfile.TemporaryDirectory(prefix="kopt-benchmark-") as temporary:
-        cases = [case for case in make_cases(Path(temporary)) if (case.problem, case.variant) not in done]
+        cases = _unmeasured(make_cases(Path(temporary)), args.results)
         if args.plan:
             for task in _queue(cases, args.results):
                 print(f"{task.case.name}: about {task.seconds:.0f} s, {task.held / GB:.0f}+{task.spike / GB:.0f} GB")
@@ -110,6 +109,19 @@ async def drain(
             unfinished.cancel()
         await asyncio.gather(stopped, *running, return_exceptions=True)
     return [task.case.name for task in (*(task for task, _ in running.values()), *waiting)]
+
+
+def _unmeasured(cases: Sequence[Case], results: Path) -> list[Case]:
+    """Where a variant cannot differ from float32, that row is written again for it."""
+    rows = {(row.problem, row.variant): row for row in read_rows(results, Row)} if results.exists() else {}
+    left = []
+    for case in (case for case in cases if (case.problem, case.variant) not in rows):
+        row = rows.get((case.problem, "float32"))
+        if row and row.invariant and VARIANTS[case.variant].options == VARIANTS["float32"].options:
+            append_row(results, structs.replace(row, variant=case.variant, device_s=0.0))
+        else:
+            left.append(case)
+    return left
 
 
 def _queue(cases: Sequence[Case], results: Path) -> list[Task]:

@@ -4,14 +4,18 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from benchmarks.sets import Case
+from benchmarks.sets import VARIANTS, Case
 
 GB = 10**9
 _CONTEXTS = 2 * GB  # those of a build's processes
 
 
 class Size(Struct, frozen=True):
-    """A problem's bytes, its largest tensor, its ops, and how many of those differ. `flops` is absent if unknown."""
+    """A problem's bytes, its ops, and how many of those differ. `flops` is absent if unknown.
+
+    `largest` is the largest result of an op, and `heaviest` the largest weight. A `pointwise` problem has no other ops
+    but reductions to one value.
+    """
 
     inputs: int
     weights: int
@@ -21,6 +25,8 @@ class Size(Struct, frozen=True):
     distinct: int
     flops: dict[str, int] = {}
     half: bool = False
+    heaviest: int = 0
+    pointwise: bool = False
 
     @property
     def likes_cuda_graphs(self) -> bool:
@@ -43,15 +49,23 @@ class Task(Struct, frozen=True):
         return 40 + size.distinct + min(size.ops, 1000) / 10 + 3 * (size.inputs + size.weights + size.outputs) / GB
 
     @property
+    def _tries(self) -> bool:
+        """Whether candidates are to be expected for its large tensors."""
+        return self.cramped or not (self.size.pointwise or VARIANTS[self.case.variant].vendor == "keep")
+
+    @property
     def held(self) -> int:
-        """Bytes that it keeps while others have the device: the model's process and a worker each hold a copy."""
+        """Bytes that it keeps while others have the device. A worker has its own copy, prepared weights and answers."""
         size = self.size
-        return (_CONTEXTS + 2 * (size.inputs + size.weights + size.largest)) * (3 if self.cramped else 1)
+        worker = size.inputs + 2 * size.weights + min(3 * GB, 2 * size.largest) if self._tries else 0
+        return (_CONTEXTS + size.inputs + size.weights + worker) * (2 if self.cramped else 1)
 
     @property
     def spike(self) -> int:
-        """Bytes more while it has the device, which one case does at a time: draws, references and float64."""
-        return 4 * self.size.largest
+        """Bytes more while it has the device, which one case does at a time: draws, reruns and float64."""
+        size = self.size
+        gates = 2 * size.inputs + 5 * size.heaviest + size.largest + min(5 * GB, 3 * max(size.inputs, size.largest))
+        return 2 * size.largest + (gates if self._tries else 0)
 
 
 def fit(tasks: Sequence[Task], memory: float) -> bool:

@@ -25,6 +25,7 @@ class _Watch(internals.TorchDispatchMode):
         self.calls: list[tuple[Any, ...]] = []
         self.read: set[int] = set()
         self.largest = 0
+        self.pointwise = True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is aten._local_scalar_dense.default and args[0].is_meta:  # .item()
@@ -36,6 +37,7 @@ class _Watch(internals.TorchDispatchMode):
             given = _tensors(args)
             self.calls.append((op, *(x.shape for x in given)))
             self.largest = max([self.largest, *(x.nbytes for x in _tensors(result))])
+            self.pointwise &= torch.Tag.pointwise in op.tags or all(x.numel() == 1 for x in _tensors(result))
             if op is not aten.embedding.default:  # which reads few of its rows
                 self.read.update(map(internals.storage_id, given))
         return result
@@ -63,11 +65,13 @@ def measure_size(ref: SpecRef) -> Size:
         inputs=sum(x.nbytes for x in inputs),
         weights=sum(x.nbytes for x in weights),
         outputs=outputs,
-        largest=max([watch.largest, *(x.nbytes for x in (*inputs, *weights))]),
+        largest=watch.largest,
         ops=len(watch.calls),
         distinct=len(set(watch.calls)),
         flops=flops,
         half=any(x.dtype in (torch.bfloat16, torch.float16) for x in (*inputs, *weights)),
+        heaviest=max((x.nbytes for x in weights), default=0),
+        pointwise=watch.pointwise,
     )
 
 

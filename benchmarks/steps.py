@@ -107,6 +107,8 @@ class Steps:
         rules = sorted({one.origin.removeprefix("rule:") for one in bundle.stitch.replacements})
         blind = any(gate.blind for gate in bundle.evidence[0].gates if gate.gate == "model")
         self._found |= {"rules": tuple(rules), "blind": blind, "cause": "" if rules else _why_kept(bundle.build)}
+        library = any(launch.kind == "vendor" for graph in bundle.build.profiles for launch in graph.launches)
+        self._found["invariant"] = bool(self._size.flops) and not (library or any(self._size.flops.values()))
         # A candidate that ran out of memory is dropped, and the build goes on to a result that is too low.
         self.short_of_memory |= any(is_sudden(Exception(decision.reason)) for decision in bundle.build.decisions)
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 import torch
+from msgspec import structs
 from triton.testing import do_bench
 
 import kopt
@@ -34,6 +35,8 @@ _REPLAY_MS = 0.05  # allowed for what a CUDA graph costs besides copying its inp
 def time_bundle(request: Request) -> Times:
     device = torch.device("cuda", 0) if request.spec.device == "cuda" else torch.device("cpu")
     options = kopt.inspect(request.bundle).stitch.compile["options"]
+    if "device" in request.spec.args:  # so that the factory's imports do not hold the device
+        load_spec(structs.replace(request.spec, args=request.spec.args | {"device": "meta"}), seed=0)
     with using(device):
         spec = load_spec(request.spec, seed=0)
         call = as_calls(spec.inputs)[0]

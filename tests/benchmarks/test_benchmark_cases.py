@@ -8,7 +8,7 @@ import torch
 
 import kopt
 from benchmarks import kernelbench, real_models
-from benchmarks.rows import Machine, Row, append_row
+from benchmarks.rows import Machine, Row, append_row, read_rows
 from benchmarks.sets import RESIZED, SETS, VARIANTS
 from benchmarks.sizing import measure_size
 from benchmarks.steps import Request
@@ -62,7 +62,7 @@ def test_sizing_takes_no_memory_and_counts_only_weights_that_are_read(checkout):
     size = measure_size(kernelbench.make_case(checkout, "1-2", "float32", "cuda", checkout).spec)
     assert (size.inputs, size.weights, size.outputs) == (32 * 10**9, 512, 64 * 10**9)
     assert size.flops == {"conv": 0, "matmul": 2 * 8 * 16 * 10**9}
-    assert not size.likes_cuda_graphs
+    assert (size.largest, size.heaviest, size.pointwise, size.likes_cuda_graphs) == (size.outputs, 512, False, False)
 
 
 def test_the_queue_goes_by_variant_then_longest_first_and_skips_what_is_done(checkout, capsys):
@@ -72,6 +72,14 @@ def test_the_queue_goes_by_variant_then_longest_first_and_skips_what_is_done(che
     kernelbench.main([str(checkout), str(results), "1-1", "1-2", "1-2", *variants, "--plan"])
     queued = [line.partition(":")[0] for line in capsys.readouterr().out.splitlines()]
     assert queued == ["1-2.float32", "1-2.vendor-keep", "1-1.vendor-keep"]
+
+
+def test_an_invariant_row_stands_for_the_variants_with_the_same_compile_options(checkout, capsys):
+    results, machine = checkout / "results.jsonl", Machine("CPU", 1, "", "")
+    append_row(results, Row(problem="1-1", variant="float32", outcome="fallback", invariant=True, machine=machine))
+    kernelbench.main([str(checkout), str(results), "1-1", "--variant=tf32", "--variant=full", "--plan"])
+    assert [line.partition(":")[0] for line in capsys.readouterr().out.splitlines()] == ["1-1.full"]
+    assert [row.variant for row in read_rows(results, Row)] == ["float32", "tf32"]
 
 
 @pytest.mark.parametrize("problem", ["1-7", "1-1r", "pannel", "1-*"])

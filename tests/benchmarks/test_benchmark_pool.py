@@ -23,7 +23,7 @@ MACHINE = Machine("A card", 16, "2.11", "3.6")
 
 def task(problem, gigabytes=0, rank=0, variant="float32", graphs=None):
     """It holds 2 GB and twice `gigabytes`."""
-    size = Size(inputs=gigabytes * GB, weights=0, outputs=0, largest=0, ops=1, distinct=1)
+    size = Size(inputs=2 * gigabytes * GB, weights=0, outputs=0, largest=0, ops=1, distinct=1, pointwise=True)
     return Task(Case(problem, variant, SpecRef("model.py", "cuda"), graphs), size, rank)
 
 
