@@ -8,6 +8,7 @@ from benchmarks.sets import VARIANTS, Case
 
 GB = 10**9
 _CONTEXTS = 2 * GB  # those of a build's processes
+_BULKY = 1 / 3  # of the memory
 
 
 class Size(Struct, frozen=True):
@@ -64,7 +65,7 @@ class Task(Struct, frozen=True):
     def spike(self) -> int:
         """Bytes more while it has the device, which one case does at a time: draws, reruns and float64."""
         size = self.size
-        gates = 2 * size.inputs + 5 * size.heaviest + size.largest + min(5 * GB, 3 * max(size.inputs, size.largest))
+        gates = 2 * size.inputs + 5 * size.heaviest + size.largest + min(10 * GB, 3 * max(size.inputs, size.largest))
         return 2 * size.largest + (gates if self._tries else 0)
 
 
@@ -73,14 +74,12 @@ def fit(tasks: Sequence[Task], memory: float) -> bool:
 
 
 def next_task(waiting: Sequence[Task], running: Sequence[Task], memory: float, seconds: float) -> Task | None:
-    """The first that fits in the memory and the time left, and would not hold up a larger one ahead of it."""
-    blocked = None
-    for task in waiting:
-        # A problem's variants go one after another, so that the first fills the caches for the rest.
-        if task.seconds > seconds or any(other.case.problem == task.case.problem for other in running):
-            continue
-        if not fit([*running, task], memory):
-            blocked = blocked or task
-        elif not blocked or fit([blocked, task, *(other for other in running if other.rank > blocked.rank)], memory):
-            return task
-    return None
+    """Of those that fit in the memory and the time left, the bulkiest if one is bulky, and else the first.
+
+    The room that a bulky case leaves then suits the next one, so no case has to hold up the others until there is room.
+    """
+    # A problem's variants go one after another, so that the first fills the caches for the rest.
+    busy = {task.case.problem for task in running}
+    ready = [t for t in waiting if t.seconds <= seconds and t.case.problem not in busy and fit([*running, t], memory)]
+    bulky = [task for task in ready if task.held + task.spike > _BULKY * memory]
+    return max(bulky, key=lambda task: task.held + task.spike) if bulky else next(iter(ready), None)

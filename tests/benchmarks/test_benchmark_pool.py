@@ -27,11 +27,16 @@ def task(problem, gigabytes=0, rank=0, variant="float32", graphs=None):
     return Task(Case(problem, variant, SpecRef("model.py", "cuda"), graphs), size, rank)
 
 
-def test_a_small_case_may_pass_a_large_one_only_if_it_cannot_hold_it_up():
-    first, large, small, next_small = task("a", 19), task("b", 36, 1), task("c", 1, 2), task("d", 1, 3)
-    assert next_task([large, small], [first], 80 * GB, math.inf) is small
-    assert next_task([large, next_small], [first, small], 80 * GB, math.inf) is None
-    assert next_task([large, next_small], [small], 80 * GB, math.inf) is large
+def test_bulky_cases_go_first_and_each_fits_where_the_last_one_was():
+    small, bulky, bulkier = task("a", 1), task("b", 30, 1), task("c", 35, 2)
+    assert next_task([small, bulky, bulkier], [], 80 * GB, math.inf) is bulkier
+    assert next_task([small, bulky], [bulkier], 80 * GB, math.inf) is small
+    assert next_task([task("d"), bulky], [small], 80 * GB, math.inf) is bulky
+
+
+def test_a_case_that_needs_the_whole_device_holds_up_no_other():
+    long, huge, small = task("a"), task("b", 100, 1), task("c", 1, 2)
+    assert next_task([huge, small], [long], 80 * GB, math.inf) is small
 
 
 def test_a_case_too_large_for_the_estimate_runs_alone():
