@@ -90,16 +90,28 @@ def _staged(session: Session, call: int, choices: Sequence[Choice]) -> Bundle:
 async def _at_fault(
     session: Session, call: int, choices: Sequence[Choice], gate: Gate, failure: GateResult
 ) -> tuple[Candidate, GateResult]:
-    """Bisects for the first choice, in order of gain, that the model cannot take on top of those before it."""
+    """Bisects for the first choice that the model cannot take on top of those before it.
+
+    They go in order of gain, and the suspects last. Each step costs a compilation, so the first leaves out just those.
+    """
+    trusted = [choice for choice in choices if not _is_suspect(session, choice)]
+    choices = [*trusted, *(choice for choice in choices if choice not in trusted)]
     passing, failing = 0, len(choices)
     while failing - passing > 1:
-        middle = (passing + failing) // 2
+        middle = len(trusted) if passing < len(trusted) < failing else (passing + failing) // 2
         result = await gate(call, _staged(session, call, choices[:middle]))
         if result.status == "failed":
             failing, failure = middle, result
         else:
             passing = middle
     return choices[failing - 1].candidate, failure
+
+
+def _is_suspect(session: Session, choice: Choice) -> bool:
+    """cuDNN may run a convolution in TF32 on its own, which gate 2 goes by, and in full float32 within the model."""
+    made = (node.tensor for node in choice.candidate.region.graph.nodes if node.name == "convolution")
+    allowed = session.trace.target.environment.precision.get("conv") == "tf32"
+    return allowed and any(tensor and tensor.dtype == "float32" for tensor in made)
 
 
 async def _useless(

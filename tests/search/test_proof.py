@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+import torch
 from pretend import Device, Troubled, build, in_session, matmul_then_scan, source, speedup, timing
 
 from kopt.bundle.schema import GateResult
@@ -40,6 +41,21 @@ def test_exactly_the_candidates_at_fault_are_dropped(tmp_path, word, gate):
         sources = [source(2.0 + i, word * fault) for i, fault in enumerate(faulty)]
         kept = [i for i, fault in enumerate(faulty) if not fault]
         assert prove(tmp_path, *sources) == [(kept, {i: gate for i in range(4) if i not in kept})]
+
+
+def test_a_float32_convolution_is_suspected_first(tmp_path):
+    def stem(x):
+        return four_passes(torch.conv1d(x, torch.ones(64, 64, 1)))
+
+    async def work(session):
+        survey = Survey(session.trace, await session.profile(), session.options)
+        texts = {region: source(2.0, "DRIFTS" * ("convolution" in region.ops)) for region in survey.regions}
+        tried = [await try_source(session, region, text, "file:test", "") for region, text in texts.items()]
+        return (await prove_calls(session, survey, tried))[0]
+
+    proof = in_session(work, tmp_path, device := Device(stem))
+    assert len(proof.kept) >= 4 and ["convolution" in c.region.ops for c in proof.dropped] == [True]
+    assert sum(isinstance(job, jobs.GateModel) for job in device.jobs) == 2
 
 
 def test_a_dropped_candidate_leaves_its_place_to_the_next_best(tmp_path):
