@@ -75,6 +75,25 @@ def test_keys_far_from_zero_cost_no_precision(ahead):
     check(case(plain, q, k + 1e4 * k[:, :, :1].sign(), v), SMALL | {"AHEAD": ahead}, bound=4e-6)
 
 
+def windows(q, k, v, scale, bias, mask):
+    return (q @ k.mT * scale + bias + mask).softmax(-1) @ v
+
+
+@pytest.mark.parametrize(("scale", "centred"), [((3, 1, 1), True), ((20, 1), True), ((21,), False)])
+def test_keys_are_centred_under_biases_and_scales_of_whole_rows(scale, centred):
+    q, k, v, *others = normal((2, 3, 20, 8), (2, 3, 21, 8), (2, 3, 21, 8), scale, (3, 20, 21), (2, 1, 20, 21))
+    made = case(windows, q, k + (1e4 if centred else 1) * k[:, :, :1].sign(), v, *others, weights=3)
+    assert ("CENTRE=True" in made.proposal.source) == centred
+    check(made, bound=6e-6)
+
+
+@pytest.mark.gpu
+def test_many_windows_with_a_scale_a_bias_and_a_mask_pass_the_gates():
+    q, k, v, bias, mask = normal(*[(640, 3, 49, 32)] * 3, (3, 49, 49), (640, 1, 49, 49), device="cuda")
+    operands = F.normalize(q, dim=-1), F.normalize(k, dim=-1), v, q.new_full((3, 1, 1), 10), 8 + bias
+    assert_gated("flash_attention", windows, [*operands, (mask > 1) * -100.0], weights=3)
+
+
 def test_scores_are_not_shifted_against_a_fill_that_replaces_some():
     q, k, v = normal(*[(1, 20, 8)] * 3)
     fn = lambda q, k, v, keep: torch.where(keep, q @ k.mT, -3.0).softmax(-1) @ v  # noqa: E731

@@ -9,7 +9,7 @@ from kopt.graph.printing import variable
 from kopt.graph.regions import Cutter
 from kopt.rules import emitter, source
 from kopt.rules.attention import tilings
-from kopt.rules.attention.match import Attention, find
+from kopt.rules.attention.match import Attention, find, keeps_shifts
 from kopt.rules.attention.operands import Operand, own_axes
 from kopt.rules.hardware import architecture
 from kopt.rules.linear import as_linear
@@ -87,9 +87,9 @@ def _scales_late(attention: Attention) -> bool:
     return plain and (mask is None or (mask.kind != "bias" and -mask.fill < 1e30 * attention.scale))
 
 
-def _worth_centring(attention: Attention) -> bool:
+def _worth_centring(region: Graph, attention: Attention) -> bool:
     """Whether a row's result ignores a shift of its scores, and enough rows share the cost of a pass over the keys."""
-    absolute = attention.steps or (attention.mask and attention.mask.kind == "replace")
+    absolute = not keeps_shifts(region, attention) or (attention.mask and attention.mask.kind == "replace")
     return "softmax" in attention.form and not absolute and attention.sizes[0] > tilings.FEW_QUERIES
 
 
@@ -116,7 +116,7 @@ def _write(region: Graph, attention: Attention, axes: tuple[int, ...], arch: int
     }
     settings |= {"CAUSAL": True} if attention.causal else {}
     settings |= {"LATE": True} if _scales_late(attention) else {}
-    settings |= {"CENTRE": True} if scaled and low and _worth_centring(attention) else {}
+    settings |= {"CENTRE": True} if scaled and low and _worth_centring(region, attention) else {}
 
     nodes = [x.node for x in attention.operands]
     prepare = source.replay(region, [i for i in nodes if i in weight_only])

@@ -158,6 +158,24 @@ def _products(cutter: Cutter, first: int) -> Attention | None:
     )
 
 
+def keeps_shifts(graph: Graph, attention: Attention) -> bool:
+    """Whether the steps only add to the scores and scale whole rows, so that a shift of a row stays one."""
+    first, last = attention.steps or (0, 0)
+    chain = {first}
+    for number in range(first + 1, last + 1):
+        node = graph.nodes[number]
+        fed = [read in chain for read in node.reads()]
+        if not any(fed):
+            continue
+        widths = {graph.tensor(read).shape[-1:] for read in node.reads() if read not in chain}
+        by_rows = graph.tensor(number).shape[-1:] == attention.sizes[1:2] and widths <= {(), (1,)}
+        scales = by_rows and (node.name == "mul" or (node.op == "aten.div.Tensor" and fed[0]))
+        if sum(fed) > 1 or not (scales or node.name in ("add", "sub") or _moves(graph, number)):
+            return False
+        chain.add(number)
+    return True
+
+
 def _moves(graph: Graph, number: int) -> bool:
     return keeps_order(graph, number) or is_cast(graph, number)
 
