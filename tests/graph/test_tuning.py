@@ -68,12 +68,12 @@ def test_nothing_is_kept_where_the_user_turned_the_cache_off():
 
 @pytest.mark.gpu
 def test_a_kernel_that_moves_in_the_graph_is_not_tuned_again():
-    x, counts = torch.randn(512, 512, device="cuda"), torch._dynamo.utils.counters["inductor"]
+    x, counters = torch.randn(512, 512, device="cuda"), torch._dynamo.utils.counters
 
     def steps(model):
-        before = counts["coordesc_tuning_bench"]
+        before = counters["inductor"]["coordesc_tuning_bench"]
         torch.testing.assert_close(torch.compile(model, options=TUNED)(x), model(x))
-        return counts["coordesc_tuning_bench"] - before
+        return counters["inductor"]["coordesc_tuning_bench"] - before
 
     with fresh_cache(), using(x.device):
         assert steps(lambda x: (x.sin() @ x).cos()) > 0
