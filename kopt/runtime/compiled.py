@@ -46,6 +46,7 @@ class Wiring(Struct, frozen=True):
     weights: tuple[tuple[int, ...], ...] = ()
     kept: tuple[int, ...] | None = None  # None for all, where nothing is prepared
     layouts: tuple[str, ...] = ()  # of the prepared tensors
+    hasty: bool = False  # it may start before the weights are checked, since a second run would undo the first
 
 
 class Plan(Struct, frozen=True):
@@ -94,7 +95,9 @@ def compile_code(
     static = [new for new, old in enumerate(kept) if old in static]
     with internals.trusting_last_inputs(len(prepared)):  # `Feed` checks them when they change
         code = internals.inductor_for_aten(module, [examples[i] for i in kept], static, config)
-    return code, Wiring(weights, tuple(kept[: -len(prepared)]), tuple(map(layout_of, prepared)))
+    pure = all(node.kind != "fixed" or node.op in ("constant", "getitem") for node in graph.nodes)
+    hasty = pure and bool(config.get("triton.cudagraphs"))
+    return code, Wiring(weights, tuple(kept[: -len(prepared)]), tuple(map(layout_of, prepared)), hasty)
 
 
 def wired(
@@ -104,7 +107,18 @@ def wired(
     if wiring.kept is None:
         return code
     pick, feed = picker(wiring.kept), _feed(wiring, programs, store)
-    return lambda *args: code(*pick(args), *feed(args))
+
+    def hastily(*args: Any) -> Any:
+        """A CUDA graph leaves the host idle while it runs, and the GPU idle until it starts. So it starts first."""
+        if (likely := feed.likely) is None:
+            return code(*pick(args), *feed(args))
+        outputs = code(*pick(args), *likely)
+        if (prepared := feed(args)) is likely:
+            return outputs
+        del outputs
+        return code(*pick(args), *prepared)
+
+    return hastily if wiring.hasty else lambda *args: code(*pick(args), *feed(args))
 
 
 def _feed(wiring: Wiring, programs: Sequence[Program], store: WeightStore) -> Feed:

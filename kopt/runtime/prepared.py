@@ -84,7 +84,7 @@ class WeightStore:
             del self._slots[key]
         if dead:
             for feed in self.feeds:
-                feed.ready.clear()
+                feed.forget()
 
     def refresh(self) -> None:
         """Prepares every weight again, also those that the model has replaced since the last call."""
@@ -106,7 +106,7 @@ class WeightStore:
                 if any(weight.is_inference() for weight in slot.weights):
                     slot.versions = []
             for feed in self.feeds:
-                feed.ready.clear()
+                feed.forget()
 
     def _modules(self) -> Iterable[torch.nn.Module]:
         root = getattr(self._model, "__self__", self._model)
@@ -162,7 +162,9 @@ class Feed:
         self._store = store
         self._needs = needs
         self._pick = picker(sorted({position for _, positions in needs for position in positions}))
-        self.ready: dict[tuple[int, ...], tuple[list[int], list[torch.Tensor], list[torch.Tensor]]] = {}
+        self._ready: dict[tuple[int, ...], tuple[list[int], list[torch.Tensor], list[torch.Tensor]]] = {}
+        # The only answer that it has, if the last call found that unchanged. Any other answer is another list.
+        self.likely: list[torch.Tensor] | None = None
         self._layouts = layouts
         with store.lock:
             store.feeds.add(self)
@@ -170,9 +172,11 @@ class Feed:
     def __call__(self, args: Sequence[Any]) -> list[torch.Tensor]:
         weights = self._pick(args)
         key = tuple(map(_pointer, weights))
-        known = self.ready.get(key)
+        known = self._ready.get(key)
         if known is not None and known[0] == internals.versions([*weights, *known[2]] if known[2] else weights):
+            self.likely = known[1] if len(self._ready) == 1 else None
             return known[1]
+        self.likely = None
         with self._store.lock:
             witnesses = known[2] if known else self._store.witnesses(weights)
             versions = internals.versions([*weights, *witnesses])
@@ -182,8 +186,12 @@ class Feed:
             self._check_layouts(tensors)
             if known is None or not any(map(internals.volatile, weights)):  # those come here on every call
                 _settle(tensors)
-            self.ready[key] = (versions, tensors, witnesses)
+            self._ready[key] = (versions, tensors, witnesses)
         return tensors
+
+    def forget(self) -> None:
+        self._ready.clear()
+        self.likely = None
 
     def _check_layouts(self, tensors: Sequence[torch.Tensor]) -> None:
         """They can follow the weights' values, and Dynamo misses a weight that is resized through `.data`."""

@@ -13,6 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import kopt
+from kopt.graph import internals
 from kopt.graph.replacement import Program
 
 pytestmark = pytest.mark.usefixtures("without_code_generation")
@@ -36,6 +37,32 @@ def served(model, folder):
 
 def checkpoint(model):
     return {name: torch.randn_like(value) for name, value in model.state_dict().items()}
+
+
+class Counting(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) + self.calls.add_(1)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize(("kind", "runs"), [(nn.Linear, 2), (Counting, 1)])
+def test_a_cuda_graph_that_started_on_stale_weights_runs_again_unless_it_writes(
+    tmp_path, monkeypatch, assign, kind, runs
+):
+    started = []
+    monkeypatch.setattr(internals, "inductor", lambda module, *_: lambda *args: started.append(1) or module(*args))
+    model = kind(6, 4).eval()
+    model.register_buffer("calls", torch.zeros(()), persistent=False)
+    fast = kopt.load(model, saved(bundle_for(model, (X,), compile={"mode": "reduce-overhead"}), tmp_path))
+    for _ in range(2):
+        for _ in range(3):
+            fast(X)
+        started.clear()
+        model.load_state_dict(checkpoint(model), assign=assign)
+        assert_close(fast(X), nn.Linear.forward(model, X) + model.calls + OFFSET)
+        assert len(started) == runs
+        assert_close(fast(X), nn.Linear.forward(model, X) + model.calls + OFFSET)
+        assert len(started) == runs + 1
 
 
 @pytest.mark.parametrize("assign", [False, True])
