@@ -20,17 +20,17 @@ from kopt.workers.device import using
 TUNED = {"coordinate_descent_tuning": True, "max_autotune_pointwise": True}
 
 
-def kernel_text(options):
+def kernel_text(options, fn=lambda x: (x.sin(),), shape=(2**20,)):
     with pretend.fake_mode():
-        x = torch.empty(2**20, device="cuda:0")
-    module = torch.fx.symbolic_trace(lambda x: (torch.sin(x),))
+        x = torch.empty(shape, device="cuda:0")
+    module = torch.fx.symbolic_trace(fn)
     code = pretend.code_of(lambda: internals.inductor(module, [x], options))
     texts = (node.value for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Constant))
     return next(text for text in texts if "@triton.jit" in str(text))
 
 
-def tune(text, fastest):
-    """The block size that is chosen, and how many configs were timed."""
+def tune(text, fastest, field="XBLOCK"):
+    """The value that is chosen for `field`, and how many configs were timed."""
 
     def compiled(kernel, config):
         launcher = mock.Mock(config=config, n_regs=0, n_spills=0, shared=0, store_cubin=False, cache_hash="")
@@ -46,7 +46,7 @@ def tune(text, fastest):
         kernel.launchers = [compiled(kernel, config).make_launcher() for config in kernel.configs]
         kernel.run(stream=0, benchmark_run=True)
     assert kernel.launchers[0].config.found_by_coordesc
-    return kernel.launchers[0].config.kwargs["XBLOCK"], bench.call_count
+    return kernel.launchers[0].config.kwargs[field], bench.call_count
 
 
 @pytest.mark.parametrize("fastest", [128, 1024])
@@ -57,6 +57,14 @@ def test_a_kernel_is_tuned_once_under_any_name_and_another_size_is_tuned_anew(fa
         assert block == fastest and timed > 2
         assert tune(text.replace("fused_sin_0", "fused_sin_7"), 256) == (fastest, 0)
         assert tune(text.replace("xnumel = 1048576", "xnumel = 1048570"), 256)[0] == 256
+
+
+def test_a_reduction_keeps_the_split_that_its_workspace_was_made_for():
+    with fresh_cache():
+        for split in (32, 16, 64):
+            options = TUNED | {"triton.mix_order_reduction_split_size": split}
+            text = kernel_text(options, lambda x: (x.sum(1), x.sum(0)), (32768, 768))
+            assert tune(text, 1, "RSPLIT_SIZE")[0] == split
 
 
 def test_nothing_is_kept_where_the_user_turned_the_cache_off():

@@ -58,16 +58,19 @@ def quick_tuning(compiling: Context, timing: Context) -> Iterator[None]:
 
 
 def _record(kernel: Any) -> Path | None:
-    """In Inductor's cache, by all that decides a kernel's speed but its name. Only coordinate descent leaves one."""
+    """In Inductor's cache, by all of a kernel but its name. Only coordinate descent leaves one.
+
+    Its text alone would not do: the code around it can rely on a value in its config, such as a reduction's split.
+    """
     from torch._inductor.runtime.cache_dir_utils import cache_dir
 
     meta = kernel.inductor_meta
     cached = meta.get("autotune_local_cache") and not meta.get("force_disable_caches")
     if not (cached and meta.get("coordinate_descent_tuning")) or kernel.deterministic_mode:
         return None
-    search = sorted(item for item in meta.items() if item[0].startswith(("coordinate_descent", "max_autotune")))
-    facts = kernel.fn.src.partition("(")[2], kernel.triton_meta["signature"], kernel.size_hints, kernel.heuristic_type
-    digest = hashlib.sha256(repr((facts, search, kernel.device_props, meta.get("backend_hash"))).encode())
+    unnamed = meta | {"kernel_name": "", "autotune_hints": sorted(map(str, meta.get("autotune_hints", ())))}
+    facts = kernel.fn.src.partition("(")[2], kernel.size_hints, kernel.heuristic_type, kernel.triton_meta, unnamed
+    digest = hashlib.sha256(repr(facts).encode())
     return Path(cache_dir(), "kopt", f"{digest.hexdigest()}.json")
 
 
