@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from kopt.gates import tensors
 from kopt.graph import internals
@@ -24,7 +23,6 @@ WIDER |= dict.fromkeys((torch.complex64, torch.complex128), torch.complex128)
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _MASKING = (aten.where, aten.masked_fill, aten.tril, aten.triu)
 _SCORES_AT_ONCE = 2**26
-_whole = WeakTensorKeyDictionary()
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -33,8 +31,6 @@ def widen(tensor: Tensor) -> Tensor:
 
 
 def _once(tensor: Tensor) -> Tensor:
-    if all(tensor.stride()):
-        return tensor
     return tensor[tuple(slice(None) if step else slice(1) for step in tensor.stride())]
 
 
@@ -49,7 +45,7 @@ class Jitter:
         self._generator = functools.cache(functools.partial(tensors.generator, seed))
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        if _is_whole(tensor):
+        if tensors.is_whole(tensor):
             return widen(tensor)
         once, size = _once(tensor), self.roundings * torch.finfo(tensor.dtype).eps / 2
         wide = torch.empty_like(once, dtype=WIDER[tensor.dtype])
@@ -61,16 +57,6 @@ class Jitter:
             factors.uniform_(1 - size, 1 + size, generator=self._generator(wide.device))
         factors.mul_(tensors.as_real(once))
         return wide.expand(tensor.shape)
-
-
-def _is_whole(tensor: Tensor) -> bool:
-    """Asking waits for the device, and each weight is jittered about fifty times."""
-    if tensor.is_inference():  # it keeps no version
-        return tensors.is_whole(tensor)
-    stamp = tensor.data_ptr(), internals.version(tensor)
-    if _whole.get(tensor, (None,))[0] != stamp:
-        _whole[tensor] = stamp, tensors.is_whole(tensor)
-    return _whole[tensor][1]
 
 
 class Float64(fx.Interpreter):
