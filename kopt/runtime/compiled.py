@@ -91,13 +91,26 @@ def compile_code(
     if not prepared:
         return internals.inductor_for_aten(module, examples, static, config), Wiring(weights)
     # Weights that only `prepare` reads are left out, because every input costs time on every call.
-    kept = drop_inputs(module, {position for positions in weights for position in positions})
+    sources = {position for positions in weights for position in positions}
+    kept = drop_inputs(module, sources)
     static = [new for new, old in enumerate(kept) if old in static]
     with internals.trusting_last_inputs(len(prepared)):  # `Feed` checks them when they change
         code = internals.inductor_for_aten(module, [examples[i] for i in kept], static, config)
-    pure = all(node.kind != "fixed" or node.op in ("constant", "getitem") for node in graph.nodes)
-    hasty = pure and bool(config.get("triton.cudagraphs"))
+    hasty = bool(config.get("triton.cudagraphs")) and _is_harmless(graph, sources)
     return code, Wiring(weights, tuple(kept[: -len(prepared)]), tuple(map(layout_of, prepared)), hasty)
+
+
+def _is_harmless(graph: Graph, stale: Collection[int]) -> bool:
+    """Whether a run with old values for these inputs leaves no trace. An old index could be out of bounds."""
+    reached = set(stale)
+    for number, node in enumerate(graph.nodes):
+        if node.kind == "fixed" and node.op not in ("constant", "getitem"):
+            return False
+        if read := reached.intersection(node.reads()):
+            if any((tensor := graph.nodes[i].tensor) and "int" in tensor.dtype for i in read):
+                return False
+            reached.add(number)
+    return True
 
 
 def wired(

@@ -44,9 +44,15 @@ class Counting(nn.Linear):
         return super().forward(x) + self.calls.add_(1)
 
 
+class Indexing(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        return y + 0 * x[y.long() % 3, 0]
+
+
 @pytest.mark.parametrize("assign", [False, True])
-@pytest.mark.parametrize(("kind", "runs"), [(nn.Linear, 2), (Counting, 1)])
-def test_a_cuda_graph_that_started_on_stale_weights_runs_again_unless_it_writes(
+@pytest.mark.parametrize(("kind", "runs"), [(nn.Linear, 2), (Counting, 1), (Indexing, 1)])
+def test_a_cuda_graph_starts_on_stale_weights_only_where_a_second_run_undoes_that(
     tmp_path, monkeypatch, assign, kind, runs
 ):
     started = []
