@@ -19,6 +19,7 @@ from kopt.graph.regions import Cutter
 from kopt.graph.replacement import Program
 from kopt.graph.trace import trace_function
 from kopt.rules.split import split_matmul
+from kopt.workers.device import using
 
 DRAWS: dict[str, Callable[..., torch.Tensor]] = {
     "randn": torch.randn,
@@ -73,7 +74,7 @@ def main(shapes: tuple[str, ...], data: bool, draw: str) -> None:
     torch.manual_seed(0)
     torch.set_float32_matmul_precision("highest")
     click.echo(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}")
-    with torch.no_grad():
+    with using(torch.device("cuda", 0)):
         for shape in shapes:
             compare([int(size) for size in shape.split("x")], data, draw)
 

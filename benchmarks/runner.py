@@ -102,6 +102,7 @@ async def drain(
                     print(f"{task.case.name}: out of memory, so it runs again with more", file=sys.stderr)
                     continue
                 append_row(results, row)
+                waiting = [other for other in waiting if not _stand_in(row, other.case, results)]
                 about = ", ".join(row.rules) if row.outcome == "optimised" else row.cause
                 print(f"{task.case.name}: {row.speedup:.2f}x, {row.outcome}, {row.wall_s} s: {about}", file=sys.stderr)
     finally:
@@ -112,16 +113,18 @@ async def drain(
 
 
 def _unmeasured(cases: Sequence[Case], results: Path) -> list[Case]:
-    """Where a variant cannot differ from float32, that row is written again for it."""
-    rows = {(row.problem, row.variant): row for row in read_rows(results, Row)} if results.exists() else {}
-    left = []
-    for case in (case for case in cases if (case.problem, case.variant) not in rows):
-        row = rows.get((case.problem, "float32"))
-        if row and row.invariant and VARIANTS[case.variant].options == VARIANTS["float32"].options:
-            append_row(results, structs.replace(row, variant=case.variant, device_s=0.0))
-        else:
-            left.append(case)
-    return left
+    rows = read_rows(results, Row) if results.exists() else []
+    done = {(row.problem, row.variant) for row in rows}
+    left = [case for case in cases if (case.problem, case.variant) not in done]
+    return [case for case in left if not any(_stand_in(row, case, results) for row in rows)]
+
+
+def _stand_in(row: Row, case: Case, results: Path) -> bool:
+    """Writes a float32 row again for a variant of its problem that cannot differ, and says whether it did."""
+    alike = row.invariant and VARIANTS[case.variant].options == VARIANTS["float32"].options
+    if stands := alike and (row.problem, row.variant) == (case.problem, "float32"):
+        append_row(results, structs.replace(row, variant=case.variant, device_s=0.0))
+    return stands
 
 
 def _queue(cases: Sequence[Case], results: Path) -> list[Task]:

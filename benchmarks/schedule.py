@@ -80,6 +80,8 @@ def next_task(waiting: Sequence[Task], running: Sequence[Task], memory: float, s
     """
     # A problem's variants go one after another, so that the first fills the caches for the rest.
     busy = {task.case.problem for task in running}
-    ready = [t for t in waiting if t.seconds <= seconds and t.case.problem not in busy and fit([*running, t], memory)]
+    firsts = {task.case.problem: task for task in reversed(waiting) if task.case.problem not in busy}
+    due = [task for task in waiting if firsts.get(task.case.problem) is task]
+    ready = [task for task in due if task.seconds <= seconds and fit([*running, task], memory)]
     bulky = [task for task in ready if task.held + task.spike > _BULKY * memory]
     return max(bulky, key=lambda task: task.held + task.spike) if bulky else next(iter(ready), None)

@@ -50,6 +50,11 @@ def test_what_cannot_finish_in_time_or_would_share_a_cache_waits():
     assert next_task([long, again, short], [task("b")], 80 * GB, short.seconds) is short
 
 
+def test_a_later_variant_waits_for_the_first_even_if_only_it_would_fit():
+    first, later = task("a", 35), task("a", rank=1, variant="vendor-keep")
+    assert next_task([first, later], [task("b", 10)], 80 * GB, math.inf) is None
+
+
 class Scripted:
     """Steps that await `script(task)`, which says whether memory ran out."""
 
@@ -79,6 +84,24 @@ def test_the_pool_rolls_past_a_slow_case_and_a_signal_loses_no_finished_row(tmp_
 
     assert run_pool(results, "abcde", script) == ["a.float32", "d.float32", "e.float32"]
     assert [(row.problem, row.side_by_side) for row in read_rows(results, Row)] == [("b", 2), ("c", 2)]
+
+
+def test_an_invariant_row_spares_the_variants_that_are_still_waiting(tmp_path):
+    results, built = tmp_path / "results.jsonl", []
+
+    def start(task):
+        async def measure():
+            problem, variant = task.case.problem, task.case.variant
+            built.append(task.case.name)
+            return Row(problem=problem, variant=variant, outcome="fallback", invariant=problem == "a", machine=MACHINE)
+
+        return SimpleNamespace(measure=measure, short_of_memory=False)
+
+    cases = [(problem, variant) for variant in ("float32", "tf32", "full") for problem in "ab"]
+    queue = [task(problem, rank=rank, variant=variant) for rank, (problem, variant) in enumerate(cases)]
+    assert asyncio.run(drain(queue, start, results, 2, 80 * GB, math.inf)) == []
+    assert sorted(built) == ["a.float32", "a.full", "b.float32", "b.full", "b.tf32"]
+    assert sorted((row.problem, row.variant) for row in read_rows(results, Row)) == sorted(cases)
 
 
 def test_cases_split_the_time_that_they_share_and_a_second_try_adds_to_the_first(tmp_path, monkeypatch):
