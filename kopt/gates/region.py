@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 
@@ -67,10 +68,13 @@ class RegionGate:
 
     def screen(self, program: Program) -> str | None:
         """What is wrong on the real inputs, if anything. It is for choosing among configs, and proves nothing."""
-        exam = self._examiner.exam(next(self._series(draws.REAL)))
-        outputs, fault = Guarded(program, exam.draw.inputs, self._draws.data).run(exam.draw.inputs)
-        fault = fault or exam.check(outputs).fault
-        return f'On the draw "{exam.draw.name}", {fault}.' if fault else None
+        fault = self._on_real_inputs(program).fault
+        return f'On the draw "{draws.REAL}", {fault}.' if fault else None
+
+    def error(self, program: Program) -> float:
+        """Its rho on the real inputs, by which configs differ in precision. Infinite if it is wrong there."""
+        verdict = self._on_real_inputs(program)
+        return math.inf if verdict.fault else verdict.rho or 0.0
 
     def judge(self, program: Program, stitched: Compiled) -> GateResult:
         """Takes `program`, and `stitched`, which is the same through Inductor, through every draw."""
@@ -78,6 +82,11 @@ class RegionGate:
         guarded = Guarded(program, self._draws.real, self._draws.data)
         names = self._draws.names() + [draws.OUTLIER] * (self._outlier is not None)
         return examiner.judge("region", map(self._series, names), lambda exam: self._sit(exam, guarded, stitched))
+
+    def _on_real_inputs(self, program: Program) -> Verdict:
+        exam = self._examiner.exam(next(self._series(draws.REAL)))
+        outputs, fault = Guarded(program, exam.draw.inputs, self._draws.data).run(exam.draw.inputs)
+        return Verdict(fault) if fault else exam.check(outputs)
 
     def _sit(self, exam: Exam, guarded: Guarded, stitched: Compiled) -> Verdict:
         inputs = exam.draw.inputs

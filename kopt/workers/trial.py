@@ -30,6 +30,7 @@ from kopt.workers.jobs import RegionInputs, Trial, TryCandidate
 
 _STATIC = GateResult("static", "passed")
 _MAX_CONFIGS = 16
+_FINER = 8  # times less error, which no reordering of a sum gives
 # A tensor's repr, where it is no stand-in without values and no quoted call of `torch.tensor`.
 _PRINTED_TENSOR = re.compile(r"(?<![\w.])tensor\((?!\.\.\.)[^)]*\)")
 _DECIMAL = re.compile(r"(?<![\w.])-?\d+(\.\d+(e[-+]\d+)?|e[-+]\d+)")
@@ -115,10 +116,18 @@ def _try(bench: Bench, first: Program, job: TryCandidate, passed: list[GateResul
     program = _choose(bench, first) if job.frozen is None else _screened(bench, [first])
     if isinstance(program, GateResult):
         return Trial((program,) if program.gate == "static" else (_STATIC, program))
+    trial = _gated(bench, program, job, passed)
+    if job.frozen is None and trial.failure and trial.failure.gate == "region" and (finer := _finer(bench, program)):
+        second = _gated(bench, finer, job, passed)
+        return trial if second.failure else second
+    return trial
+
+
+def _gated(bench: Bench, program: Program, job: TryCandidate, passed: list[GateResult]) -> Trial:
     stage("static")
     store = WeightStore()
     stitched = bench.compile(program, store)
-    passed.append(_STATIC)
+    passed[:] = [_STATIC]
     stage("region")
     fns = [functools.partial(fn, *bench.inputs) for fn in (bench.baseline, stitched)]
     timing = compare(*device_times(bench.device, fns, seconds=0.1, least=7))
@@ -138,6 +147,18 @@ def _choose(bench: Bench, first: Program) -> Program | GateResult:
         options = [start.autotune | {name: i} for i in range(min(count, _MAX_CONFIGS))]
         best = _screened(bench, [Program(first.source, start.config, option) for option in options])
     return best
+
+
+def _finer(bench: Bench, failed: Program) -> Program | None:
+    """The first other config that computes in a higher precision.
+
+    Where TF32 is allowed, two kernels of that precision round apart, and a saturating op can leave a group so few
+    errors that ours is the larger by chance. The same arithmetic in another tiling would only fail again.
+    """
+    others = [config for config in failed.configs[:_MAX_CONFIGS] if config != failed.config]
+    most = bench.gate.error(failed) / _FINER if others else 0.0
+    screened = (_screened(bench, [Program(failed.source, config, failed.autotune)]) for config in others)
+    return next((x for x in screened if isinstance(x, Program) and bench.gate.error(x) < most), None)
 
 
 def _screened(bench: Bench, programs: Sequence[Program]) -> Program | GateResult:

@@ -103,8 +103,9 @@ def test_scores_are_not_shifted_against_a_fill_that_replaces_some():
 def test_tf32_takes_one_product_only_where_the_graph_would():
     tensors, where = normal(*[(1, 1, 20, 16)] * 3), environment("x86_64", "tf32")
     made = case(plain, *tensors, where=where)
-    assert "LOW=False" in made.proposal.source
+    assert [config["LOW"] for config in made.configs] == [False, True]
     check(made, {"AHEAD": True}, bound=2e-3)
+    check(made, made.configs[-1])
     check(case(F.scaled_dot_product_attention, *tensors, where=where))
 
 

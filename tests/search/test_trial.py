@@ -3,18 +3,19 @@
 import pytest
 import torch
 
+from kopt.gates.region import RegionGate
 from kopt.graph.environment import environment
 from kopt.graph.replacement import Program
 from kopt.graph.trace import trace_function
 from kopt.workers import jobs, tensors
-from kopt.workers.trial import bench_for, try_candidate
+from kopt.workers.trial import Bench, bench_for, try_candidate
 
 CPU = torch.device("cpu")
 
 
 @pytest.fixture
 def region(tmp_path):
-    inputs = [torch.ones(4), torch.full((4,), 0.7319)]
+    inputs = [torch.arange(1.0, 5.0), torch.full((4,), 0.7319)]
     files = tuple(str(tmp_path / name) for name in "xw")
     for tensor, file in zip(inputs, files, strict=True):
         tensors.write(tensors.raw_bytes(tensor), file)
@@ -51,3 +52,26 @@ def test_timing_a_config_cannot_change_the_weights_of_later_candidates(region):
     bench = bench_for(region, CPU)
     bench.eager_ms(Program(preparing("w.zero_()")))
     assert bench.inputs[1].all()
+
+
+def flawed(*errors):
+    """Each config is off by so many roundings. One that is off at all also drops the sign, which real inputs hide."""
+    configs = [{"ERROR": error} for error in errors]
+    run = "return (x.abs() if ERROR else x).double().mul(w).mul(1 + ERROR * 2**-24).float()"
+    return f"import torch\n\nCONFIGS = {configs}\n\ndef run(x, w, *, ERROR):\n    {run}\n"
+
+
+@pytest.mark.parametrize(("errors", "kept"), [((8, 7, 0), 0), ((8, 7), None), ((8,), None)])
+def test_a_more_precise_config_is_gated_in_place_of_one_that_fails(region, monkeypatch, errors, kept):
+    judged, judge = [], RegionGate.judge
+    monkeypatch.setattr(Bench, "eager_ms", lambda _, program: -program.config["ERROR"])
+    monkeypatch.setattr(RegionGate, "judge", lambda *args: judged.append(args[1].config["ERROR"]) or judge(*args))
+    trial = try_candidate(jobs.TryCandidate(region, flawed(*errors)))
+    assert [gate.gate for gate in trial.gates] == ["static", "region"]
+    assert (judged, trial.config, trial.failure is None) == (
+        ([8], {"ERROR": 8}, False) if kept is None else ([8, kept], {"ERROR": kept}, True)
+    )
+
+
+def test_a_frozen_config_has_no_stand_in(region):
+    assert try_candidate(jobs.TryCandidate(region, flawed(8, 0), ({"ERROR": 8}, {}))).failure.gate == "region"

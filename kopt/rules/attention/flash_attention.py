@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator
 
+from msgspec import structs
+
 from kopt.bundle.schema import Environment
 from kopt.graph.ir import Graph
 from kopt.graph.printing import variable
@@ -108,15 +110,14 @@ def _write(region: Graph, attention: Attention, axes: tuple[int, ...], arch: int
     weight_only, scaled = region.weight_only(), _is_scaled(region, attention)
     fused = "scaled_dot_product" in region.nodes[attention.node].name  # those kernels do not heed the TF32 flag
     low = (fused or not tf32) if scaled else attention.dtypes[1] == "float32"
-    settings: dict[str, object] = {
-        "FORM": attention.form,
-        "SCALE": float(attention.scale),
-        "SCALED": scaled,
-        "LOW": low,
-    }
+    # With one product, the configs choose the precision, so that three can stand in where gate 2 rejects one.
+    coarse = scaled and not low
+    centred = {"CENTRE": True} if scaled and _worth_centring(region, attention) else {}
+    settings: dict[str, object] = {"FORM": attention.form, "SCALE": float(attention.scale), "SCALED": scaled}
+    settings |= {} if coarse else {"LOW": low}
     settings |= {"CAUSAL": True} if attention.causal else {}
     settings |= {"LATE": True} if _scales_late(attention) else {}
-    settings |= {"CENTRE": True} if scaled and low and _worth_centring(region, attention) else {}
+    settings |= {} if coarse else centred
 
     nodes = [x.node for x in attention.operands]
     prepare = source.replay(region, [i for i in nodes if i in weight_only])
@@ -161,8 +162,10 @@ def _write(region: Graph, attention: Attention, axes: tuple[int, ...], arch: int
     heads, rows = (batch // axes[2], axes[2]) if packs else (batch, m)
     side_bytes = 4 * len(hook.operands) + (0 if mask is None else 4 if mask.kind == "bias" else 1)
     work = tilings.Work(heads, rows, n, d, e, scaled, low, "softmax" in attention.form, skip, side_bytes)
+    configs = tilings.configs(work, arch)
+    if coarse:
+        finer = tilings.configs(structs.replace(work, low=True), arch)[0] | {"LOW": True} | centred
+        configs = [*(config | {"LOW": False} for config in configs), finer]
     parts = source.entry_points(region, prepare, prepared, run, ["**tiling"], [hook])
     summary = f"attention of {batch} heads, {m}x{n}x{d}, in one kernel" + " on float16 tensor cores" * scaled
-    return source.module(
-        f"{summary}.", [source.configs(tilings.configs(work, arch)), *parts], ["flash"], [hook]
-    ), summary
+    return source.module(f"{summary}.", [source.configs(configs), *parts], ["flash"], [hook]), summary
