@@ -17,6 +17,7 @@ Gate = Callable[[int, Bundle], Awaitable[GateResult]]
 
 _SLACK = 0.01
 _MOST_TIMINGS = 4
+_EARLY_SETS, _LATE_SHARE = 3, 0.1
 
 
 @dataclass
@@ -37,14 +38,43 @@ class Proof:
         return min((timing.speedup for timing in timings if timing), default=1.0)
 
 
+@dataclass
+class _Timed:
+    """What gate 4 has timed in the model. Each set with a newcomer costs up to five compilations of the model."""
+
+    candidates: set[Candidate] = field(default_factory=set)
+    sets: int = 0
+    call_ms: float = 0.0
+
+    def add(self, choices: Sequence[Choice], timing: Timing) -> None:
+        self.sets += bool(self._newcomers(choices))
+        self.candidates.update(choice.candidate for choice in choices)
+        self.call_ms = statistics.median(timing.kopt_ms)
+
+    def not_worth_timing(self, call: int, choices: Sequence[Choice]) -> dict[Candidate, GateResult]:
+        """The runners-up that would take the place of what has been dropped, if they promise too little."""
+        newcomers = self._newcomers(choices)
+        share = _SLACK if self.sets < _EARLY_SETS else _LATE_SHARE
+        if not self.sets or _gain(newcomers) >= share * self.call_ms:
+            return {}
+        detail = f"Not timed in the model: better ones were dropped there, and it promises under {share:.0%}."
+        return {choice.candidate: GateResult("speed", "failed", detail, call=call) for choice in newcomers}
+
+    def _newcomers(self, choices: Sequence[Choice]) -> list[Choice]:
+        return [choice for choice in choices if choice.candidate not in self.candidates]
+
+
 async def prove(session: Session, survey: Survey, call: int, candidates: Sequence[Candidate]) -> Proof:
     """Each round drops at least one candidate or ends. A dropped one's place goes to the next best."""
-    proof, useful = Proof(), set[Candidate]()
+    proof, useful, timed = Proof(), set[Candidate](), _Timed()
 
     async def accuracy(call: int, staged: Bundle) -> GateResult:
         return (await across.gate_model(session, call, staged))[-1]
 
     while choices := choose(survey, call, [c for c in candidates if c not in proof.dropped]):
+        if untimed := timed.not_worth_timing(call, choices):
+            proof.dropped |= untimed
+            continue
         staged = _staged(session, call, choices)
         passed = await across.gate_regions(session, call, staged)
         if failures := {gate.replacement: gate for gate in passed if gate.status == "failed"}:
@@ -66,6 +96,7 @@ async def prove(session: Session, survey: Survey, call: int, candidates: Sequenc
             culprit, failure = await _at_fault(session, call, choices, session.gate_speed, speed)
             proof.dropped[culprit] = failure
             continue
+        timed.add(choices, speed.timing)
         if useless := await _useless(session, call, choices, speed.timing, useful):
             proof.dropped |= useless
             continue

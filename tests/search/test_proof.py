@@ -63,6 +63,25 @@ def test_a_dropped_candidate_leaves_its_place_to_the_next_best(tmp_path):
     assert prove(tmp_path, *sources) == [([1, 2, 3, 4], {0: "model"})]
 
 
+def test_a_runner_up_that_promises_under_one_percent_is_not_timed(tmp_path):
+    device = Device(four_passes)
+    sources = source(9.0, "HURTS"), *[source(2.0)] * 3, source(1.01)
+    assert prove(tmp_path, *sources, device=device) == [([1, 2, 3], {0: "speed", 4: "speed"})]
+    assert not any(sources[4] in job.staged.sources.values() for job in device.jobs if hasattr(job, "staged"))
+
+
+@pytest.mark.parametrize(("last", "kept"), [(1.3, []), (2.0, [3])])
+def test_after_three_sets_only_a_large_promise_is_timed(tmp_path, last, kept):
+    async def work(session):
+        survey = Survey(session.trace, await session.profile(), session.options)
+        texts = *(source(speed, "HURTS") for speed in (9.0, 8.0, 7.0)), source(last)
+        tried = [await try_source(session, survey.regions[0], text, "file:test", "") for text in texts]
+        return [tried.index(choice.candidate) for choice in (await prove_calls(session, survey, tried))[0].kept]
+
+    assert in_session(work, tmp_path, device := Device(four_passes)) == kept
+    assert sum(isinstance(job, jobs.GateSpeed) for job in device.jobs) == 3 + len(kept)
+
+
 def test_of_one_regions_candidates_the_best_ratio_goes_first_whatever_its_baseline_read():
     one, other = (Region(name, None) for name in "ab")
     timings = {"slow": (one, 3.1, 0.06), "quick": (one, 3.0, 0.05), "apart": (other, 4.0, 1.0)}
