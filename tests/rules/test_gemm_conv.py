@@ -100,6 +100,13 @@ def test_a_tail_that_the_kernel_cannot_do_stays_outside(tail):
     assert case.region.nodes[case.region.outputs[0]].name == "convolution"
 
 
+def test_a_long_pool_of_like_values_gathers_no_error():
+    x, weight = torch.full((1, 1, 6, 10), 0.4963), *normal((32, 1, 1, 1))
+    case = Case(RULE, lambda x, w: F.avg_pool2d(F.conv2d(x, w).abs(), (6, 10)), [x, weight], 1, IEEE)
+    assert case.proposal.site.outputs == case.graph.outputs
+    assert (case.run() / case.exact() - 1).square().mean().sqrt() < 2.5e-7
+
+
 def test_a_wrong_guess_of_the_peak_is_mended(monkeypatch):
     monkeypatch.setattr(implicit_gemm, "_GUESS_FROM_BYTES", 0)
     monkeypatch.setattr(implicit_gemm, "_GUESS_FROM_PIXELS", 0)
@@ -181,6 +188,7 @@ ON_GPU = {
     "wide": (lambda x, w, b: F.conv2d(x, w, b).relu(), (16, 64, 128, 128), (128, 64, 3, 3), (128,)),
     "narrow": (lambda x, w, b: F.max_pool3d(F.conv3d(x, w, b), 2), (32, 3, 16, 32, 32), (16, 3, 4, 4, 4), (16,)),
     "phases": (lambda x, w, b: F.conv_transpose2d(x, w, b, 2, 1).softmax(1), (16, 32, 64, 64), (32, 64, 3, 3), (64,)),
+    "pool": (lambda x, w, b: F.avg_pool2d(F.conv2d(x, w, b).relu(), 7), (64, 8, 128, 128), (64, 8, 3, 3), (64,)),
     "groups": (lambda x, w, b: F.conv_transpose1d(x, w, b, 3, groups=4), (16, 32, 2**14), (32, 16, 5), (64,)),
     "mean": (lambda x, w, b: F.gelu(F.conv2d(x, w, b)).mean((2, 3)), (32, 8, 128, 128), (64, 8, 3, 3), (64,)),
 }

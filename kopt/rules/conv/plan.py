@@ -15,6 +15,7 @@ from kopt.rules.hardware import HOPPER_BYTES, HOPPER_SMS, power_of_two, tilings
 _GATHERED_BYTES, _HALF_FLOPS, _TF32_FLOPS, _PLAIN_FLOPS = 6e6, 500e6, 330e6, 35e6
 _LAUNCHES_US, _SHORTEST_US = 8, 30
 _SHARED_BYTES = 96 * 1024  # fits every GPU from sm_80, and lets two programs share one of Hopper's multiprocessors
+_LONGEST_CHAIN = 32  # as in the kernel, which adds up a larger pool in runs
 _KEYWORDS = "HALVES BP BC BK WARPS STAGES"
 
 
@@ -59,7 +60,8 @@ class Plan(Struct, frozen=True):
     @property
     def live(self) -> int:
         """How many tiles of results a program holds at once."""
-        return 2 if self.tail.pools else min(4, power_of_two(self.axes[2].cell))
+        in_runs = self.tail.stages[1] in ("mean", "sum") and self.places > _LONGEST_CHAIN
+        return 2 + in_runs if self.tail.pools else min(4, power_of_two(self.axes[2].cell))
 
     @property
     def packed(self) -> int:

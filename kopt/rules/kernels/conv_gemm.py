@@ -86,6 +86,8 @@ def convolve_packed(
         v = epilogue(v, epilogue_args, n, c, p, N, G * CO, OUT, "after_conv")
     else:
         v = tl.full((BP, BC), 0.0 if POOL == "mean" or POOL == "sum" else float("-inf"), tl.float32)
+        earlier = v  # a long sum goes in runs, since the roundings of one chain add up where its terms are alike
+        IN_RUNS: tl.constexpr = (POOL == "mean" or POOL == "sum") and CELL_D * CELL_H * CELL_W > 32
         for q in range(CELL_D * CELL_H * CELL_W):
             qd, qh, qw = q // (CELL_H * CELL_W), q // CELL_W % CELL_H, q % CELL_W
             u = place_product(tile, qd, qh, qw, D, H, W, X, CP, HALVES, BK)
@@ -94,8 +96,12 @@ def convolve_packed(
             u = softmax_rows(epilogue(u, epilogue_args, n, c, at, N, G * CO, OUT, "after_conv"), real, BEFORE)
             if POOL == "mean" or POOL == "sum":
                 v += u
+                if IN_RUNS:
+                    earlier, v = tl.where(q % 8 == 7, earlier + v, earlier), tl.where(q % 8 == 7, 0.0, v)
             else:
                 v = tl.maximum(v, -u if POOL == "min" else u, tl.PropagateNan.ALL)
+        if IN_RUNS:
+            v += earlier
         v *= -1.0 if POOL == "min" else 1.0 / (CELL_D * CELL_H * CELL_W) if POOL == "mean" else 1.0
         p = (top + tl.arange(0, BP))[:, None]
         live = p < CELLS
