@@ -1,7 +1,7 @@
 """What each input of a region may be redrawn as, so that indices and masks stay valid."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -42,7 +42,17 @@ class Domain:
         return math.hypot(self.mean, self.spread)
 
 
-def domain(graph: Graph, number: int, tensor: Tensor) -> Domain:
+def domains(graph: Graph, real: Sequence[Tensor]) -> list[Domain]:
+    """Ones are a scale's first value if they are a weight, and a mask that hides nothing beside other data.
+
+    If all the data is ones, it is a placeholder for any numbers.
+    """
+    inputs = {i: (x, graph.nodes[i].kind == "data") for i, x in zip(graph.inputs, real, strict=True)}
+    masks = not all(_holds_only(tensors.distinct(x), 1, 1) for x, is_data in inputs.values() if is_data)
+    return [_domain(graph, i, x, masks and is_data) for i, (x, is_data) in inputs.items()]
+
+
+def _domain(graph: Graph, number: int, tensor: Tensor, ones_are_mask: bool) -> Domain:
     """The domain of the input that is node `number`, from what reads it and what it really held."""
     if not tensor.numel() or _computes_index(graph, number) or (tensor.is_floating_point() and tensor.itemsize == 1):
         return Domain("fixed")
@@ -54,9 +64,8 @@ def domain(graph: Graph, number: int, tensor: Tensor) -> Domain:
         return Domain("mask" if is_mask else "indices")
     low, high = torch.stack(torch.aminmax(values)).tolist()
     is_weight = graph.nodes[number].kind == "weight"
-    # Ones are a scale's first value if they are a weight, and a mask that hides nothing if they are data.
     like_mask = (
-        (low, high) in ((0, 1), (-1, 1)) or (low <= _MASKED and high == 0) or (low == high == 1 and not is_weight)
+        (low, high) in ((0, 1), (-1, 1)) or (low <= _MASKED and high == 0) or (low == high == 1 and ones_are_mask)
     )
     if like_mask and values.numel() > 2 and not tensor.is_complex() and _holds_only(values, low, high):
         return Domain("mask", low if low < high else 0, high)

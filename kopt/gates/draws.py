@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kopt.gates import tensors
-from kopt.gates.domains import Domain, domain, takes_huge_values
+from kopt.gates.domains import Domain, domains, takes_huge_values
 from kopt.graph.ir import Graph
 
 REAL, RANDOM, UNEVEN, PLANTED = "real inputs", "random 2", "uneven rows", "planted NaN"
@@ -47,7 +47,7 @@ class Draws:
 
     @functools.cached_property
     def domains(self) -> list[Domain]:
-        return [domain(self.graph, i, x) for i, x in zip(self.graph.inputs, self.real, strict=True)]
+        return domains(self.graph, self.real)
 
     def names(self) -> list[str]:
         names = [REAL, "random 1", RANDOM, "random 3"]

@@ -58,6 +58,13 @@ def test_masks_keep_their_values_and_additive_masks_their_holes():
         assert torch.equal(drawn[3].isfinite(), keep.bool())
 
 
+def test_ones_are_a_mask_only_beside_other_data():
+    ones = torch.ones(8, 8)
+    assert all(set(m.unique().tolist()) <= {0, 1} for _, m in all_draws(torch.mul, [randn(8, 8), ones]).values())
+    assert judge(torch.mul, lambda a, b: a.abs() * b, [ones, ones.clone()]).status == "failed"
+    assert judge(torch.mul, lambda a, b: b * a, [ones, ones.clone()]).status == "passed"
+
+
 @pytest.mark.parametrize(
     ("fn", "masked"),
     [
