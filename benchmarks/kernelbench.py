@@ -8,8 +8,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import runner
-from benchmarks.sets import RESIZED, SETS, VARIANTS, Case
+from benchmarks import real_models, runner
+from benchmarks.sets import MODEL_VARIANTS, MODELS, PROBLEM_VARIANTS, RESIZED, SETS, VARIANTS, Case
 from kopt.spec import SpecRef
 
 
@@ -30,16 +30,38 @@ def make_case(root: Path, problem: str, variant: str, device: str, folder: Path)
     return Case(problem, variant, SpecRef(str(path), device), None if device == "cuda" else False)
 
 
+def _pairs(names: Sequence[str], variants: Sequence[str]) -> list[tuple[str, str]]:
+    """Each problem or real model that `names` stand for, with a variant. A name's own is written after a colon."""
+    pairs: list[tuple[str, str]] = []
+    for text in names:
+        name, colon, own = text.partition(":")
+        real = name in (*MODELS, "models")
+        known = MODEL_VARIANTS if real else PROBLEM_VARIANTS
+        if colon and own not in known:
+            raise SystemExit(f"{name} has no variant {own!r}. After the colon, give one of: {', '.join(known)}.")
+        chosen = [own] if own else known[:1] if real else variants
+        pairs += [(problem, variant) for variant in chosen for problem in (SETS | {"models": MODELS}).get(name, [name])]
+    return list(dict.fromkeys(pairs))
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.kernelbench", description=__doc__)
     parser.add_argument("kernelbench", type=Path, help="a checkout of KernelBench")
     parser.add_argument("results", type=Path, help="a file of JSON lines to add to")
-    parser.add_argument("problems", nargs="+", help=f"ids such as 2-12, or sets: {', '.join(SETS)}")
-    runner.add_flags(parser, ["float32", "tf32", "vendor-keep", "full"], limit=400)
+    about = f"ids such as 2-12, real models, or sets: {', '.join(SETS)}, models. panel:tf32 gives one its own variant"
+    parser.add_argument("problems", nargs="+", help=about)
+    runner.add_flags(parser, PROBLEM_VARIANTS)
     args = parser.parse_args(argv)
-    problems = dict.fromkeys(problem for name in args.problems for problem in SETS.get(name, [name]))
-    pairs = [(problem, variant) for variant in dict.fromkeys(args.variant or ["float32"]) for problem in problems]
-    runner.run(args, lambda folder: [make_case(args.kernelbench, *pair, args.device, folder) for pair in pairs])
+    pairs = _pairs(args.problems, args.variant or ["float32"])
+    if any(problem in MODELS for problem, _ in pairs):
+        real_models.require_packages(parser)
+
+    def case(problem: str, variant: str, folder: Path) -> Case:
+        if problem in MODELS:
+            return real_models.make_case(problem, variant, args.device, tiny=False)
+        return make_case(args.kernelbench, problem, variant, args.device, folder)
+
+    runner.run(args, lambda folder: [case(*pair, folder) for pair in pairs])
 
 
 if __name__ == "__main__":

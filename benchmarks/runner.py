@@ -21,18 +21,18 @@ from msgspec import structs
 from benchmarks.rows import Machine, Row, append_row, read_rows
 from benchmarks.schedule import GB, Size, Task, next_task
 from benchmarks.sets import VARIANTS, Case
-from benchmarks.steps import Setup, Steps
+from benchmarks.steps import LEAST_LIMIT, Setup, Steps
 
 _USABLE = 0.92
 
 
-def add_flags(parser: argparse.ArgumentParser, variants: Sequence[str], limit: float) -> None:
+def add_flags(parser: argparse.ArgumentParser, variants: Sequence[str]) -> None:
     add = parser.add_argument
     add("--variant", action="append", choices=variants, help=f"may be repeated; by default {variants[0]}")
     add("--device", choices=["cuda", "cpu"], default="cuda")
     add("--jobs", type=_positive(int), help="the most cases at once; by default two for every three cores")
     add("--memory", type=_positive(float), metavar="GB", help="what estimates may add up to; by default the device's")
-    add("--limit", type=_positive(float), default=limit, metavar="SECONDS", help=f"for a case; by default {limit:g}")
+    add("--limit", type=_positive(float), metavar="SECONDS", help=f"for a case; by default {LEAST_LIMIT} or more")
     add("--budget", type=_positive(float), default=math.inf, metavar="SECONDS", help="for the run; the rest waits")
     add("--verify", action="store_true", help="also run `kopt verify` on each bundle")
     add("--keep", type=Path, metavar="DIR", help="a folder for the bundles and logs")
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace, make_cases: Callable[[Path], list[Case]]) -> N
     end = time.monotonic() + args.budget
     args.results.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="kopt-benchmark-") as temporary:
-        cases = _unmeasured(make_cases(Path(temporary)), args.results)
+        cases = make_cases(Path(temporary))
         if args.plan:
             for task in _queue(cases, args.results):
                 print(f"{task.case.name}: about {task.seconds:.0f} s, {task.held / GB:.0f}+{task.spike / GB:.0f} GB")
@@ -128,13 +128,16 @@ def _stand_in(row: Row, case: Case, results: Path) -> bool:
 
 
 def _queue(cases: Sequence[Case], results: Path) -> list[Task]:
-    """Variant by variant, the longest first. Sizes are kept beside the results, so `--plan` saves the GPU's time."""
+    """Of the cases without a row, the intricate ones, and then variant by variant, the longest first.
+
+    Sizes are kept beside the results, so `--plan` saves the GPU's time.
+    """
     path = results.with_suffix(".sizes")
     sizes: dict[str, Size] = {}
     with contextlib.suppress(OSError, msgspec.DecodeError):
         sizes = msgspec.json.decode(path.read_bytes(), type=dict[str, Size])
     tasks = []
-    for case in cases:
+    for case in _unmeasured(cases, results):
         file = Path(case.spec.text)
         content = file.read_bytes() if file.suffix == ".py" else repr((file, case.spec.args.get("tiny"))).encode()
         key = hashlib.sha256(content).hexdigest()[:16]
@@ -145,7 +148,7 @@ def _queue(cases: Sequence[Case], results: Path) -> list[Task]:
         tasks.append(Task(case, sizes[key]))
     path.write_bytes(msgspec.json.encode(sizes))
     variants = list(dict.fromkeys(case.variant for case in cases))
-    tasks.sort(key=lambda task: (variants.index(task.case.variant), -task.seconds))
+    tasks.sort(key=lambda task: (not task.intricate, variants.index(task.case.variant), -task.seconds))
     return [structs.replace(task, rank=rank) for rank, task in enumerate(tasks)]
 
 

@@ -9,6 +9,7 @@ from benchmarks.sets import VARIANTS, Case
 GB = 10**9
 _CONTEXTS = 2 * GB  # those of a build's processes
 _BULKY = 1 / 3  # of the memory
+_INTRICATE = 100  # distinct ops, which take a quarter of an hour to compile and tune
 
 
 class Size(Struct, frozen=True):
@@ -50,6 +51,16 @@ class Task(Struct, frozen=True):
         return 40 + size.distinct + min(size.ops, 1000) / 10 + 3 * (size.inputs + size.weights + size.outputs) / GB
 
     @property
+    def intricate(self) -> bool:
+        """Whether it is so long that its problem's variants, one after another, would outlast the rest of a run."""
+        return self.size.distinct >= _INTRICATE
+
+    @property
+    def caches(self) -> str:
+        """Cases that share caches go one after another, so that the first fills them for the rest."""
+        return self.case.name if self.intricate else self.case.problem
+
+    @property
     def _tries(self) -> bool:
         """Whether candidates are to be expected for its large tensors."""
         return self.cramped or not (self.size.pointwise or VARIANTS[self.case.variant].vendor == "keep")
@@ -78,10 +89,9 @@ def next_task(waiting: Sequence[Task], running: Sequence[Task], memory: float, s
 
     The room that a bulky case leaves then suits the next one, so no case has to hold up the others until there is room.
     """
-    # A problem's variants go one after another, so that the first fills the caches for the rest.
-    busy = {task.case.problem for task in running}
-    firsts = {task.case.problem: task for task in reversed(waiting) if task.case.problem not in busy}
-    due = [task for task in waiting if firsts.get(task.case.problem) is task]
+    busy = {task.caches for task in running}
+    firsts = {task.caches: task for task in reversed(waiting) if task.caches not in busy}
+    due = [task for task in waiting if firsts.get(task.caches) is task]
     ready = [task for task in due if task.seconds <= seconds and fit([*running, task], memory)]
     bulky = [task for task in ready if task.held + task.spike > _BULKY * memory]
     return max(bulky, key=lambda task: task.held + task.spike) if bulky else next(iter(ready), None)

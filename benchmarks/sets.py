@@ -57,6 +57,8 @@ SETS = {
     "spot": ["1-2", "1-59", "2-1", "2-9", "3-5"],
 }
 MODELS = ["bert", "gpt2", "llama", "vit", "resnet", "convnext"]
+MODEL_VARIANTS = ["bf16", "full"]
+PROBLEM_VARIANTS = ["float32", "tf32", "vendor-keep", "full"]
 
 # Their outputs do not depend on their inputs.
 CONSTANT = {"2-23", "2-80", "2-83"}

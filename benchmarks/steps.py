@@ -25,6 +25,7 @@ from kopt.search.mishaps import is_sudden
 from kopt.spec import SpecRef
 
 _ROOT = Path(__file__).parents[1]
+LEAST_LIMIT = 540  # seconds
 _MANY_OPS = 30  # distinct ones: from here on, compiling in parallel repays the processes that it starts
 _FOLDERS = re.compile(r"(?<![\w.])(/[\w.+@~-]+)+/")
 
@@ -46,7 +47,7 @@ class Setup:
     machine: Machine
     scratch: Path
     keep: Path
-    limit: float
+    limit: float | None
     quiet_cores: tuple[int, ...] = ()
     verify: bool = False
 
@@ -58,21 +59,22 @@ class _StepFailed(Exception):
 class Steps:
     def __init__(self, task: Task, setup: Setup) -> None:
         self._case, self._size, self._setup = task.case, task.size, setup
-        self._caches = setup.scratch / "caches" / task.case.problem
+        self._caches = setup.scratch / "caches" / task.caches
         self._work = setup.scratch / "work" / task.case.name
         self._bundle, self._log = (setup.keep / f"{task.case.name}.{suffix}" for suffix in ("kopt", "log"))
         self._large = task.size.distinct > _MANY_OPS
         self._found: dict[str, Any] = {"cold": not self._caches.exists()}
+        self._limit = setup.limit or max(LEAST_LIMIT, round(4 * task.seconds))
         self._step = ""
         self.short_of_memory = False
 
     async def measure(self) -> Row:
         start = time.monotonic()
         try:
-            async with asyncio.timeout(self._setup.limit):
+            async with asyncio.timeout(self._limit):
                 await self._measure()
         except TimeoutError:
-            self._found |= {"outcome": "timeout", "cause": f"{self._step}: past the limit of {self._setup.limit:g} s"}
+            self._found |= {"outcome": "timeout", "cause": f"{self._step}: past the limit of {self._limit:g} s"}
         except _StepFailed as failed:
             self.short_of_memory |= is_sudden(failed)
             self._found |= {"outcome": "failed", "cause": _brief(str(failed))}

@@ -74,6 +74,20 @@ def test_the_queue_goes_by_variant_then_longest_first_and_skips_what_is_done(che
     assert queued == ["1-2.float32", "1-2.vendor-keep", "1-1.vendor-keep"]
 
 
+def test_problems_and_real_models_share_a_queue_each_in_its_own_variant(checkout, monkeypatch):
+    cases = []
+    monkeypatch.setattr(real_models, "require_packages", lambda _: None)
+    monkeypatch.setattr("benchmarks.runner.run", lambda _, make: cases.extend(make(checkout)))
+    kernelbench.main([str(checkout), "out.jsonl", "bert", "1-1", "1-2:full", "bert:full", "1-1:tf32", "--variant=tf32"])
+    assert [case.name for case in cases] == ["bert.bf16", "1-1.tf32", "1-2.full", "bert.full"]
+
+
+@pytest.mark.parametrize("name", ["1-1:bf16", "models:tf32", "panel:"])
+def test_a_variant_that_a_name_cannot_have_is_refused(checkout, name):
+    with pytest.raises(SystemExit, match=r"has no variant .* give one of"):
+        kernelbench.main([str(checkout), str(checkout / "results.jsonl"), name])
+
+
 def test_an_invariant_row_stands_for_the_variants_with_the_same_compile_options(checkout, capsys):
     results, machine = checkout / "results.jsonl", Machine("CPU", 1, "", "")
     append_row(results, Row(problem="1-1", variant="float32", outcome="fallback", invariant=True, machine=machine))

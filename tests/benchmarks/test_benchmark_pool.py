@@ -55,6 +55,14 @@ def test_a_later_variant_waits_for_the_first_even_if_only_it_would_fit():
     assert next_task([first, later], [task("b", 10)], 80 * GB, math.inf) is None
 
 
+def test_the_variants_of_an_intricate_problem_run_at_once_and_each_starts_cold(tmp_path):
+    size = msgspec.structs.replace(task("a").size, distinct=200)
+    first, later = (Task(task("a", variant=variant).case, size) for variant in ("float32", "tf32"))
+    assert next_task([later], [first], 80 * GB, math.inf) is later
+    rows = [asyncio.run(Steps(one, Setup(MACHINE, tmp_path, tmp_path, limit=1e-3)).measure()) for one in (first, later)]
+    assert [row.cold for row in rows] == [True, True]
+
+
 class Scripted:
     """Steps that await `script(task)`, which says whether memory ran out."""
 
