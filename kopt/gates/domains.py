@@ -25,7 +25,8 @@ class Domain:
     """`numbers` may be anything, a `mask` holds `low` or `high`, `indices` may be reordered, and `fixed` stays.
 
     Numbers at or below `blocked` are an additive mask's entries, and stay. `scores` go into a softmax, so a mask
-    outside the region may make them -inf, though the example's hides nothing.
+    outside the region may make them -inf, though the example's hides nothing. Data that is all `ones` may be a
+    placeholder for any numbers, or a mask that hides nothing.
     """
 
     kind: Literal["numbers", "mask", "indices", "fixed"]
@@ -36,6 +37,7 @@ class Domain:
     positive: bool = False
     blocked: float | None = None
     scores: bool = False
+    ones: bool = False
 
     @property
     def size(self) -> float:
@@ -43,16 +45,14 @@ class Domain:
 
 
 def domains(graph: Graph, real: Sequence[Tensor]) -> list[Domain]:
-    """Ones are a scale's first value if they are a weight, and a mask that hides nothing beside other data.
-
-    If all the data is ones, it is a placeholder for any numbers.
-    """
-    inputs = {i: (x, graph.nodes[i].kind == "data") for i, x in zip(graph.inputs, real, strict=True)}
-    masks = not all(_holds_only(tensors.distinct(x), 1, 1) for x, is_data in inputs.values() if is_data)
-    return [_domain(graph, i, x, masks and is_data) for i, (x, is_data) in inputs.items()]
+    """Where no data would be drawn as numbers, a mask of ones has nothing to hide, and is drawn both ways."""
+    found = [_domain(graph, i, x) for i, x in zip(graph.inputs, real, strict=True)]
+    if any(one.kind == "numbers" and graph.nodes[i].kind == "data" for i, one in zip(graph.inputs, found, strict=True)):
+        return found
+    return [Domain("numbers", 1, 1, 1, 0.5, ones=True) if one.ones else one for one in found]
 
 
-def _domain(graph: Graph, number: int, tensor: Tensor, ones_are_mask: bool) -> Domain:
+def _domain(graph: Graph, number: int, tensor: Tensor) -> Domain:
     """The domain of the input that is node `number`, from what reads it and what it really held."""
     if not tensor.numel() or _computes_index(graph, number) or (tensor.is_floating_point() and tensor.itemsize == 1):
         return Domain("fixed")
@@ -64,11 +64,12 @@ def _domain(graph: Graph, number: int, tensor: Tensor, ones_are_mask: bool) -> D
         return Domain("mask" if is_mask else "indices")
     low, high = torch.stack(torch.aminmax(values)).tolist()
     is_weight = graph.nodes[number].kind == "weight"
+    # Ones are a scale's first value if they are a weight, and a mask that hides nothing if they are data.
     like_mask = (
-        (low, high) in ((0, 1), (-1, 1)) or (low <= _MASKED and high == 0) or (low == high == 1 and ones_are_mask)
+        (low, high) in ((0, 1), (-1, 1)) or (low <= _MASKED and high == 0) or (low == high == 1 and not is_weight)
     )
     if like_mask and values.numel() > 2 and not tensor.is_complex() and _holds_only(values, low, high):
-        return Domain("mask", low if low < high else 0, high)
+        return Domain("mask", low if low < high else 0, high, ones=low == high == 1)
     blocked = low if low <= _MASKED and (math.isinf(low) or int((values == low).count_nonzero()) > 1) else None
     if blocked is not None or not math.isfinite(high - low):
         values = values.take(tensors.spots(values, 2**20))

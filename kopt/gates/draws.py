@@ -83,6 +83,8 @@ class Draws:
 
 def _redraw(real: Tensor, found: Domain, name: str, seed: int, strength: float) -> Tensor:
     reorders = name.startswith("random") or name == WEIGHTS
+    if found.ones and reorders and name != "random 1":
+        found = Domain("mask")
     if found.kind == "fixed" or (found.kind != "numbers" and not (reorders and strength and real.dim())):
         return real
     made = tensors.blank(real)

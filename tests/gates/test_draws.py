@@ -58,11 +58,14 @@ def test_masks_keep_their_values_and_additive_masks_their_holes():
         assert torch.equal(drawn[3].isfinite(), keep.bool())
 
 
-def test_ones_are_a_mask_only_beside_other_data():
+def test_ones_are_a_mask_beside_other_numbers_and_else_are_drawn_both_ways():
     ones = torch.ones(8, 8)
     assert all(set(m.unique().tolist()) <= {0, 1} for _, m in all_draws(torch.mul, [randn(8, 8), ones]).values())
     assert judge(torch.mul, lambda a, b: a.abs() * b, [ones, ones.clone()]).status == "failed"
     assert judge(torch.mul, lambda a, b: b * a, [ones, ones.clone()]).status == "passed"
+    assert judge(lambda m, x: x * (m == 1), lambda m, x: x * (m[:1] == 1), [ones, ones.clone()]).status == "failed"
+    drawn = all_draws(torch.mul, [ones, randn(8, 8)], weights=1)
+    assert set(drawn[draws.RANDOM][0].unique().tolist()) == {0, 1} and (drawn["negated"][0] == -1).all()
 
 
 @pytest.mark.parametrize(
