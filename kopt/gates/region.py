@@ -21,6 +21,10 @@ from kopt.graph.replacement import Program
 
 Compiled = Callable[..., Sequence[Tensor]]
 
+_RERUNS = (
+    "on a second run, which suggests a race or a read of unwritten memory",
+    "once compiled by Inductor, though right when run directly",
+)
 _RUN_SECONDS = 0.02  # for one float64 run, of which the gate makes about eighty
 
 
@@ -128,14 +132,15 @@ class RegionGate:
             yield Draw(name, seed, inputs, self._runs, last, uneven, planted, finite_only=name == draws.HUGE)
 
 
+def is_imprecise(result: GateResult) -> bool:
+    """Whether it failed by the size of its error, and not by a race, a stray write or the way it was compiled."""
+    return "times the yardstick" in result.detail and not any(occasion in result.detail for occasion in _RERUNS)
+
+
 def _verdict(exam: Exam, direct: outlier.Attempt, second: outlier.Attempt, compiled: outlier.Attempt) -> Verdict:
     first, fault = direct()
     verdict = Verdict(fault) if fault else exam.check(first)
-    reruns = {
-        "on a second run, which suggests a race or a read of unwritten memory": second,
-        "once compiled by Inductor, though right when run directly": compiled,
-    }
-    for occasion, rerun in reruns.items():
+    for occasion, rerun in zip(_RERUNS, (second, compiled), strict=True):
         if verdict.fault:
             break
         outputs, fault = rerun()

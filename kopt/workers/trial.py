@@ -1,6 +1,7 @@
 """Trying one candidate on one region: its configs are screened, and the fastest right one is gated in full."""
 
 import functools
+import math
 import re
 import statistics
 import traceback
@@ -13,7 +14,7 @@ from msgspec import structs
 from kopt.bundle.schema import GateResult
 from kopt.errors import ResourceError
 from kopt.gates.errors import explain_error
-from kopt.gates.region import RegionGate
+from kopt.gates.region import RegionGate, is_imprecise
 from kopt.gates.static import check_static, compile_ahead, split_inputs
 from kopt.gates.tensors import copy
 from kopt.graph import internals
@@ -117,10 +118,16 @@ def _try(bench: Bench, first: Program, job: TryCandidate, passed: list[GateResul
     if isinstance(program, GateResult):
         return Trial((program,) if program.gate == "static" else (_STATIC, program))
     trial = _gated(bench, program, job, passed)
-    if job.frozen is None and trial.failure and trial.failure.gate == "region" and (finer := _finer(bench, program)):
-        second = _gated(bench, finer, job, passed)
-        return trial if second.failure else second
-    return trial
+    if job.frozen is not None or not trial.failure or not is_imprecise(trial.failure):
+        return trial
+    try:
+        finer = _finer(bench, program)
+        second = _gated(bench, finer, job, passed) if finer else trial
+    except Exception as error:
+        if isinstance(error, ResourceError | torch.OutOfMemoryError) or not _healthy(bench.device):
+            raise
+        return trial  # whose verdict says more than a fault in its stand-in
+    return trial if second.failure else second
 
 
 def _gated(bench: Bench, program: Program, job: TryCandidate, passed: list[GateResult]) -> Trial:
@@ -157,6 +164,8 @@ def _finer(bench: Bench, failed: Program) -> Program | None:
     """
     others = [config for config in failed.configs[:_MAX_CONFIGS] if config != failed.config]
     most = bench.gate.error(failed) / _FINER if others else 0.0
+    if not 0 < most < math.inf:
+        return None
     screened = (_screened(bench, [Program(failed.source, config, failed.autotune)]) for config in others)
     return next((x for x in screened if isinstance(x, Program) and bench.gate.error(x) < most), None)
 

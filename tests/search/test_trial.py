@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from kopt.gates.guards import Guarded
 from kopt.gates.region import RegionGate
 from kopt.graph.environment import environment
 from kopt.graph.replacement import Program
@@ -71,6 +72,26 @@ def test_a_more_precise_config_is_gated_in_place_of_one_that_fails(region, monke
     assert (judged, trial.config, trial.failure is None) == (
         ([8], {"ERROR": 8}, False) if kept is None else ([8, kept], {"ERROR": kept}, True)
     )
+
+
+def test_a_stand_in_that_throws_leaves_the_first_verdict(region, monkeypatch):
+    judge = RegionGate.judge
+    monkeypatch.setattr(Bench, "eager_ms", lambda _, program: -program.config["ERROR"])
+    monkeypatch.setattr(RegionGate, "judge", lambda *args: judge(*args) if args[1].config["ERROR"] else 1 / 0)
+    trial = try_candidate(jobs.TryCandidate(region, flawed(8, 0)))
+    assert trial.config == {"ERROR": 8} and "times the yardstick" in trial.failure.detail
+
+
+def test_a_config_that_races_has_no_stand_in(region, monkeypatch):
+    run = Guarded.run
+
+    def racing(self, inputs, large=False):
+        outputs, fault = run(self, inputs, large=large)
+        return [x + 1 for x in outputs] if large else outputs, fault
+
+    monkeypatch.setattr(Guarded, "run", racing)
+    monkeypatch.setattr("kopt.workers.trial._finer", lambda *_: pytest.fail("it was given a second try"))
+    assert "suggests a race" in try_candidate(jobs.TryCandidate(region, flawed(8, 0))).failure.detail
 
 
 def test_a_frozen_config_has_no_stand_in(region):
