@@ -16,6 +16,7 @@ from kopt.options import Options
 from kopt.rules.proposal import Proposal
 from kopt.search.candidates import Candidate, try_rules, try_source
 from kopt.search.locate import Locator, outline
+from kopt.search.proof import why_dropped
 from kopt.search.record import Findings
 from kopt.search.session import Session
 from kopt.search.survey import Region, Survey
@@ -132,7 +133,7 @@ class Carry:
     def _why_lost(self, candidate: Candidate, findings: Findings) -> str:
         timing, proofs = candidate.trial.timing, findings.proofs
         if failure := next((proof.dropped[candidate] for proof in proofs if candidate in proof.dropped), None):
-            return f"failed the {failure.gate} gate: {failure.detail}"
+            return why_dropped(failure)
         if timing is None:
             return candidate.outcome
         if rivals := self._rivals(candidate, findings):

@@ -13,7 +13,7 @@ from kopt.gates.errors import shorten
 from kopt.progress import printable
 from kopt.search.baseline import MAX_PART_BYTES, fitting
 from kopt.search.candidates import Candidate
-from kopt.search.proof import Proof
+from kopt.search.proof import Proof, why_dropped
 from kopt.search.survey import Region, Survey
 
 
@@ -100,7 +100,8 @@ class _Tree:
 
 
 def _failure(gate: GateResult) -> str:
-    return _text(f"Failed the {gate.gate} gate: {gate.detail}")
+    why = why_dropped(gate)
+    return _text(why[0].upper() + why[1:])
 
 
 def _text(text: str) -> str:

@@ -49,7 +49,7 @@ class _Timed:
     def add(self, choices: Sequence[Choice], timing: Timing) -> None:
         self.sets += bool(self._newcomers(choices))
         self.candidates.update(choice.candidate for choice in choices)
-        self.call_ms = statistics.median(timing.kopt_ms)
+        self.call_ms = min(map(statistics.median, (timing.baseline_ms, timing.kopt_ms)))
 
     def not_worth_timing(self, call: int, choices: Sequence[Choice]) -> dict[Candidate, GateResult]:
         """The runners-up that would take the place of what has been dropped, if they promise too little."""
@@ -57,8 +57,8 @@ class _Timed:
         share = _SLACK if self.sets < _EARLY_SETS else _LATE_SHARE
         if not self.sets or _gain(newcomers) >= share * self.call_ms:
             return {}
-        detail = f"Not timed in the model: better ones were dropped there, and it promises under {share:.0%}."
-        return {choice.candidate: GateResult("speed", "failed", detail, call=call) for choice in newcomers}
+        detail = f"Better ones were dropped there, and it promises under {share:.0%}."
+        return {choice.candidate: GateResult("speed", "skipped", detail, call=call) for choice in newcomers}
 
     def _newcomers(self, choices: Sequence[Choice]) -> list[Choice]:
         return [choice for choice in choices if choice.candidate not in self.candidates]
@@ -112,6 +112,12 @@ async def prove(session: Session, survey: Survey, call: int, candidates: Sequenc
 async def prove_calls(session: Session, survey: Survey, candidates: Sequence[Candidate]) -> list[Proof]:
     contending = contenders(candidates, session.options.speed_gate)
     return [await prove(session, survey, call, contending) for call in range(len(session.trace.calls))]
+
+
+def why_dropped(gate: GateResult) -> str:
+    """It reads on from the candidate's name."""
+    what = "was not timed in the model" if gate.status == "skipped" else f"failed the {gate.gate} gate"
+    return f"{what}: {gate.detail}"
 
 
 def _staged(session: Session, call: int, choices: Sequence[Choice]) -> Bundle:

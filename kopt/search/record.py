@@ -6,7 +6,7 @@ from kopt.bundle.schema import BuildRecord, Decision, LlmUse
 from kopt.search.baseline import displaced, profiles
 from kopt.search.candidates import Candidate
 from kopt.search.lineage import Branch, lineage
-from kopt.search.proof import Proof
+from kopt.search.proof import Proof, why_dropped
 from kopt.search.survey import Region, Survey
 
 _MAX_OPS = 64
@@ -48,7 +48,7 @@ def _outcome(survey: Survey, region: Region, findings: Findings) -> tuple[str | 
     tried = sorted((c for c in findings.candidates if c.region is region), key=lambda c: -c.gain_ms)
     for candidate in tried:
         if failure := next((proof.dropped[candidate] for proof in findings.proofs if candidate in proof.dropped), None):
-            return None, f"{candidate.origin} failed the {failure.gate} gate: {failure.detail}"
+            return None, f"{candidate.origin} {why_dropped(failure)}"
     if region in findings.fruitless:
         return None, findings.fruitless[region]
     for choice in kept:

@@ -175,4 +175,5 @@ class Team:
 def _fell(candidate: Candidate, proofs: Sequence[Proof]) -> GateResult | None:
     if any(choice.candidate is candidate for proof in proofs for choice in proof.kept):
         return None
-    return next((proof.dropped[candidate] for proof in proofs if candidate in proof.dropped), None)
+    verdicts = (proof.dropped[candidate] for proof in proofs if candidate in proof.dropped)
+    return next((gate for gate in verdicts if gate.status == "failed"), None)

@@ -8,7 +8,7 @@ from pretend import Device, Troubled, build, in_session, matmul_then_scan, sourc
 
 from kopt.bundle.schema import GateResult
 from kopt.search.candidates import Candidate, best_first, try_source
-from kopt.search.proof import prove_calls
+from kopt.search.proof import prove_calls, why_dropped
 from kopt.search.survey import Region, Survey
 from kopt.workers import jobs
 
@@ -70,13 +70,15 @@ def test_a_runner_up_that_promises_under_one_percent_is_not_timed(tmp_path):
     assert not any(sources[4] in job.staged.sources.values() for job in device.jobs if hasattr(job, "staged"))
 
 
-@pytest.mark.parametrize(("last", "kept"), [(1.3, []), (2.0, [3])])
+@pytest.mark.parametrize(("last", "kept"), [(1.3, []), (1.7, [3]), (2.0, [3])])
 def test_after_three_sets_only_a_large_promise_is_timed(tmp_path, last, kept):
     async def work(session):
         survey = Survey(session.trace, await session.profile(), session.options)
         texts = *(source(speed, "HURTS") for speed in (9.0, 8.0, 7.0)), source(last)
         tried = [await try_source(session, survey.regions[0], text, "file:test", "") for text in texts]
-        return [tried.index(choice.candidate) for choice in (await prove_calls(session, survey, tried))[0].kept]
+        (proof,) = await prove_calls(session, survey, tried)
+        assert kept or why_dropped(proof.dropped[tried[3]]).startswith("was not timed in the model: Better ones")
+        return [tried.index(choice.candidate) for choice in proof.kept]
 
     assert in_session(work, tmp_path, device := Device(four_passes)) == kept
     assert sum(isinstance(job, jobs.GateSpeed) for job in device.jobs) == 3 + len(kept)
