@@ -9,7 +9,7 @@ from benchmarks.sets import VARIANTS, Case
 GB = 10**9
 _CONTEXTS = 2 * GB  # those of a build's processes
 _BULKY = 1 / 3  # of the memory
-_INTRICATE = 100  # distinct ops, which take a quarter of an hour to compile and tune
+_INTRICATE = 100  # distinct ops, which can take over ten minutes to compile and tune
 
 
 class Size(Struct, frozen=True):
