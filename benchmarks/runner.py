@@ -61,7 +61,12 @@ def run(args: argparse.Namespace, make_cases: Callable[[Path], list[Case]]) -> N
             setup = Setup(machine, scratch, keep, args.limit, quiet, args.verify)
             jobs = args.jobs or max(1, 2 * machine.cores // 3)
             memory = args.memory * GB if args.memory else memory
-            left = asyncio.run(drain(queue, lambda task: Steps(task, setup), args.results, jobs, memory, end))
+
+            def start(task: Task) -> Steps:
+                timed = (row for row in _rows(args.results) if row.variant == "float32" and row.times)
+                return Steps(task, setup, next((row for row in timed if row.problem == task.case.problem), None))
+
+            left = asyncio.run(drain(queue, start, args.results, jobs, memory, end))
     if left:
         print(f"{len(left)} cases are left. The same command goes on with them: {' '.join(left)}", file=sys.stderr)
 
@@ -112,8 +117,12 @@ async def drain(
     return [task.case.name for task in (*(task for task, _ in running.values()), *waiting)]
 
 
+def _rows(results: Path) -> list[Row]:
+    return read_rows(results, Row) if results.exists() else []
+
+
 def _unmeasured(cases: Sequence[Case], results: Path) -> list[Case]:
-    rows = read_rows(results, Row) if results.exists() else []
+    rows = _rows(results)
     done = {(row.problem, row.variant) for row in rows}
     left = [case for case in cases if (case.problem, case.variant) not in done]
     return [case for case in left if not any(_stand_in(row, case, results) for row in rows)]

@@ -58,7 +58,8 @@ class Task(Struct, frozen=True):
     @property
     def caches(self) -> str:
         """Cases that share caches go one after another, so that the first fills them for the rest."""
-        return self.case.name if self.intricate else self.case.problem
+        apart = self.intricate and not VARIANTS[self.case.variant].has_usual_baseline
+        return self.case.name if apart else self.case.problem
 
     @property
     def _tries(self) -> bool:

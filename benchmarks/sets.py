@@ -17,6 +17,10 @@ class Variant(Struct, frozen=True):
     vendor: str = "auto"
     tf32: bool = False
 
+    @property
+    def has_usual_baseline(self) -> bool:
+        return self.options == _TUNED and not self.tf32
+
 
 VARIANTS = {
     "float32": Variant("float32", _TUNED),

@@ -57,8 +57,10 @@ class _StepFailed(Exception):
 
 
 class Steps:
-    def __init__(self, task: Task, setup: Setup) -> None:
-        self._case, self._size, self._setup = task.case, task.size, setup
+    """`usual` is the problem's float32 row, if it has been timed."""
+
+    def __init__(self, task: Task, setup: Setup, usual: Row | None = None) -> None:
+        self._case, self._size, self._setup, self._usual = task.case, task.size, setup, usual
         self._caches = setup.scratch / "caches" / task.caches
         self._work = setup.scratch / "work" / task.case.name
         self._bundle, self._log = (setup.keep / f"{task.case.name}.{suffix}" for suffix in ("kopt", "log"))
@@ -84,17 +86,24 @@ class Steps:
         )
 
     async def _measure(self) -> None:
-        free = self._case.cuda_graphs is None
-        graphs = self._size.likes_cuda_graphs if free else bool(self._case.cuda_graphs)
+        guess = self._usual.cuda_graphs if self._usual else self._size.likes_cuda_graphs
+        graphs = guess if self._case.cuda_graphs is None else self._case.cuda_graphs
+        known = self._usual is not None and VARIANTS[self._case.variant].has_usual_baseline
         await self._build(graphs)
-        times = await self._time(try_other=free)
+        if known and not self._found["rules"]:
+            self._found["outcome"] = "fallback"
+        else:
+            await self._compare(graphs, try_other=self._case.cuda_graphs is None and not known)
+        if self._setup.verify:
+            await self._kopt("verify", str(self._bundle))
+            self._found["verified"] = True
+
+    async def _compare(self, graphs: bool, try_other: bool) -> None:
+        times = await self._time(try_other)
         if times.other_baseline_ms and times.other_baseline_ms < times.baseline_ms * (1 - NOISE):
             await self._build(not graphs)
             times = msgspec.structs.replace(await self._time(try_other=False), other_baseline_ms=times.baseline_ms)
         self._found |= {"times": times, "outcome": classify(bool(self._found["rules"]), times.speedup)}
-        if self._setup.verify:
-            await self._kopt("verify", str(self._bundle))
-            self._found["verified"] = True
 
     async def _build(self, graphs: bool) -> None:
         variant = VARIANTS[self._case.variant]

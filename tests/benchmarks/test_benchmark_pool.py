@@ -61,6 +61,8 @@ def test_the_variants_of_an_intricate_problem_run_at_once_and_each_starts_cold(t
     assert next_task([later], [first], 80 * GB, math.inf) is later
     rows = [asyncio.run(Steps(one, Setup(MACHINE, tmp_path, tmp_path, limit=1e-3)).measure()) for one in (first, later)]
     assert [row.cold for row in rows] == [True, True]
+    same_baseline = Task(task("a", variant="vendor-keep").case, size)
+    assert next_task([same_baseline], [first], 80 * GB, math.inf) is None
 
 
 class Scripted:
@@ -157,6 +159,28 @@ def test_the_bundle_is_built_again_if_the_baseline_is_faster_with_cuda_graphs(tm
     row = asyncio.run(Pretending(task("a", 1), Setup(MACHINE, tmp_path, tmp_path, 60)).measure())
     assert built == builds
     assert (row.cuda_graphs, row.speedup) == (builds[-1], 2 if builds[-1] else 4)
+
+
+@pytest.mark.parametrize(
+    ("variant", "replaced", "tries_other"),
+    [("vendor-keep", False, []), ("vendor-keep", True, [False]), ("tf32", False, [True])],
+)
+def test_what_the_float32_row_settled_is_not_timed_again(tmp_path, variant, replaced, tries_other):
+    asked, times = [], Times(2.0, 1.0, 2.0, (1, 3), 0)
+
+    class Pretending(Steps):
+        async def _build(self, graphs):
+            self._found |= {"cuda_graphs": graphs, "rules": ("a_rule",) * replaced}
+
+        async def _time(self, try_other):
+            asked.append(try_other)
+            return times
+
+    usual = Row(problem="a", variant="float32", outcome="optimised", cuda_graphs=True, times=times, machine=MACHINE)
+    steps = Pretending(task("a", 1, variant=variant), Setup(MACHINE, tmp_path, tmp_path, 60), usual)
+    row = asyncio.run(steps.measure())
+    assert asked == tries_other
+    assert (row.cuda_graphs, row.outcome) == (True, "optimised" if replaced else "fallback")
 
 
 def test_a_time_out_and_a_failure_are_rows_and_name_no_folder(tmp_path):
