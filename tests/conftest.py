@@ -1,4 +1,10 @@
+import os
+
 import pytest
+
+# Each test process has a core. With more threads, every parallel op spins until another process gives its core up.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_collection_modifyitems(items):
