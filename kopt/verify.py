@@ -65,6 +65,7 @@ def verify_bundle(
     tolerance = bundle.evidence[0].tolerance if bundle.evidence else None
     options = structs.replace(options, compile=bundle.stitch.compile, tolerance=tolerance, speed_gate=not accuracy_only)
     ranges = tuple(Range(call.arguments, call.bounds) for call in bundle.stitch.calls if call.bounds)
+    graphs = tuple(graph.fingerprint for call in bundle.stitch.calls for graph in call.graphs)
 
     async def work(session: Session) -> tuple[Verification, Bundle]:
         found = await _verify(bundle, session)
@@ -72,7 +73,7 @@ def verify_bundle(
         renews = passed and options.precompile
         return Verification(passed, found), await precompile(session, bundle) if renews else bundle
 
-    result, copy = run_session(spec, options, work, ranges=ranges)
+    result, copy = run_session(spec, options, work, ranges=ranges, graphs=graphs)
     if result.passed and stamp:
         stamp.write(copy, result.evidence)
     return result

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from kopt.gates import tensors
 from kopt.gates.float64 import WIDER, Float64, conform, widen
 from kopt.graph import internals
-from kopt.graph.trace import trace
+from kopt.graph.trace import Traced
 
 
 class Float64Model:
@@ -50,7 +50,7 @@ class Float64Model:
         tensors.fill(_view(mirror, tensor), twin.expand(tensor.shape))
 
     def _backend(self, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        traced = trace(module, inputs)
+        traced = Traced(module, inputs)  # a reference must not rely on what kopt spells out
         results: Any = traced.module.graph.output_node().args[0]
         likes = [node.meta.get("val") if isinstance(node, fx.Node) else None for node in results]
 

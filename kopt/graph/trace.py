@@ -56,7 +56,9 @@ def bind_directly(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def trace(module: fx.GraphModule, inputs: Sequence[Any]) -> Traced:
-    return Traced(module, inputs)
+    """With torch's fused encoder layers spelled out. `Traced` itself leaves them whole."""
+    with internals.spelling_out(module):
+        return Traced(module, inputs)
 
 
 def needs_gradients(inputs: Sequence[Any]) -> bool:

@@ -11,7 +11,7 @@ from kopt.bundle.schema import Placement
 from kopt.graph import internals
 from kopt.graph.ir import Node
 from kopt.graph.replacement import Program
-from kopt.graph.trace import bind_directly, trace
+from kopt.graph.trace import bind_directly
 from kopt.runtime.compiled import Placed, Plan, Source, compile_code, wired
 from kopt.runtime.precompiled import Request, Shelf
 from kopt.runtime.prepared import WeightStore
@@ -57,8 +57,7 @@ class Compiler:
         bind = bind_directly
         # The key stands for the fingerprint, so the trace is needed only for the wrapper that some graphs run in.
         if plan is None or not plan.direct:
-            traced = trace(request.module, request.inputs)
-            source, found = read(traced, request.inputs, self._model, opener)
+            traced, source, found = read(request.module, request.inputs, self._model, opener, placements)
             bind = traced.bind
             if found not in placements:
                 return Plan(found, ""), None

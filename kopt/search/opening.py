@@ -30,9 +30,10 @@ def run_session(
     work: Callable[[Session], Awaitable[T]],
     journalled: bool = False,
     ranges: tuple[jobs.Range, ...] | None = (),
+    graphs: tuple[str, ...] = (),
 ) -> T:
     """Runs `work` to its end. A live model is worked on in this thread, and a SPEC in a worker of its own."""
-    settings = jobs.Settings(options.compile, options.seed, options.tolerance, ranges)
+    settings = jobs.Settings(options.compile, options.seed, options.tolerance, ranges, graphs)
     progress = Progress(options.quiet)
     with contextlib.ExitStack() as stack:
         if isinstance(spec, SpecRef):

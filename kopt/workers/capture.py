@@ -15,7 +15,6 @@ from kopt.errors import KoptError, ResourceError, SpecError
 from kopt.gates.state import preserved
 from kopt.graph import internals
 from kopt.graph.interpreter import interpreting
-from kopt.graph.trace import trace
 from kopt.runtime.compiled import Source
 from kopt.runtime.ranges import Opener, read
 from kopt.runtime.signature import arguments_of
@@ -100,6 +99,7 @@ def _opener(spec: Spec, call: Call, settings: Settings) -> Opener | None:
 class _Tracer:
     def __init__(self, spec: Spec, settings: Settings, device: torch.device, opener: Opener | None) -> None:
         self._spec, self._seed, self._device, self._opener = spec, settings.seed, device, opener
+        self._known = settings.graphs
         self._graphs: dict[str, Seen] = {}
         fullgraph = bool(settings.compile.get("fullgraph"))
         self._compiled = internals.compile_apart(
@@ -123,8 +123,8 @@ class _Tracer:
         return Run(call, list(self._graphs.values()), sizes)
 
     def _backend(self, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        traced = trace(module, inputs)
-        source, key = read(traced, (), self._spec.model, self._opener)
+        traced, source, key = read(module, inputs, self._spec.model, self._opener, self._known)
+        source = dataclasses.replace(source, inputs=())
 
         def run(*args: Any) -> Any:
             if key not in self._graphs:

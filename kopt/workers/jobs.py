@@ -23,13 +23,17 @@ class Range(Struct, frozen=True):
     bounds: tuple[Bound, ...]
 
 
-class Settings(Struct, frozen=True):
-    """The options that a job's result depends on. If `ranges` is None, the model's `dynamic_shapes` gives them."""
+class Settings(Struct, frozen=True, omit_defaults=True):
+    """The options that a job's result depends on. If `ranges` is None, the model's `dynamic_shapes` gives them.
+
+    `graphs` are the fingerprints in a bundle that is being verified.
+    """
 
     compile: dict[str, Any]
     seed: int
     tolerance: float | None
     ranges: tuple[Range, ...] | None = ()
+    graphs: tuple[str, ...] = ()
 
 
 class Target(Struct, frozen=True):

@@ -82,7 +82,7 @@ def test_a_checkpoint_that_prepares_into_other_shapes_than_the_codes_is_refused(
 
 @contextlib.contextmanager
 def no_compiler():
-    with mock.patch.object(internals, "inductor", None), mock.patch.object(compiler, "trace", None):
+    with mock.patch.object(internals, "inductor", None), mock.patch.object(compiler, "read", None):
         yield
 
 

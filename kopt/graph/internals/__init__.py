@@ -14,6 +14,7 @@ from torch._dynamo.source import ConstantSource
 from torch._prims_common import suggest_memory_format
 from torch.utils import _python_dispatch, _pytree
 
+from kopt.graph.internals.fast_path import fused_layers, spelling_out
 from kopt.graph.internals.frames import compile_apart, dynamic_axes, recompile_unless, untraced
 from kopt.graph.internals.hooks import around_compiler, recording_output
 from kopt.graph.internals.launches import analysing_once, kernel_table, launching_on_cpu, mutating_launch, own_launch
@@ -43,6 +44,7 @@ __all__ = [
     "dynamic_axes",
     "evaluator",
     "functionalize",
+    "fused_layers",
     "inductor",
     "inductor_config",
     "inductor_for_aten",
@@ -52,6 +54,7 @@ __all__ = [
     "record_launch",
     "recording_output",
     "schema_of",
+    "spelling_out",
     "state_bound",
     "storage_id",
     "symbol_of",
