@@ -127,7 +127,11 @@ def _try(bench: Bench, first: Program, job: TryCandidate, passed: list[GateResul
         if isinstance(error, ResourceError | torch.OutOfMemoryError) or not _healthy(bench.device):
             raise
         return trial  # whose verdict says more than a fault in its stand-in
-    return trial if second.failure else second
+    if not second.failure or not finer:
+        return second
+    detail = f"{trial.failure.detail} A more precise config failed the {second.failure.gate} gate: "
+    failure = structs.replace(trial.failure, detail=detail + second.failure.detail)
+    return structs.replace(trial, gates=(*trial.gates[:-1], failure))
 
 
 def _gated(bench: Bench, program: Program, job: TryCandidate, passed: list[GateResult]) -> Trial:

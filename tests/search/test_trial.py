@@ -82,6 +82,15 @@ def test_a_stand_in_that_throws_leaves_the_first_verdict(region, monkeypatch):
     assert trial.config == {"ERROR": 8} and "times the yardstick" in trial.failure.detail
 
 
+def test_a_stand_in_that_is_too_slow_says_so_after_the_first_verdict(region, monkeypatch):
+    times = iter([([2.0] * 7, [1.0] * 7), ([1.0] * 7, [2.0] * 7)])
+    monkeypatch.setattr(Bench, "eager_ms", lambda _, program: -program.config["ERROR"])
+    monkeypatch.setattr("kopt.workers.trial.device_times", lambda *_, **__: next(times))
+    failure = try_candidate(jobs.TryCandidate(region, flawed(8, 0), must_win=True)).failure
+    first, _, second = failure.detail.partition("A more precise config failed the speed gate")
+    assert (failure.gate, "times the yardstick" in first, second) == ("region", True, ": 0.50x on the region alone")
+
+
 def test_a_config_that_races_has_no_stand_in(region, monkeypatch):
     run = Guarded.run
 
