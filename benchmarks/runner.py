@@ -24,13 +24,16 @@ from benchmarks.sets import VARIANTS, Case
 from benchmarks.steps import LEAST_LIMIT, Setup, Steps
 
 _USABLE = 0.92
+# A case holds the device for about a fifth of its own time. More cases than this finish no sooner: they only wait, and
+# those that take many short turns, to tune a deep network, run past their limits.
+_MOST_JOBS = 7
 
 
 def add_flags(parser: argparse.ArgumentParser, variants: Sequence[str]) -> None:
     add = parser.add_argument
     add("--variant", action="append", choices=variants, help=f"may be repeated; by default {variants[0]}")
     add("--device", choices=["cuda", "cpu"], default="cuda")
-    add("--jobs", type=_positive(int), help="the most cases at once; by default two for every three cores")
+    add("--jobs", type=_positive(int), help=f"the most cases at once; by default up to {_MOST_JOBS}")
     add("--memory", type=_positive(float), metavar="GB", help="what estimates may add up to; by default the device's")
     add("--limit", type=_positive(float), metavar="SECONDS", help=f"for a case; by default {LEAST_LIMIT} or more")
     add("--budget", type=_positive(float), default=math.inf, metavar="SECONDS", help="for the run; the rest waits")
@@ -59,7 +62,7 @@ def run(args: argparse.Namespace, make_cases: Callable[[Path], list[Case]]) -> N
         keep.mkdir(parents=True, exist_ok=True)
         with _reserved_cores() as quiet:
             setup = Setup(machine, scratch, keep, args.limit, quiet, args.verify)
-            jobs = args.jobs or max(1, 2 * machine.cores // 3)
+            jobs = args.jobs or max(1, min(_MOST_JOBS, 2 * machine.cores // 3))
             memory = args.memory * GB if args.memory else memory
 
             def start(task: Task) -> Steps:

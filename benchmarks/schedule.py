@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from benchmarks.rows import NOISE
 from benchmarks.sets import VARIANTS, Case
 
 GB = 10**9
@@ -32,9 +33,10 @@ class Size(Struct, frozen=True):
 
     @property
     def likes_cuda_graphs(self) -> bool:
-        """A first guess, which the timing corrects: whether launches take longer than the work and copying inputs."""
-        work_us = (3 * self.inputs + self.weights + self.outputs) / 2e6 + sum(self.flops.values()) / 5e7
-        return 10 * self.ops > work_us
+        """A first guess, which the timing corrects: whether closing the gaps between launches repays a replay."""
+        products_us = self.flops.get("conv", 0) / 2e8 + self.flops.get("matmul", 0) / 5e7
+        work_us = (3 * self.inputs + self.weights + self.outputs) / 2e6 + products_us
+        return 3 * self.ops - 20 - self.inputs / 2e6 > NOISE * work_us
 
 
 class Task(Struct, frozen=True):

@@ -65,6 +65,14 @@ def test_the_variants_of_an_intricate_problem_run_at_once_and_each_starts_cold(t
     assert next_task([same_baseline], [first], 80 * GB, math.inf) is None
 
 
+@pytest.mark.parametrize(
+    ("ops", "inputs", "conv", "guess"),
+    [(40, 10**7, 4e11, True), (40, 10**9, 4e11, False), (40, 10**7, 4e12, False), (3, 10**3, 0, False)],
+)
+def test_cuda_graphs_are_the_guess_for_many_short_launches_on_small_inputs(ops, inputs, conv, guess):
+    assert Size(inputs, 0, 0, 0, ops, ops, {"conv": int(conv)}).likes_cuda_graphs == guess
+
+
 class Scripted:
     """Steps that await `script(task)`, which says whether memory ran out."""
 
