@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from msgspec import structs
 
-from kopt.bundle.schema import GateResult
+from kopt.bundle.schema import GateResult, Timing
 from kopt.errors import ResourceError
 from kopt.gates.errors import explain_error
 from kopt.gates.region import RegionGate, is_imprecise
@@ -31,6 +31,7 @@ from kopt.workers.jobs import RegionInputs, Trial, TryCandidate
 
 _STATIC = GateResult("static", "passed")
 _MAX_CONFIGS = 16
+_FEW_PAIRS, _ENOUGH_PAIRS = 7, 21
 _FINER = 8  # times less error, which no reordering of a sum gives
 # A tensor's repr, where it is no stand-in without values and no quoted call of `torch.tensor`.
 _PRINTED_TENSOR = re.compile(r"(?<![\w.])tensor\((?!\.\.\.)[^)]*\)")
@@ -66,6 +67,14 @@ class Bench:
         compiled = compile_stitched(source, placed, store or WeightStore(), self._config | untuned)
         compiled(*self.inputs)  # autotunes
         return compiled
+
+    def race(self, stitched: Callable[..., Any]) -> Timing:
+        """A slow region gets so few pairs that the interval spans them all, and one stall would hide any gain."""
+        fns = [functools.partial(fn, *self.inputs) for fn in (self.baseline, stitched)]
+        timing = compare(*device_times(self.device, fns, seconds=0.1, least=_FEW_PAIRS))
+        if timing.low <= 1 < timing.speedup and len(timing.kopt_ms) < _ENOUGH_PAIRS:
+            return compare(*device_times(self.device, fns, seconds=0.1, least=_ENOUGH_PAIRS))
+        return timing
 
     def eager_ms(self, program: Program) -> float:
         data, weights = split_inputs(self.graph, self.inputs)
@@ -140,9 +149,7 @@ def _gated(bench: Bench, program: Program, job: TryCandidate, passed: list[GateR
     stitched = bench.compile(program, store)
     passed[:] = [_STATIC]
     stage("region")
-    fns = [functools.partial(fn, *bench.inputs) for fn in (bench.baseline, stitched)]
-    timing = compare(*device_times(bench.device, fns, seconds=0.1, least=7))
-    timing = structs.replace(timing, prepared_bytes=store.nbytes)
+    timing = structs.replace(bench.race(stitched), prepared_bytes=store.nbytes)
     if job.must_win and timing.low <= 1:
         slow = GateResult("speed", "failed", f"{timing.speedup:.2f}x on the region alone", timing=timing)
         return Trial((_STATIC, slow), program.config, program.autotune)

@@ -49,6 +49,17 @@ def test_a_slower_candidate_that_must_win_is_spared_gate_2(region, monkeypatch):
     assert try_candidate(jobs.TryCandidate(region, source)).timing.prepared_bytes == 16
 
 
+@pytest.mark.parametrize(("usual_ms", "stalls", "wins"), [(1.0, 1, True), (1.0, 7, False), (3.0, 1, False)])
+def test_one_stalled_sample_does_not_cost_a_clear_win(region, monkeypatch, usual_ms, stalls, wins):
+    def times(device, fns, seconds, least):
+        slow = stalls * least // 21 or 1
+        return [2.0] * least, [9.0] * slow + [usual_ms] * (least - slow)
+
+    monkeypatch.setattr("kopt.workers.trial.device_times", times)
+    trial = try_candidate(jobs.TryCandidate(region, preparing("w = w + 0"), must_win=True))
+    assert (trial.failure is None) == wins
+
+
 def test_timing_a_config_cannot_change_the_weights_of_later_candidates(region):
     bench = bench_for(region, CPU)
     bench.eager_ms(Program(preparing("w.zero_()")))
