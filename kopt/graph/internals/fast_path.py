@@ -1,4 +1,7 @@
-"""`nn.TransformerEncoderLayer` in eval mode is one op, whose products no rule could reach. This spells it out."""
+"""`nn.TransformerEncoderLayer` in eval mode is one op, whose products no rule could reach. This spells it out.
+
+Bundles hold fingerprints and node numbers of the result, so its ops and their order must not change.
+"""
 
 import contextlib
 import math
