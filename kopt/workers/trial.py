@@ -130,13 +130,14 @@ def _try(bench: Bench, first: Program, job: TryCandidate, passed: list[GateResul
     if job.frozen is not None or not trial.failure or not is_imprecise(trial.failure):
         return trial
     try:
-        finer = _finer(bench, program)
-        second = _gated(bench, finer, job, passed) if finer else trial
+        if (finer := _finer(bench, program)) is None:
+            return trial
+        second = _gated(bench, finer, job, passed)
     except Exception as error:
         if isinstance(error, ResourceError | torch.OutOfMemoryError) or not _healthy(bench.device):
             raise
         return trial  # whose verdict says more than a fault in its stand-in
-    if not second.failure or not finer:
+    if not second.failure:
         return second
     detail = f"{trial.failure.detail} A more precise config failed the {second.failure.gate} gate: "
     failure = structs.replace(trial.failure, detail=detail + second.failure.detail)
