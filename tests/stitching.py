@@ -43,7 +43,7 @@ def bundle_for(model, inputs, op="addmm", source=MARKED_LINEAR, compile=None, co
                     one = replacements.setdefault(region, Replacement(f"r{len(replacements)}", region, "file:test", ""))
                     placements.append(Placement(one.id, site.nodes, site.inputs, site.outputs))
             graphs.append(StitchedGraph(traced.fingerprint, tuple(placements)))
-        calls.append(CoveredCall(call.arguments, tuple(graphs), call.bounds))
+        calls.append(CoveredCall(call.arguments, tuple(graphs), call.bounds, recurrent=call.recurrent))
     stitch = Stitch("test", compile or {}, tuple(calls), tuple(replacements.values()))
     evidence = Evidence(environment(torch.device(trace.target.environment.device)), 0, ())
     return Bundle(stitch, {one.id: source for one in replacements.values()}, (evidence,), BuildRecord())

@@ -42,7 +42,8 @@ def sources_of(spec: Spec) -> list[Source]:
         return run
 
     with pretend.h100(), torch.no_grad():
-        internals.compile_apart(spec.model, backend, dynamic=False)(*args, **kwargs)
+        recurrent = internals.has_recurrent_layers(spec.model)
+        internals.compile_apart(spec.model, backend, dynamic=False, recurrent=recurrent)(*args, **kwargs)
     return found
 
 

@@ -109,6 +109,9 @@ def on_fake_gpu(model: Any, inputs: Any) -> tuple[FakeTensorMode, Any]:
     for module in model.modules():
         for table in (module._parameters, module._buffers, vars(module)):
             table.update({name: move(x) for name, x in table.items() if isinstance(x, torch.Tensor)})
+        if isinstance(module, torch.nn.RNNBase):
+            with mock.patch.object(module, "flatten_parameters"):
+                module._update_flat_weights()
     return mode, internals.tree_map_only(torch.Tensor, move, inputs)
 
 

@@ -74,7 +74,7 @@ class CoveredCall(Struct, frozen=True):
 
     With `bounds` it has one graph, and there is a call for each graph that torch needs to span them. The placements
     apply where the product of the dimensions is at least `least`. `generated` is the Triton that a Helion kernel
-    generates for the call.
+    generates for the call. With `recurrent`, each LSTM, GRU or RNN is traced as one op, and does not break the graph.
     """
 
     arguments: tuple[Argument, ...]
@@ -82,6 +82,7 @@ class CoveredCall(Struct, frozen=True):
     bounds: tuple[Bound, ...] = ()
     least: int = 0
     generated: str | None = None
+    recurrent: bool = False
 
 
 class Replacement(Struct, frozen=True):

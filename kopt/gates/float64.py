@@ -184,6 +184,8 @@ def _float64_by_default() -> Iterator[None]:
 
 def _has_wide_form(node: fx.Node) -> bool:
     op: Any = node.target
+    if op in internals.RECURRENT_OPS:
+        return True
     if not isinstance(op, internals.OpOverload) or op.namespace not in ("aten", "prims") or op is aten.view.dtype:
         return False
     if _is_attention(op):

@@ -112,7 +112,7 @@ class ModelGate:
     """Judges stitched versions of a model on one example call. `baseline` is the model under torch.compile.
 
     Make it and call it inside the user's autocast context, if any: making it runs the model. With `whole`, the
-    model is never run on a slice of the rows.
+    model is never run on a slice of the rows. With `recurrent`, such layers are traced, and so run in float64 too.
     """
 
     def __init__(
@@ -124,9 +124,10 @@ class ModelGate:
         tolerance: float | None,
         draw: Callable[[], Call] | None,
         whole: bool = False,
+        recurrent: bool = False,
     ) -> None:
         self.model, self.baseline, self.seed = model, baseline, seed
-        self.wide = Float64Model(model)
+        self.wide = Float64Model(model, recurrent)
         self._call, self._tolerance, self._draw, self._whole = call, tolerance, draw, whole
         self._runs = _Runs(self, call)
         self._start = Snapshot(model, call, self._runs.written)

@@ -20,10 +20,10 @@ class Float64Model:
     value, so that writes between graphs are seen.
     """
 
-    def __init__(self, model: Callable[..., Any]) -> None:
+    def __init__(self, model: Callable[..., Any], recurrent: bool = False) -> None:
         self._twins: weakref.WeakKeyDictionary[Any, tuple[torch.dtype, Tensor]] = weakref.WeakKeyDictionary()
         self._promote: Callable[[Tensor], Tensor] = widen
-        self.run = internals.compile_apart(model, self._backend, dynamic=False)
+        self.run = internals.compile_apart(model, self._backend, dynamic=False, recurrent=recurrent)
 
     def start(self, promote: Callable[[Tensor], Tensor] = widen) -> None:
         """Forgets the last run. From now on, `promote` widens the tensors that have no twin."""

@@ -18,6 +18,7 @@ Evaluate = Callable[[Any], Any]
 aten = torch.ops.aten
 _COPIES = (aten.clone.default, aten.detach.default, aten.alias.default)
 _UNDECLARED_VIEWS = (aten._unsafe_view.default,)
+_RECURRENT = {name: op for op, name in internals.RECURRENT_OPS.items()}
 _UNREPEATABLE = (torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 
 
@@ -97,7 +98,7 @@ def to_module(graph: Graph) -> fx.GraphModule:
             continue
         target: Any = operator.getitem if node.op == "getitem" else operator.attrgetter(node.op)(torch.ops)
         kwargs = {name: value(arg) for name, arg in node.kwargs.items()}
-        made.append(built.call_function(target, tuple(map(value, node.args)), kwargs))
+        made.append(built.call_function(_RECURRENT.get(node.op, target), tuple(map(value, node.args)), kwargs))
     built.output(tuple(made[i] for i in graph.outputs))
     return fx.GraphModule(torch.nn.Module(), built)
 
@@ -134,11 +135,11 @@ def _node(
         # A higher-order op's other arguments hold table indices, which differ from process to process.
         return Node(target.__name__, "fixed", tensor, tuple(known[x] for x in node.all_input_nodes))
     args, kwargs = _by_schema(node, known)
-    made = Node(str(target), "compute", tensor, args, kwargs)
+    made = Node(internals.RECURRENT_OPS.get(target, str(target)), "compute", tensor, args, kwargs)
     atoms = [atom for arg in (*args, *kwargs.values()) for atom in (arg if isinstance(arg, tuple) else (arg,))]
     results = internals.tree_leaves(node.meta.get("val"))
     movable = (
-        target.namespace == "aten"
+        made.op.startswith("aten.")
         and not _writes(node)
         and not _unrepeatable(target, made)
         and not any(isinstance(atom, Const) and atom.kind == "opaque" for atom in atoms)

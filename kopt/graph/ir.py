@@ -53,6 +53,8 @@ Arg = Atom | tuple[Atom, ...]
 Kind = Literal["data", "weight", "view", "pointwise", "compute", "fixed"]
 # One of the model's own Triton kernels. `launch.py` describes its arguments.
 LAUNCH = "kopt.launch"
+# A whole `nn.LSTM`, `nn.GRU` or `nn.RNN`, with the time first.
+RECURRENT = ("aten.lstm.input", "aten.gru.input", "aten.rnn_tanh.input", "aten.rnn_relu.input")
 
 
 class Node(Struct, frozen=True):

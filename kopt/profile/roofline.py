@@ -5,7 +5,7 @@ import math
 from msgspec import Struct
 
 from kopt.bundle.schema import Environment
-from kopt.graph.ir import Graph, Node
+from kopt.graph.ir import RECURRENT, Graph, Node, Ref
 
 _MATMULS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv")
 # Tensor-core products of 16-bit values that one product costs at each accuracy.
@@ -31,7 +31,7 @@ def bytes_moved(region: Graph) -> int:
 
 
 def flops(graph: Graph, node: Node) -> float:
-    """Those of matmuls, convolutions and attention; other ops are bound by memory."""
+    """Those of matmuls, convolutions, attention and recurrent layers; other ops are bound by memory."""
     if node.name in _MATMULS and node.tensor:
         return 2.0 * node.tensor.numel * graph.tensor(list(node.reads())[-2]).shape[-1]
     if node.name == "convolution" and node.tensor:
@@ -42,6 +42,10 @@ def flops(graph: Graph, node: Node) -> float:
         query, key, value = (graph.tensor(i).shape for i in list(node.reads())[:3])
         full = 2.0 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
         return full / 2 if node.kwargs.get("is_causal") else full
+    if node.op in RECURRENT and isinstance(weights := node.args[2], tuple):
+        tensors = [graph.tensor(weight.node) for weight in weights if isinstance(weight, Ref)]
+        steps = math.prod(graph.tensor(next(node.reads())).shape[:2])
+        return 2.0 * steps * sum(tensor.numel for tensor in tensors if len(tensor.shape) == 2)
     return 0.0
 
 

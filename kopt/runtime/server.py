@@ -84,10 +84,11 @@ class Server:
         self._described = [describe_call(*key) for key in grouped] if self._programs else []
         for (pattern, bounds), calls in grouped.items():
             opener = Opener(pattern, bounds) if bounds else None
-            route = apart(self._compile_plain, dynamic=False, around=opener.compiling) if opener else self._plain
+            around = opener.compiling if opener else None
+            route = apart(self._compile_plain, dynamic=False, around=around) if opener else self._plain
             if any(p.replacement in self._programs for c in calls for graph in c.graphs for p in graph.placements):
                 backend = functools.partial(self._compile_covered, calls, opener)
-                route = apart(backend, dynamic=False, around=opener.compiling if opener else None)
+                route = apart(backend, dynamic=False, around=around, recurrent=calls[0].recurrent)
             if opener:
                 self._ranges.append((opener, route))
             else:

@@ -58,4 +58,4 @@ def _covered(session: Session, call: int, choices: Sequence[Choice], least: int)
             if place.graph == index
         ]
         graphs.append(StitchedGraph(graph.fingerprint, tuple(sorted(placements, key=lambda p: p.outputs))))
-    return CoveredCall(traced.arguments, tuple(graphs), traced.bounds, least, traced.generated)
+    return CoveredCall(traced.arguments, tuple(graphs), traced.bounds, least, traced.generated, traced.recurrent)

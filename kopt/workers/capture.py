@@ -47,15 +47,16 @@ class Captured:
     arguments: tuple[Argument, ...]
     runs: list[Run]
     opener: Opener | None = None
+    recurrent: bool = False
 
     def describe(self) -> TracedCall:
         seen = self.runs[0].graphs
         graphs = tuple(TracedGraph(one.fingerprint, one.source.graph, one.runs) for one in seen)
         if not self.opener or not (symbolic := seen[0].source.symbolic):
-            return TracedCall(self.arguments, graphs)
+            return TracedCall(self.arguments, graphs, recurrent=self.recurrent)
         points = [run.sizes for run in self.runs], symbolic.probes()
         samples, probes = (tuple(Sample(sizes, symbolic.at(sizes)) for sizes in some) for some in points)
-        return TracedCall(self.arguments, graphs, self.opener.bounds, samples, probes)
+        return TracedCall(self.arguments, graphs, self.opener.bounds, samples, probes, recurrent=self.recurrent)
 
     def fixed_sources(self) -> list[Source]:
         """The first run's graphs. Symbolic sizes compile only inside the trace that made them."""
@@ -70,22 +71,34 @@ def capture(spec: Spec, calls: Sequence[Call], settings: Settings, device: torch
     found: dict[object, Captured] = {}
     for call in calls:
         arguments, opener = arguments_of(call.args, call.kwargs), _opener(spec, call, settings)
-        tracer = _Tracer(spec, settings, device, opener)
+        whole = _with_recurrent_layers(spec, call, settings, device, opener)
+        runs, recurrent = whole or _Tracer(spec, settings, device, opener).runs(call), bool(whole)
         if opener is None:
-            found[arguments] = Captured(arguments, [tracer.run(call, {})])
+            found[arguments] = Captured(arguments, runs, None, recurrent)
             continue
-        for sizes, sample in opener.spread(call):
-            run = tracer.run(sample, sizes)
-            if len(run.graphs) != 1 or not run.graphs[0].source.symbolic:
-                raise SpecError(
-                    f"At {describe(sizes)}, torch.compile captures {len(run.graphs)} graphs, and dynamic_shapes needs "
-                    "one, whose sizes all follow from the named dimensions. Remove the graph breaks "
-                    "(TORCH_LOGS=graph_breaks lists them), or give a list of example inputs instead."
-                )
+        for run in runs:
             key = opener.pattern, opener.bounds, run.graphs[0].fingerprint
-            runs = found.setdefault(key, Captured(opener.pattern, [], opener)).runs
-            runs += [] if any(known.sizes == sizes for known in runs) else [run]
+            kept = found.setdefault(key, Captured(opener.pattern, [], opener, recurrent)).runs
+            kept += [] if any(known.sizes == run.sizes for known in kept) else [run]
     return list(found.values())
+
+
+def _with_recurrent_layers(
+    spec: Spec, call: Call, settings: Settings, device: torch.device, opener: Opener | None
+) -> list[Run]:
+    """The call's runs with such layers in the graph. None if that is not one graph, or not one that the bundle has.
+
+    After another break, Dynamo would skip each function that it had given up on for any torch.compile in the process.
+    """
+    # Under fullgraph, the user is to hear that torch.compile fails on the model.
+    if not internals.has_recurrent_layers(spec.model) or settings.compile.get("fullgraph"):
+        return []
+    try:
+        runs = _Tracer(spec, settings, device, opener, recurrent=True).runs(call)
+    except SpecError:
+        return []
+    graphs = {seen.fingerprint for run in runs for seen in run.graphs}
+    return runs if not settings.graphs or graphs.intersection(settings.graphs) else []
 
 
 def _opener(spec: Spec, call: Call, settings: Settings) -> Opener | None:
@@ -97,14 +110,31 @@ def _opener(spec: Spec, call: Call, settings: Settings) -> Opener | None:
 
 
 class _Tracer:
-    def __init__(self, spec: Spec, settings: Settings, device: torch.device, opener: Opener | None) -> None:
+    def __init__(
+        self, spec: Spec, settings: Settings, device: torch.device, opener: Opener | None, recurrent: bool = False
+    ) -> None:
         self._spec, self._seed, self._device, self._opener = spec, settings.seed, device, opener
         self._known = settings.graphs
         self._graphs: dict[str, Seen] = {}
-        fullgraph = bool(settings.compile.get("fullgraph"))
+        fullgraph = recurrent or bool(settings.compile.get("fullgraph"))
         self._compiled = internals.compile_apart(
-            spec.model, self._backend, False, fullgraph, opener.compiling if opener else None
+            spec.model, self._backend, False, fullgraph, opener.compiling if opener else None, recurrent
         )
+
+    def runs(self, call: Call) -> list[Run]:
+        """One, or one for each size at which a range is gated."""
+        if self._opener is None:
+            return [self.run(call, {})]
+        runs = []
+        for sizes, sample in self._opener.spread(call):
+            runs.append(run := self.run(sample, sizes))
+            if len(run.graphs) != 1 or not run.graphs[0].source.symbolic:
+                raise SpecError(
+                    f"At {describe(sizes)}, torch.compile captures {len(run.graphs)} graphs, and dynamic_shapes needs "
+                    "one, whose sizes all follow from the named dimensions. Remove the graph breaks "
+                    "(TORCH_LOGS=graph_breaks lists them), or give a list of example inputs instead."
+                )
+        return runs
 
     def run(self, call: Call, sizes: Sizes) -> Run:
         model, self._graphs = self._spec.model, {}

@@ -68,6 +68,7 @@ class TracedCall(Struct, frozen=True):
     samples: tuple[Sample, ...] = ()
     probes: tuple[Sample, ...] = ()
     generated: str | None = None
+    recurrent: bool = False
 
 
 class Trace(Struct, frozen=True):

@@ -106,7 +106,8 @@ class Prover:
         model, settings = self._spec.model, self._settings
         # A launcher may have its sizes written in, and would then reach past the end of fewer rows.
         whole = not owned_tensors(model) and any(seen.source.graph.launches for seen in self._captured.runs[0].graphs)
-        return ModelGate(model, self._call, self._baseline.fn, settings.seed, settings.tolerance, fresh, whole)
+        baseline, recurrent = self._baseline.fn, self._captured.recurrent
+        return ModelGate(model, self._call, baseline, settings.seed, settings.tolerance, fresh, whole, recurrent)
 
     def _load(self, staged: Bundle) -> tuple[Loaded, Contender]:
         with tempfile.TemporaryDirectory(prefix="kopt-") as folder:

@@ -18,6 +18,7 @@ from kopt.graph.internals.fast_path import fused_layers, spelling_out
 from kopt.graph.internals.frames import compile_apart, dynamic_axes, recompile_unless, untraced
 from kopt.graph.internals.hooks import around_compiler, recording_output
 from kopt.graph.internals.launches import analysing_once, kernel_table, launching_on_cpu, mutating_launch, own_launch
+from kopt.graph.internals.recurrent import RECURRENT_OPS, has_recurrent_layers
 from kopt.graph.internals.tensors import storage_id, version, versions, volatile
 from kopt.graph.internals.tracing import (
     as_fakes,
@@ -34,6 +35,7 @@ from kopt.graph.internals.tracing import (
 from kopt.graph.internals.trimming import trusting_last_inputs, without_idle_wrapper
 
 __all__ = [
+    "RECURRENT_OPS",
     "OpOverload",
     "TorchDispatchMode",
     "around_compiler",
@@ -45,6 +47,7 @@ __all__ = [
     "evaluator",
     "functionalize",
     "fused_layers",
+    "has_recurrent_layers",
     "inductor",
     "inductor_config",
     "inductor_for_aten",

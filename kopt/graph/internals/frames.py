@@ -21,6 +21,7 @@ from torch._dynamo.types import ConvertFrameReturn
 from torch.fx import _symbolic_trace
 
 from kopt.graph.internals.launches import tracing_kernels
+from kopt.graph.internals.recurrent import tracing_recurrent_layers
 
 Backend = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
 Around = Callable[[Any, Any], contextlib.AbstractContextManager[Any]]
@@ -36,10 +37,11 @@ def compile_apart(
     dynamic: bool | None = None,
     fullgraph: bool = False,
     around: Around | None = None,
+    recurrent: bool = False,
 ) -> Callable[..., Any]:
     """Like torch.compile, with a limit on recompilation and a history of shapes that no other caller shares.
 
-    A call's first graph is compiled inside `around(args, kwargs)`.
+    A call's first graph is compiled inside `around(args, kwargs)`. With `recurrent`, such layers stay in the graph.
     """
 
     def forward(*args: Any, **kwargs: Any) -> Any:
@@ -54,7 +56,8 @@ def compile_apart(
     if hasattr(context, "callback"):  # absent under TORCHDYNAMO_DISABLE
         callback = context.callback
         arounds = {code: around} if around else {}
-        callback._torchdynamo_orig_backend = _OwnLimit(callback._torchdynamo_orig_backend, dynamic is False, arounds)
+        usual = callback._torchdynamo_orig_backend
+        callback._torchdynamo_orig_backend = _OwnLimit(usual, dynamic is False, arounds, recurrent)
     compiled = context(own)
     compiled._kopt_kept = kept
     patient = functools.partial(_patiently, compiled)
@@ -127,9 +130,9 @@ class _OwnLimit:
     guards pass, whichever backend made it.
     """
 
-    def __init__(self, compile_frame: Any, static: bool, arounds: Mapping[types.CodeType, Around]) -> None:
+    def __init__(self, compile_frame: Any, static: bool, arounds: Mapping[Any, Around], recurrent: bool) -> None:
         self._torchdynamo_orig_backend = compile_frame
-        self.static, self.arounds = static, arounds
+        self.static, self.arounds, self.recurrent = static, arounds, recurrent
         self.counts: weakref.WeakKeyDictionary[types.CodeType, int] = weakref.WeakKeyDictionary()
 
     def __getattr__(self, name: str) -> Any:
@@ -144,7 +147,8 @@ class _OwnLimit:
             patch |= {"automatic_dynamic_shapes": False, "assume_static_by_default": True}
         around = self.arounds.get(frame.f_code)
         inside = around(frame.f_locals["args"], frame.f_locals["kwargs"]) if around else contextlib.nullcontext()
-        with torch._dynamo.config.patch(patch), inside, tracing_kernels():
+        layers = tracing_recurrent_layers() if self.recurrent else contextlib.nullcontext()
+        with torch._dynamo.config.patch(patch), inside, tracing_kernels(), layers:
             result = self._torchdynamo_orig_backend(frame, *args, **kwargs)
         self.counts[frame.f_code] = count + 1
         return result

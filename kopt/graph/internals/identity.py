@@ -13,7 +13,7 @@ from kopt.graph.environment import environment
 from kopt.graph.internals.tensors import storage_id
 
 _ALIGNMENT = 16
-_KNOWN_OPS = ("aten", "prims")
+_KNOWN_OPS = ("aten", "prims", "kopt")
 _SWITCHES = (
     "_get_flash_sdp_enabled",
     "_get_mem_efficient_sdp_enabled",

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from msgspec import Struct
 
-from kopt.graph.ir import Graph
+from kopt.graph.ir import RECURRENT, Graph
 from kopt.graph.regions import Cutter
 from kopt.rules import chains
 from kopt.rules.linear import LIBRARY_CALLS, RESHAPES, only_user
@@ -53,7 +53,8 @@ def _readers(cutter: Cutter, number: int) -> Iterator[int]:
 
 
 def _is_library_call(graph: Graph, number: int) -> bool:
-    return graph.nodes[number].name in (*LIBRARY_CALLS, "_cudnn_rnn") or "attention" in graph.nodes[number].name
+    node = graph.nodes[number]
+    return node.name in (*LIBRARY_CALLS, "_cudnn_rnn") or node.op in RECURRENT or "attention" in node.name
 
 
 def _ending(cutter: Cutter, number: int, operand: int, product: tuple[int, ...]) -> str:
