@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from kopt.bundle.schema import Environment
 from kopt.graph.regions import Cutter
-from kopt.rules import algebra, attention, conv, cudnn, matmul, reductions, split
+from kopt.rules import algebra, attention, conv, cudnn, matmul, recurrent, reductions, split
 from kopt.rules.proposal import Proposal, Rule
 
 __all__ = ["RULES", "Proposal", "propose"]
 
-_FAMILIES = (algebra, attention, conv, cudnn, matmul, reductions, split)
+_FAMILIES = (algebra, attention, conv, cudnn, matmul, recurrent, reductions, split)
 RULES: tuple[Rule, ...] = tuple(rule for family in _FAMILIES for rule in family.RULES)
 
 

@@ -1,0 +1,91 @@
+"""An LSTM, GRU or RNN whose weights fit on the chip, with all of its steps in one launch."""
+
+import math
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from kopt.bundle.schema import Environment
+from kopt.graph.ir import RECURRENT, Arg, Graph, Ref
+from kopt.graph.printing import literal, variable
+from kopt.graph.regions import Cutter, extract
+from kopt.rules import source
+from kopt.rules.hardware import HOPPER_SMS, architecture, like_hopper, tilings
+from kopt.rules.proposal import Proposal
+
+_WIDEST = 512  # a program holds whole rows of the state in registers
+_WIDEST_STACKED = 256
+_FEWEST_STEPS = 4
+_MOST_PROGRAMS = 4 * HOPPER_SMS  # beyond that, a step has work enough to hide cuDNN's launches
+_SAMPLES, _COLUMNS = 16, 64  # in a program
+_PATIENCE = 16  # times the steps and 1,024 more: how often a program looks for a state before it gives up
+
+
+class _Layers(Struct, frozen=True):
+    cell: str
+    states: tuple[int, ...]
+    weights: tuple[int, ...]
+    count: int
+    directions: int
+    steps: int
+    batch: int
+    width: int
+
+    def programs(self, lanes: int) -> int:
+        gates = 1 if self.cell.startswith("rnn") else 4
+        return math.ceil(self.batch / _SAMPLES) * lanes * math.ceil(gates * self.width / _COLUMNS)
+
+
+def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
+    graph, arch = cutter.graph, architecture(environment)
+    for number, node in enumerate(graph.nodes):
+        if node.op not in RECURRENT or arch < 80:
+            continue
+        layers, x = _read(graph, number), graph.tensor(next(node.reads()))
+        projects = graph.tensor(layers.states[0]).shape != graph.tensor(layers.states[-1]).shape
+        usual = x.dtype in ("float32", "bfloat16", "float16") and x.numel and not projects
+        fits = layers.width <= _WIDEST and layers.programs(layers.directions) <= _MOST_PROGRAMS
+        known = cutter.weight_only.issuperset(layers.weights)
+        if usual and fits and known and layers.steps >= _FEWEST_STEPS and (site := cutter.cut([number])):
+            text, summary = _write(extract(graph, site), like_hopper(arch), environment.device == "cuda")
+            yield Proposal("resident_rnn", site, text, summary, uses_triton=True)
+
+
+def _read(graph: Graph, number: int) -> _Layers:
+    node = graph.nodes[number]
+    states, weights = map(_numbers, node.args[1:3])
+    (steps, batch, _), (lanes, _, width) = (graph.tensor(i).shape for i in (next(node.reads()), states[0]))
+    directions = 2 if node.args[7] else 1
+    return _Layers(node.name, states, weights, lanes // directions, directions, steps, batch, width)
+
+
+def _numbers(arg: Arg) -> tuple[int, ...]:
+    return tuple(atom.node for atom in (arg if isinstance(arg, tuple) else (arg,)) if isinstance(atom, Ref))
+
+
+def _write(region: Graph, hopper: bool, gpu: bool) -> tuple[str, str]:
+    number = next(i for i, node in enumerate(region.nodes) if node.op in RECURRENT)
+    layers, node = _read(region, number), region.nodes[number]
+    stacked = _stacks(layers, hopper)
+    packed = ["hi", "lo", "scales", "biases", *(f"up{i}" for i in range(1 if stacked else layers.count))]
+    settings = f'"{layers.cell}", {layers.count}, {layers.directions}, {stacked}'
+    prepare = source.replay(region, layers.weights)
+    prepare.append(f"{', '.join(packed)} = pack_layers({literal(region, node.args[2])}, {settings})")
+    data = next(node.reads()), layers.states[0], layers.states[-1]
+    given = f'{", ".join(variable(region, i) for i in data)}, ({", ".join(packed)}), "{layers.cell}"'
+    run = [*source.replay(region, data), f"results = recur({given}, {layers.directions}, **tiling)"]
+    run.append(f"return {', '.join(f'results[{region.nodes[i].args[1]}]' for i in region.outputs)}")
+    patience = _PATIENCE if gpu else 0  # the interpreter runs one program at a time
+    configs = tilings("BN WARPS PATIENCE", (_COLUMNS, 8, patience), (_COLUMNS // 2, 4, patience))
+    parts = [source.configs(configs), *source.entry_points(region, prepare, packed, run, ["**tiling"])]
+    kind = f"{'bidirectional ' * (layers.directions - 1)}{layers.cell.partition('_')[0].upper()}"
+    launches = "one launch" if stacked or layers.count == 1 else "a launch for each layer"
+    summary = f"{layers.count}-layer {kind} of {layers.width} units, with {layers.steps} steps in {launches}"
+    return source.module(f"{summary}.", parts, ["recurrence"]), summary
+
+
+def _stacks(layers: _Layers, hopper: bool) -> bool:
+    """Whether all layers can run at once. That takes two matrices a program, and a multiprocessor for each."""
+    widest, room = (_WIDEST_STACKED, HOPPER_SMS) if hopper else (_WIDEST_STACKED // 2, HOPPER_SMS // 2)
+    fits = layers.width <= widest and layers.programs(layers.count) <= room
+    return layers.count > 1 and layers.directions == 1 and fits
