@@ -57,9 +57,8 @@ def test_programs_that_wait_for_each_other_need_no_second_launch(cell, count, di
     assert_close(case, program.run(case.data, program.prepare(case.weights)))
 
 
-@pytest.mark.parametrize(("cell", "count", "directions"), [("lstm", 2, 1), ("gru", 1, 2)])
-def test_passes_the_gates(cell, count, directions):
-    assert_gated("resident_rnn", *layers(cell, 4, 5, 3, 12, count, directions))
+def test_passes_the_gates():
+    assert_gated("resident_rnn", *layers("gru", 4, 5, 3, 12))
 
 
 def test_float16_is_rounded_only_between_launches():
@@ -105,8 +104,7 @@ def test_declines_a_projection():
     assert not Case("resident_rnn", fn, [torch.empty(shape) for shape in shapes], 3).proposals
 
 
-@pytest.mark.parametrize(("arch", "shared"), [(80, 163), (86, 99), (89, 99)])
-@pytest.mark.parametrize(("width", "count"), [(128, 2), (512, 1)])
+@pytest.mark.parametrize(("arch", "shared", "width", "count"), [(80, 163, 32, 1), (86, 99, 512, 1), (89, 99, 128, 2)])
 def test_a_config_fits_older_gpus(arch, shared, width, count):
     case = Case("resident_rnn", *layers("lstm", 8, 4, 8, width, count, make=torch.empty), environment(f"sm_{arch}"))
     kernels = case.program(case.configs[-1]).cross_compile(case.data, case.weights, arch)

@@ -1,5 +1,6 @@
 """`nn.LSTM`, `nn.GRU` and `nn.RNN`, which kopt keeps in the graph."""
 
+import copy
 from unittest import mock
 
 import pytest
@@ -11,7 +12,10 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing import assert_close
 
 import kopt
+from kopt.gates.twins import Float64Model
 from kopt.graph import internals
+from kopt.workers.host import Host
+from kopt.workers.jobs import Settings
 
 on_cpu = pytest.mark.usefixtures("without_code_generation")
 LINEAR = MARKED_LINEAR.replace(str(OFFSET), "0")
@@ -74,27 +78,42 @@ def test_a_call_with_gradients_falls_back_and_gets_them(tmp_path):
 
 @on_cpu
 @torch.no_grad()
-def test_a_bundle_whose_graph_breaks_there_still_serves_and_verifies(tmp_path):
+def test_a_bundle_whose_graph_breaks_there_is_still_served_and_traced_so(tmp_path):
     model, x = Tagger(), torch.randn(6, 2, 3)
     with mock.patch.object(internals, "has_recurrent_layers", lambda model: False):
         bundle = bundle_for(model, (x,), source=LINEAR)
     assert not bundle.stitch.calls[0].recurrent
-    fast = kopt.load(model, path := saved(bundle, tmp_path), on_miss="raise")
+    fast = kopt.load(model, saved(bundle, tmp_path), on_miss="raise")
     assert_close(fast(x), model(x))
     assert kopt.status(fast).applied
-    assert kopt.verify(model, (x,), path, accuracy_only=True, workers=1, quiet=True).passed
+    known = tuple(graph.fingerprint for graph in bundle.stitch.calls[0].graphs)
+    host = Host(kopt.Spec(model, (x,)), Settings({}, 0, None, graphs=known))  # as in `kopt verify`
+    assert tuple(graph.fingerprint for graph in host.trace().calls[0].graphs) == known
+    assert host.prover(0).accuracy(bundle).status == "passed"
 
 
+@on_cpu
+def test_gate_3_has_the_layer_in_float64():
+    model, x = Tagger(), torch.randn(6, 2, 3)
+    wide = Float64Model(model, recurrent=True)
+    found = wide.twin(wide.run(x)[0])
+    assert_close(found, copy.deepcopy(model).double()(x.double())[0], rtol=1e-12, atol=1e-12)
+    prover = Host(kopt.Spec(model, (x,)), Settings({}, 0, None)).prover(0)
+    assert prover.accuracy(bundle_for(model, (x,), source=LINEAR)).status == "passed"
+    assert prover._gate.wide.twin(prover._gate.wide.run(x)[0]).equal(found)
+
+
+@pytest.mark.gpu
 @torch.no_grad()
 def test_a_build_replaces_the_layer_and_follows_new_weights(tmp_path):
-    model, x, path = nn.GRU(3, 4, batch_first=True).eval(), torch.randn(2, 4, 3), tmp_path / "model.kopt"
-    built = kopt.build(model, (x,), path, work_dir=tmp_path, speed_gate=False, workers=1, quiet=True)
+    model, x = nn.GRU(24, 40, batch_first=True).cuda().eval(), torch.randn(2, 60, 24, device="cuda")
+    built = kopt.build(model, (x,), path := tmp_path / "model.kopt", work_dir=tmp_path, speed_gate=False)
     ((placement,),) = (graph.placements for graph in built.stitch.calls[0].graphs)
-    assert placement.replacement.startswith("resident_rnn") and [x.kind for x in placement.displaces][-1] == "vendor"
+    assert placement.replacement.startswith("resident_rnn") and "vendor" in {x.kind for x in placement.displaces}
     fast = kopt.load(model, path, on_miss="raise")
     for _ in range(2):
-        assert_close(fast(x), model(x))
-        model.load_state_dict(nn.GRU(3, 4).state_dict())
+        assert_close(fast(x), model(x), atol=2e-3, rtol=0)  # cuDNN may use TF32
+        model.load_state_dict(nn.GRU(24, 40).state_dict())
     assert kopt.status(fast).calls["optimised"] == 2
 
 
