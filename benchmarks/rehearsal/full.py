@@ -42,7 +42,7 @@ def sources_of(spec: Spec) -> list[Source]:
         return run
 
     with pretend.h100(), torch.no_grad():
-        recurrent = internals.has_recurrent_layers(spec.model)
+        recurrent = bool(internals.recurrent_layers(spec.model))
         internals.compile_apart(spec.model, backend, dynamic=False, recurrent=recurrent)(*args, **kwargs)
     return found
 

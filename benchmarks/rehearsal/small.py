@@ -104,7 +104,7 @@ def graphs_of(ref: SpecRef) -> list[tuple[Graph, list[Any]]]:
 
     call = as_calls(spec.inputs)[0]
     with torch.no_grad():
-        recurrent = internals.has_recurrent_layers(spec.model)
+        recurrent = bool(internals.recurrent_layers(spec.model))
         internals.compile_apart(spec.model, backend, dynamic=False, recurrent=recurrent)(*call.args, **call.kwargs)
     return found
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from msgspec import structs
-from torch import fx
+from torch import Tensor, fx
 
 from kopt.bundle.schema import Placement
 from kopt.graph import internals
@@ -99,6 +99,22 @@ class Compiler:
         programs = [(x.source, sorted(x.config.items()), sorted(x.autotune.items())) for x in used.values()]
         sites = [(p.replacement, p.nodes, p.inputs, p.outputs) for p in placements]
         return hashlib.sha256(repr((programs, sites, opener and (opener.pattern, opener.bounds))).encode()).hexdigest()
+
+
+def with_own_outputs(backend: Callable[..., Compiled]) -> Callable[..., Compiled]:
+    """A CUDA graph overwrites its last outputs. Callers keep a recurrent layer's, which is eager in torch.compile."""
+
+    def compile_graph(module: fx.GraphModule, inputs: list[Any]) -> Compiled:
+        compiled = backend(module, inputs)
+
+        def run(*args: Any) -> list[Any]:
+            outputs = compiled(*args)
+            given = {internals.storage_id(x) for x in args if isinstance(x, Tensor)}
+            return [x.clone() if isinstance(x, Tensor) and internals.storage_id(x) not in given else x for x in outputs]
+
+        return run
+
+    return compile_graph
 
 
 def _describe(plan: Plan) -> str:

@@ -21,7 +21,7 @@ from kopt.graph import internals
 from kopt.graph.environment import environment, unguarded_flags
 from kopt.graph.replacement import Program
 from kopt.graph.trace import needs_gradients
-from kopt.runtime.compiler import Compiler
+from kopt.runtime.compiler import Compiler, with_own_outputs
 from kopt.runtime.precompiled import Request, Shelf
 from kopt.runtime.prepared import WeightStore
 from kopt.runtime.ranges import Opener
@@ -85,10 +85,12 @@ class Server:
         for (pattern, bounds), calls in grouped.items():
             opener = Opener(pattern, bounds) if bounds else None
             around = opener.compiling if opener else None
-            route = apart(self._compile_plain, dynamic=False, around=around) if opener else self._plain
+            recurrent = calls[0].recurrent  # torch.compile makes no one graph of such a range
+            route = apart(self._compile_plain, False, around=around) if opener and not recurrent else self._plain
             if any(p.replacement in self._programs for c in calls for graph in c.graphs for p in graph.placements):
                 backend = functools.partial(self._compile_covered, calls, opener)
-                route = apart(backend, dynamic=False, around=around, recurrent=calls[0].recurrent)
+                owning = with_own_outputs(backend) if recurrent and self.uses_cuda_graphs else backend
+                route = apart(owning, dynamic=False, around=around, recurrent=recurrent)
             if opener:
                 self._ranges.append((opener, route))
             else:

@@ -90,11 +90,15 @@ def _with_recurrent_layers(
 
     After another break, Dynamo would skip each function that it had given up on for any torch.compile in the process.
     """
+    layers = internals.recurrent_layers(spec.model)
     # Under fullgraph, the user is to hear that torch.compile fails on the model.
-    if not internals.has_recurrent_layers(spec.model) or settings.compile.get("fullgraph"):
+    if not layers or any(x.training and x.dropout for x in layers) or settings.compile.get("fullgraph"):
         return []
+    tracer = _Tracer(spec, settings, device, opener, recurrent=True)
     try:
-        runs = _Tracer(spec, settings, device, opener, recurrent=True).runs(call)
+        runs = tracer.runs(call)
+        if len(tracer.run(call, {}, times=2).graphs) != 1:  # as where a state starts as None
+            return []
     except SpecError:
         return []
     graphs = {seen.fingerprint for run in runs for seen in run.graphs}
@@ -114,7 +118,7 @@ class _Tracer:
         self, spec: Spec, settings: Settings, device: torch.device, opener: Opener | None, recurrent: bool = False
     ) -> None:
         self._spec, self._seed, self._device, self._opener = spec, settings.seed, device, opener
-        self._known = settings.graphs
+        self._known, self._recurrent = settings.graphs, recurrent
         self._graphs: dict[str, Seen] = {}
         fullgraph = recurrent or bool(settings.compile.get("fullgraph"))
         self._compiled = internals.compile_apart(
@@ -136,7 +140,7 @@ class _Tracer:
                 )
         return runs
 
-    def run(self, call: Call, sizes: Sizes) -> Run:
+    def run(self, call: Call, sizes: Sizes, times: int = 1) -> Run:
         model, self._graphs = self._spec.model, {}
         where = f" at {describe(sizes)}, which dynamic_shapes allows" if sizes else ""
         steps = {"The model fails on its own example inputs": model, "torch.compile fails on the model": self._compiled}
@@ -149,10 +153,13 @@ class _Tracer:
                 preserved(model, call),
                 seeded(self._seed, self._device),
             ):
-                fn(*call.args, **call.kwargs)
+                for _ in range(times):
+                    fn(*call.args, **call.kwargs)
         return Run(call, list(self._graphs.values()), sizes)
 
     def _backend(self, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        if self._recurrent and internals.depends_on_values(module):
+            raise SpecError("A loaded model would break this graph.")
         traced, source, key = read(module, inputs, self._spec.model, self._opener, self._known)
         source = dataclasses.replace(source, inputs=())
 

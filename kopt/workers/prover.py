@@ -143,6 +143,7 @@ class Prover:
         quiet = warnings.catch_warnings(action="ignore", category=FallbackWarning)
         device, model = self._device, self._spec.model
         with using(device), own_kernels(device), quiet, context(), preserved(model, self._call) as self._state:
+            warnings.filterwarnings("ignore", "RNN module weights")  # in float64, they are not in cuDNN's one buffer
             yield
 
 

@@ -82,6 +82,16 @@ def test_returns_only_what_the_graph_uses():
     torch.testing.assert_close(case.run(), case.exact().float())
 
 
+def test_a_layer_that_reads_only_weights_may_give_the_first_state():
+    fn, (x, h, *weights), count = layers("gru", 4, 2, 3, 8)
+
+    def prompted(x, prompt, h, *weights):
+        return fn(x, fn(prompt, h, *weights)[1], *weights)
+
+    case = Case("resident_rnn", prompted, [x, x.flip(0), h, *weights], count + 2)
+    assert_close(case, results(case))
+
+
 def test_declines_what_does_not_fit_on_the_chip_or_is_too_short():
     def proposes(*sizes, where=H100, known=True, make=torch.empty):
         fn, tensors, weights = layers("lstm", *sizes, make=make)

@@ -36,6 +36,21 @@ class Tagger(nn.Module):
         return self.head(y.data if self.lengths else y), y, state
 
 
+class Masked(Tagger):
+    def forward(self, x):
+        y = super().forward(x)[0]
+        return y[y > 0]
+
+
+class Streaming(Tagger):
+    state = None
+
+    def forward(self, x):
+        x = self.embed(x).relu()
+        y, self.state = self.layers(x, self.state)
+        return y
+
+
 def names(call):
     return [node.name for traced in call.graphs for node in traced.graph.nodes]
 
@@ -62,7 +77,8 @@ def test_it_still_breaks_the_graph_where_it_cannot_be_one_op():
     x = torch.randn(6, 2, 3)
     assert "lstm" in names(trace_of(Tagger(), (x,)).calls[0])
     packed, dropping = Tagger(lengths=[6, 4]), Tagger(num_layers=2, dropout=0.5).train()
-    for model, context in ((packed, None), (dropping, None), (Tagger(nn.GRU), lambda: torch.autocast("cpu"))):
+    cases = [(model, None) for model in (packed, dropping, Masked(), Streaming())]
+    for model, context in (*cases, (Tagger(nn.GRU), lambda: torch.autocast("cpu"))):
         (call,) = trace_of(model, (x,), context).calls
         assert not call.recurrent and "addmm" in names(call) and not {"lstm", "gru"} & set(names(call))
 
@@ -80,7 +96,7 @@ def test_a_call_with_gradients_falls_back_and_gets_them(tmp_path):
 @torch.no_grad()
 def test_a_bundle_whose_graph_breaks_there_is_still_served_and_traced_so(tmp_path):
     model, x = Tagger(), torch.randn(6, 2, 3)
-    with mock.patch.object(internals, "has_recurrent_layers", lambda model: False):
+    with mock.patch.object(internals, "recurrent_layers", lambda model: []):
         bundle = bundle_for(model, (x,), source=LINEAR)
     assert not bundle.stitch.calls[0].recurrent
     fast = kopt.load(model, saved(bundle, tmp_path), on_miss="raise")
@@ -90,6 +106,39 @@ def test_a_bundle_whose_graph_breaks_there_is_still_served_and_traced_so(tmp_pat
     host = Host(kopt.Spec(model, (x,)), Settings({}, 0, None, graphs=known))  # as in `kopt verify`
     assert tuple(graph.fingerprint for graph in host.trace().calls[0].graphs) == known
     assert host.prover(0).accuracy(bundle).status == "passed"
+
+
+@on_cpu
+def test_it_is_served_again_after_train_mode_and_after_its_weights_are_swapped(tmp_path):
+    model, x = Tagger(nn.GRU, num_layers=2, dropout=0.5), torch.randn(6, 2, 3)
+    fast = kopt.load(model, saved(bundle_for(model, (x,), source=LINEAR), tmp_path))
+    model.train()
+    with pytest.warns(kopt.FallbackWarning):
+        assert not fast(x)[0].equal(fast(x)[0])
+    model.eval()
+    for _ in range(2):
+        assert_close(fast(x), model(x))
+        model.load_state_dict(Tagger(nn.GRU, num_layers=2).state_dict(), assign=True)
+    assert kopt.status(fast).calls["optimised"] == 2
+
+
+@on_cpu
+def test_a_cuda_graph_does_not_overwrite_the_last_outputs(tmp_path):
+    def replaying(module, inputs, config):
+        kept = []
+
+        def run(*args):
+            outputs = module(*args)
+            kept[:] = [old.copy_(new) for old, new in zip(kept or outputs, outputs, strict=True)]
+            return kept
+
+        return run
+
+    model, x = Tagger(), torch.randn(6, 2, 3)
+    bundle = bundle_for(model, (x,), source=LINEAR, compile={"mode": "reduce-overhead"})
+    with mock.patch.object(internals, "inductor", replaying):
+        fast = kopt.load(model, saved(bundle, tmp_path), on_miss="raise")
+        assert_close([fast(x), fast(-x)], [model(x), model(-x)])
 
 
 @on_cpu

@@ -18,7 +18,7 @@ from kopt.graph.internals.fast_path import fused_layers, spelling_out
 from kopt.graph.internals.frames import compile_apart, dynamic_axes, recompile_unless, untraced
 from kopt.graph.internals.hooks import around_compiler, recording_output
 from kopt.graph.internals.launches import analysing_once, kernel_table, launching_on_cpu, mutating_launch, own_launch
-from kopt.graph.internals.recurrent import RECURRENT_OPS, has_recurrent_layers
+from kopt.graph.internals.recurrent import RECURRENT_OPS, depends_on_values, recurrent_layers
 from kopt.graph.internals.tensors import storage_id, version, versions, volatile
 from kopt.graph.internals.tracing import (
     as_fakes,
@@ -43,11 +43,11 @@ __all__ = [
     "autocast_off",
     "autocast_on",
     "compile_apart",
+    "depends_on_values",
     "dynamic_axes",
     "evaluator",
     "functionalize",
     "fused_layers",
-    "has_recurrent_layers",
     "inductor",
     "inductor_config",
     "inductor_for_aten",
@@ -56,6 +56,7 @@ __all__ = [
     "recompile_unless",
     "record_launch",
     "recording_output",
+    "recurrent_layers",
     "schema_of",
     "spelling_out",
     "state_bound",

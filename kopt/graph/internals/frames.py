@@ -57,11 +57,16 @@ def compile_apart(
         callback = context.callback
         arounds = {code: around} if around else {}
         usual = callback._torchdynamo_orig_backend
-        callback._torchdynamo_orig_backend = _OwnLimit(usual, dynamic is False, arounds, recurrent)
+        layers = _whole_layers(weakref.ref(model)) if recurrent else contextlib.nullcontext
+        callback._torchdynamo_orig_backend = _OwnLimit(usual, dynamic is False, arounds, layers)
     compiled = context(own)
     compiled._kopt_kept = kept
     patient = functools.partial(_patiently, compiled)
     return functools.partial(turn.take, patient) if turn else patient
+
+
+def _whole_layers(model: Callable[[], object]) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    return lambda: tracing_recurrent_layers(model())
 
 
 def _patiently(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -130,9 +135,9 @@ class _OwnLimit:
     guards pass, whichever backend made it.
     """
 
-    def __init__(self, compile_frame: Any, static: bool, arounds: Mapping[Any, Around], recurrent: bool) -> None:
+    def __init__(self, compile_frame: Any, static: bool, arounds: Mapping[Any, Around], layers: Any) -> None:
         self._torchdynamo_orig_backend = compile_frame
-        self.static, self.arounds, self.recurrent = static, arounds, recurrent
+        self.static, self.arounds, self.layers = static, arounds, layers
         self.counts: weakref.WeakKeyDictionary[types.CodeType, int] = weakref.WeakKeyDictionary()
 
     def __getattr__(self, name: str) -> Any:
@@ -147,8 +152,7 @@ class _OwnLimit:
             patch |= {"automatic_dynamic_shapes": False, "assume_static_by_default": True}
         around = self.arounds.get(frame.f_code)
         inside = around(frame.f_locals["args"], frame.f_locals["kwargs"]) if around else contextlib.nullcontext()
-        layers = tracing_recurrent_layers() if self.recurrent else contextlib.nullcontext()
-        with torch._dynamo.config.patch(patch), inside, tracing_kernels(), layers:
+        with torch._dynamo.config.patch(patch), inside, tracing_kernels(), self.layers():
             result = self._torchdynamo_orig_backend(frame, *args, **kwargs)
         self.counts[frame.f_code] = count + 1
         return result

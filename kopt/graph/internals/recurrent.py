@@ -5,22 +5,19 @@ Bundles hold fingerprints and node numbers of the result, so its ops and their o
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 _CELLS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _library = torch.library.Library("kopt", "FRAGMENT")
 
 
 def _compute(cell: str, *args: Any) -> tuple[Tensor, ...]:
-    with warnings.catch_warnings():  # a region's weights, and float64 ones, are not in cuDNN's one buffer
-        warnings.filterwarnings("ignore", "RNN module weights")
-        return tuple(x.contiguous() for x in getattr(torch, cell)(*args))
+    return tuple(x.contiguous() for x in getattr(torch, cell)(*args))
 
 
 def _shapes(x: Tensor, state: Any, *others: Any) -> tuple[Tensor, ...]:
@@ -42,16 +39,24 @@ def _define(cell: str) -> Any:
 RECURRENT_OPS = {_define(cell): f"aten.{cell}.input" for cell in _CELLS}
 
 
-def has_recurrent_layers(model: object) -> bool:
-    return isinstance(model, torch.nn.Module) and any(isinstance(x, torch.nn.RNNBase) for x in model.modules())
+def recurrent_layers(model: object) -> list[torch.nn.RNNBase]:
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    return [module for module in modules if isinstance(module, torch.nn.RNNBase)]
+
+
+def depends_on_values(module: fx.GraphModule) -> bool:
+    """Whether Dynamo's graph has a size or a number that it would have broken at, but for `fullgraph`."""
+    return any(node.meta.get("unbacked_bindings") for node in module.graph.nodes)
 
 
 @contextlib.contextmanager
-def tracing_recurrent_layers() -> Iterator[None]:
-    """Around Dynamo's work on a frame. Gradients, autocast, dropout and packed sequences still break the graph."""
+def tracing_recurrent_layers(model: object) -> Iterator[None]:
+    """Around Dynamo's work on a frame. Gradients, autocast and packed sequences still break the graph."""
     from torch._dynamo.variables import ConstantVariable
     from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 
+    for layer in recurrent_layers(model):  # as its call would: Dynamo cannot guard a weak reference to an old weight
+        layer._update_flat_weights()
     known = TorchInGraphFunctionVariable._get_handlers()
     usual = known[torch.backends.cudnn.is_acceptable]
 
@@ -79,8 +84,8 @@ def _handler(op: Any) -> Callable[..., Any]:
             return call(torch.transpose, x, *map(ConstantVariable.create, (0, 1)))
 
         settings = [x.as_python_constant() for x in args[3:] if x.is_python_constant()]
-        plain = len(settings) == 6 and not (settings[2] and settings[3])  # a packed sequence has five
-        if not plain or torch.is_grad_enabled() or torch._C._is_any_autocast_enabled():
+        packed = len(settings) != 6
+        if packed or torch.is_grad_enabled() or torch._C._is_any_autocast_enabled():
             why = "kopt traces a recurrent layer only for inference on a padded sequence, without autocast."
             unimplemented(gb_type="Recurrent layer", context=str(op), explanation=why, hints=[])
         if not settings[-1]:

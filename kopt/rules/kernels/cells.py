@@ -18,7 +18,10 @@ from kopt.rules.kernels.scaling import scaled_rows
 
 @triton.jit
 def read_state(at, inside):
-    """The bits, and those of each row's largest finite magnitude, or 2**31 - 1 if the row is not all there."""
+    """The bits, and those of each row's largest finite magnitude, or 2**31 - 1 if the row is not all there.
+
+    The tile must have a word for each thread, or two could read the same one and disagree.
+    """
     bits = tl.load(at, inside, 0, volatile=True)
     size = bits & 0x7FFFFFFF
     return bits, tl.max(tl.where(bits == -1, 0x7FFFFFFF, tl.where(size < 0x7F800000, size, 0)), 1)

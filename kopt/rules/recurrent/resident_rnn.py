@@ -64,7 +64,7 @@ def _numbers(arg: Arg) -> tuple[int, ...]:
 
 
 def _write(region: Graph, hopper: bool, gpu: bool) -> tuple[str, str]:
-    number = next(i for i, node in enumerate(region.nodes) if node.op in RECURRENT)
+    number = max(i for i, node in enumerate(region.nodes) if node.op in RECURRENT)  # others depend on weights alone
     layers, node = _read(region, number), region.nodes[number]
     stacked = _stacks(layers, hopper)
     packed = ["hi", "lo", "scales", "biases", *(f"up{i}" for i in range(1 if stacked else layers.count))]
