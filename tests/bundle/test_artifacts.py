@@ -23,7 +23,8 @@ def test_a_reference_bundle_opens_with_its_sources_and_map(path):
     assert {one.replacement for one in placements} == {one.id for one in found.stitch.replacements} == set(sources)
     for replacement in found.stitch.replacements:
         program = Program(sources[replacement.id], replacement.config, replacement.autotune)
-        assert program.uses_triton and program.config in program.configs
+        assert program.config in program.configs
+        assert program.uses_triton != (replacement.origin == "rule:pool_first")  # that one is in ATen
 
 
 def test_a_bundle_for_one_shape_keeps_its_evidence():
@@ -40,6 +41,11 @@ def test_a_bundle_for_a_range_keeps_its_bounds_and_each_corners_evidence():
     assert bounds == 2 * [[("batch", 1, 64), ("length", 16, 512)]]
     proved = [gate.sizes for gate in found.evidence[0].gates if (gate.gate, gate.status) == ("model", "passed")]
     assert all({"batch": batch, "length": length} in proved for batch in (1, 64) for length in (16, 512))
+
+
+def test_a_recurrent_call_keeps_its_mark():
+    (call,) = kopt.inspect(ARTIFACTS / "3-38-tf32-v1.kopt").stitch.calls
+    assert call.recurrent
 
 
 def test_the_stored_kernel_still_compiles():
