@@ -17,6 +17,7 @@ from kopt.graph.regions import Site
 from kopt.options import Options
 from kopt.profile.counters import Counters
 from kopt.progress import Progress
+from kopt.search.exports import Exports, Run
 from kopt.search.journal import Journal, journal_key
 from kopt.search.mishaps import is_mishap, is_sudden
 from kopt.search.survey import Region
@@ -53,10 +54,10 @@ class Session:
         self._refusals: set[str] = set()
         self._counted: set[str | None] = set()  # why counters are missing; None where they are not
         self._second_tries: dict[str, asyncio.Task[None]] = {}
-        self._subject, self._on_model, self._pool, self._tensors = subject, on_model, pool, tensors
+        self._subject, self._on_model, self._pool = subject, on_model, pool
         self._spread = spread
         self._regions = spread or pool  # where region jobs run
-        self._exports: dict[str, asyncio.Task[tuple[str, ...]]] = {}
+        self._exports = Exports(tensors, self._export)
         self._background: list[asyncio.Task[Any]] = []
 
     async def start(self) -> None:
@@ -103,7 +104,7 @@ class Session:
             self.progress.warn(f"The endpoint refused a question, and the search goes on without it: {words}")
 
     async def close(self) -> None:
-        tasks = [*self._background, *self._exports.values(), *self._second_tries.values()]
+        tasks = [*self._background, *self._exports.tasks.values(), *self._second_tries.values()]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -117,7 +118,7 @@ class Session:
         """Starts trials whose results will be found in the journal, and returns once they need the model no more."""
         self._background += [asyncio.create_task(self.trial(*one, must_win=self.rules_must_win)) for one in tries]
         await asyncio.sleep(0)
-        await asyncio.gather(*self._exports.values(), return_exceptions=True)  # the trials report those
+        await asyncio.gather(*self._exports.tasks.values(), return_exceptions=True)  # the trials report those
 
     async def profile(self) -> jobs.Profile:
         self.progress.say(f"Compiling with Inductor and timing its launches on {self.trace.target.environment.name}")
@@ -125,7 +126,7 @@ class Session:
         async def run() -> jobs.Profile:
             self._require_device()
             profile = await self._on_model(jobs.ProfileModel(self._subject))
-            if self._exports:
+            if self._exports.tasks:
                 self._background.append(asyncio.create_task(self._compile_baseline()))
             return profile
 
@@ -242,22 +243,13 @@ class Session:
 
     async def _inputs(self, region: Region) -> jobs.RegionInputs:
         self._require_device()
-        if region.fingerprint not in self._exports:
-            self._exports[region.fingerprint] = asyncio.create_task(self._export(region))
-        files = await asyncio.shield(self._exports[region.fingerprint])
+        files = await self._exports.files(region)
         return jobs.RegionInputs(self.trace.target, self._subject.settings, region.graph, files)
 
-    async def _export(self, region: Region) -> tuple[str, ...]:
-        self._regions.warm(len(self._exports))
-        first = region.occurrences[0]
-        files = {node: str(self._tensors / f"{region.fingerprint}-{node}") for node in first.site.inputs}
-        try:
-            await self._on_model(jobs.ExportTensors(self._subject, first.call, first.graph, files, first.sample))
-        except JobFailed as failed:
-            if is_mishap(failed):  # or every later candidate for the region would fail with it
-                del self._exports[region.fingerprint]
-            raise
-        return tuple(files.values())
+    async def _export(self, run: Run, files: dict[int, str]) -> None:
+        self._regions.warm(len(self._exports.tasks))
+        call, graph, sample = run
+        await self._on_model(jobs.ExportTensors(self._subject, call, graph, files, sample))
 
     async def _compile_baseline(self) -> None:
         """While the model's process would be idle. If this fails, so will the gate that needs it."""

@@ -100,23 +100,19 @@ class Host:
     def export(self, call: int, graph: int, files: dict[int, str], sample: int = 0) -> None:
         source = self._captured[call].runs[sample].graphs[graph].source
         wanted = {source.origins[number]: path for number, path in files.items()}
-        lock = lock_for(self.device)
+        saver = tensors.Saver(lock_for(self.device))
 
         class Export(fx.Interpreter):
             def run_node(self, node: fx.Node) -> Any:
                 value: Any = super().run_node(node) if wanted else None
                 if node in wanted:
-                    raw = tensors.raw_bytes(value)
-                    with lock.released():  # touching new pages takes far longer than the copy
-                        content = torch.zeros(len(raw), dtype=torch.uint8, device="cpu")
-                    content.copy_(raw)
-                    with lock.released():
-                        tensors.write(content, wanted.pop(node))
+                    saver.add(value, wanted.pop(node))
                 return value
 
         device = self.device
         with using(device), own_kernels(device), internals.autocast_off(), seeded(self.settings.seed, device):
             Export(source.module).run(*fresh(source).inputs)
+        saver.flush()
 
     def trace_open(self, call: int, text: str, frozen: tuple[Any, Any], sites: Sequence[Site]) -> GateResult:
         source = self._captured[call].runs[0].graphs[0].source

@@ -9,9 +9,11 @@ import torch
 
 from kopt.errors import ResourceError
 from kopt.graph.ir import Tensor
+from kopt.workers.lock import DeviceLock
 
 _ROW = 4096
 _CHUNK = _ROW * 8192
+_LARGE_BYTES, _HELD_BYTES = 2**26, 2**30
 
 
 def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -19,6 +21,29 @@ def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
     span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     flat = tensor.detach().as_strided((span if tensor.numel() else 0,), (1,))
     return flat.resolve_conj().resolve_neg().view(torch.uint8)
+
+
+class Saver:
+    """Saves tensors while the device's lock is held, and gives that up only for what takes longer than a new turn."""
+
+    def __init__(self, lock: DeviceLock) -> None:
+        self._lock = lock
+        self._held: dict[str, torch.Tensor] = {}
+
+    def add(self, tensor: torch.Tensor, path: str) -> None:
+        raw = raw_bytes(tensor)
+        if len(raw) < _LARGE_BYTES and sum(map(len, self._held.values())) < _HELD_BYTES:
+            content = torch.empty(len(raw), dtype=torch.uint8, device="cpu")
+        else:
+            with self._lock.released():
+                self.flush()
+                content = torch.zeros(len(raw), dtype=torch.uint8, device="cpu")  # new pages are slower than the copy
+        self._held[path] = content.copy_(raw)
+
+    def flush(self) -> None:
+        while self._held:
+            path, content = self._held.popitem()
+            write(content, path)
 
 
 def write(content: torch.Tensor, path: str) -> None:

@@ -4,6 +4,7 @@ import torch
 from kopt.errors import ResourceError
 from kopt.graph.convert import tensor_type
 from kopt.workers import tensors
+from kopt.workers.lock import DeviceLock
 
 X = torch.arange(24.0).view(4, 6)
 COMPLEX = torch.complex(X, X + 1).conj()
@@ -27,3 +28,18 @@ def test_the_digest_sees_a_changed_or_a_moved_value():
 def test_a_failed_write_names_the_file(tmp_path):
     with pytest.raises(ResourceError, match="absent"):
         tensors.write(tensors.raw_bytes(X), tmp_path / "absent" / "x")
+
+
+def test_small_tensors_are_saved_in_one_turn_on_the_device_and_as_they_were(tmp_path, monkeypatch):
+    lock, turns = DeviceLock("saver"), []
+    lock.before_release = lambda: turns.append(1)
+    monkeypatch.setattr(tensors, "_LARGE_BYTES", 64)
+    saver, x = tensors.Saver(lock), torch.zeros(4)
+    with lock.held():
+        for name in "abc":
+            saver.add(x.add_(1), tmp_path / name)
+        assert not turns
+        saver.add(torch.full((100,), 4.0), tmp_path / "d")
+        assert len(turns) == 1
+    saver.flush()
+    assert [tensors.read(tmp_path / name).view(torch.float32).mean() for name in "abcd"] == [1, 2, 3, 4]
