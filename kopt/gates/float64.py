@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from kopt.gates import tensors
+from kopt.gates.convolution import convolve
 from kopt.graph import internals
 
 aten: Any = torch.ops.aten
@@ -132,6 +133,8 @@ class Float64(fx.Interpreter):
             return args[0].reshape(self._reshaped(args[0], node))
         if op is aten.expand.default and self.share != 1:
             return args[0].expand(_expanded(args[0], node, self.share))
+        if op is aten.convolution.default:
+            return convolve(*args)
         if _is_attention(op):
             return _attention(self.leaky, **_named(op, args, kwargs)), *[None] * 8
         if packet in (aten.as_strided, aten.as_strided_scatter):

@@ -42,6 +42,14 @@ class Banded:
         return "past the end" if after else "before the start" if before else None
 
 
+def _intact(buffers: Sequence[Banded]) -> bool:
+    """All bands at one look: a deep region has thousands, and each answer from the GPU is a wait."""
+    alike: dict[tuple[int, torch.dtype, torch.device], list[Tensor]] = {}
+    for buffer in buffers:
+        alike.setdefault((buffer.poison, buffer.body.dtype, buffer.body.device), []).extend(buffer.bands)
+    return all(bool((torch.cat(bands) == key[0]).all()) for key, bands in alike.items())
+
+
 class Allocator(tensors.Watcher):
     """Hands out banded tensors in place of new ones. With `large`, unwritten memory is huge where it would be NaN."""
 
@@ -77,6 +85,8 @@ class Allocator(tensors.Watcher):
         return tensors.fill(self.buffers[-1].tensor, tensor.detach())
 
     def breach(self) -> str | None:
+        if _intact(self.buffers):
+            return None
         for buffer in self.buffers:
             if side := buffer.breach():
                 return f"wrote {side} of a tensor of shape {tuple(buffer.tensor.shape)}"
@@ -110,10 +120,11 @@ class Guarded:
         with allocator:
             outputs = list(self.program.run(copies[: self.data], prepared))
 
+        intact = _intact(self._copies)
         for i, (buffer, given) in enumerate(zip(self._copies, inputs, strict=True)):
             if not tensors.same_bits(buffer.tensor, given):
                 return outputs, f"it wrote to input {i}"
-            if side := buffer.breach():
+            if not intact and (side := buffer.breach()):
                 return outputs, f"it wrote {side} of input {i}"
         for i, (now, then) in enumerate(zip(prepared, before, strict=False)):
             if not tensors.same_bits(now, then):
