@@ -13,6 +13,8 @@ from kopt.graph import internals
 
 _CYCLES_PER_MS = 2_000_000
 _MAX_ROUNDS = 300
+_FURTHER = 3
+_QUEUE_MS = 20  # of host time: more launches than that overflow the GPU's queue, however far ahead
 
 
 class Clock:
@@ -55,12 +57,16 @@ class Clock:
         fn()
         return (time.perf_counter() - start) * 1e3
 
-    def device_ms(self, fn: Callable[[], object], host_ms: float) -> float:
+    def device_ms(self, fn: Callable[[], object], host_ms: float, again: bool = False) -> float:
+        """With `again`, a run in which the GPU caught up with a busy host is taken once more, from further ahead."""
         self.get_ahead(host_ms)
         self.flush()
         start = self.mark()
         fn()
-        return self.between(start, self.mark())
+        end = self.mark()
+        caught_up = again and self.gpu and start.query()
+        ms = self.between(start, end)
+        return self.device_ms(fn, _FURTHER * host_ms) if caught_up else ms
 
     def call_ms(self, fn: Callable[[], object]) -> float:
         """What a caller waits for: host time included, from an idle GPU with a cold L2."""
@@ -92,7 +98,7 @@ def device_times(
     hosts = [clock.host_ms(fn) if clock.gpu else 0.0 for fn in fns]
 
     def sampler(fn: Callable[[], object], host_ms: float) -> Callable[[], float]:
-        return lambda: clock.device_ms(fn, host_ms)
+        return lambda: clock.device_ms(fn, host_ms, again=host_ms < _QUEUE_MS)
 
     return interleave(list(map(sampler, fns, hosts)), seconds, least)
 

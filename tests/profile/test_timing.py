@@ -1,8 +1,10 @@
 import random
+from unittest import mock
 
 import pytest
+import torch
 
-from kopt.profile.timing import compare, interleave
+from kopt.profile.timing import Clock, compare, interleave
 
 
 @pytest.mark.parametrize(("count", "low", "high"), [(7, 1, 7), (9, 2, 8), (21, 6, 16), (100, 40, 61)])
@@ -32,3 +34,11 @@ def test_samplers_take_turns_at_going_first():
     samplers = [lambda name=name: order.append(name) or len(order) for name in "ab"]
     assert interleave(samplers, seconds=-1, least=3) == [[1, 4, 5], [2, 3, 6]]
     assert "".join(order) == "abbaab"
+
+
+@pytest.mark.parametrize(("caught_up", "stalls"), [(False, [2]), (True, [2, 6])])
+def test_a_run_in_which_the_gpu_waited_for_the_host_is_taken_once_more(caught_up, stalls):
+    clock, asked = Clock(torch.device("cpu")), []
+    clock.gpu, clock.get_ahead = True, asked.append
+    clock.mark = lambda: mock.Mock(query=lambda: caught_up, elapsed_time=lambda end: len(asked))
+    assert clock.device_ms(lambda: None, 2, again=True) == len(stalls) and asked == stalls
