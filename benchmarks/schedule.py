@@ -8,7 +8,7 @@ from benchmarks.rows import NOISE
 from benchmarks.sets import VARIANTS, Case
 
 GB = 10**9
-_CONTEXTS = 2 * GB  # those of a build's processes
+_CONTEXTS = 3 * GB  # those of a build's processes, and the free blocks that they keep
 _BULKY = 1 / 3  # of the memory
 _INTRICATE = 100  # distinct ops, which can take over ten minutes to compile and tune
 

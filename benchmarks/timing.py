@@ -29,6 +29,7 @@ from kopt.workers.loader import load_spec
 
 _QUIET = 0.05
 _ATTEMPTS = 3
+_FAR = 10  # times the floor
 _REPLAY_MS = 0.05  # allowed for what a CUDA graph costs besides copying its inputs
 
 
@@ -63,6 +64,9 @@ def time_bundle(request: Request) -> Times:
             other = warmed(torch.compile(spec.model, options=options | {"triton.cudagraphs": not graphs}))
             with _pinned(request.cores):
                 other_ms = round(baseline_ms / compare(*_undisturbed(clock, [pair[0], other])[0]).speedup, 4)
+        floor_ms = _floor_ms(request.size, ceilings, device) if request.size.flops else None
+        if clock.gpu and floor_ms and statistics.median(samples[1]) > _FAR * floor_ms:
+            _print_kernels(pair[1])
     timing = compare(*samples)
     return Times(
         baseline_ms=round(baseline_ms, 4),
@@ -72,7 +76,7 @@ def time_bundle(request: Request) -> Times:
         prepared_bytes=prepared_bytes(fast),
         queued_speedup=round(queued[0] / queued[1], 3) if queued else None,
         other_baseline_ms=other_ms,
-        floor_ms=round(_floor_ms(request.size, ceilings, device), 5) if request.size.flops else None,
+        floor_ms=floor_ms and round(floor_ms, 5),
         host_delay=round(delay, 3),
     )
 
@@ -87,6 +91,16 @@ def _undisturbed(clock: Clock, runs: Sequence[Callable[[], object]]) -> tuple[li
         if attempts[-1][1] <= _QUIET:
             break
     return min(attempts, key=lambda attempt: attempt[1])
+
+
+def _print_kernels(run: Callable[[], object]) -> None:
+    """For the case's log: where one call spends the GPU's time."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        run()
+        torch.cuda.synchronize()
+    for kernel in sorted(profile.key_averages(), key=lambda kernel: -kernel.device_time_total):
+        if kernel.device_time_total:
+            print(f"{kernel.device_time_total:9.1f} us {kernel.count:4d}x {kernel.key[:150]}")
 
 
 @contextlib.contextmanager
