@@ -33,10 +33,11 @@ class Contender:
             state.restore()
             return peak
 
-        run()
+        internals.tune(run)
         if device.type != "cuda":
             return cls(fn, None)
-        # The second run, because the first holds autotuning's buffers and a replayed CUDA graph allocates nothing.
+        run()
+        # The second run, because the first warms a CUDA graph up, and a replayed one allocates nothing.
         before = torch.cuda.memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)
         working = run() - before

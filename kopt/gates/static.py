@@ -1,6 +1,7 @@
 """Gate 1: a candidate passes the allow-list, traces to the region's outputs, compiles, and survives a dry run."""
 
 import concurrent.futures
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,16 +13,21 @@ from kopt.errors import ReplacementError
 from kopt.gates.errors import explain_error
 from kopt.gates.guards import Allocator
 from kopt.graph.convert import allocate, tensor_type
-from kopt.graph.ir import Graph
+from kopt.graph.ir import Graph, Tensor
 from kopt.graph.replacement import Program
+
+Types = list[Tensor]
 
 # Without a GPU, kernels are still compiled, for the H100 and H200.
 _CROSS_ARCH = 90
 _CROSS_SHARED_BYTES = 232_448
 
 
-def check_static(program: Program, region: Graph, inputs: Sequence[torch.Tensor]) -> None:
-    """Raises what stops one config of a program. Loading the program has applied the allow-list already."""
+def check_static(program: Program, region: Graph, inputs: Sequence[torch.Tensor], traced: Types | None = None) -> Types:
+    """Raises what stops one config of a program, or gives the types that its `run` takes.
+
+    Loading the program has applied the allow-list already. It is known to trace with the types `traced`.
+    """
     data, weights = split_inputs(region, inputs)
     if not any(tensor.is_cuda for tensor in inputs):
         _cross_compile(program, data, weights, _CROSS_ARCH)
@@ -31,13 +37,25 @@ def check_static(program: Program, region: Graph, inputs: Sequence[torch.Tensor]
     with allocator:
         prepared = program.prepare(weights)
     types = [*map(region.tensor, region.inputs[: len(data)]), *filter(None, map(tensor_type, prepared))]
-    program.trace(types, [region.tensor(i) for i in region.outputs])
+    if traced != types:
+        program.trace(types, [region.tensor(i) for i in region.outputs])
     with allocator:
         program.run(data, prepared)
     if any(tensor.is_cuda for tensor in inputs):
         torch.cuda.synchronize()
     if breach := allocator.breach():
         raise ReplacementError(f"The dry run {breach}. Check each store's offsets and mask.")
+    return types
+
+
+def trace_ahead(programs: Sequence[Program], region: Graph, types: Types) -> dict[Program, Types]:
+    """Those that trace with another config's types. Needs no device. Any error comes up again in `check_static`."""
+    traced = {}
+    for program in programs:
+        with contextlib.suppress(Exception):
+            program.trace(types, [region.tensor(i) for i in region.outputs])
+            traced[program] = types
+    return traced
 
 
 def compiled_kernels(program: Program, region: Graph, environment: Environment) -> list[Any]:

@@ -61,7 +61,7 @@ def _own(graph: Graph, name: str, nodes: tuple[int, ...], left: Sequence[int]) -
 
 
 def _time(module: types.ModuleType, code: types.CodeType, run: Callable[[], object], clock: Clock) -> list[float]:
-    run()  # autotunes
+    internals.tune(run)
     marks: list[Any] = []
     runs = []
     call = module.call.__func__ if isinstance(module.call, types.MethodType) else module.call

@@ -10,6 +10,8 @@ from kopt.search.survey import Occurrence, Region
 # No time is known yet, so the guess goes by arithmetic. A wrong one wastes a worker's time and changes no result.
 _LEAST_SHARE = 0.02
 _LEAST_FLOPS = 1e9
+# Inductor's kernels for a larger region are mostly the model's, and both processes would tune each of them.
+_MOST_NODES = 64
 
 
 async def start_ahead(session: Session) -> None:
@@ -22,6 +24,8 @@ async def start_ahead(session: Session) -> None:
         work: dict[tuple[str, str], float] = {}
         for g, traced in enumerate(() if call.bounds else call.graphs):
             for proposal in propose(Cutter(traced.graph), environment):
+                if len(proposal.site.nodes) > _MOST_NODES:
+                    continue
                 content = extract(traced.graph, proposal.site)
                 key = fingerprint(content), proposal.source
                 work[key] = work.get(key, 0.0) + traced.runs * sum(flops(content, node) for node in content.nodes)

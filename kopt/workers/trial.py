@@ -15,7 +15,7 @@ from kopt.bundle.schema import GateResult, Timing
 from kopt.errors import ResourceError
 from kopt.gates.errors import explain_error
 from kopt.gates.region import RegionGate, is_imprecise
-from kopt.gates.static import check_static, compile_ahead, split_inputs
+from kopt.gates.static import Types, check_static, compile_ahead, split_inputs, trace_ahead
 from kopt.gates.tensors import copy
 from kopt.graph import internals
 from kopt.graph.convert import to_module
@@ -32,6 +32,7 @@ from kopt.workers.jobs import RegionInputs, Trial, TryCandidate
 _STATIC = GateResult("static", "passed")
 _MAX_CONFIGS = 16
 _FEW_PAIRS, _ENOUGH_PAIRS = 7, 21
+_MANY_NODES, _COMPILERS = 600, 4  # from there on, Inductor's pool of compilers repays its start
 _FINER = 8  # times less error, which no reordering of a sum gives
 # A tensor's repr, where it is no stand-in without values and no quoted call of `torch.tensor`.
 _PRINTED_TENSOR = re.compile(r"(?<![\w.])tensor\((?!\.\.\.)[^)]*\)")
@@ -48,6 +49,8 @@ class Bench:
         self.inputs = [tensors.restore(raw, self.graph.tensor(i), device) for i, raw in enumerate(contents)]
         # A region is timed on the device alone, which CUDA graphs would not change.
         self._config = internals.inductor_config(region.settings.compile) | {"triton.cudagraphs": False}
+        if device.type == "cuda" and len(self.graph.nodes) > _MANY_NODES:
+            self._config["compile_threads"] = _COMPILERS
 
     @functools.cached_property
     def baseline(self) -> Callable[..., Any]:
@@ -65,7 +68,7 @@ class Bench:
         # A candidate's ATen ops will fuse with their neighbours in the model, so tuning them here would be wasted.
         untuned = {"coordinate_descent_tuning": False, "max_autotune_pointwise": False} if program else {}
         compiled = compile_stitched(source, placed, store or WeightStore(), self._config | untuned)
-        compiled(*self.inputs)  # autotunes
+        internals.tune(lambda: compiled(*self.inputs))
         return compiled
 
     def race(self, stitched: Callable[..., Any]) -> Timing:
@@ -195,9 +198,13 @@ def _screened(bench: Bench, programs: Sequence[Program]) -> Program | GateResult
     if bench.device.type == "cuda" and len(programs) > 1 and programs[0].uses_triton:
         with lock_for(bench.device).released():
             compile_ahead(programs, bench.graph, bench.region.target.environment)
-    for program in programs:
+    traced: dict[Program, Types] = {}
+    for done, program in enumerate(programs, start=1):
         try:
-            check_static(program, bench.graph, bench.inputs)
+            types = check_static(program, bench.graph, bench.inputs, traced.get(program))
+            if not runnable and programs[done:] and bench.device.type == "cuda":
+                with lock_for(bench.device).released():  # once, and not for each
+                    traced = trace_ahead(programs[done:], bench.graph, types)
             runnable.append(program)
         except Exception as error:
             if not _healthy(bench.device):

@@ -29,24 +29,44 @@ def kernel_text(options, fn=lambda x: (x.sin(),), shape=(2**20,)):
     return next(text for text in texts if "@triton.jit" in str(text))
 
 
-def tune(text, fastest, field="XBLOCK"):
-    """The value that is chosen for `field`, and how many configs were timed."""
+def tune_all(texts, fastest, drive=lambda run: run()):
+    """The config that is chosen for each kernel, how many were timed, and how often the device was given up."""
 
     def compiled(kernel, config):
         launcher = mock.Mock(config=config, n_regs=0, n_spills=0, shared=0, store_cubin=False, cache_hash="")
+        launcher._is_static = False
         return SimpleNamespace(make_launcher=lambda: launcher)
 
     bench = mock.Mock(side_effect=lambda launcher: 1 + abs(launcher.config.kwargs["XBLOCK"] - fastest))
+    compiling = mock.Mock(side_effect=contextlib.nullcontext)
     with (
         mock.patch.object(triton_helpers, "set_driver_to_gpu"),
         mock.patch.multiple(CachingAutotuner, bench=bench, _precompile_config=compiled),
-        quick_tuning(contextlib.nullcontext, contextlib.nullcontext),
+        quick_tuning(compiling, contextlib.nullcontext),
     ):
-        kernel = next(x for x in vars(PyCodeCache.load(text)).values() if isinstance(x, CachingAutotuner))
-        kernel.launchers = [compiled(kernel, config).make_launcher() for config in kernel.configs]
-        kernel.run(stream=0, benchmark_run=True)
-    assert kernel.launchers[0].config.found_by_coordesc
-    return kernel.launchers[0].config.kwargs[field], bench.call_count
+        kernels = [x for text in texts for x in vars(PyCodeCache.load(text)).values() if type(x) is CachingAutotuner]
+        for kernel in kernels:
+            kernel.launchers = [compiled(kernel, config).make_launcher() for config in kernel.configs]
+        drive(lambda: [kernel.run(stream=0) for kernel in (*kernels, *kernels)])
+    assert all(kernel.launchers[0].config.found_by_coordesc for kernel in kernels)
+    return [kernel.launchers[0].config for kernel in kernels], bench.call_count, compiling.call_count
+
+
+def tune(text, fastest, field="XBLOCK"):
+    """The value that is chosen for `field`, and how many configs were timed."""
+    (config,), timed, _ = tune_all([text], fastest)
+    return config.kwargs[field], timed
+
+
+def test_in_rounds_the_search_is_the_same_and_the_kernels_share_their_waits():
+    def search(**how):
+        with fresh_cache():
+            text = kernel_text(TUNED)
+            return tune_all([text.replace("xnumel = 1048576", f"xnumel = 104857{i}") for i in range(5)], 32, **how)
+
+    (*alone, waits), (*together, shared_waits) = search(), search(drive=internals.tune)
+    assert together == alone and all(config.kwargs["XBLOCK"] == 32 for config in alone[0])
+    assert waits == 5 * shared_waits > 5
 
 
 @pytest.mark.parametrize("fastest", [128, 1024])
@@ -86,3 +106,21 @@ def test_a_kernel_that_moves_in_the_graph_is_not_tuned_again():
     with fresh_cache(), using(x.device):
         assert steps(lambda x: (x.sin() @ x).cos()) > 0
         assert steps(lambda x: (x @ x).cos() @ x.sin()) == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_model_is_tuned_in_rounds_before_its_cuda_graph_is_recorded(offset):
+    x, counters = torch.randn(512 * 512 + 1, device="cuda")[offset:][: 512 * 512], torch._dynamo.utils.counters
+
+    def model(x):
+        return (x.view(512, 512).sin() @ x.view(512, 512).tanh()).softmax(1)
+
+    with fresh_cache(), using(x.device):
+        compiled = torch.compile(model, options=TUNED | {"triton.cudagraphs": True}, dynamic=False)
+        before = counters["inductor"]["coordesc_tuning_bench"]
+        internals.tune(lambda: compiled(x))
+        tuned = counters["inductor"]["coordesc_tuning_bench"]
+        for _ in range(3):
+            torch.testing.assert_close(compiled(x), model(x), rtol=1e-3, atol=1e-5)
+        assert counters["inductor"]["coordesc_tuning_bench"] == tuned > before

@@ -19,6 +19,7 @@ from kopt.graph.internals.frames import compile_apart, dynamic_axes, recompile_u
 from kopt.graph.internals.hooks import around_compiler, recording_output
 from kopt.graph.internals.launches import analysing_once, kernel_table, launching_on_cpu, mutating_launch, own_launch
 from kopt.graph.internals.recurrent import RECURRENT_OPS, depends_on_values, recurrent_layers
+from kopt.graph.internals.rounds import tune
 from kopt.graph.internals.tensors import storage_id, version, versions, volatile
 from kopt.graph.internals.tracing import (
     as_fakes,
@@ -67,6 +68,7 @@ __all__ = [
     "tree_leaves",
     "tree_map_only",
     "trusting_last_inputs",
+    "tune",
     "untraced",
     "version",
     "versions",

@@ -1,11 +1,9 @@
 """Inductor's tuning during a build: the same search, with less waiting, and once for each kernel."""
 
-import concurrent.futures
 import contextlib
-import copy
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -14,7 +12,7 @@ import torch
 import triton
 from torch.utils._python_dispatch import _disable_current_modes
 
-Context = Callable[[], contextlib.AbstractContextManager[Any]]
+from kopt.graph.internals.rounds import Context, PutOff, allowing_rounds, looking_ahead
 
 
 @contextlib.contextmanager
@@ -44,12 +42,16 @@ def quick_tuning(compiling: Context, timing: Context) -> Iterator[None]:
             best = start.config if start.config == known else known
             with mock.patch.object(kernel.coordesc_tuner, "autotune", lambda *_: best):
                 return descend(kernel, start, *args, **kwargs)
-        with _compiling_neighbours(kernel, compiling):
-            launcher = descend(kernel, start, *args, **kwargs)
+        try:
+            with looking_ahead(kernel):
+                launcher = descend(kernel, start, *args, **kwargs)
+        except PutOff:
+            return start
         _remember(kernel, launcher.config)
         return launcher
 
     with (
+        allowing_rounds(compiling),
         mock.patch.object(benchmarker, "benchmark_gpu", measure_bare),
         mock.patch.object(CachingAutotuner, "benchmark_all_configs", survey_once),
         mock.patch.object(CachingAutotuner, "_coordinate_descent_tuning", descend_once),
@@ -87,29 +89,3 @@ def _remember(kernel: Any, config: triton.Config) -> None:
     if path := _record(kernel):
         fields = {name: getattr(config, name) for name in ("kwargs", "num_warps", "num_stages")}
         write_atomic(str(path), json.dumps(fields), make_dirs=True)
-
-
-def _compiling_neighbours(kernel: Any, compiling: Context) -> contextlib.AbstractContextManager[Any]:
-    """Coordinate descent compiles one config at a time. This fills Triton's cache with its next steps, in threads."""
-    from torch._inductor.runtime import coordinate_descent_tuner as descent
-
-    tuner, seen = kernel.coordesc_tuner, set()
-    compare = tuner.compare_config
-
-    def neighbours(best: Any) -> Iterator[Any]:
-        for name in tuner.tunable_fields:
-            now = descent.get_field(best, name)
-            for value in () if now is None else tuner.get_neighbour_values(name, now):
-                descent.set_field(config := copy.deepcopy(best), name, value)
-                if tuner.is_valid_config(config) and tuner.lookup_in_cache(config) is None:
-                    yield config
-
-    def compare_ahead(measure: Any, candidate: Any, best: Any, timing: float) -> Any:
-        if str(best) not in seen:
-            seen.add(str(best))
-            with compiling(), concurrent.futures.ThreadPoolExecutor() as threads:
-                for config in neighbours(best):
-                    threads.submit(kernel._precompile_config, config)  # the tuner meets any error again itself
-        return compare(measure, candidate, best, timing)
-
-    return mock.patch.object(tuner, "compare_config", compare_ahead)
