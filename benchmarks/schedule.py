@@ -10,6 +10,7 @@ from benchmarks.sets import VARIANTS, Case
 GB = 10**9
 _CONTEXTS = 3 * GB  # those of a build's processes, and the free blocks that they keep
 _BULKY = 1 / 3  # of the memory
+_MOST_BULKY = 2
 _INTRICATE = 100  # distinct ops, which can take over ten minutes to compile and tune
 
 
@@ -88,13 +89,20 @@ def fit(tasks: Sequence[Task], memory: float) -> bool:
 
 
 def next_task(waiting: Sequence[Task], running: Sequence[Task], memory: float, seconds: float) -> Task | None:
-    """Of those that fit in the memory and the time left, the bulkiest if one is bulky, and else the first.
+    """Of those that fit in the memory and the time left: an intricate one, the bulkiest, or else the first.
 
-    The room that a bulky case leaves then suits the next one, so no case has to hold up the others until there is room.
+    The room that a bulky case leaves suits the next one, so no case has to hold up the others until there is room. Only
+    a few go ahead of the rest at a time, since they would fill the memory and leave the device idle.
     """
     busy = {task.caches for task in running}
     firsts = {task.caches: task for task in reversed(waiting) if task.caches not in busy}
     due = [task for task in waiting if firsts.get(task.caches) is task]
     ready = [task for task in due if task.seconds <= seconds and fit([*running, task], memory)]
-    bulky = [task for task in ready if task.held + task.spike > _BULKY * memory]
-    return max(bulky, key=lambda task: task.held + task.spike) if bulky else next(iter(ready), None)
+
+    def is_bulky(task: Task) -> bool:
+        return task.held + task.spike > _BULKY * memory
+
+    first = next((task for task in ready if not is_bulky(task)), None)
+    if first and (first.intricate or sum(map(is_bulky, running)) >= _MOST_BULKY):
+        return first
+    return max(filter(is_bulky, ready), key=lambda task: task.held + task.spike, default=first)

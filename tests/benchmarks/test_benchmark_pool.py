@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 from bundles import sample_bundle
+from msgspec import structs
 
 from benchmarks.rows import Machine, Row, Times, read_rows
 from benchmarks.runner import drain
@@ -22,7 +23,7 @@ MACHINE = Machine("A card", 16, "2.11", "3.6")
 
 
 def task(problem, gigabytes=0, rank=0, variant="float32", graphs=None):
-    """It holds 2 GB and twice `gigabytes`."""
+    """It holds 3 GB and twice `gigabytes`."""
     size = Size(inputs=2 * gigabytes * GB, weights=0, outputs=0, largest=0, ops=1, distinct=1, pointwise=True)
     return Task(Case(problem, variant, SpecRef("model.py", "cuda"), graphs), size, rank)
 
@@ -32,6 +33,14 @@ def test_bulky_cases_go_first_and_each_fits_where_the_last_one_was():
     assert next_task([small, bulky, bulkier], [], 80 * GB, math.inf) is bulkier
     assert next_task([small, bulky], [bulkier], 80 * GB, math.inf) is small
     assert next_task([task("d"), bulky], [small], 80 * GB, math.inf) is bulky
+
+
+def test_bulky_cases_crowd_out_neither_deep_networks_nor_all_the_rest():
+    small, (*running, bulky) = task("a", 1), (task(name, 28, rank) for rank, name in enumerate("bcd"))
+    deep = structs.replace(small, size=structs.replace(small.size, distinct=200))
+    assert next_task([deep, bulky], [], 80 * GB, math.inf) is deep
+    assert next_task([small, bulky], running, 100 * GB, math.inf) is small
+    assert next_task([small, bulky], running[:1], 100 * GB, math.inf) is bulky
 
 
 def test_a_case_that_needs_the_whole_device_holds_up_no_other():
