@@ -49,7 +49,8 @@ class _Runs:
         self, inputs: Sequence[Tensor], promote: Callable[[Tensor], Tensor] = widen, leaky: bool = False
     ) -> list[Tensor]:
         traced = (self._graph.tensor(i).shape for i in self._graph.inputs)
-        shares = (Fraction(len(x), shape[0]) for x, shape in zip(inputs, traced, strict=True) if x.shape != shape)
+        pairs = zip(inputs, traced, strict=True)
+        shares = (Fraction(x.numel(), math.prod(shape)) for x, shape in pairs if x.shape != shape)
         return Float64(self._module, promote, next(shares, Fraction(1)), leaky)(*inputs)
 
     def label(self, output: int) -> str:
@@ -126,7 +127,7 @@ class RegionGate:
         for strength in strengths:
             seed = draws.derive(self._seed, name, strength)
             inputs = self._draws.make(name, seed, strength)
-            planted = self._draws.plant(inputs, seed) if name == draws.PLANTED else {}
+            planted = self._draws.plant(inputs, seed, bool(self._examiner.slicing)) if name == draws.PLANTED else {}
             last = bool(planted) or strength == strengths[-1]
             uneven = name == draws.UNEVEN and strength > 0
             yield Draw(name, seed, inputs, self._runs, last, uneven, planted, finite_only=name == draws.HUGE)

@@ -81,7 +81,7 @@ class Slicing:
         return torch.cat([torch.tensor([0]), inner.sort().values, torch.tensor([self.size - 1])])
 
     def of_inputs(self, inputs: Sequence[Tensor], rows: Tensor) -> list[Tensor]:
-        return [x[rows.to(x.device)] if i in self.inputs else x for i, x in enumerate(inputs)]
+        return [_rows(x, rows) if i in self.inputs else x for i, x in enumerate(inputs)]
 
     def of_outputs(self, outputs: Sequence[Tensor], rows: Tensor) -> list[Tensor]:
         return [x if dim is None else _take(x, dim, self.size, rows) for x, dim in zip(outputs, self.dims, strict=True)]
@@ -90,7 +90,7 @@ class Slicing:
 def find(inputs: Sequence[Tensor], data: int, outputs: Sequence[Tensor], exact: Run, share: float) -> Slicing | None:
     """A slicing of the first `data` inputs under which rows are independent, if there is one."""
     for chosen in _choices(inputs[:data]):
-        size = len(inputs[chosen[0]])
+        size = _length(inputs[chosen[0]])
         count = max(2, min(int(size * share), size // 2))
         try:
             slicing = _confirm(Slicing(size, count, chosen), inputs, outputs, exact)
@@ -104,8 +104,8 @@ def find(inputs: Sequence[Tensor], data: int, outputs: Sequence[Tensor], exact: 
 
 
 def _choices(data: Sequence[Tensor]) -> Iterator[tuple[int, ...]]:
-    large = sorted((i for i, x in enumerate(data) if x.dim() and len(x) >= 4), key=lambda i: -data[i].numel())
-    together = [tuple(j for j in large if len(data[j]) == len(data[i])) for i in large[:2]]
+    large = sorted((i for i, x in enumerate(data) if x.dim() and _length(x) >= 4), key=lambda i: -data[i].numel())
+    together = [tuple(j for j in large if _length(data[j]) == _length(data[i])) for i in large[:2]]
     yield from dict.fromkeys([*together, *((i,) for i in large[:2])])
 
 
@@ -133,6 +133,15 @@ def _confirm(trial: Slicing, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
             if not _near(*kept, 1e-11):
                 return None
     return slicing
+
+
+def _length(tensor: Tensor) -> int:
+    return tensor.shape[tensors.leading(tensor)]
+
+
+def _rows(tensor: Tensor, rows: Tensor) -> Tensor:
+    index: list[Any] = [slice(None)] * tensors.leading(tensor)
+    return tensor[(*index, rows.to(tensor.device))]
 
 
 def _take(tensor: Tensor, dim: int, size: int, rows: Tensor) -> Tensor:

@@ -198,6 +198,22 @@ class TestSlices:
 
         assert judge(lambda x, w: product(w, x), lambda x, w: w @ x, [randn(32, 8, 16), randn(8, 8)], 1).sliced
 
+    def test_a_group_norm_follows_the_slices(self):
+        def norm(x, weight):
+            return F.group_norm(x, 2, weight)
+
+        result = judge(norm, norm, [randn(32, 8, 6, 6), randn(8)], 1)
+        assert (result.status, result.sliced) == ("passed", True)
+
+    def test_a_leading_dimension_of_one_is_passed_over_and_a_dropped_nan_still_shows(self):
+        def norm(x):
+            return torch.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5)[0]
+
+        result = judge(norm, norm, [randn(1, 64, 6, 6)])
+        assert (result.status, result.sliced) == ("passed", True)
+        dropped = judge(norm, lambda x: norm(x).nan_to_num(), [randn(1, 64, 6, 6)])
+        assert dropped.sliced and "planted NaN" in dropped.detail
+
     def test_only_the_left_operand_of_a_square_product_is_sliced(self):
         result = judge(torch.mm, torch.mm, [randn(64, 64), rand(64, 64)])
         assert (result.status, result.sliced) == ("passed", True)
