@@ -36,11 +36,11 @@ def test_bulky_cases_go_first_and_each_fits_where_the_last_one_was():
 
 
 def test_bulky_cases_crowd_out_neither_deep_networks_nor_all_the_rest():
-    small, (*running, bulky) = task("a", 1), (task(name, 28, rank) for rank, name in enumerate("bcd"))
+    small, (*running, bulky) = task("a", 1), (task(name, 24, rank) for rank, name in enumerate("bcd"))
     deep = structs.replace(small, size=structs.replace(small.size, distinct=200))
     assert next_task([deep, bulky], [], 80 * GB, math.inf) is deep
-    assert next_task([small, bulky], running, 100 * GB, math.inf) is small
-    assert next_task([small, bulky], running[:1], 100 * GB, math.inf) is bulky
+    assert next_task([small, bulky], running, 150 * GB, math.inf) is small
+    assert next_task([small, bulky], running[:1], 150 * GB, math.inf) is bulky
 
 
 def test_a_case_that_needs_the_whole_device_holds_up_no_other():
