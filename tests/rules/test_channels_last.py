@@ -1,28 +1,20 @@
+import functools
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
 from msgspec import structs
+from networks import batch_norm_as_dynamo_traces_it, flat, matches_float64  # noqa: F401
 from proposals import H100, Case, assert_gated, environment, gate, scattered
 from torch import nn
 
 from kopt.graph.convert import to_module
-from kopt.graph.ir import Graph
-from kopt.graph.regions import extract
-from kopt.graph.replacement import Program
 from kopt.runtime.compiled import Placed, Source, compile_stitched
 from kopt.runtime.prepared import WeightStore
 
 RULE = "channels_last"
-
-
-@pytest.fixture(autouse=True)
-def batch_norm_as_dynamo_traces_it(monkeypatch):
-    def batch_norm(x, mean, variance, weight, bias, training=False, momentum=0.1, eps=1e-5):
-        return torch.ops.aten._native_batch_norm_legit_no_training(x, weight, bias, mean, variance, momentum, eps)[0]
-
-    monkeypatch.setattr(F, "batch_norm", batch_norm)
+check = functools.partial(matches_float64, RULE)
 
 
 @pytest.fixture(autouse=True)
@@ -35,36 +27,6 @@ def fused_convolutions_on_a_cpu():
     library.impl("cudnn_convolution_relu", lambda x, weight, *rest: add_relu(x, weight, 0, 0, *rest))
     yield
     library._destroy()
-
-
-def flat(model, *inputs):
-    """A module as a function of its inputs and weights, with batch norms that do something."""
-    model = model.eval()
-    for name, tensor in model.state_dict().items():
-        if tensor.dim() == 1:
-            tensor.uniform_(0.5, 2) if name.endswith("var") else tensor.normal_()
-    state = {name: x for name, x in model.state_dict().items() if x.is_floating_point()}
-
-    def fn(*tensors):
-        weights = dict(zip(state, tensors[len(inputs) :], strict=True))
-        return torch.func.functional_call(model, weights, tensors[: len(inputs)])
-
-    return fn, [*inputs, *state.values()], len(state)
-
-
-def check(fn, tensors, weights, where=H100):
-    """Holds every proposal against float64, NaN included, and returns them."""
-    case = Case(RULE, fn, tensors, weights, where)
-    for proposal in case.proposals:
-        region = extract(case.graph, proposal.site)
-        inputs = to_module(Graph(case.graph.nodes, proposal.site.inputs))(*tensors)
-        count, program = sum(node.kind == "data" for node in region.nodes), Program(proposal.source)
-        found = program.run(inputs[:count], program.prepare(inputs[count:]))
-        for value, exact in zip(found, to_module(region)(*(x.double() for x in inputs)), strict=True):
-            rounding = max(torch.finfo(value.dtype).eps, 2**-11 * proposal.uses_triton, 2**-20)
-            bound = 4 * rounding * exact.nan_to_num().abs().max().item()
-            torch.testing.assert_close(value.double(), exact, rtol=0, atol=bound, equal_nan=True)
-    return case.proposals
 
 
 class Residual(nn.Module):
@@ -173,6 +135,43 @@ def test_one_tap_convolutions_take_any_epilogue_inside_a_stretch(seed):
     assert proposal.uses_triton and "4 in Triton" in proposal.summary
 
 
+def grouped(width, wide, groups):
+    first = [nn.Conv2d(width, wide, 1, groups=groups), nn.BatchNorm2d(wide), nn.ReLU()]
+    return nn.Sequential(*first, nn.Conv2d(wide, width, 1, groups=groups, bias=False))
+
+
+@pytest.mark.parametrize("sizes", [(27, 60, 3), (16, 148, 2), (160, 32, 4)])
+def test_grouped_one_tap_convolutions_keep_float32s_accuracy(sizes):
+    torch.manual_seed(0)
+    fn, tensors, weights = flat(grouped(*sizes), torch.randn(3, sizes[0], 5, 7))
+    case = Case(RULE, fn, tensors, weights, H100)
+    program = case.program()
+    (found,) = program.run(case.data, program.prepare(case.weights))
+    assert "2 in Triton" in case.proposal.summary
+    torch.testing.assert_close(found.double(), case.exact(), rtol=0, atol=3e-6)
+    tensors[0][-1, 0, 2, 2] = torch.nan
+    assert check(fn, tensors, weights) and check(*flat(grouped(*sizes).half(), tensors[0].half()))
+
+
+def test_an_infinity_stays_one_in_a_grouped_product():
+    def fn(x, first, second):
+        return F.conv2d(F.conv2d(x, first, groups=2), second, groups=2)
+
+    torch.manual_seed(0)
+    x, weights = torch.rand(1, 16, 2, 2), torch.rand(2, 16, 8, 1, 1)
+    x[0, 0, 0, 0], x[0, 8, 1, 1] = torch.inf, -torch.inf
+    case = Case(RULE, fn, [x, *weights], 2, H100)
+    program = case.program()
+    torch.testing.assert_close(program.run(case.data, program.prepare(case.weights))[0], fn(x, *weights))
+
+
+def test_a_narrow_first_layer_is_not_left_to_tf32():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 6, 1), nn.ReLU(), nn.Conv2d(6, 32, 3))
+    proposals = check(*flat(model, torch.randn(2, 3, 9, 8)), structs.replace(H100, device="cpu"))
+    assert proposals and all("depthwise_columns" in one.source for one in proposals)
+
+
 def test_another_rules_kernel_runs_channels_last_inside_a_stretch():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(8, 6, 3), nn.ReLU(), nn.Conv2d(6, 6, 3, groups=6), nn.SiLU(), nn.Conv2d(6, 8, 3))
@@ -272,6 +271,8 @@ def test_inductor_gives_a_fused_convolution_channels_last_operands(monkeypatch):
         (lambda: resnet(64), (8, 3, 128, 128), torch.float32),
         (lambda: nn.Sequential(Inverted(24, 144), Inverted(24, 96)), (8, 24, 56, 56), torch.float32),
         (lambda: nn.Sequential(Inverted(24, 144), Inverted(24, 96)), (8, 24, 56, 56), torch.bfloat16),
+        (lambda: grouped(240, 60, 3), (8, 240, 28, 28), torch.float32),
+        (lambda: grouped(960, 240, 3), (8, 960, 14, 14), torch.float32),
         (lambda: nn.ConvTranspose3d(32, 64, 5, 2, 2), (2, 32, 16, 16, 16), torch.float16),
         (lambda: nn.ConvTranspose3d(48, 24, 3), (2, 48, 24, 24, 24), torch.float32),
         (lambda: nn.Conv1d(64, 128, 3), (8, 64, 4096), torch.float16),

@@ -35,6 +35,26 @@ def test_any_geometry_and_layout_matches_float64(seed):
     torch.testing.assert_close(result.double(), case.exact(), rtol=bound, atol=bound)
 
 
+@pytest.mark.parametrize("seed", range(9))
+def test_a_dense_convolution_of_few_channels_matches_float64(seed):
+    rng, rank = random.Random(seed), seed % 3 + 1
+    c_in, c_out = 1 if rank == 3 else rng.randint(1, 3), rng.choice([1, 6, 8])
+    kernel, stride, dilation, padding = (
+        [rng.randint(*span) for _ in range(rank)] for span in [(1, 3), (1, 2), (1, 2), (0, 2)]
+    )
+    x = scattered(rng, 2, c_in, *(rng.randint(5, 9) for _ in kernel))
+    if seed % 2:
+        x = x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+    def conv(x, weight, bias):
+        return torch.convolution(x, weight, bias, stride, padding, dilation, False, [0] * rank, 1).relu()
+
+    case = Case(RULE, conv, [x, scattered(rng, c_out, c_in, *kernel), scattered(rng, c_out)], 2)
+    program = case.program()
+    (result,) = program.run(case.data, program.prepare(case.weights))
+    torch.testing.assert_close(result.double(), case.exact(), rtol=2e-6, atol=2e-6)
+
+
 def test_it_declines_other_convolutions():
     def proposes(op, weight, weights=1, size=64):
         tensors = [torch.empty(shape, device="meta") for shape in ((8, 16, size, size), weight)]
@@ -74,3 +94,11 @@ def test_realistic_cases_pass_the_gates_on_a_gpu(dtype, layout):
     torch.manual_seed(0)
     x, weight, bias = (torch.randn(shape).to("cuda", dtype) for shape in ((8, 96, 56, 56), (96, 1, 7, 7), (96,)))
     assert_gated(RULE, block, [x.contiguous(memory_format=layout), weight, bias], 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("c_in", "taps"), [(1, 5), (3, 3)])
+def test_a_narrow_first_layer_passes_the_gates_on_a_gpu(c_in, taps):
+    torch.manual_seed(0)
+    tensors = [torch.randn(shape, device="cuda") for shape in ((256, c_in, 30, 30), (6, c_in, taps, taps), (6,))]
+    assert_gated(RULE, lambda x, weight, bias: F.conv2d(x, weight, bias).relu(), tensors, 2)

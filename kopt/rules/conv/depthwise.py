@@ -1,4 +1,4 @@
-"""Depthwise convolutions as one kernel of plain multiply-adds, with the pointwise chain that follows."""
+"""Convolutions too thin for tensor cores as plain multiply-adds, with the pointwise chain that follows."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,8 @@ _FEWEST_OUTPUTS = 2**17  # below this, any kernel takes the time of its launch
 def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
     graph = cutter.graph
     for conv in operands.convolutions(cutter):
-        if not operands.is_depthwise(graph, conv) or in_3d(conv.kernel)[1] > _TALLEST:
+        thin = operands.is_depthwise(graph, conv) or operands.is_narrow(graph, conv)
+        if not thin or in_3d(conv.kernel)[1] > _TALLEST:
             continue
         if environment.device == "cuda" and graph.tensor(conv.node).numel < _FEWEST_OUTPUTS:
             continue
@@ -44,7 +45,10 @@ def configs(height: int, last: bool) -> list[dict[str, int]]:
 def _write(region: Graph) -> tuple[str, str]:
     conv = operands.only_convolution(region)
     y, result = region.tensor(conv.node), region.tensor(region.outputs[0])
-    last = channels_last(region.tensor(conv.x))
+    narrow = operands.is_narrow(region, conv)
+    last = channels_last(result if narrow else region.tensor(conv.x)) and (result.shape == y.shape or not narrow)
+    # Several input channels become the depth of one, which the kernel spans.
+    depth = region.tensor(conv.x).shape[1] if narrow else 1
     # Loads are shared along the height, so that is where a sequence goes unless it is the contiguous axis.
     upright = conv.rank == 1 and last and conv.taps <= _TALLEST
 
@@ -52,11 +56,13 @@ def _write(region: Graph) -> tuple[str, str]:
         return (fill, values[0], fill) if upright else in_3d(values, fill)
 
     kernel, outs = spatial(conv.kernel), spatial(y.shape[2:])
+    kernel = (depth * kernel[0], *kernel[1:])
     axes = tuple(zip(kernel, spatial(conv.stride), spatial(conv.padding, 0), spatial(conv.dilation), outs, strict=True))
     hook = emitter.emit(region, "epilogue", [conv.node], region.outputs[0], (*y.shape[:2], math.prod(outs)))
     prepare = source.replay(region, operands.parameters(conv))
     prepare.append(f"weight, bias = depthwise_weight({operands.weight_and_bias(region, conv)}, {kernel})")
     x = f"{variable(region, conv.x)}[:, :, {'None, :, None' if upright else 'None, ' * (3 - conv.rank) + '...'}]"
+    x += ".transpose(1, 2)" * (depth > 1)
     run = [
         f"y = depthwise({x}, weight, bias, {hook.arguments}, {axes}, torch.{result.dtype}, {last}, **tiling)",
         f"return y.reshape{(-1, *result.shape[1:])}",

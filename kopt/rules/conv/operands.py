@@ -10,6 +10,7 @@ from kopt.rules.formulas import FLOATS
 
 # Offsets within one sample are 32-bit, and tiles run past its end. Those between samples are 64-bit.
 MOST_IN_SAMPLE = 2**30
+_SHORT_SUM, _FEW_INPUTS, _FEW_OUTPUTS = 32, 4, 8
 
 
 def convolutions(cutter: Cutter) -> Iterator[Convolution]:
@@ -44,6 +45,13 @@ def weight_and_bias(region: Graph, conv: Convolution) -> str:
 
 def is_depthwise(graph: Graph, conv: Convolution) -> bool:
     return conv.groups > 1 and conv.channels(graph)[0] == 1 and not conv.transposed
+
+
+def is_narrow(graph: Graph, conv: Convolution) -> bool:
+    """Whether a tensor core's smallest tile would be mostly padding, as in the first layer of a small network."""
+    c_in, c_out = conv.channels(graph)
+    plain = conv.groups == 1 and not conv.transposed and (conv.rank < 3 or c_in == 1)
+    return plain and c_in * conv.taps <= _SHORT_SUM and c_in <= _FEW_INPUTS and c_out <= _FEW_OUTPUTS
 
 
 def channels_last(tensor: Tensor) -> bool:

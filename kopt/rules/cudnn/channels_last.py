@@ -8,8 +8,9 @@ from kopt.bundle.schema import Environment
 from kopt.graph.ir import Graph
 from kopt.graph.printing import literal, statement, variable
 from kopt.graph.regions import Cutter, Site, extract
-from kopt.rules import conv as triton_convolutions
 from kopt.rules import source
+from kopt.rules.conv import depthwise, implicit_gemm
+from kopt.rules.conv.operands import is_narrow
 from kopt.rules.convolution import Convolution, as_convolution
 from kopt.rules.cudnn import one_tap
 from kopt.rules.cudnn.folding import Layer, layer, with_biases_joined
@@ -19,7 +20,7 @@ from kopt.rules.cudnn.stretches import is_channels_last, relaid, stretches
 from kopt.rules.linear import RESHAPES
 from kopt.rules.proposal import Proposal
 
-_NESTED = (one_tap.propose, *triton_convolutions.RULES)
+_NESTED = (depthwise.propose, one_tap.propose, implicit_gemm.propose)
 _METHODS = {"flipped": "flipped weights", "phases": "one call a phase", "windows": "windows as channels"}
 
 
@@ -89,7 +90,7 @@ def _write(
             continue
         whole = layer(cutter, conv, fused and can_fuse(region, conv, forms[conv.node], environment), taken)
         offers = (one for one in kernels if conv.node in one.site.nodes and taken.isdisjoint(cutter.core(one.site)))
-        stays = whole.relu or (fused and conv.groups == 1 and not has_one_tap(conv))
+        stays = whole.relu or (fused and conv.groups == 1 and not has_one_tap(conv) and not is_narrow(region, conv))
         if not stays and (kernel := next(offers, None)):
             steps.append(nest.step(region, kernel))
             taken |= cutter.core(kernel.site)

@@ -50,8 +50,8 @@ def can_fuse(graph: Graph, conv: Convolution, form: Form, environment: Environme
 
 
 def has_one_tap(conv: Convolution) -> bool:
-    """Whether it is a plain product of each pixel with the weight."""
-    return {*conv.kernel, *conv.stride, conv.groups} == {1} and not any(conv.padding) and not conv.transposed
+    """Whether it is a plain product of each pixel with the weight, group by group."""
+    return {*conv.kernel, *conv.stride} == {1} and not any(conv.padding) and not conv.transposed
 
 
 def library_step(graph: Graph, layer: Layer, form: Form, environment: Environment) -> Step:
@@ -92,7 +92,7 @@ def _call(graph: Graph, layer: Layer, operands: str, bias: str | None, environme
         return f"torch.cudnn_convolution_relu({operands}, {bias}, {geometry}, 1)"
     precision = environment.precision
     as_precise = graph.tensor(conv.node).dtype != "float32" or precision["matmul"] == precision["conv"]
-    if has_one_tap(conv) and as_precise and precision.get("fp16_accumulation") != "on":
+    if has_one_tap(conv) and conv.groups == 1 and as_precise and precision.get("fp16_accumulation") != "on":
         return f"product({operands}, {bias})"
     return f"torch.convolution({operands}, {bias}, {geometry}, {conv.transposed}, {conv.output_padding}, {conv.groups})"
 

@@ -1,4 +1,4 @@
-"""A 1x1 convolution inside a stretch as a Triton product, for the epilogues that the libraries lack."""
+"""A 1x1 convolution inside a stretch as a Triton product, for the epilogues and groups that the libraries lack."""
 
 import math
 from collections.abc import Iterator
@@ -15,6 +15,7 @@ from kopt.rules.proposal import Proposal
 
 # Rough rates of an H100, per microsecond, for 16-bit types. They decide only which kernel a layer gets.
 _OUR_FLOPS, _LIBRARY_FLOPS, _LAUNCH_US = 400e6, 650e6, 2
+_LEAST_GROUP = 8  # channels, of the 16 that the smallest tile has
 _MOST_SIZE = 2**30  # pixel numbers and offsets into the weight are 32-bit
 
 
@@ -27,36 +28,42 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
             continue
         chain = chains.after(cutter, [number])
         same_shape = graph.tensor([number, *chain][-1]).shape == graph.tensor(number).shape
-        if chain and same_shape and _can_win(graph, conv) and (site := cutter.cut([number, *chain])):
+        if same_shape and _can_win(graph, conv, bool(chain)) and (site := cutter.cut([number, *chain])):
             inner = as_convolution(region := extract(graph, site), len(site.inputs) + site.nodes.index(number))
             assert inner is not None
             yield Proposal("one_tap", site, _write(region, inner), "a 1x1 convolution", uses_triton=True)
 
 
-def tiling(m: int, n: int, k: int, item_bytes: int) -> dict[str, int]:
+def tiling(m: int, n: int, k: int, item_bytes: int, exact: bool = False) -> dict[str, int]:
     """The largest tile that fills the GPU. It takes at most 96 KB of shared memory."""
     # A short sum is bound by memory, and then several programs must share a multiprocessor to hide their epilogues.
-    bm = 128 if k > 256 else 64
-    bn = min((128, 64, 32, 16), key=lambda size: math.ceil(n / size) * (size + 32))
+    bm = 128 if k > 256 and not exact else 64
+    bn = min((128, 64, 32, 16)[exact:], key=lambda size: math.ceil(n / size) * (size + 32))
     while math.ceil(m / bm) * math.ceil(n / bn) < HOPPER_SMS and (bm > 64 or bn > 32):
         bm, bn = (64, bn) if bm > 64 else (bm, bn // 2)
     bk = min(128 // item_bytes, max(16, power_of_two(k)))
-    stages = min(4 if k > 256 and bm + bn <= 192 else 3, math.ceil(k / bk) + 1)
+    stages = min(4 if k > 256 and bm + bn * (1 + exact) <= 192 else 3, math.ceil(k / bk) + 1)
     return {"BM": bm, "BN": bn, "BK": bk, "WARPS": 8 if bm * bn > 128 * 64 else 4, "STAGES": stages}
 
 
-def _can_win(graph: Graph, conv: Convolution) -> bool:
-    """Whether the pass that it saves outweighs the library's faster product."""
+def _can_win(graph: Graph, conv: Convolution, saves_a_pass: bool) -> bool:
+    """Whether the pass that it saves outweighs the library's faster product. cuDNN has no fast one for groups."""
     x, y = graph.tensor(conv.x), graph.tensor(conv.node)
+    if max(y.numel // y.shape[1], 2 * graph.tensor(conv.weight).numel) >= _MOST_SIZE:
+        return False
+    if conv.groups > 1:
+        return min(conv.channels(graph)) >= _LEAST_GROUP
     work, memory = conv.flops(graph) * (2 if x.dtype == "float32" else 1), (x.nbytes + y.nbytes) / HOPPER_BYTES
     theirs = max(work / _LIBRARY_FLOPS, memory) + 2 * y.nbytes / HOPPER_BYTES + _LAUNCH_US
-    return work / _OUR_FLOPS < theirs and max(y.numel // y.shape[1], graph.tensor(conv.weight).numel) < _MOST_SIZE
+    return saves_a_pass and work / _OUR_FLOPS < theirs
 
 
 def _write(region: Graph, conv: Convolution) -> str:
     x, y, result = (region.tensor(i) for i in (conv.x, conv.node, region.outputs[0]))
     hook = emitter.emit(region, "epilogue", [conv.node], region.outputs[0], (*y.shape[:2], math.prod(y.shape[2:])))
-    prepared = {"weight": f"one_tap_weight({variable(region, conv.weight)})"}
+    # With groups, cuDNN often picks a plain float32 kernel though TF32 is on, and the gates then ask for its accuracy.
+    exact, (c_in, c_out) = conv.groups > 1 and x.dtype == "float32", conv.channels(region)
+    prepared = {"weight": f"one_tap_weight({variable(region, conv.weight)}, {exact})"}
     if conv.bias is not None:
         prepared["bias"] = f"{variable(region, conv.bias)}.contiguous()"
     prepare = source.replay(region, [i for i in (conv.weight, conv.bias) if i is not None])
@@ -64,6 +71,6 @@ def _write(region: Graph, conv: Convolution) -> str:
     bias = "bias" if "bias" in prepared else None
     operands = f"channels_last({variable(region, conv.x)}), weight, {bias}, {hook.arguments}"
     run = [f"return one_tap({operands}, torch.{result.dtype}, **tiling)"]
-    config = tiling(y.numel // y.shape[1], y.shape[1], x.shape[1], 4 if x.dtype == "float32" else 2)
+    config = tiling(y.numel // c_out, c_out, c_in, 4 if x.dtype == "float32" else 2, exact)
     parts = source.entry_points(region, prepare, list(prepared), run, ["**tiling"], [hook])
     return source.module("A 1x1 convolution.", [source.configs([config]), *parts], ["layout", "one_tap"], [hook])

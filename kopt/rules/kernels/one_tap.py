@@ -1,7 +1,8 @@
 """y[pixels, N] = epilogue(x[pixels, K] @ w[N, K].T + bias): a channels-last convolution with one tap and no stride.
 
 Products are summed in float32 and rounded once, after the epilogue. float32 operands are first rounded to TF32, as
-cuDNN rounds them, since tensor cores would truncate.
+cuDNN rounds them, since tensor cores would truncate. With EXACT, what the rounding left is multiplied too.
+N and K count the channels of one of G groups.
 """
 
 # ruff: noqa: ANN001, ANN201
@@ -13,48 +14,61 @@ import triton
 import triton.language as tl
 
 from kopt.rules.kernels.hooks import epilogue
-from kopt.rules.kernels.tf32 import to_tf32
+from kopt.rules.kernels.tf32 import rounded_weight, to_tf32
+
+
+@triton.jit
+def three_products(a, b_high, b_low):
+    """The small ones first, since a tensor core truncates its sums. An infinity takes part in the large one alone."""
+    high = (a.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
+    finite = tl.abs(a) < float("inf")
+    small = tl.dot(tl.where(finite, to_tf32(a - high), 0.0), b_high.T, input_precision="tf32")
+    small = tl.dot(tl.where(finite, high, 0.0), b_low.T, small, input_precision="tf32")
+    return tl.dot(tl.where(finite, high, a), b_high.T, small, input_precision="tf32")
 
 
 @triton.jit
 def one_tap_product(
     x, w, bias, y, epilogue_args, SAMPLES, P: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    G: tl.constexpr, EXACT: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     ACROSS: tl.constexpr = (N + BN - 1) // BN
-    m = tl.program_id(0) // ACROSS * BM + tl.arange(0, BM)[:, None]
+    group = tl.program_id(0) // ACROSS % G if G > 1 else 0
+    m = tl.program_id(0) // (ACROSS * G) * BM + tl.arange(0, BM)[:, None]
     n = tl.program_id(0) % ACROSS * BN + tl.arange(0, BN)
     k = tl.arange(0, BK)[None, :]
-    rows = x + tl.minimum(m, SAMPLES * P - 1).to(tl.int64) * K + k
-    columns = w + tl.minimum(n, N - 1)[:, None] * K + k
+    rows = x + tl.minimum(m, SAMPLES * P - 1).to(tl.int64) * (G * K) + group * K + k
+    columns = w + (group * N + tl.minimum(n, N - 1))[:, None] * K + k
     total = tl.zeros((BM, BN), tl.float32)
     for start in range(0, K, BK):
         if K % BK:
             a, b = tl.load(rows + start, k < K - start, 0.0), tl.load(columns + start, k < K - start, 0.0)
         else:
             a, b = tl.load(rows + start), tl.load(columns + start)
-        if a.dtype == tl.float32:
-            a = to_tf32(a)
-        total = tl.dot(a, b.T, total, input_precision="tf32")
-    c = n[None, :]
+        if EXACT:
+            total += three_products(a, b, tl.load(columns + (G * N * K + start), k < K - start, 0.0))
+        else:
+            total = tl.dot(to_tf32(a) if a.dtype == tl.float32 else a, b.T, total, input_precision="tf32")
+    c, real = group * N + n[None, :], n[None, :] < N
     if bias is not None:
-        total += tl.load(bias + c, c < N, 0.0).to(tl.float32)
-    total = epilogue(total, epilogue_args, m // P, c, m % P, SAMPLES, N, P)
-    tl.store(y + m.to(tl.int64) * N + c, total, (m < SAMPLES * P) & (c < N))
+        total += tl.load(bias + c, real, 0.0).to(tl.float32)
+    total = epilogue(total, epilogue_args, m // P, c, m % P, SAMPLES, G * N, P)
+    tl.store(y + m.to(tl.int64) * (G * N) + c, total, (m < SAMPLES * P) & real)
 
 
-def one_tap_weight(weight):
-    w = weight.flatten(1).contiguous()
-    if w.dtype == torch.float32:
-        w = torch.where(w == w, ((w.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32), w)
-    return w
+def one_tap_weight(weight, exact):
+    """[halves, N, K]: in TF32, and if `exact`, then what that rounding left."""
+    w = rounded_weight(weight.flatten(1))
+    return torch.stack([w, rounded_weight(weight.flatten(1) - w).nan_to_num(0, 0, 0)]) if exact else w[None]
 
 
 def one_tap(x, w, bias, epilogue_args, dtype, *, BM, BN, BK, WARPS, STAGES):
-    """`x` is [samples, K, *size] and channels-last, and so is the result."""
-    samples, (n, k), pixels = x.shape[0], w.shape, math.prod(x.shape[2:])
+    """`x` is [samples, G * K, *size] and channels-last, and so is the result."""
+    samples, (halves, n, k), pixels = x.shape[0], w.shape, math.prod(x.shape[2:])
+    groups = x.shape[1] // k
     y = x.new_empty((samples, *x.shape[2:], n), dtype=dtype)
-    one_tap_product[(triton.cdiv(samples * pixels, BM) * triton.cdiv(n, BN),)](
-        x, w, bias, y, *epilogue_args, samples, pixels, n, k, BM, BN, BK, num_warps=WARPS, num_stages=STAGES
-    )
+    one_tap_product[(triton.cdiv(samples * pixels, BM) * groups * triton.cdiv(n // groups, BN),)](
+        x, w, bias, y, *epilogue_args, samples, pixels, n // groups, k, groups, halves == 2, BM, BN, BK,
+        num_warps=WARPS, num_stages=STAGES,
+    )  # fmt: skip
     return y.movedim(-1, 1)

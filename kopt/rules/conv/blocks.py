@@ -1,0 +1,97 @@
+"""Finding dense blocks: layers that each read the concatenation of all earlier results, and add to it."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from kopt.graph.ir import Graph, Ref
+from kopt.graph.regions import Cutter
+from kopt.rules.conv import operands
+from kopt.rules.convolution import Convolution
+from kopt.rules.formulas import BATCH_NORM
+
+_MOST_TAPS = 25
+_MOST_TERMS = 640  # taps times output channels: each is a float32 that is written and read again for every pixel
+
+
+class Unit(Struct, frozen=True):
+    """convolution(relu(norm(x))), which keeps the size of its image."""
+
+    x: int
+    norm: int
+    conv: Convolution
+    nodes: tuple[int, ...]
+
+
+class Block(Struct, frozen=True):
+    """`result` joins the `given` values and then each layer's. A layer is one unit, or two in a row."""
+
+    given: tuple[int, ...]
+    layers: tuple[tuple[Unit, ...], ...]
+    result: int
+    nodes: tuple[int, ...]
+
+
+def blocks(cutter: Cutter) -> Iterator[Block]:
+    """The longest, each with at least two layers."""
+    graph = cutter.graph
+    units = {conv.node: unit for conv in operands.convolutions(cutter) if (unit := _unit(cutter, conv))}
+    taken: set[int] = set()
+    for result in reversed(range(len(graph.nodes))) if units else ():
+        if result in taken or not _joins(graph, result):
+            continue
+        (pieces, nodes), layers = _pieces(graph, result), list[tuple[Unit, ...]]()
+        while layer := _layer(graph, units, pieces):
+            layers.append(layer)
+            nodes |= _pieces(graph, layer[0].x)[1].union(*(unit.nodes for unit in layer))
+            pieces.pop()
+        alike = all(graph.tensor(i).dtype == graph.tensor(result).dtype for i in (*pieces, *(x[0].x for x in layers)))
+        if len(layers) > 1 and alike and cutter.weight_only.isdisjoint(pieces):
+            taken |= nodes
+            yield Block(tuple(pieces), tuple(reversed(layers)), result, tuple(sorted(nodes)))
+
+
+def _layer(graph: Graph, units: dict[int, Unit], pieces: list[int]) -> tuple[Unit, ...]:
+    """The units that make the last piece from all the others."""
+    if last := units.get(pieces[-1]):
+        for layer in ((last,), *([(units[last.x], last)] if last.x in units else [])):
+            if _pieces(graph, layer[0].x)[0] == pieces[:-1]:
+                return layer
+    return ()
+
+
+def _joins(graph: Graph, number: int) -> bool:
+    node = graph.nodes[number]
+    if node.op != "aten.cat.default" or node.kind == "fixed" or node.kwargs.get("dim") not in (1, -3):
+        return False
+    return all((x := graph.nodes[i].tensor) and len(x.shape) == 4 and x.numel for i in node.reads())
+
+
+def _pieces(graph: Graph, value: int) -> tuple[list[int], set[int]]:
+    """What a value joins along the channels, however the concatenations nest; and those."""
+    pieces, joins, todo = [], set(), [value]
+    while todo:
+        if _joins(graph, number := todo.pop()):
+            joins.add(number)
+            todo += reversed(list(graph.nodes[number].reads()))
+        else:
+            pieces.append(number)
+    return pieces, joins
+
+
+def _unit(cutter: Cutter, conv: Convolution) -> Unit | None:
+    graph = cutter.graph
+    spans = zip(conv.kernel, conv.dilation, conv.padding, strict=True)
+    centred = {*conv.stride, conv.groups} == {1} and all((taps - 1) * gap == 2 * pad for taps, gap, pad in spans)
+    thin = conv.taps <= _MOST_TAPS and conv.taps * conv.channels(graph)[1] <= _MOST_TERMS
+    if conv.rank != 2 or conv.transposed or not (centred and thin) or graph.nodes[conv.x].op != "aten.relu.default":
+        return None
+    item = next(graph.nodes[conv.x].reads())
+    if graph.nodes[item].op != "getitem" or graph.nodes[item].args[1] != 0:
+        return None
+    norm = next(graph.nodes[item].reads())
+    x, *parameters = graph.nodes[norm].args
+    fixed = all(arg.node in cutter.weight_only for arg in parameters if isinstance(arg, Ref))
+    if graph.nodes[norm].op != BATCH_NORM or not fixed or not isinstance(x, Ref):
+        return None
+    return Unit(x.node, norm, conv, (norm, item, conv.x, conv.node))
