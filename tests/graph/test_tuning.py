@@ -116,6 +116,7 @@ def test_a_model_is_tuned_in_rounds_before_its_cuda_graph_is_recorded(offset):
     def model(x):
         return (x.view(512, 512).sin() @ x.view(512, 512).tanh()).softmax(1)
 
+    torch.compiler.reset()
     with fresh_cache(), using(x.device):
         compiled = torch.compile(model, options=TUNED | {"triton.cudagraphs": True}, dynamic=False)
         before = counters["inductor"]["coordesc_tuning_bench"]
