@@ -25,7 +25,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> 
         flags = {"benchmark": False, "deterministic": False, "cudnn_enabled": cudnn, "allow_tf32": False}
         return torch.ops.aten._convolution.default(x, weight, bias, *settings, **flags)
 
-    if not x.is_cuda:
+    if not x.is_cuda or not torch.backends.cudnn.enabled:
         return torch.ops.aten.convolution.default(x, weight, bias, *settings)
     key = repr((x.device, x.shape, x.stride(), weight.shape, settings))
     if key not in _uses_cudnn:
@@ -51,4 +51,9 @@ def _is_quicker(run: Callable[[bool], Tensor], device: torch.device) -> bool:
         return time.perf_counter() - start
 
     usual = seconds(True)
-    return usual < _WORTH_SECONDS or usual <= seconds(False)
+    try:
+        return usual < _WORTH_SECONDS or usual <= seconds(False)
+    except torch.AcceleratorError:
+        raise
+    except RuntimeError:  # or the caller would conclude that there is no float64 kernel at all
+        return True

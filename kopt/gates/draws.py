@@ -70,13 +70,13 @@ class Draws:
             drawn[i] = _redraw(drawn[i], self.domains[i], form, derive(seed, i), strength)
         return drawn
 
-    def plant(self, inputs: Sequence[Tensor], seed: int, sliced: bool = False) -> dict[int, Position]:
-        """Puts one NaN in each data input of a draw, in its last slice, which is always checked."""
+    def plant(self, inputs: Sequence[Tensor], seed: int, axis: int = 0) -> dict[int, Position]:
+        """Puts one NaN in each data input of a draw, in its last slice along `axis`, which is always checked."""
         planted = {}
         for i, (tensor, found) in enumerate(zip(inputs[: self.data], self.domains, strict=False)):
             if found.kind == "numbers":
-                sizes, rows = enumerate(tensor.shape), tensors.leading(tensor) if sliced else 0
-                planted[i] = tuple(derive(seed, i, dim) % size if dim > rows else -1 for dim, size in sizes)
+                sizes = enumerate(tensor.shape)
+                planted[i] = tuple(derive(seed, i, dim) % size if dim > axis else -1 for dim, size in sizes)
                 tensor[planted[i]] = math.nan
         return planted
 

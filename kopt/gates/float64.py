@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils.weak import WeakIdKeyDictionary
 
 from kopt.gates import tensors
 from kopt.gates.convolution import convolve
@@ -25,7 +24,6 @@ WIDER |= dict.fromkeys((torch.complex64, torch.complex128), torch.complex128)
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _MASKING = (aten.where, aten.masked_fill, aten.tril, aten.triu)
 _SCORES_AT_ONCE = 2**26
-_wholeness = WeakIdKeyDictionary()
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -35,14 +33,6 @@ def widen(tensor: Tensor) -> Tensor:
 
 def _once(tensor: Tensor) -> Tensor:
     return tensor[tuple(slice(None) if step else slice(1) for step in tensor.stride())]
-
-
-def _is_whole(tensor: Tensor) -> bool:
-    """Kept until the tensor is written: each answer is a wait for the GPU, and every run asks it of every weight."""
-    state = tensor.data_ptr(), internals.versions([tensor])
-    if _wholeness.get(tensor, (None,))[0] != state:
-        _wholeness[tensor] = state, tensors.is_whole(tensor)
-    return bool(_wholeness[tensor][1])
 
 
 class Jitter:
@@ -56,7 +46,7 @@ class Jitter:
         self._generator = functools.cache(functools.partial(tensors.generator, seed))
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        if _is_whole(tensor):
+        if tensors.is_whole(tensor):
             return widen(tensor)
         once, size = _once(tensor), self.roundings * torch.finfo(tensor.dtype).eps / 2
         wide = torch.empty_like(once, dtype=WIDER[tensor.dtype])
@@ -151,8 +141,13 @@ class Float64(fx.Interpreter):
             args[0] = conform(args[0], node.all_input_nodes[0].meta["val"], args[0].dtype)
         elif packet in (aten._softmax, aten._log_softmax):
             args[2] = False  # half_to_float
-        elif packet is aten.native_group_norm:
-            args[3] = len(args[0])  # it states the number of rows, of which these may be a share
+        elif packet is aten.native_group_norm and self.share != 1:
+            args[3] = len(args[0])  # it states the number of rows
+        elif "batch_norm" in packet.__name__ and self.share != 1:
+            if any(isinstance(x, Tensor) and x.dim() == 1 and len(x) != args[0].shape[1] for x in args):
+                raise ValueError(
+                    "The slices are a batch norm's channels, and it would take the first weights for them."
+                )
         elif packet is aten.nan_to_num or packet.__name__ in ("rms_norm", "_fused_rms_norm"):
             return op(**_with_limits(_named(op, args, kwargs), node.all_input_nodes[0].meta["val"].dtype))
         result = op(*args, **kwargs)

@@ -116,10 +116,10 @@ class RegionGate:
         with slices.Meter(self._draws.real[:data]) as meter:
             self._runs.eager(self._draws.real)
         share, slicing = meter.share(self._device, _RUN_SECONDS), None
-        if share < 1 and not self._draws.graph.launches:  # a launch's grid is for all the rows
+        if share < 1 and (axis := slices.axis_of(self._draws.graph, meter.memory(self._device))) is not None:
             # Real rows may all be alike, and would then seem independent.
             inputs = self._draws.make("random 1", self._seed)
-            slicing = slices.find(inputs, data, self._runs.eager(inputs), self._runs.exact, share)
+            slicing = slices.find(inputs, data, self._runs.eager(inputs), self._runs.exact, share, axis)
         return Examiner(self._device, self._tolerance, slicing)
 
     def _series(self, name: str) -> Iterator[Draw]:
@@ -127,7 +127,8 @@ class RegionGate:
         for strength in strengths:
             seed = draws.derive(self._seed, name, strength)
             inputs = self._draws.make(name, seed, strength)
-            planted = self._draws.plant(inputs, seed, bool(self._examiner.slicing)) if name == draws.PLANTED else {}
+            slicing = self._examiner.slicing
+            planted = self._draws.plant(inputs, seed, slicing.axis if slicing else 0) if name == draws.PLANTED else {}
             last = bool(planted) or strength == strengths[-1]
             uneven = name == draws.UNEVEN and strength > 0
             yield Draw(name, seed, inputs, self._runs, last, uneven, planted, finite_only=name == draws.HUGE)

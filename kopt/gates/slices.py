@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from kopt.gates import tensors
 from kopt.gates.measure import RHO, where
 from kopt.gates.yardstick import Reference, flat
 from kopt.graph import internals
+from kopt.graph.ir import Graph
+from kopt.graph.printing import op_names
 
 Run = Callable[[Sequence[Tensor]], list[Tensor]]
 
@@ -54,7 +56,11 @@ class Meter(tensors.Watcher):
             rates = _GPU if torch.cuda.get_device_capability(device) in _FLOAT64_GPUS else _GPU_WITHOUT_FLOAT64
         load = (self.flops / rates[0] + self.values / rates[1]) / seconds
         # Half of the rows would save too little time to be worth the lost coverage.
-        return 1 / max(load if load > 2 else 1, self.largest * 8 * _LIVE_COPIES / (device_memory(device) / 4))
+        return 1 / max(load if load > 2 else 1, 4 * self.memory(device))
+
+    def memory(self, device: torch.device) -> float:
+        """The part of the memory that a whole float64 reference would take."""
+        return self.largest * 8 * _LIVE_COPIES / device_memory(device)
 
 
 def _flops(name: str, args: Sequence[Any], result: Any) -> int:
@@ -68,12 +74,13 @@ def _flops(name: str, args: Sequence[Any], result: Any) -> int:
 
 @dataclass(frozen=True)
 class Slicing:
-    """`count` of the `size` leading rows of these inputs, and the dimension of each output that follows them."""
+    """`count` of the `size` rows along these inputs' `axis`, and the dimension of each output that follows them."""
 
     size: int
     count: int
     inputs: tuple[int, ...]
     dims: tuple[int | None, ...] = ()
+    axis: int = 0
 
     def rows(self, seed: int) -> Tensor:
         """The first, the last, and others that differ from draw to draw."""
@@ -81,19 +88,34 @@ class Slicing:
         return torch.cat([torch.tensor([0]), inner.sort().values, torch.tensor([self.size - 1])])
 
     def of_inputs(self, inputs: Sequence[Tensor], rows: Tensor) -> list[Tensor]:
-        return [_rows(x, rows) if i in self.inputs else x for i, x in enumerate(inputs)]
+        before: list[Any] = [slice(None)] * self.axis
+        return [x[(*before, rows.to(x.device))] if i in self.inputs else x for i, x in enumerate(inputs)]
 
     def of_outputs(self, outputs: Sequence[Tensor], rows: Tensor) -> list[Tensor]:
         return [x if dim is None else _take(x, dim, self.size, rows) for x, dim in zip(outputs, self.dims, strict=True)]
 
 
-def find(inputs: Sequence[Tensor], data: int, outputs: Sequence[Tensor], exact: Run, share: float) -> Slicing | None:
+def axis_of(region: Graph, memory: float) -> int | None:
+    """Along which slices may be tried, if any. `memory` is what `Meter.memory` gives."""
+    ops, shapes = op_names(region, range(len(region.nodes))), [region.tensor(i).shape for i in region.inputs]
+    # An instance norm is traced as a batch norm of one sample, with a channel for each instance.
+    instances = len(ops) == len(shapes) == 1 and "batch_norm" in ops[0] and shapes[0][0] == 1
+    if region.launches:  # a launch's grid is for all the rows
+        return None
+    if (instances or "native_group_norm" in ops) and memory <= 1 / 2:
+        return None
+    return 1 if instances else 0
+
+
+def find(
+    inputs: Sequence[Tensor], data: int, outputs: Sequence[Tensor], exact: Run, share: float, axis: int = 0
+) -> Slicing | None:
     """A slicing of the first `data` inputs under which rows are independent, if there is one."""
-    for chosen in _choices(inputs[:data]):
-        size = _length(inputs[chosen[0]])
+    for chosen in _choices(inputs[:data], axis):
+        size = inputs[chosen[0]].shape[axis]
         count = max(2, min(int(size * share), size // 2))
         try:
-            slicing = _confirm(Slicing(size, count, chosen), inputs, outputs, exact)
+            slicing = _confirm(Slicing(size, count, chosen, axis=axis), inputs, outputs, exact)
         except (torch.OutOfMemoryError, torch.AcceleratorError):
             raise
         except Exception:  # noqa: BLE001 (a graph or a user's model may refuse fewer rows in any way)
@@ -103,9 +125,10 @@ def find(inputs: Sequence[Tensor], data: int, outputs: Sequence[Tensor], exact: 
     return None
 
 
-def _choices(data: Sequence[Tensor]) -> Iterator[tuple[int, ...]]:
-    large = sorted((i for i, x in enumerate(data) if x.dim() and _length(x) >= 4), key=lambda i: -data[i].numel())
-    together = [tuple(j for j in large if _length(data[j]) == _length(data[i])) for i in large[:2]]
+def _choices(data: Sequence[Tensor], axis: int) -> Iterator[tuple[int, ...]]:
+    sizes = {i: x.shape[axis] for i, x in enumerate(data) if x.dim() > axis and x.shape[axis] >= 4}
+    large = sorted(sizes, key=lambda i: -data[i].numel())
+    together = [tuple(j for j in large if sizes[j] == sizes[i]) for i in large[:2]]
     yield from dict.fromkeys([*together, *((i,) for i in large[:2])])
 
 
@@ -118,7 +141,7 @@ def _confirm(trial: Slicing, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
         if len(cut) > 1 or (cut and part.numel() * trial.size != whole.numel() * trial.count):
             return None
         dims.append(cut[0] if cut else None)
-    slicing = Slicing(trial.size, trial.count, trial.inputs, tuple(dims))
+    slicing = replace(trial, dims=tuple(dims))
     if not all(_near(a, b, 0.1) for a, b in zip(found, slicing.of_outputs(outputs, rows), strict=True)):
         return None
     # Rows are independent if they give the same in another place among other rows. Twice, with different rows kept,
@@ -133,15 +156,6 @@ def _confirm(trial: Slicing, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
             if not _near(*kept, 1e-11):
                 return None
     return slicing
-
-
-def _length(tensor: Tensor) -> int:
-    return tensor.shape[tensors.leading(tensor)]
-
-
-def _rows(tensor: Tensor, rows: Tensor) -> Tensor:
-    index: list[Any] = [slice(None)] * tensors.leading(tensor)
-    return tensor[(*index, rows.to(tensor.device))]
 
 
 def _take(tensor: Tensor, dim: int, size: int, rows: Tensor) -> Tensor:

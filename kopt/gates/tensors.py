@@ -37,11 +37,6 @@ def is_real(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def leading(tensor: Tensor) -> int:
-    """Its first dimension that is longer than 1, or else 0."""
-    return next((dim for dim, size in enumerate(tensor.shape) if size > 1), 0)
-
-
 def span(tensor: Tensor) -> int:
     """The number of elements from its first to its last, gaps included."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)

@@ -79,9 +79,3 @@ def test_jitter_is_at_most_one_rounding_and_spares_masks(dtype):
 def test_jitter_by_value_keeps_exact_ties():
     moved = Jitter(3, by_value=True)(torch.tensor([0.3, 0.7, 0.3]))
     assert moved[0] == moved[2] != torch.tensor(0.3).double()
-
-
-def test_a_mask_is_jittered_once_it_holds_other_numbers():
-    x = torch.ones(8)
-    assert torch.equal(Jitter(0)(x), x.double())
-    assert not torch.equal(Jitter(0)(x.mul_(0.3)), x.double())

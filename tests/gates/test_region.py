@@ -198,21 +198,33 @@ class TestSlices:
 
         assert judge(lambda x, w: product(w, x), lambda x, w: w @ x, [randn(32, 8, 16), randn(8, 8)], 1).sliced
 
-    def test_a_group_norm_follows_the_slices(self):
-        def norm(x, weight):
-            return F.group_norm(x, 2, weight)
+    @pytest.mark.parametrize(("memory", "sliced"), [(2**30, False), (2**19, True)])
+    @pytest.mark.parametrize(
+        ("norm", "shape"),
+        [
+            (lambda x: F.group_norm(x, 2), (32, 8, 6, 6)),
+            (lambda x: torch.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5)[0], (1, 256, 6, 6)),
+        ],
+    )
+    def test_a_group_or_instance_norm_is_sliced_only_for_want_of_memory(self, monkeypatch, norm, shape, memory, sliced):
+        monkeypatch.setattr(slices, "_CPU_MEMORY", memory)
+        result = judge(norm, norm, [randn(*shape)])
+        assert (result.status, result.sliced) == ("passed", sliced)
+        assert "planted NaN" in judge(norm, lambda x: norm(x).nan_to_num(), [randn(*shape)]).detail
 
-        result = judge(norm, norm, [randn(32, 8, 6, 6), randn(8)], 1)
-        assert (result.status, result.sliced) == ("passed", True)
+    @pytest.mark.parametrize("shape", [(1, 64, 6, 6), (64, 6, 6)])
+    def test_a_batch_norm_is_not_sliced_by_channel_though_its_weights_are_all_alike(self, monkeypatch, shape):
+        def norm(x, weight, bias, mean, variance):
+            return F.batch_norm(x.view(1, 64, 6, 6), mean, variance, weight, bias)
 
-    def test_a_leading_dimension_of_one_is_passed_over_and_a_dropped_nan_still_shows(self):
-        def norm(x):
-            return torch.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5)[0]
+        def without_bias(x, weight, bias, mean, variance):
+            return norm(x, weight, None, mean, variance)
 
-        result = judge(norm, norm, [randn(1, 64, 6, 6)])
-        assert (result.status, result.sliced) == ("passed", True)
-        dropped = judge(norm, lambda x: norm(x).nan_to_num(), [randn(1, 64, 6, 6)])
-        assert dropped.sliced and "planted NaN" in dropped.detail
+        monkeypatch.setattr(slices, "_CPU_MEMORY", 2**17)
+        inputs = [randn(*shape), torch.ones(64), torch.zeros(64), torch.zeros(64), torch.ones(64)]
+        assert "redrawn weights" in judge(norm, without_bias, inputs, 4).detail
+        result = judge(norm, norm, inputs, 4)
+        assert (result.status, result.sliced) == ("passed", False)
 
     def test_only_the_left_operand_of_a_square_product_is_sliced(self):
         result = judge(torch.mm, torch.mm, [randn(64, 64), rand(64, 64)])

@@ -16,3 +16,13 @@ def test_either_library_gives_the_float64_answer(monkeypatch, cudnn, dims, trans
     found = convolution.convolve(*(x.cuda() for x in operands), *settings)
     torch.testing.assert_close(found.cpu(), torch.convolution(*operands, *settings), rtol=1e-13, atol=1e-13)
     assert list(convolution._uses_cudnn.values()) == [cudnn]
+
+
+def test_cudnn_stays_where_the_other_library_has_no_kernel(monkeypatch):
+    def run(cudnn):
+        if not cudnn:
+            raise RuntimeError("not implemented")
+
+    monkeypatch.setattr(convolution, "_WORTH_SECONDS", 0)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
+    assert convolution._is_quicker(run, torch.device("cuda"))
