@@ -1,10 +1,8 @@
 """One run's access to a model and to workers. Every answer passes through the journal, if there is one."""
 
 import asyncio
-import contextlib
 import functools
 import hashlib
-from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -60,7 +58,6 @@ class Session:
         self._spread = spread
         self._regions = spread or pool  # where region jobs run
         self._exports = Exports(tensors, self._export)
-        self._turns = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self._background: list[asyncio.Task[Any]] = []
 
     async def start(self) -> None:
@@ -148,10 +145,7 @@ class Session:
                     if fault := await self._pool.run(lint):
                         raise ReplacementError(fault)
                 job = jobs.TryCandidate(await self._inputs(region), source, frozen, must_win)
-                # One after another, a region's few rules share a worker's baseline and references.
-                in_turn = must_win and not self._spread
-                async with self._turns[region.fingerprint] if in_turn else contextlib.nullcontext():
-                    return await self._regions.run(job, affinity=region.fingerprint)
+                return await self._regions.run(job, affinity=region.fingerprint)
             except (JobFailed, ReplacementError) as error:
                 gate: Any = "region" if isinstance(error, JobFailed) and error.stage == "region" else "static"
                 return jobs.Trial((GateResult(gate, "failed", shorten(str(error))),))

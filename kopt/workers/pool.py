@@ -1,6 +1,5 @@
 """A pool of long-lived worker processes. One that crashes, hangs or is left in doubt is replaced."""
 
-import asyncio
 import os
 import re
 import sys
@@ -14,6 +13,7 @@ from kopt.errors import KoptError, ResourceError
 from kopt.workers.job import Job, R, result_type
 from kopt.workers.process import Worker
 from kopt.workers.serve import Request, class_name
+from kopt.workers.slots import Slots
 
 _LLM_KEYS = ("KOPT_API_KEY", "OPENAI_API_KEY")
 # Whole words or word endings, so that TOKENIZERS_PARALLELISM, MAX_TOKENS and TORCH_COMPILE_CACHE_KEY_TAG stay.
@@ -71,7 +71,7 @@ class Pool:
         self._env = dict(env)
         self._preload = preload
         self._keep_credentials = keep_credentials
-        self._slots = asyncio.Semaphore(size)
+        self._slots = Slots(size)
         self._workers: list[Worker] = []  # All that are not yet reaped.
         self._idle: list[Worker] = []  # The longest idle comes first.
         self._closed = False
@@ -112,7 +112,7 @@ class Pool:
         if name.startswith("__main__:") or "<locals>" in name:
             raise TypeError(f"A worker cannot import {name}. Define the job at the top level of a module.")
         request = Request(name, msgspec.Raw(msgspec.msgpack.encode(job)))
-        async with self._slots:
+        async with self._slots.hold(affinity):
             self._require_open()
             worker = self._take(affinity)
             try:

@@ -1,6 +1,5 @@
 """Gates 3 and 4 over several candidates and calls, and what the journal does with a machine's mishaps."""
 
-import asyncio
 import itertools
 
 import pytest
@@ -168,25 +167,3 @@ def test_a_fused_candidate_must_beat_its_parts_together(tmp_path, whole_speed, k
         return (await prove_calls(session, survey, tried))[0].kept
 
     assert len(in_session(work, tmp_path, Device(four_passes))) == kept
-
-
-@pytest.mark.parametrize(("must_win", "most"), [(True, 2), (False, 4)])
-def test_the_rules_of_one_region_go_in_turn_and_regions_side_by_side(tmp_path, must_win, most):
-    busy, seen = [], []
-
-    class Slow(Device):
-        async def run(self, job, affinity=None):
-            if isinstance(job, jobs.TryCandidate):
-                busy.append(affinity)
-                await asyncio.sleep(0.01)
-                seen.append(len(busy))
-                busy.remove(affinity)
-            return await super().run(job, affinity)
-
-    async def work(session):
-        regions = Survey(session.trace, await session.profile(), session.options).regions[:2]
-        tries = itertools.product(regions, (source(2.0), source(3.0)))
-        await asyncio.gather(*(session.trial(*one, must_win=must_win) for one in tries))
-
-    in_session(work, tmp_path, Slow(four_passes))
-    assert len(seen) == 4 and max(seen) == most
