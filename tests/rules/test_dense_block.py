@@ -98,6 +98,44 @@ def test_only_a_long_block_of_small_images_displaces_the_stretch(layers, size, o
     assert bool(Case("channels_last", *traced, H100).proposals) != outdone
 
 
+def test_a_block_among_other_layers_leaves_them_their_stretch():
+    model = nn.Sequential(*(layer for _ in range(4) for layer in unit(32, 32)), Block(32, 32, 12))
+    traced = flat(model, torch.empty(4, 32, 14, 14))
+    assert Case(RULE, *traced, H100).proposals and Case("channels_last", *traced, H100).proposals
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_block_starts_from_a_concatenation_that_others_read(nested):
+    class Skipping(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.down, self.up = Block(4, 4, 2, nested=nested), Block(24, 4, 2, nested=nested)
+
+        def forward(self, x):
+            skip = self.down(x)
+            return self.up(torch.cat([F.avg_pool2d(skip, 3, 1, 1), skip], 1))
+
+    torch.manual_seed(0)
+    assert len(matches_float64(RULE, *flat(Skipping(), torch.randn(2, 4, 5, 4)))) == 2
+
+
+def test_a_relu_may_follow_any_op_of_several_results():
+    def layer(x, weight):
+        return F.conv2d(pair(x)[0].relu(), weight, padding=1)
+
+    @torch.library.custom_op("dense_block::pair", mutates_args=())
+    def pair(x: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+        return x * 2, x * 3
+
+    pair.register_fake(lambda x=None: (torch.empty_like(x), torch.empty_like(x)))
+    assert not Case(RULE, layer, [torch.randn(2, 4, 8, 8), torch.randn(4, 4, 3, 3)], 1, H100).proposals
+
+
+def test_batches_up_to_a_power_of_two_share_their_code():
+    found = [Case(RULE, *flat(Block(800, 32, 2), torch.empty(n, 800, 17, 17)), H100) for n in (15, 13, 11, 9)]
+    assert len({case.proposals[0].source.split("def run")[1] for case in found}) == 1
+
+
 @pytest.mark.parametrize("arch", [80, 86, 90])
 def test_every_tile_fits_and_loads_whole_vectors(arch):
     case = Case(RULE, *flat(Block(96, 32, 2), torch.empty(4, 96, 14, 14)), environment(f"sm_{arch}"))

@@ -40,22 +40,32 @@ def blocks(cutter: Cutter) -> Iterator[Block]:
     for result in reversed(range(len(graph.nodes))) if units else ():
         if result in taken or not _joins(graph, result):
             continue
-        (pieces, nodes), layers = _pieces(graph, result), list[tuple[Unit, ...]]()
-        while layer := _layer(graph, units, pieces):
-            layers.append(layer)
-            nodes |= _pieces(graph, layer[0].x)[1].union(*(unit.nodes for unit in layer))
-            pieces.pop()
-        alike = all(graph.tensor(i).dtype == graph.tensor(result).dtype for i in (*pieces, *(x[0].x for x in layers)))
-        if len(layers) > 1 and alike and cutter.weight_only.isdisjoint(pieces):
-            taken |= nodes
-            yield Block(tuple(pieces), tuple(reversed(layers)), result, tuple(sorted(nodes)))
+        block = _block(graph, units, result, set())
+        # A concatenation that others read has to be made anyway, so the block starts from it.
+        inner = (i for i in block.nodes if i != result and _joins(graph, i))
+        if shared := {i for i in inner if i in graph.outputs or not set(cutter.users[i]) <= set(block.nodes)}:
+            block = _block(graph, units, result, shared)
+        values = (*block.given, *(layer[0].x for layer in block.layers))
+        alike = all(graph.tensor(i).dtype == graph.tensor(result).dtype for i in values)
+        if len(block.layers) > 1 and alike and cutter.weight_only.isdisjoint(block.given):
+            taken.update(block.nodes)
+            yield block
 
 
-def _layer(graph: Graph, units: dict[int, Unit], pieces: list[int]) -> tuple[Unit, ...]:
+def _block(graph: Graph, units: dict[int, Unit], result: int, shared: set[int]) -> Block:
+    (pieces, nodes), layers = _pieces(graph, result, shared), list[tuple[Unit, ...]]()
+    while layer := _layer(graph, units, pieces, shared):
+        layers.append(layer)
+        nodes |= _pieces(graph, layer[0].x, shared)[1].union(*(unit.nodes for unit in layer))
+        pieces.pop()
+    return Block(tuple(pieces), tuple(reversed(layers)), result, tuple(sorted(nodes)))
+
+
+def _layer(graph: Graph, units: dict[int, Unit], pieces: list[int], shared: set[int]) -> tuple[Unit, ...]:
     """The units that make the last piece from all the others."""
     if last := units.get(pieces[-1]):
         for layer in ((last,), *([(units[last.x], last)] if last.x in units else [])):
-            if _pieces(graph, layer[0].x)[0] == pieces[:-1]:
+            if _pieces(graph, layer[0].x, shared)[0] == pieces[:-1]:
                 return layer
     return ()
 
@@ -67,11 +77,11 @@ def _joins(graph: Graph, number: int) -> bool:
     return all((x := graph.nodes[i].tensor) and len(x.shape) == 4 and x.numel for i in node.reads())
 
 
-def _pieces(graph: Graph, value: int) -> tuple[list[int], set[int]]:
-    """What a value joins along the channels, however the concatenations nest; and those."""
+def _pieces(graph: Graph, value: int, shared: set[int]) -> tuple[list[int], set[int]]:
+    """What a value joins along the channels, however the concatenations nest; and those. `shared` ones stay whole."""
     pieces, joins, todo = [], set(), [value]
     while todo:
-        if _joins(graph, number := todo.pop()):
+        if _joins(graph, number := todo.pop()) and number not in shared:
             joins.add(number)
             todo += reversed(list(graph.nodes[number].reads()))
         else:
@@ -90,8 +100,10 @@ def _unit(cutter: Cutter, conv: Convolution) -> Unit | None:
     if graph.nodes[item].op != "getitem" or graph.nodes[item].args[1] != 0:
         return None
     norm = next(graph.nodes[item].reads())
+    if graph.nodes[norm].op != BATCH_NORM:
+        return None
     x, *parameters = graph.nodes[norm].args
     fixed = all(arg.node in cutter.weight_only for arg in parameters if isinstance(arg, Ref))
-    if graph.nodes[norm].op != BATCH_NORM or not fixed or not isinstance(x, Ref):
+    if not fixed or not isinstance(x, Ref):
         return None
     return Unit(x.node, norm, conv, (norm, item, conv.x, conv.node))

@@ -10,18 +10,21 @@ from kopt.graph.regions import Cutter, extract
 from kopt.rules import source
 from kopt.rules.conv import operands
 from kopt.rules.conv.blocks import Block, Unit, blocks
-from kopt.rules.hardware import HOPPER_SMS, architecture, tilings
+from kopt.rules.hardware import HOPPER_SMS, architecture, power_of_two, tilings
 from kopt.rules.proposal import Proposal
 
 _MOST_PIXELS = 2**30
 _MOST_PARTS, _LEAST_CHANNELS = 8, 96  # of a part of the sum over channels
 # So long a block, with terms that stay in L2, spends its time on launches. In float32, a stretch would keep them all.
 _LONG, _CACHED_BYTES = 12, 2**25
+_MOSTLY = 0.9  # of a graph's convolutions. The others lose their stretch with the block's.
 
 
 def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
-    graph = cutter.graph
-    for block in blocks(cutter) if architecture(environment) >= 80 else ():
+    graph, found = cutter.graph, list(blocks(cutter)) if architecture(environment) >= 80 else []
+    held = sum(len(layer) for block in found for layer in block.layers)
+    mostly_blocks = bool(found) and held >= _MOSTLY * len(list(operands.convolutions(cutter)))
+    for block in found:
         result, units = graph.tensor(block.result), [unit for layer in block.layers for unit in layer]
         exact = result.dtype == "float32" and environment.precision["conv"] != "tf32"
         site = None if exact or _pixels(graph, units[0]) >= _MOST_PIXELS else cutter.cut(block.nodes)
@@ -31,7 +34,7 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
         summary = f"a dense block of {len(block.layers)} layers in one buffer"
         cached = all(4 * _pixels(graph, unit) * _terms(graph, unit) <= _CACHED_BYTES for unit in units)
         launch_bound = cached and len(block.layers) >= _LONG and result.dtype == "float32"
-        outdone = [("channels_last", block.result)] * launch_bound
+        outdone = [("channels_last", block.result)] * (launch_bound and mostly_blocks)
         text = _write(region, next(blocks(Cutter(region))), summary)
         yield Proposal("dense_block", site, text, summary, uses_triton=True, outdoes=frozenset(outdone))
 
@@ -47,7 +50,8 @@ def _terms(graph: Graph, unit: Unit) -> int:
 
 def _parts(graph: Graph, unit: Unit) -> int:
     """Small images leave most of the GPU idle, unless the sum over the channels is shared out too."""
-    tiles, parts = math.ceil(_pixels(graph, unit) / 64) * math.ceil(_terms(graph, unit) / 64), 1
+    batch, _, *image = graph.tensor(unit.conv.node).shape  # rounded, so that a range's probes mostly agree
+    tiles, parts = math.ceil(power_of_two(batch) * math.prod(image) / 64) * math.ceil(_terms(graph, unit) / 64), 1
     most = min(_MOST_PARTS, unit.conv.channels(graph)[0] // _LEAST_CHANNELS)
     while tiles * parts < 2 * HOPPER_SMS and 2 * parts <= most:
         parts *= 2

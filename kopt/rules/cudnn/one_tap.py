@@ -16,6 +16,7 @@ from kopt.rules.proposal import Proposal
 # Rough rates of an H100, per microsecond, for 16-bit types. They decide only which kernel a layer gets.
 _OUR_FLOPS, _LIBRARY_FLOPS, _LAUNCH_US = 400e6, 650e6, 2
 _LEAST_GROUP = 8  # channels, of the 16 that the smallest tile has
+_WIDE_GROUP = 128  # from here on, a group fills the larger tiles of cuDNN and `gemm_conv`
 _MOST_SIZE = 2**30  # pixel numbers and offsets into the weight are 32-bit
 
 
@@ -52,7 +53,7 @@ def _can_win(graph: Graph, conv: Convolution, saves_a_pass: bool) -> bool:
     if max(y.numel // y.shape[1], 2 * graph.tensor(conv.weight).numel) >= _MOST_SIZE:
         return False
     if conv.groups > 1:
-        return min(conv.channels(graph)) >= _LEAST_GROUP
+        return _LEAST_GROUP <= min(conv.channels(graph)) < _WIDE_GROUP
     work, memory = conv.flops(graph) * (2 if x.dtype == "float32" else 1), (x.nbytes + y.nbytes) / HOPPER_BYTES
     theirs = max(work / _LIBRARY_FLOPS, memory) + 2 * y.nbytes / HOPPER_BYTES + _LAUNCH_US
     return saves_a_pass and work / _OUR_FLOPS < theirs
