@@ -38,7 +38,7 @@ class Cutter:
         order = sorted(inside)
         reads = dict.fromkeys(read for i in order for read in graph.nodes[i].reads() if read not in inside)
         inputs = sorted(reads, key=lambda i: graph.nodes[i].kind == "weight")
-        outputs = [i for i in order if self._escapes(i, inside)]
+        outputs = [i for i in order if self.escapes(i, inside)]
         if not outputs or any(graph.nodes[i].tensor is None for i in (*inputs, *outputs)):
             return None
         if self._parts_aliases(outputs):
@@ -79,7 +79,8 @@ class Cutter:
                 todo += [user for user in self.users[i] if self.graph.nodes[user].op == "getitem"]
         return inside
 
-    def _escapes(self, i: int, inside: set[int]) -> bool:
+    def escapes(self, i: int, inside: set[int]) -> bool:
+        """Whether a site of the nodes `inside` would have this one as an output."""
         if i in self.weight_only or self.graph.base(i) not in inside:
             return False
         return i in self.graph.outputs or any(user not in inside for user in self.users[i])

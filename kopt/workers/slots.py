@@ -39,9 +39,11 @@ class Slots:
 
     def _admit(self, left: str | None) -> None:
         def rank(waiter: _Waiter) -> int:
-            return (
-                1 if waiter.affinity is None else 0 if waiter.affinity == left else 1 + (waiter.affinity in self._held)
-            )
+            if waiter.affinity is None:
+                return 1
+            if waiter.affinity == left:
+                return 0
+            return 2 if waiter.affinity in self._held else 1
 
         if len(self._held) < self._size and (live := [x for x in self._waiting if not x.turn.cancelled()]):
             self._waiting.remove(chosen := min(live, key=rank))

@@ -210,7 +210,16 @@ class TestSlices:
         monkeypatch.setattr(slices, "_CPU_MEMORY", memory)
         result = judge(norm, norm, [randn(*shape)])
         assert (result.status, result.sliced) == ("passed", sliced)
-        assert "planted NaN" in judge(norm, lambda x: norm(x).nan_to_num(), [randn(*shape)]).detail
+        dropped = judge(norm, lambda x: norm(x).nan_to_num(), [randn(*shape)])
+        assert dropped.sliced == sliced and "planted NaN" in dropped.detail
+
+    def test_a_group_norm_with_weights_follows_the_slices(self, monkeypatch):
+        def norm(x, weight):
+            return F.group_norm(x, 2, weight)
+
+        monkeypatch.setattr(slices, "_CPU_MEMORY", 2**19)
+        result = judge(norm, norm, [randn(32, 8, 6, 6), randn(8)], 1)
+        assert (result.status, result.sliced) == ("passed", True)
 
     @pytest.mark.parametrize("shape", [(1, 64, 6, 6), (64, 6, 6)])
     def test_a_batch_norm_is_not_sliced_by_channel_though_its_weights_are_all_alike(self, monkeypatch, shape):

@@ -42,8 +42,8 @@ def blocks(cutter: Cutter) -> Iterator[Block]:
             continue
         block = _block(graph, units, result, set())
         # A concatenation that others read has to be made anyway, so the block starts from it.
-        inner = (i for i in block.nodes if i != result and _joins(graph, i))
-        if shared := {i for i in inner if i in graph.outputs or not set(cutter.users[i]) <= set(block.nodes)}:
+        inside = set(block.nodes)
+        if shared := {i for i in inside - {result} if _joins(graph, i) and cutter.escapes(i, inside)}:
             block = _block(graph, units, result, shared)
         values = (*block.given, *(layer[0].x for layer in block.layers))
         alike = all(graph.tensor(i).dtype == graph.tensor(result).dtype for i in values)
