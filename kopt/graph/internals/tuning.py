@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -26,12 +26,17 @@ def quick_tuning(compiling: Context, timing: Context) -> Iterator[None]:
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
     measure, survey = benchmarker.benchmark_gpu, CachingAutotuner.benchmark_all_configs
-    descend = CachingAutotuner._coordinate_descent_tuning
+    descend, to_host = CachingAutotuner._coordinate_descent_tuning, CachingAutotuner.copy_args_to_cpu_if_needed
 
     def measure_bare(*args: Any, **kwargs: Any) -> Any:
         # A graph's first run is watched in Python, which slows each of the hundreds of ops in a measurement.
         with timing(), torch._C.DisableTorchFunction(), _disable_current_modes():
             return measure(*args, **kwargs)
+
+    def to_host_if_full(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        # Rather than raise the peak of memory, Inductor would restore what a kernel overwrites from the host, within
+        # each timed run. That takes many times as long as the kernel, and hides the differences between configs.
+        return {} if _can_clone(kernel, args, kwargs) else to_host(kernel, *args, **kwargs)
 
     def survey_once(kernel: Any, *args: Any, **kwargs: Any) -> Any:
         return dict.fromkeys(kernel.launchers, 0.0) if _recall(kernel) else survey(kernel, *args, **kwargs)
@@ -53,10 +58,19 @@ def quick_tuning(compiling: Context, timing: Context) -> Iterator[None]:
     with (
         allowing_rounds(compiling),
         mock.patch.object(benchmarker, "benchmark_gpu", measure_bare),
+        mock.patch.object(CachingAutotuner, "copy_args_to_cpu_if_needed", to_host_if_full),
         mock.patch.object(CachingAutotuner, "benchmark_all_configs", survey_once),
         mock.patch.object(CachingAutotuner, "_coordinate_descent_tuning", descend_once),
     ):
         yield
+
+
+def _can_clone(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether the arguments that it overwrites take under half of the device's free memory."""
+    named = dict(zip(kernel.fn.arg_names, args, strict=False)) | dict(kwargs)
+    written = [x for name, x in named.items() if name in kernel.mutated_arg_names and x.is_cuda]
+    needed = sum(x.untyped_storage().nbytes() for x in written)
+    return not written or 2 * needed < torch.cuda.mem_get_info(written[0].device)[0]
 
 
 def _record(kernel: Any) -> Path | None:
