@@ -60,13 +60,14 @@ def time_bundle(request: Request) -> Times:
         copy_ms = 2 * request.size.inputs / ceilings.bytes
         # The most that switching could save, so that a second baseline is compiled only where it might win.
         at_stake_ms = copy_ms + _REPLAY_MS if graphs else host_ms - copy_ms
-        if request.try_other and at_stake_ms > NOISE * baseline_ms:
-            other = warmed(torch.compile(spec.model, options=options | {"triton.cudagraphs": not graphs}))
-            with _pinned(request.cores):
-                other_ms = round(baseline_ms / compare(*_undisturbed(clock, [pair[0], other])[0]).speedup, 4)
         floor_ms = _floor_ms(request.size, ceilings, device) if request.size.flops else None
         if clock.gpu and floor_ms and statistics.median(samples[1]) > _FAR * floor_ms:
             _print_kernels(pair[1])
+        if request.try_other and at_stake_ms > NOISE * baseline_ms:
+            with _unless_unfit_for_cuda_graphs():
+                other = warmed(torch.compile(spec.model, options=options | {"triton.cudagraphs": not graphs}))
+                with _pinned(request.cores):
+                    other_ms = round(baseline_ms / compare(*_undisturbed(clock, [pair[0], other])[0]).speedup, 4)
     timing = compare(*samples)
     return Times(
         baseline_ms=round(baseline_ms, 4),
@@ -101,6 +102,17 @@ def _print_kernels(run: Callable[[], object]) -> None:
     for kernel in sorted(profile.key_averages(), key=lambda kernel: -kernel.device_time_total):
         if kernel.device_time_total:
             print(f"{kernel.device_time_total:9.1f} us {kernel.count:4d}x {kernel.key[:150]}")
+
+
+@contextlib.contextmanager
+def _unless_unfit_for_cuda_graphs() -> Iterator[None]:
+    """torch.compile cannot replay a model that keeps one call's result for the next, so that is no baseline."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "output of CUDAGraphs that has been overwritten" not in str(error):
+            raise
+        print("torch.compile cannot run this model with CUDA graphs.")
 
 
 @contextlib.contextmanager
