@@ -1,6 +1,5 @@
 """An LSTM, GRU or RNN whose weights fit on the chip, with all of its steps in one launch."""
 
-import math
 from collections.abc import Iterator
 
 from msgspec import Struct
@@ -10,15 +9,11 @@ from kopt.graph.ir import RECURRENT, Arg, Graph, Ref
 from kopt.graph.printing import literal, variable
 from kopt.graph.regions import Cutter, extract
 from kopt.rules import source
-from kopt.rules.hardware import HOPPER_SMS, architecture, like_hopper, tilings
+from kopt.rules.hardware import HOPPER_SMS, architecture, like_hopper
 from kopt.rules.proposal import Proposal
+from kopt.rules.recurrent import residence
 
-_WIDEST = 512  # a program holds whole rows of the state in registers
 _WIDEST_STACKED = 256
-_FEWEST_STEPS = 4
-_MOST_PROGRAMS = 4 * HOPPER_SMS  # beyond that, a step has work enough to hide cuDNN's launches
-_SAMPLES, _COLUMNS = 16, 64  # in a program
-_PATIENCE = 16  # times the steps and 1,024 more: how often a program looks for a state before it gives up
 
 
 class _Layers(Struct, frozen=True):
@@ -31,10 +26,6 @@ class _Layers(Struct, frozen=True):
     batch: int
     width: int
 
-    def programs(self, lanes: int) -> int:
-        gates = 1 if self.cell.startswith("rnn") else 4
-        return math.ceil(self.batch / _SAMPLES) * lanes * math.ceil(gates * self.width / _COLUMNS)
-
 
 def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
     graph, arch = cutter.graph, architecture(environment)
@@ -43,10 +34,10 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
             continue
         layers, x = _read(graph, number), graph.tensor(next(node.reads()))
         projects = graph.tensor(layers.states[0]).shape != graph.tensor(layers.states[-1]).shape
-        usual = x.dtype in ("float32", "bfloat16", "float16") and x.numel and not projects
-        fits = layers.width <= _WIDEST and layers.programs(layers.directions) <= _MOST_PROGRAMS
+        usual = residence.takes(x) and not projects
+        fits = residence.fits(layers.cell, layers.batch, layers.width, layers.directions)
         known = cutter.weight_only.issuperset(layers.weights)
-        if usual and fits and known and layers.steps >= _FEWEST_STEPS and (site := cutter.cut([number])):
+        if usual and fits and known and layers.steps >= residence.FEWEST_STEPS and (site := cutter.cut([number])):
             text, summary = _write(extract(graph, site), like_hopper(arch), environment.device == "cuda")
             yield Proposal("resident_rnn", site, text, summary, uses_triton=True)
 
@@ -75,9 +66,7 @@ def _write(region: Graph, hopper: bool, gpu: bool) -> tuple[str, str]:
     given = f'{", ".join(variable(region, i) for i in data)}, ({", ".join(packed)}), "{layers.cell}"'
     run = [*source.replay(region, data), f"results = recur({given}, {layers.directions}, **tiling)"]
     run.append(f"return {', '.join(f'results[{region.nodes[i].args[1]}]' for i in region.outputs)}")
-    patience = _PATIENCE if gpu else 0  # the interpreter runs one program at a time
-    configs = tilings("BN WARPS PATIENCE", (_COLUMNS, 8, patience), (_COLUMNS // 2, 4, patience))
-    parts = [source.configs(configs), *source.entry_points(region, prepare, packed, run, ["**tiling"])]
+    parts = [residence.configs(gpu), *source.entry_points(region, prepare, packed, run, ["**tiling"])]
     kind = f"{'bidirectional ' * (layers.directions - 1)}{layers.cell.partition('_')[0].upper()}"
     launches = "one launch" if stacked or layers.count == 1 else "a launch for each layer"
     summary = f"{layers.count}-layer {kind} of {layers.width} units, with {layers.steps} steps in {launches}"
@@ -87,5 +76,5 @@ def _write(region: Graph, hopper: bool, gpu: bool) -> tuple[str, str]:
 def _stacks(layers: _Layers, hopper: bool) -> bool:
     """Whether all layers can run at once. That takes two matrices a program, and a multiprocessor for each."""
     widest, room = (_WIDEST_STACKED, HOPPER_SMS) if hopper else (_WIDEST_STACKED // 2, HOPPER_SMS // 2)
-    fits = layers.width <= widest and layers.programs(layers.count) <= room
+    fits = layers.width <= widest and residence.programs(layers.cell, layers.batch, layers.width, layers.count) <= room
     return layers.count > 1 and layers.directions == 1 and fits
