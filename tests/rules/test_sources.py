@@ -15,12 +15,12 @@ KERNELS = sorted(FILES - {"hooks"})
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_kernel_file_passes_the_allow_list_with_its_header_kept(name):
-    names = [name for name in vars(hooks) if name in hooks.__annotations__]
+    own = resources.files("kopt.rules.kernels").joinpath(f"{name}.py").read_text()
+    names = [name for name in hooks.__annotations__ if f"def {name}(" not in own]
     plain = [source.Hook(x, f"@triton.jit\ndef {x}(v):\n    return v", (f"{x}_0",), (), (), ()) for x in names]
     text = source.module("A test.", [source.function("run", ["x"], ["return x + 1"])], [name], plain)
     check_source(text)
-    first_line = resources.files("kopt.rules.kernels").joinpath(f"{name}.py").read_text().splitlines()[0]
-    assert first_line.strip('"') in text
+    assert own.splitlines()[0].strip('"') in text
 
 
 def test_rules_import_neither_torch_nor_triton():

@@ -34,6 +34,11 @@ class Axis(NamedTuple):
     out: int
     low: int
 
+    @property
+    def reach(self) -> int:
+        """How much of the packed input its cells read."""
+        return ((self.cells * self.cell - 1) * self.stride + (self.kernel - 1) * self.gap + self.shift) // self.up + 1
+
 
 class Plan(Struct, frozen=True):
     """`padded` counts one group's input channels as packed, and `width` its output channels."""
@@ -80,8 +85,8 @@ def make(graph: Graph, conv: Convolution, tail: Tail) -> Plan:
         stride, up, before = (1, step, gap * (kernel - 1) - padding) if conv.transposed else (step, 1, padding)
         cell, cells = (window, out // window) if tail.pools else (up, math.ceil(out / up))
         low, shift = -(-before // up), -before % up
-        size = ((cells * cell - 1) * stride + (kernel - 1) * gap + shift) // up + 1
-        axes.append(Axis(kernel, stride, up, gap, shift, up // math.gcd(up, gap), size, cell, cells, out, low))
+        axis = Axis(kernel, stride, up, gap, shift, up // math.gcd(up, gap), 0, cell, cells, out, low)
+        axes.append(axis._replace(size=axis.reach))
     # With an odd width, Triton cannot tell that the pixels that it packs are neighbours.
     axes[2] = axes[2]._replace(size=axes[2].size + axes[2].size % 2)
     padded = 2 if c_in <= 2 else 4 if c_in <= 4 else math.ceil(c_in / 8) * 8

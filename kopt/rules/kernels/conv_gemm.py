@@ -1,149 +1,93 @@
-"""A convolution of packed operands as an implicit product, [pixels, taps * C] @ [taps * C, C_out], and what follows it.
+"""A convolution as an implicit product on tensor cores, [cells, taps * C] @ [taps * C, C_out], a place at a time.
 
-Along each axis, output o and tap k read the packed input at (o * STRIDE + k * GAP + SHIFT) / UP, where that is whole.
-UP is the stride of a transposed convolution. Outputs are grouped in cells of CELL: a pool's window, or else one of each
-of UP phases. A tile's rows are cells, so that all of them use the same taps and no inserted zero is multiplied.
+With one half, products have 11-bit operands (8 for bfloat16) and are summed in float32. With two, hi * hi is added up
+outside the tensor cores, which truncate, and the error is that of a float32 sum plus about 2**-20 * sum(|x| * |w|).
+A `wide` sample, whose range float16 cannot hold, is gathered unpacked and takes one or three TF32 products instead.
 """
 
 # ruff: noqa: ANN001, ANN201
 # mypy: allow-untyped-defs
-import math
-
 import triton
 import triton.language as tl
 
+from kopt.rules.kernels.conv_cells import launch_cells, reach
 from kopt.rules.kernels.conv_pack import pack
-from kopt.rules.kernels.conv_taps import place_product
-from kopt.rules.kernels.hooks import epilogue
-from kopt.rules.kernels.rows import reduce_rows, softmax_rows
+from kopt.rules.kernels.tf32 import to_tf32
 
 
 @triton.jit
-def convolve_packed(
-    x, exponents, raw, w, scales, bias, y, epilogue_args, N, N_STEP, C: tl.constexpr, C_STEP: tl.constexpr,
-    D_STEP: tl.constexpr, IN_D: tl.constexpr, LOW_D: tl.constexpr,
-    H_STEP: tl.constexpr, IN_H: tl.constexpr, LOW_H: tl.constexpr,
-    W_STEP: tl.constexpr, IN_W: tl.constexpr, LOW_W: tl.constexpr,
-    KERNEL_D: tl.constexpr, STRIDE_D: tl.constexpr, UP_D: tl.constexpr, GAP_D: tl.constexpr, SHIFT_D: tl.constexpr,
-    PERIOD_D: tl.constexpr, SIZE_D: tl.constexpr, CELL_D: tl.constexpr, CELLS_D: tl.constexpr, OUT_D: tl.constexpr,
-    KERNEL_H: tl.constexpr, STRIDE_H: tl.constexpr, UP_H: tl.constexpr, GAP_H: tl.constexpr, SHIFT_H: tl.constexpr,
-    PERIOD_H: tl.constexpr, SIZE_H: tl.constexpr, CELL_H: tl.constexpr, CELLS_H: tl.constexpr, OUT_H: tl.constexpr,
-    KERNEL_W: tl.constexpr, STRIDE_W: tl.constexpr, UP_W: tl.constexpr, GAP_W: tl.constexpr, SHIFT_W: tl.constexpr,
-    PERIOD_W: tl.constexpr, SIZE_W: tl.constexpr, CELL_W: tl.constexpr, CELLS_W: tl.constexpr, OUT_W: tl.constexpr,
-    BEFORE: tl.constexpr, POOL: tl.constexpr, AFTER: tl.constexpr, REDUCE: tl.constexpr,
-    G: tl.constexpr, CO: tl.constexpr, CP: tl.constexpr, FILTER: tl.constexpr,
-    LAST: tl.constexpr, LANES: tl.constexpr, PHASES: tl.constexpr, HALVES: tl.constexpr,
-    BP: tl.constexpr, BC: tl.constexpr, BK: tl.constexpr,
-):  # fmt: skip
-    """Without a pool, a program takes LANES neighbouring places of each cell, so that its stores are contiguous."""
-    D: tl.constexpr = (KERNEL_D, STRIDE_D, UP_D, GAP_D, SHIFT_D, PERIOD_D, SIZE_D, CELL_D)
-    H: tl.constexpr = (KERNEL_H, STRIDE_H, UP_H, GAP_H, SHIFT_H, PERIOD_H, SIZE_H, CELL_H)
-    W: tl.constexpr = (KERNEL_W, STRIDE_W, UP_W, GAP_W, SHIFT_W, PERIOD_W, SIZE_W, CELL_W)
-    X: tl.constexpr = (C, C_STEP, D_STEP, IN_D, LOW_D, H_STEP, IN_H, LOW_H, W_STEP, IN_W, LOW_W)
-    CELLS: tl.constexpr = CELLS_D * CELLS_H * CELLS_W
-    PARTS: tl.constexpr = (CELLS + BP - 1) // BP * PHASES
-    ACROSS: tl.constexpr = (CO + BC - 1) // BC
-    OUT: tl.constexpr = OUT_D * OUT_H * OUT_W
-    STORED: tl.constexpr = OUT if POOL == "none" else CELLS
-    part, plane = tl.program_id(0) // ACROSS % PARTS, tl.program_id(0) // (ACROSS * PARTS)
-    n, top = plane // G, part // PHASES * BP
+def step_offsets(k, nh, nw, D, H, W, CP: tl.constexpr):
+    """Where step `k` of a sum reads the packed input and the weight, from its first tap."""
+    tw, th, td = k // CP % nw, k // CP // nw % nh, k // CP // nw // nh
+    pixel = (td * (D[3] * D[5] // D[2]) * H[6] + th * (H[3] * H[5] // H[2])) * W[6] + tw * (W[3] * W[5] // W[2])
+    return pixel * CP + k % CP, ((td * D[5] * H[0] + th * H[5]) * W[0] + tw * W[5]) * CP + k % CP
 
-    cell = tl.minimum(top + tl.arange(0, BP), CELLS - 1)
-    cd, ch, cw = cell // (CELLS_H * CELLS_W) * CELL_D, cell // CELLS_W % CELLS_H * CELL_H, cell % CELLS_W * CELL_W
-    rows = ((cd // UP_D * STRIDE_D * SIZE_H + ch // UP_H * STRIDE_H) * SIZE_W + cw // UP_W * STRIDE_W) * CP
-    x += plane.to(tl.int64) * (HALVES * SIZE_D * SIZE_H * SIZE_W * CP)
-    own = tl.program_id(0) % ACROSS * BC + tl.arange(0, BC)
-    columns = (plane % G * CO + tl.minimum(own, CO - 1)) * FILTER
-    c, real = (plane % G * CO + own)[None, :], (own < CO)[None, :]
-    unit, wide = 1.0, False
-    if raw.dtype.element_ty == tl.float32:
-        exponent = tl.load(exponents + n)
-        wide = exponent == 255
-        unit = tl.where(wide, 16777216.0, ((exponent - 14) << 23).to(tl.float32, bitcast=True))
-    tile = (x, raw + n.to(tl.int64) * N_STEP + plane % G * (C * C_STEP), wide, w, rows, columns)
 
-    if POOL == "none":
-        RUNS: tl.constexpr = (CELL_W + LANES - 1) // LANES
-        qd, qh, qw = part // (RUNS * CELL_H) % CELL_D, part // RUNS % CELL_H, part % RUNS * LANES
-        v = place_product(tile, qd, qh, qw, D, H, W, X, CP, HALVES, BK)
-        if LANES > 1:
-            odd = place_product(tile, qd, qh, qw + 1, D, H, W, X, CP, HALVES, BK)
-            if LANES > 2:
-                v = tl.join(v, place_product(tile, qd, qh, qw + 2, D, H, W, X, CP, HALVES, BK))
-                odd = tl.join(odd, place_product(tile, qd, qh, qw + 3, D, H, W, X, CP, HALVES, BK))
-            v = tl.join(v, odd).reshape(BP, BC, LANES).permute(0, 2, 1).reshape(BP * LANES, BC)
-        p = top * LANES + tl.arange(0, BP * LANES)
-        if CELL_D * CELL_H * CELL_W > 1:
-            line, ow = p // (CELLS_W * LANES), p % (CELLS_W * LANES)
-            od, oh = line // CELLS_H * CELL_D + qd, line % CELLS_H * CELL_H + qh
-            if CELL_W != LANES:
-                ow = tl.where(qw + ow % LANES < CELL_W, ow // LANES * CELL_W + qw + ow % LANES, OUT_W)
-            live = ((od < OUT_D) & (oh < OUT_H) & (ow < OUT_W))[:, None]
-            p = ((od * OUT_H + oh) * OUT_W + ow)[:, None]
+@triton.jit
+def coordinates(at, H, W, CP: tl.constexpr):
+    return at // (CP * W[6] * H[6]), at // (CP * W[6]) % H[6], at // CP % W[6]
+
+
+@triton.jit
+def wide_product(raw, w, rows, columns, first, length, nh, nw, D, H, W, X, CP: tl.constexpr, HALVES: tl.constexpr):
+    """2**-24 of the sum, from the input itself. X is C, C_STEP, and (STEP, length, LOW) for each axis."""
+    rd, rh, rw = coordinates(rows[:, None], H, W, CP)
+    total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
+    for start in tl.range(0, length, 16, num_stages=1):  # small steps, to need no more registers than the other loop
+        k = (start + tl.arange(0, 16))[None, :]
+        in_x, in_w = step_offsets(k, nh, nw, D, H, W, CP)
+        kd, kh, kw = coordinates(first + in_x, H, W, CP)
+        xd, xh, xw, c = rd + (kd - X[4]), rh + (kh - X[7]), rw + (kw - X[10]), k % CP
+        inside = (k < length) & (c < X[0]) & (xd >= 0) & (xd < X[3]) & (xh >= 0) & (xh < X[6]) & (xw >= 0) & (xw < X[9])
+        a = tl.load(raw + (c * X[1] + xd * X[2] + xh * X[5] + xw * X[8]), inside, 0.0)
+        b_at = w + (columns[:, None] + in_w)
+        b = tl.load(b_at, k < length, 0.0).to(tl.float32)
+        if HALVES == 2:
+            b += tl.load(b_at + D[0] * H[0] * W[0] * CP, k < length, 0.0).to(tl.float32) * (1.0 / 2048.0)
+            total = tl.fma(tl.dot(a, b.T * (1.0 / 16777216.0), input_precision="tf32x3"), 1.0, total)
         else:
-            live, p = (p < OUT)[:, None], p[:, None]
-        v = v * (unit * tl.load(scales + c, real, 0.0)) + tl.load(bias + c, real, 0.0)
-        v = epilogue(v, epilogue_args, n, c, p, N, G * CO, OUT, "after_conv")
-    else:
-        v = tl.full((BP, BC), 0.0 if POOL == "mean" or POOL == "sum" else float("-inf"), tl.float32)
-        earlier = v  # a long sum goes in runs, since the roundings of one chain add up where its terms are alike
-        IN_RUNS: tl.constexpr = (POOL == "mean" or POOL == "sum") and CELL_D * CELL_H * CELL_W > 32
-        for q in range(CELL_D * CELL_H * CELL_W):
-            qd, qh, qw = q // (CELL_H * CELL_W), q // CELL_W % CELL_H, q % CELL_W
-            u = place_product(tile, qd, qh, qw, D, H, W, X, CP, HALVES, BK)
-            u = u * (unit * tl.load(scales + c, real, 0.0)) + tl.load(bias + c, real, 0.0)
-            at = (((cd + qd) * OUT_H + ch + qh) * OUT_W + cw + qw)[:, None]
-            u = softmax_rows(epilogue(u, epilogue_args, n, c, at, N, G * CO, OUT, "after_conv"), real, BEFORE)
-            if POOL == "mean" or POOL == "sum":
-                v += u
-                if IN_RUNS:
-                    earlier, v = tl.where(q % 8 == 7, earlier + v, earlier), tl.where(q % 8 == 7, 0.0, v)
-            else:
-                v = tl.maximum(v, -u if POOL == "min" else u, tl.PropagateNan.ALL)
-        if IN_RUNS:
-            v += earlier
-        v *= -1.0 if POOL == "min" else 1.0 / (CELL_D * CELL_H * CELL_W) if POOL == "mean" else 1.0
-        p = (top + tl.arange(0, BP))[:, None]
-        live = p < CELLS
-        v = epilogue(v, epilogue_args, n, c, p, N, G * CO, STORED, "after_pool")
+            total = tl.dot(to_tf32(a), b.T * (1.0 / 16777216.0), total, input_precision="tf32")
+    return total
 
-    v = epilogue(softmax_rows(v, real, AFTER), epilogue_args, n, c, p, N, G * CO, STORED, "after_softmax")
-    n = n.to(tl.int64)
-    if REDUCE == "none":
-        to = p * (G * CO) + c if LAST else c * STORED + p
-        kept = live & real
-        if not LAST and POOL == "none" and (CELL_W != LANES or (LANES == 1 and PHASES > 1)):
-            # Triton cannot tell that these pixels are neighbours, and might run a warp along the channels.
-            to, v, kept = to.T.reshape(BC * BP * LANES), v.T.reshape(BC * BP * LANES), kept.T.reshape(BC * BP * LANES)
-        tl.store(y + n * (G * CO * STORED) + to, v, kept)
-    elif REDUCE == "pixels":
-        tl.store(y + (n * PARTS + part) * (G * CO) + c, tl.sum(tl.where(live, v, 0.0), 0, keep_dims=True), real)
-    else:
-        v = reduce_rows(v, real, REDUCE) * (1.0 / CO if REDUCE == "mean" else 1.0)
-        tl.store(y + n * STORED + p, v, live)
+
+@triton.jit
+def place_product(tile, qd, qh, qw, D, H, W, X, CP: tl.constexpr, HALVES: tl.constexpr, BK: tl.constexpr):
+    """An axis is (KERNEL, STRIDE, UP, GAP, SHIFT, PERIOD, SIZE, CELL)."""
+    x, raw, wide, w, rows, columns, _ = tile
+    kd, nd, xd = reach(qd, D[0], D[1], D[2], D[3], D[4], D[5])
+    kh, nh, xh = reach(qh, H[0], H[1], H[2], H[3], H[4], H[5])
+    kw, nw, xw = reach(qw, W[0], W[1], W[2], W[3], W[4], W[5])
+    length = tl.where(qw < W[7], nd * nh * nw, 0) * CP
+    nh, nw = tl.maximum(nh, 1), tl.maximum(nw, 1)
+    first = ((xd * H[6] + xh) * W[6] + xw) * CP
+    x += first
+    w += ((kd * H[0] + kh) * W[0] + kw) * CP
+    total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
+    cross = total
+    for start in range(0, length, BK):
+        k = start + tl.arange(0, BK)
+        in_x, in_w = step_offsets(k, nh, nw, D, H, W, CP)
+        a_at, b_at = x + (rows[:, None] + in_x[None, :]), w + (columns[:, None] + in_w[None, :])
+        live = (k < length)[None, :]
+        a, b = tl.load(a_at, live, 0.0), tl.load(b_at, live, 0.0)
+        if HALVES == 2:
+            a_low = tl.load(a_at + D[6] * H[6] * W[6] * CP, live, 0.0)
+            b_low = tl.load(b_at + D[0] * H[0] * W[0] * CP, live, 0.0)
+            main = tl.dot(a, b.T)
+            cross = tl.dot(a, b_low.T, tl.dot(a_low, b.T, cross))
+            total = tl.fma(main, 1.0, total)  # Triton would fold a plain `+` back into the dot
+        else:
+            total = tl.dot(a, b.T, total)
+    if HALVES == 2:
+        total += cross * (1.0 / 2048.0)
+    if raw.dtype.element_ty == tl.float32:  # noqa: SIM102 (one test is static, the other is not)
+        if wide:
+            total = wide_product(raw, w, rows, columns, first, length, nh, nw, D, H, W, X, CP, HALVES)
+    return total
 
 
 def convolve(x, weights, hooked, axes, lows, stages, groups, dtype, last, guess, *, HALVES, BP, BC, BK, WARPS, STAGES):
-    """Gives [N, C_out, pixels], or [N, 1, pixels] after a reduction of channels, or float32 partial sums of pixels.
-
-    `stages` name the softmax before the pool, the pool, the softmax after it and the reduction. Any may be "none".
-    """
-    (w, scales, bias), (_, pool, _, reduction) = weights, stages
-    sizes, cell, cells, outs = ([axis[i] for axis in axes] for i in range(6, 10))
-    batch, channels, padded = x.shape[0], w.shape[0], w.shape[-1]
-    x = x[(slice(None), slice(None), *[None] * (5 - x.dim()))]
-    layout = [value for axis in zip(x.stride()[2:], x.shape[2:], lows, strict=True) for value in axis]
-    packed, exponents = pack(x, groups, padded, sizes, lows, HALVES, guess)
-    lanes = min(4, triton.next_power_of_2(cell[2])) if pool == "none" else 1
-    phases = cell[0] * cell[1] * triton.cdiv(cell[2], lanes) if pool == "none" else 1
-    parts = triton.cdiv(math.prod(cells), BP) * phases
-    shape = (parts if reduction == "pixels" else math.prod(outs if pool == "none" else cells), channels)
-    shape = shape if reduction in ("none", "pixels") else (shape[0], 1)
-    last = last or reduction == "pixels"
-    y = x.new_empty((batch, *(shape if last else shape[::-1])), dtype=scales.dtype if reduction == "pixels" else dtype)
-    convolve_packed[(batch * groups * parts * triton.cdiv(channels // groups, BC),)](
-        packed, exponents, x, w, scales, bias, y, *hooked, batch, x.stride(0), x.shape[1] // groups, x.stride(1),
-        *layout, *axes[0], *axes[1], *axes[2], *stages, groups, channels // groups, padded, w.stride(0), last, lanes,
-        phases, HALVES, BP, BC, BK, num_warps=WARPS, num_stages=STAGES,
-    )  # fmt: skip
-    return y.mT if last else y
+    w, x = weights[0], x[(slice(None), slice(None), *[None] * (5 - x.dim()))]
+    packed, exponents = pack(x, groups, w.shape[-1], [axis[6] for axis in axes], lows, HALVES, guess)
+    form, tiling = (w.shape[-1], w.stride(0), HALVES), (BP, BC, BK, WARPS, STAGES)
+    return launch_cells(x, packed, exponents, weights, hooked, axes, lows, stages, groups, dtype, last, form, tiling)

@@ -8,3 +8,4 @@ from typing import Any
 
 prologue: Any = None
 epilogue: Any = None
+place_product: Any = None  # not generated: the kernel file that imports `conv_cells` defines it

@@ -1,0 +1,90 @@
+"""A float32 convolution of few input channels as plain multiply-adds, on x[N, C, padded D * H * W].
+
+A thread holds every channel of a tile for a few cells, so each value that it loads feeds BC multiply-adds. Triton
+would load each weight alone, so they come in pairs, as int64. A sum is one float32 chain over the taps and channels.
+"""
+
+# ruff: noqa: ANN001, ANN201
+# mypy: allow-untyped-defs, disable-error-code=assignment
+import torch
+import triton
+import triton.language as tl
+
+from kopt.rules.kernels.conv_cells import launch_cells, reach
+
+
+@triton.jit
+def add_tap(totals, x, w, C: tl.constexpr, PIXELS: tl.constexpr, PAIRS: tl.constexpr):
+    for c in tl.static_range(C):
+        value = tl.load(x + c * PIXELS)
+        updated = ()
+        for i in tl.static_range(len(totals) // 2):
+            pair = tl.load(w + c * PAIRS + i)
+            even, odd = (
+                pair.to(tl.int32).to(tl.float32, bitcast=True),
+                (pair >> 32).to(tl.int32).to(tl.float32, bitcast=True),
+            )
+            updated += (tl.fma(value, even, totals[2 * i]), tl.fma(value, odd, totals[2 * i + 1]))
+        totals = updated
+    return totals
+
+
+@triton.jit
+def side_by_side(columns, BP: tl.constexpr, BC: tl.constexpr):
+    """Joining moves nothing between threads."""
+    for _ in tl.static_range(BC - len(columns)):
+        columns += (tl.zeros((BP,), tl.float32),)
+    for _ in tl.static_range(6):
+        if len(columns) > 1:
+            joined = ()
+            for i in tl.static_range(len(columns) // 2):
+                joined += (tl.join(columns[i], columns[i + len(columns) // 2]),)
+            columns = joined
+    return columns[0].reshape(BP, BC)
+
+
+@triton.jit
+def place_product(tile, qd, qh, qw, D, H, W, X, CP: tl.constexpr, C: tl.constexpr, PAIRS: tl.constexpr):
+    """An axis is (KERNEL, STRIDE, UP, GAP, SHIFT, PERIOD, SIZE, CELL). The weight is [taps, C, PAIRS] of int64."""
+    x, _, _, w, rows, columns, left = tile
+    kd, nd, xd = reach(qd, D[0], D[1], D[2], D[3], D[4], D[5])
+    kh, nh, xh = reach(qh, H[0], H[1], H[2], H[3], H[4], H[5])
+    kw, nw, xw = reach(qw, W[0], W[1], W[2], W[3], W[4], W[5])
+    PIXELS: tl.constexpr = D[6] * H[6] * W[6]
+    BC: tl.constexpr = columns.shape[0]
+    x += (xd * H[6] + xh) * W[6] + xw + rows
+    w += ((kd * H[0] + kh) * W[0] + kw) * (C * PAIRS) + left // 2
+    totals = ()
+    for _ in tl.static_range(BC if X[11] > BC else X[11] + X[11] % 2):
+        totals += (tl.zeros(rows.shape, tl.float32),)
+    for line in range(tl.where(qw < W[7], nd * nh, 0)):
+        td, th = line // nh, line % nh
+        at = x + (td * (D[3] * D[5] // D[2]) * H[6] + th * (H[3] * H[5] // H[2])) * W[6]
+        taps = w + (td * D[5] * H[0] + th * H[5]) * (W[0] * C * PAIRS)
+        if W[2] == 1 and W[0] * C <= 12:
+            for tw in tl.static_range(W[0]):
+                totals = add_tap(totals, at + tw * W[3], taps + tw * (C * PAIRS), C, PIXELS, PAIRS)
+        else:
+            for tw in range(nw):
+                step = tw * W[5]
+                totals = add_tap(totals, at + tw * (W[3] * W[5] // W[2]), taps + step * (C * PAIRS), C, PIXELS, PAIRS)
+    return side_by_side(totals, rows.shape[0], BC)
+
+
+def direct_weight(weight, bias, transposed):
+    """Pairs of filters as int64, with zeros to fill any tile; no scales; and the bias."""
+    if transposed:
+        weight = weight.transpose(0, 1).flip(list(range(2, weight.dim())))
+    scales = weight.new_ones(len(weight))
+    weight = torch.nn.functional.pad(weight.flatten(2).permute(2, 1, 0), (0, -len(weight) % 64)).contiguous()
+    return weight.view(torch.int64), scales, torch.zeros_like(scales) if bias is None else bias.contiguous()
+
+
+def convolve(x, weights, hooked, axes, lows, stages, groups, dtype, last, *, BP, BC, WARPS):
+    """The input is copied only if it needs padding, or is not contiguous."""
+    x = x[(slice(None), slice(None), *[None] * (5 - x.dim()))]
+    sides = [(low, axis[6] - low - size) for low, axis, size in zip(lows, axes, x.shape[2:], strict=True)]
+    pads = [side for pair in sides[::-1] for side in pair]
+    x = (torch.nn.functional.pad(x, pads) if any(pads) else x).contiguous()
+    form, tiling = (1, 1, x.shape[1]), (BP, BC, weights[0].shape[2], WARPS, 1)
+    return launch_cells(x, x, x, weights, hooked, axes, lows, stages, groups, dtype, last, form, tiling)
