@@ -109,6 +109,13 @@ def test_group_and_instance_norms_find_each_channels_weight_far_from_zero(small,
         assert_exact(case, config, tolerance=2e-4)
 
 
+def test_a_mean_near_zero_is_as_exact_as_a_plain_sum(small):
+    x = normal(16, 2, 4096)
+    x[..., 0] = 0  # where the result is the mean alone
+    case = Case("norm", lambda x: functional.group_norm(x, 1), [x])
+    assert (case.run() - case.exact())[..., 0].square().mean().sqrt() < 3e-9
+
+
 @pytest.mark.parametrize("name", ["long log-softmax", "layer"])
 def test_a_relay_gives_the_same_bits_when_its_programs_start_too_soon(small, name):
     fn, shapes = NORMS[name]

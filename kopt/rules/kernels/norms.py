@@ -42,6 +42,8 @@ def summarise(value, inside, count, KIND: tl.constexpr):
         rest = total_of(value - rough, inside) / count
         first = rough + rest
         second = total_of((value - first) * (value - first), inside)
+        # Subtracting a mean that is small beside the values rounds them all one way, so `rest` would then be a bias.
+        first = tl.where(rough * rough * count > second, first, rough)
     elif KIND == "softmax" or KIND == "log_softmax":
         first = peak_of(value, inside)
         second = total_of(tl.exp(below(value, first)), inside)
