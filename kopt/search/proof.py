@@ -17,6 +17,7 @@ Gate = Callable[[int, Bundle], Awaitable[GateResult]]
 
 _SLACK = 0.01
 _MOST_TIMINGS = 4
+_DISTURBED = 1.5
 _EARLY_SETS, _LATE_SHARE = 3, 0.1
 
 
@@ -170,7 +171,7 @@ async def _useless(
         candidates = [choice.candidate for choice in group]
         session.progress.say(f"Call {call}: timing the model without {', '.join(c.id for c in candidates)}")
         result = await session.gate_speed(call, _staged(session, call, kept), _staged(session, call, others))
-        if result.timing is None or result.timing.low <= 1:
+        if result.timing is None or _is_no_gain(result.timing, timing):
             company = f" and {len(group) - 1} more" if len(group) > 1 else ""
             detail = result.detail or f"The model is no slower without it{company}."
             useless |= dict.fromkeys(candidates, GateResult("speed", "failed", detail, call=call, timing=result.timing))
@@ -178,6 +179,12 @@ async def _useless(
         else:
             useful.update(candidates)
     return useless
+
+
+def _is_no_gain(ablation: Timing, earlier: Timing) -> bool:
+    """Another process's work on the GPU evens two times out, and shows in that the model takes longer than it did."""
+    disturbed = statistics.median(ablation.kopt_ms) > _DISTURBED * statistics.median(earlier.kopt_ms)
+    return ablation.high < 1 if disturbed else ablation.low <= 1
 
 
 def _groups(choices: Sequence[Choice]) -> list[list[Choice]]:

@@ -105,6 +105,17 @@ def test_gains_that_the_model_bears_out_cost_one_timing(tmp_path):
     assert sum(isinstance(job, jobs.GateSpeed) for job in device.jobs) == 1
 
 
+@pytest.mark.parametrize(("slowdown", "kept"), [(1.0, 1), (2.0, 4)])
+def test_a_tie_drops_nothing_if_something_else_slowed_the_device(tmp_path, slowdown, kept):
+    class Shared(Device):
+        def GateSpeed(self, job):
+            result, ms = super().GateSpeed(job), slowdown * self.model_ms(job.staged)
+            return GateResult("speed", "passed", timing=timing(ms, ms)) if job.against else result
+
+    sources = [source(2.0 + i, "SLOWS" * (i < 3)) for i in range(4)]
+    assert len(prove(tmp_path, *sources, device=Shared(four_passes))[0][0]) == kept
+
+
 def test_many_doubtful_candidates_are_timed_in_few_groups(tmp_path):
     def twelve_passes(x):
         for power in range(2, 14):
