@@ -13,6 +13,7 @@ GROUP_RHO = 20.0
 RMS = 4.0
 RMS_16_BIT = 1.5
 RMS_VALUES = 256
+AMONG_GROUPS = "fails among rows of like size"
 
 _CAP = 1e30  # JSON has no infinity
 
@@ -66,7 +67,7 @@ def measure(reference: Reference, output: Tensor, uneven: bool = False, toleranc
         fault = f"fails the maximum norm: {_too(rho, RHO)} in {where(error.abs_() > RHO * reference.worst)}"
     elif group_rho > GROUP_RHO:
         wrong = _beyond_groups(reference, error)
-        fault = f"fails among rows of like size: {_too(group_rho, GROUP_RHO)} in {where(wrong)}"
+        fault = f"{AMONG_GROUPS}: {_too(group_rho, GROUP_RHO)} in {where(wrong)}"
     elif by_rms and rms > rms_bound:
         wrong = error.abs_() > rms_bound * reference.norm / math.sqrt(reference.count)
         fault = f"fails the RMS rule: {_too(rms, rms_bound)} in {where(wrong)}"

@@ -13,7 +13,7 @@ from kopt.gates import draws, outlier, slices, tensors
 from kopt.gates.accuracy import Draw, Exam, Examiner
 from kopt.gates.float64 import Float64, widen
 from kopt.gates.guards import Guarded
-from kopt.gates.measure import Verdict
+from kopt.gates.measure import AMONG_GROUPS, Verdict
 from kopt.graph import internals
 from kopt.graph.convert import allocate, to_module
 from kopt.graph.ir import Graph
@@ -137,6 +137,11 @@ class RegionGate:
 def is_imprecise(result: GateResult) -> bool:
     """Whether it failed by the size of its error, and not by a race, a stray write or the way it was compiled."""
     return "times the yardstick" in result.detail and not any(occasion in result.detail for occasion in _RERUNS)
+
+
+def is_near_miss(result: GateResult) -> bool:
+    """Whether only some group of small errors was too large, as where an activation hides most of the baseline's."""
+    return is_imprecise(result) and AMONG_GROUPS in result.detail
 
 
 def _verdict(exam: Exam, direct: outlier.Attempt, second: outlier.Attempt, compiled: outlier.Attempt) -> Verdict:

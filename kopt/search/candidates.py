@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kopt.bundle.schema import Replacement
+from kopt.rules.proposal import Proposal
 from kopt.search.session import Session
 from kopt.search.survey import Occurrence, Region, Survey
 from kopt.search.together import together
@@ -71,13 +72,23 @@ async def try_source(
 
 async def try_rules(session: Session, survey: Survey) -> list[Candidate]:
     tries = [
-        try_source(session, region, proposal.source, f"rule:{proposal.rule}", proposal.summary, session.rules_must_win)
+        _try_proposal(session, region, proposal)
         for region in survey.regions
         for proposal in region.proposals
         if survey.objection(region, proposal) is None
     ]
     session.progress.say(f"{len(survey.regions)} regions; trying {len(tries)} candidates from the rules")
-    return await together(tries)
+    return [candidate for found in await together(tries) for candidate in found]
+
+
+async def _try_proposal(session: Session, region: Region, proposal: Proposal) -> list[Candidate]:
+    """A near miss may only have rounded unlike the baseline, so its twin faces the same gates."""
+    origin, must_win = f"rule:{proposal.rule}", session.rules_must_win
+    found = [await try_source(session, region, proposal.source, origin, proposal.summary, must_win)]
+    if found[0].trial.near_miss and (twin := proposal.twin):
+        summary = f"{proposal.summary}, rounding ties away from zero"
+        found.append(await try_source(session, region, twin, origin, summary, must_win))
+    return found
 
 
 def best_first(candidates: Iterable[Candidate]) -> list[Candidate]:

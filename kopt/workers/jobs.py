@@ -90,12 +90,16 @@ class Profile(Struct, frozen=True):
 
 
 class Trial(Struct, frozen=True):
-    """Gates 1 and 2 on a candidate's best config. If it passed, `timing` compares it with Inductor's code."""
+    """Gates 1 and 2 on a candidate's best config. If it passed, `timing` compares it with Inductor's code.
+
+    `near_miss` says that this config, or a faster one, failed by the rule for groups alone.
+    """
 
     gates: tuple[GateResult, ...]
     config: dict[str, Setting] = {}
     autotune: dict[str, int] = {}
     timing: Timing | None = None
+    near_miss: bool = False
 
     @property
     def failure(self) -> GateResult | None:

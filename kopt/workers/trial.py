@@ -14,7 +14,7 @@ from msgspec import structs
 from kopt.bundle.schema import GateResult, Timing
 from kopt.errors import ResourceError
 from kopt.gates.errors import explain_error
-from kopt.gates.region import RegionGate, is_imprecise
+from kopt.gates.region import RegionGate, is_imprecise, is_near_miss
 from kopt.gates.static import Types, check_static, compile_ahead, split_inputs, trace_ahead
 from kopt.gates.tensors import copy
 from kopt.graph import internals
@@ -108,14 +108,15 @@ def try_candidate(job: TryCandidate) -> Trial:
     global _bench
     device = device_of(job.region)
     passed: list[GateResult] = []
+    failed: list[GateResult] = []
     try:
         stage("static")
         first = Program(job.source, *(job.frozen or ()))
         with using(device):
-            trial = _try(bench_for(job.region, device), first, job, passed)
+            trial = _try(bench_for(job.region, device), first, job, passed, failed)
             if device.type == "cuda" and torch.cuda.memory_allocated() > torch.cuda.mem_get_info()[1] // 16:
                 _bench = None  # other workers need the room
-        return trial
+        return structs.replace(trial, near_miss=any(map(is_near_miss, failed)))
     except ResourceError:
         raise
     except Exception as error:  # noqa: BLE001 - a gate that throws has failed
@@ -125,13 +126,15 @@ def try_candidate(job: TryCandidate) -> Trial:
         return Trial((*passed, GateResult("region" if passed else "static", "failed", _explain(error))))
 
 
-def _try(bench: Bench, first: Program, job: TryCandidate, passed: list[GateResult]) -> Trial:
-    program = _choose(bench, first) if job.frozen is None else _screened(bench, [first])
+def _try(bench: Bench, first: Program, job: TryCandidate, passed: list[GateResult], failed: list[GateResult]) -> Trial:
+    """`passed` gathers the gates that the candidate has passed, and `failed` what its faster configs fell at."""
+    program = _choose(bench, first, failed) if job.frozen is None else _screened(bench, [first], failed)
     if isinstance(program, GateResult):
         return Trial((program,) if program.gate == "static" else (_STATIC, program))
     trial = _gated(bench, program, job, passed)
     if job.frozen is not None or not trial.failure or not is_imprecise(trial.failure):
         return trial
+    failed.append(trial.failure)
     try:
         if (finer := _finer(bench, program)) is None:
             return trial
@@ -161,13 +164,13 @@ def _gated(bench: Bench, program: Program, job: TryCandidate, passed: list[GateR
     return Trial((_STATIC, verdict), program.config, program.autotune, timing if verdict.status == "passed" else None)
 
 
-def _choose(bench: Bench, first: Program) -> Program | GateResult:
+def _choose(bench: Bench, first: Program, failed: list[GateResult]) -> Program | GateResult:
     """The best of CONFIGS, then the best config of each autotuned kernel in turn."""
-    best = _screened(bench, [Program(first.source, config) for config in first.configs[:_MAX_CONFIGS]])
+    best = _screened(bench, [Program(first.source, config) for config in first.configs[:_MAX_CONFIGS]], failed)
     for name, count in first.choices.items():
         start = first if isinstance(best, GateResult) else best
         options = [start.autotune | {name: i} for i in range(min(count, _MAX_CONFIGS))]
-        best = _screened(bench, [Program(first.source, start.config, option) for option in options])
+        best = _screened(bench, [Program(first.source, start.config, option) for option in options], failed)
     return best
 
 
@@ -181,11 +184,11 @@ def _finer(bench: Bench, failed: Program) -> Program | None:
     most = bench.gate.error(failed) / _FINER if others else 0.0
     if not 0 < most < math.inf:
         return None
-    screened = (_screened(bench, [Program(failed.source, config, failed.autotune)]) for config in others)
+    screened = (_screened(bench, [Program(failed.source, config, failed.autotune)], []) for config in others)
     return next((x for x in screened if isinstance(x, Program) and bench.gate.error(x) < most), None)
 
 
-def _screened(bench: Bench, programs: Sequence[Program]) -> Program | GateResult:
+def _screened(bench: Bench, programs: Sequence[Program], failed: list[GateResult]) -> Program | GateResult:
     """The fastest that is right on one draw; or else the failure that got furthest."""
     runnable: list[Program] = []
     failures: list[GateResult] = []
@@ -193,6 +196,7 @@ def _screened(bench: Bench, programs: Sequence[Program]) -> Program | GateResult
     def fail(gate: Any, program: Program, detail: str) -> None:
         label = f"With {program.config | program.autotune}: " if len(programs) > 1 else ""
         failures.append(GateResult(gate, "failed", label + detail))
+        failed.append(failures[-1])
 
     stage("static")
     if bench.device.type == "cuda" and len(programs) > 1 and programs[0].uses_triton:

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from kopt.graph.replacement import Program
 from kopt.rules.conv import implicit_gemm
 from tests.convolutions import IEEE, TAILS, TF32, error, meta, normal
 from tests.proposals import H100, Case, assert_gated, environment, gate, scattered
@@ -127,6 +128,16 @@ def test_one_half_is_offered_only_where_tf32_is_allowed():
         return {config["HALVES"] for config in case.configs}
 
     assert (halves(TF32), halves(IEEE)) == ({1, 2}, {2})
+
+
+def test_its_twin_differs_only_in_rounding_ties_away_from_zero():
+    values = torch.tensor([1 + 2**-11, -1 - 2**-11, 1 + 3 * 2**-11, 1 + 2**-12, torch.inf, 0])
+    even, away = (torch.tensor([1 + tie, -1 - tie, 1 + 2**-9, 1, torch.inf, 0]) for tie in (0, 2**-10))
+    case = Case(RULE, lambda x, w: F.conv1d(x, w), [values.view(1, 1, 6), values[:4].view(4, 1, 1)], 1, TF32)
+    for text, rounded in ((case.proposal.source, even), (case.proposal.twin, away)):
+        program = Program(text)
+        assert torch.equal(program.run(case.data, program.prepare(case.weights))[0][0], rounded[:4, None] * rounded)
+    assert Case(RULE, case.fn, case.tensors, 1, IEEE).proposal.twin is None
 
 
 @pytest.mark.parametrize(("arch", "dtype"), [(80, torch.bfloat16), (86, torch.float32), (89, torch.float16)])

@@ -4,10 +4,12 @@ import itertools
 
 import pytest
 import torch
+from msgspec import structs
 from pretend import Device, Troubled, build, in_session, matmul_then_scan, source, speedup, timing
 
 from kopt.bundle.schema import GateResult
-from kopt.search.candidates import Candidate, best_first, try_source
+from kopt.rules.proposal import TIES_TO_EVEN, Proposal
+from kopt.search.candidates import Candidate, best_first, try_rules, try_source
 from kopt.search.proof import prove_calls, why_dropped
 from kopt.search.survey import Region, Survey
 from kopt.workers import jobs
@@ -144,6 +146,24 @@ def test_each_example_call_is_judged_alone(tmp_path):
 
 
 JOBS = [jobs.ExportTensors, jobs.TryCandidate, jobs.GateModel, jobs.GateSpeed]
+
+
+@pytest.mark.parametrize("near", [False, True])
+def test_a_twin_is_tried_only_after_a_near_miss(tmp_path, near):
+    class Missing(Device):
+        def TryCandidate(self, job):
+            return structs.replace(super().TryCandidate(job), near_miss=near)
+
+    async def work(session):
+        survey = Survey(session.trace, await session.profile(), session.options)
+        region = survey.regions[0]
+        for other in survey.regions:
+            other.proposals.clear()
+        text = f"{source(2.0)}\n{TIES_TO_EVEN}\n"
+        region.proposals.append(Proposal("test", region.occurrences[0].site, text, "", uses_triton=True))
+        return ["TIES_AWAY = True" in candidate.source for candidate in await try_rules(session, survey)]
+
+    assert in_session(work, tmp_path, Missing(four_passes)) == [False, True][: 1 + near]
 
 
 def by_rules(folder, device):

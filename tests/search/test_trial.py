@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from kopt.bundle.schema import GateResult
 from kopt.gates.guards import Guarded
 from kopt.gates.region import RegionGate
 from kopt.graph.environment import environment
@@ -112,6 +113,17 @@ def test_a_config_that_races_has_no_stand_in(region, monkeypatch):
     monkeypatch.setattr(Guarded, "run", racing)
     monkeypatch.setattr("kopt.workers.trial._finer", lambda *_: pytest.fail("it was given a second try"))
     assert "suggests a race" in try_candidate(jobs.TryCandidate(region, flawed(8, 0))).failure.detail
+
+
+@pytest.mark.parametrize(("fault", "near"), [("fails among rows of like size", True), ("fails the RMS rule", False)])
+@pytest.mark.parametrize("stage", ["screen", "judge"])
+def test_a_trial_says_whether_a_faster_config_missed_by_groups_alone(region, monkeypatch, fault, near, stage):
+    detail, real = f"output 0 {fault}: its error is 25 times the yardstick", getattr(RegionGate, stage)
+    failure = detail if stage == "screen" else GateResult("region", "failed", detail)
+    monkeypatch.setattr(Bench, "eager_ms", lambda _, program: -program.config["ERROR"])
+    monkeypatch.setattr(RegionGate, stage, lambda *args: failure if args[1].config["ERROR"] else real(*args))
+    trial = try_candidate(jobs.TryCandidate(region, flawed(8, 0)))
+    assert (trial.config, trial.failure, trial.near_miss) == ({"ERROR": 0}, None, near)
 
 
 def test_a_frozen_config_has_no_stand_in(region):

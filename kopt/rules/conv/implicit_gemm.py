@@ -9,7 +9,7 @@ from kopt.graph.regions import Cutter, extract
 from kopt.rules.conv import operands, plan, tails
 from kopt.rules.conv.writing import Method, write
 from kopt.rules.hardware import architecture
-from kopt.rules.proposal import Proposal
+from kopt.rules.proposal import TIES_TO_EVEN, Proposal
 
 # An input that stays in L2 is cheap to read twice, and a small sample has few pixels to guess its peak from.
 _GUESS_FROM_BYTES, _GUESS_FROM_PIXELS = 2**25, 1024
@@ -40,5 +40,7 @@ def _write(region: Graph, pools: bool, halves: list[int], hopper: bool) -> tuple
     packing = f"{operands.weight_and_bias(region, conv)}, {conv.groups}, {planned.padded}, {conv.transposed}"
     guess = x.nbytes > _GUESS_FROM_BYTES and math.prod(x.shape[2:]) >= _GUESS_FROM_PIXELS
     configs = plan.configs(planned, halves, hopper)
-    method = Method("an implicit product", "conv_gemm", f"pack_weight({packing})", configs, (guess,))
+    away, constants = ("TIES_AWAY", (TIES_TO_EVEN,)) if x.dtype == "float32" and 1 in halves else ("False", ())
+    weights, how = f"pack_weight({packing}, {away})", f"({guess}, {away})"
+    method = Method("an implicit product", "conv_gemm", weights, configs, (how,), constants)
     return write(region, conv, planned, method)

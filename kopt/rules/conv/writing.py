@@ -23,7 +23,8 @@ class Method(Struct, frozen=True):
     kernel: str
     weights: str
     configs: Iterable[Mapping[str, int]]
-    own: tuple[object, ...] = ()
+    own: tuple[str, ...] = ()
+    constants: tuple[str, ...] = ()
 
 
 def write(region: Graph, conv: Convolution, planned: Plan, method: Method) -> tuple[str, str]:
@@ -40,14 +41,14 @@ def write(region: Graph, conv: Convolution, planned: Plan, method: Method) -> tu
         f"hooked = {switch.arguments}",
         f"axes = {tuple(axis[:-1] for axis in planned.axes)}",
         f"lows, stages = {tuple(axis.low for axis in planned.axes)}, {tail.stages}",
-        f"options = {', '.join(map(str, (conv.groups, f'torch.{result.dtype}', last, *method.own)))}",
+        f"options = {', '.join((str(conv.groups), f'torch.{result.dtype}', str(last), *method.own))}",
         f"y = convolve({variable(region, conv.x)}, (w, scales, bias), hooked, axes, lows, stages, *options, **tiling)",
         *_finish(region, planned),
     ]
     parts = source.entry_points(region, prepare, ["w", "scales", "bias"], run, ["**tiling"], hooks)
     fused = ", ".join(dict.fromkeys(op_names(region, tail.nodes[1:])))
     summary = f"{operands.describe(region, conv)} as {method.name}" + (f", with {fused}" if fused else "")
-    parts = [source.configs(method.configs), *parts]
+    parts = [*method.constants, source.configs(method.configs), *parts]
     return source.module(f"{summary}.", parts, [method.kernel], [*hooks, switch]), summary
 
 

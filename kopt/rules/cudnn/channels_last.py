@@ -20,7 +20,8 @@ from kopt.rules.cudnn.stretches import is_channels_last, relaid, stretches
 from kopt.rules.linear import RESHAPES
 from kopt.rules.proposal import Proposal
 
-_ALONE = ("gemm_conv", "direct_conv", "depthwise_conv", "pool")
+_POOLING = ("gemm_conv", "pool")
+_ALONE = ("gemm_conv", "direct_conv", "depthwise_conv")
 _NESTED = (depthwise.propose, one_tap.propose, implicit_gemm.propose)
 _METHODS = {"flipped": "flipped weights", "phases": "one call a phase", "windows": "windows as channels"}
 
@@ -54,7 +55,9 @@ def _mistimed(site: Site, cutter: Cutter, convs: Sequence[Convolution]) -> froze
     layers = (i for i in fed & feeding if region.nodes[i].name == "convolution" or "pool" in region.nodes[i].name)
     operands = {i: next(region.nodes[i].reads()) for i in layers}
     inner = (i for i, x in operands.items() if x in fed and not is_channels_last(region.tensor(x)))
-    return frozenset((rule, numbers[i]) for i in inner for rule in _ALONE)
+    return frozenset(
+        (rule, numbers[i]) for i in inner for rule in (_ALONE if region.nodes[i].name == "convolution" else _POOLING)
+    )
 
 
 def _kernels(region: Graph, environment: Environment) -> list[Proposal]:

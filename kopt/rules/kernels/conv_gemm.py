@@ -86,8 +86,9 @@ def place_product(tile, qd, qh, qw, D, H, W, X, CP: tl.constexpr, HALVES: tl.con
     return total
 
 
-def convolve(x, weights, hooked, axes, lows, stages, groups, dtype, last, guess, *, HALVES, BP, BC, BK, WARPS, STAGES):
+def convolve(x, weights, hooked, axes, lows, stages, groups, dtype, last, how, *, HALVES, BP, BC, BK, WARPS, STAGES):
+    """`how` is the `guess` and `away` of `pack`."""
     w, x = weights[0], x[(slice(None), slice(None), *[None] * (5 - x.dim()))]
-    packed, exponents = pack(x, groups, w.shape[-1], [axis[6] for axis in axes], lows, HALVES, guess)
+    packed, exponents = pack(x, groups, w.shape[-1], [axis[6] for axis in axes], lows, HALVES, *how)
     form, tiling = (w.shape[-1], w.stride(0), HALVES), (BP, BC, BK, WARPS, STAGES)
     return launch_cells(x, packed, exponents, weights, hooked, axes, lows, stages, groups, dtype, last, form, tiling)

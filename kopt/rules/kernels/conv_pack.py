@@ -6,6 +6,7 @@
 16-bit types are copied. float32 becomes (hi + lo / 2**11) * 2**(exponent - 141) in float16, with one exponent for each
 sample and for each filter. `hi` alone has TF32's 11 bits, and both have 22, for every element within 2**25 of the
 largest finite one that shares its exponent. A smaller one is kept to 2**-36 of that peak, or 2**-47 with both halves.
+A tie rounds to even, or with `away` from zero.
 
 A sample gets the exponent 255 if a whole run of its pixels is smaller than that, and not zero. It must then be read
 where it lies. A run is the fewest pixels with 16 values, so that a value which is near zero by chance does not count.
@@ -21,6 +22,7 @@ import triton.language as tl
 
 from kopt.rules.kernels.layout import swapped
 from kopt.rules.kernels.scaling import finite_peaks
+from kopt.rules.kernels.tf32 import rounded_weight, to_tf32
 
 
 @triton.jit
@@ -30,7 +32,7 @@ def pack_input(
     SIZE_D: tl.constexpr, SIZE_H: tl.constexpr, SIZE_W: tl.constexpr,
     LOW_D: tl.constexpr, LOW_H: tl.constexpr, LOW_W: tl.constexpr, G: tl.constexpr, C: tl.constexpr, CP: tl.constexpr,
     HALVES: tl.constexpr, PASS: tl.constexpr, PROGRAMS: tl.constexpr, BP: tl.constexpr, BC: tl.constexpr,
-    RUN: tl.constexpr,
+    RUN: tl.constexpr, AWAY: tl.constexpr,
 ):  # fmt: skip
     """The `guess` pass puts in `other` any larger exponent that a sample needs. `mend` redoes those samples."""
     PIXELS: tl.constexpr = SIZE_D * SIZE_H * SIZE_W
@@ -65,6 +67,7 @@ def pack_input(
             tl.store(to, high, kept)
             tl.store(to + PIXELS * CP, ((value - high.to(tl.float32)) * 2048.0).to(tl.float16), kept)
         else:
+            value = to_tf32(value) if AWAY else value
             tl.store(to, value.to(packed.dtype.element_ty), kept)
 
 
@@ -72,7 +75,7 @@ def peak_exponents(x, margin=0):
     return ((finite_peaks(x, list(range(1, x.dim()))).view(torch.int32) >> 23) + margin).clamp(15, 254)
 
 
-def pack(x, groups, padded, sizes, lows, halves, guess):
+def pack(x, groups, padded, sizes, lows, halves, guess, away):
     """The packed input, and its exponents. With `guess` they come from a few pixels, which saves a read of x."""
     batch, channels, *extent = x.shape
     pixels = math.prod(sizes)
@@ -86,7 +89,7 @@ def pack(x, groups, padded, sizes, lows, halves, guess):
     def launch(name, exponents, other, programs):
         pack_input[(batch * groups * programs,)](
             x, exponents, other, packed, *x.stride(), *extent, *sizes, *lows, groups, channels // groups, padded,
-            halves, name, programs, bp, bc, run, num_warps=4, num_stages=1,
+            halves, name, programs, bp, bc, run, away, num_warps=4, num_stages=1,
         )  # fmt: skip
 
     if not (scaled and guess):
@@ -102,7 +105,7 @@ def pack(x, groups, padded, sizes, lows, halves, guess):
     return packed, exponents
 
 
-def pack_weight(weight, bias, groups, padded, transposed):
+def pack_weight(weight, bias, groups, padded, transposed, away):
     """The packed weight, and each filter's scale and bias. A transposed one becomes that of a plain convolution."""
     if transposed:
         weight = swapped(weight, groups).flip(list(range(2, weight.dim())))
@@ -113,5 +116,5 @@ def pack_weight(weight, bias, groups, padded, transposed):
         return weight[:, None], scales, bias
     scales = ((peak_exponents(weight) - 14) << 23).view(torch.float32)
     value = weight / scales[:, None, None]
-    high = value.half()
+    high = (rounded_weight(value) if away else value).half()
     return torch.stack([high, ((value - high.float()) * 2048.0).half()], 1), scales, bias
