@@ -24,8 +24,7 @@ from benchmarks.sets import VARIANTS, Case
 from benchmarks.steps import LEAST_LIMIT, Setup, Steps
 
 _USABLE = 0.92
-# A case holds the device for about a fifth of its own time. More cases than this finish no sooner: they only wait, and
-# those that take many short turns, to tune a deep network, run past their limits.
+# A case holds the device for about a fifth of its own time. More cases than this finish no sooner: they only wait.
 _MOST_JOBS = 7
 
 
@@ -61,8 +60,8 @@ def run(args: argparse.Namespace, make_cases: Callable[[Path], list[Case]]) -> N
         keep = (args.keep or scratch).absolute()
         keep.mkdir(parents=True, exist_ok=True)
         with _reserved_cores() as quiet:
-            setup = Setup(machine, scratch, keep, args.limit, quiet, args.verify)
             jobs = args.jobs or max(1, min(_MOST_JOBS, 2 * machine.cores // 3))
+            setup = Setup(machine, scratch, keep, args.limit, quiet, args.verify, jobs)
             memory = args.memory * GB if args.memory else memory
 
             def start(task: Task) -> Steps:

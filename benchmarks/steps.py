@@ -50,6 +50,7 @@ class Setup:
     limit: float | None
     quiet_cores: tuple[int, ...] = ()
     verify: bool = False
+    jobs: int = 1
 
 
 class _StepFailed(Exception):
@@ -66,7 +67,8 @@ class Steps:
         self._bundle, self._log = (setup.keep / f"{task.case.name}.{suffix}" for suffix in ("kopt", "log"))
         self._large = task.size.distinct > _MANY_OPS
         self._found: dict[str, Any] = {"cold": not self._caches.exists()}
-        self._limit = setup.limit or max(LEAST_LIMIT, round(4 * task.seconds))
+        # Each of its turns on the device waits for a turn of every other case.
+        self._limit = setup.limit or max(LEAST_LIMIT, round(max(4, setup.jobs) * task.seconds))
         self._step = ""
         self.short_of_memory = False
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import kopt
-from benchmarks import kernelbench, real_models
+from benchmarks import kernelbench, real_models, timing
 from benchmarks.rows import Machine, Row, append_row, read_rows
 from benchmarks.sets import RESIZED, SETS, VARIANTS
 from benchmarks.sizing import measure_size
@@ -118,3 +118,11 @@ def test_a_bundle_is_timed_with_its_own_options_and_the_cores_are_given_back(che
     assert times.floor_ms is not None
     assert (times.prepared_bytes, times.queued_speedup, times.other_baseline_ms) == (0, None, None)
     assert os.sched_getaffinity(0) == cores
+
+
+def test_only_a_model_that_cannot_use_cuda_graphs_is_spared_the_other_baseline(capsys):
+    with timing._unless_unfit_for_cuda_graphs():
+        raise RuntimeError("Error: accessing tensor output of CUDAGraphs that has been overwritten by a subsequent run")
+    assert "cannot run this model with CUDA graphs" in capsys.readouterr().out
+    with pytest.raises(RuntimeError, match="memory"), timing._unless_unfit_for_cuda_graphs():
+        raise RuntimeError("out of memory")

@@ -200,6 +200,12 @@ def test_what_the_float32_row_settled_is_not_timed_again(tmp_path, variant, repl
     assert (row.cuda_graphs, row.outcome) == (True, "optimised" if replaced else "fallback")
 
 
+def test_a_long_case_gets_more_time_the_more_cases_it_waits_for(tmp_path):
+    long = task("a", 100)
+    limits = [Steps(long, Setup(MACHINE, tmp_path, tmp_path, None, jobs=jobs))._limit for jobs in (1, 4, 12)]
+    assert limits == [round(times * long.seconds) for times in (4, 4, 12)]
+
+
 def test_a_time_out_and_a_failure_are_rows_and_name_no_folder(tmp_path):
     late = asyncio.run(Steps(task("a"), Setup(MACHINE, tmp_path, tmp_path, limit=1e-3)).measure())
     assert (late.outcome, late.cause, late.cold) == ("timeout", "build: past the limit of 0.001 s", True)

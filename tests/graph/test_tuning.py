@@ -95,6 +95,18 @@ def test_nothing_is_kept_where_the_user_turned_the_cache_off():
 
 
 @pytest.mark.gpu
+def test_a_kernel_that_overwrites_its_input_is_tuned_without_the_host():
+    x, weight = torch.randn(2**15, 8, device="cuda"), torch.randn(8, 1024, device="cuda")
+    restore = mock.patch.object(CachingAutotuner, "restore_args_from_cpu", autospec=True)
+    torch.compiler.reset()
+    torch.cuda.reset_peak_memory_stats()
+    with fresh_cache(), using(x.device), restore as restored:
+        found = torch.compile(lambda x, w: (x @ w).sin(), options=TUNED)(x, weight)
+    torch.testing.assert_close(found, (x @ weight).sin())
+    assert restored.call_count and not any(call.args[1] for call in restored.call_args_list)
+
+
+@pytest.mark.gpu
 def test_a_kernel_that_moves_in_the_graph_is_not_tuned_again():
     x, counters = torch.randn(512, 512, device="cuda"), torch._dynamo.utils.counters
 
