@@ -61,13 +61,13 @@ def time_bundle(request: Request) -> Times:
         # The most that switching could save, so that a second baseline is compiled only where it might win.
         at_stake_ms = copy_ms + _REPLAY_MS if graphs else host_ms - copy_ms
         floor_ms = _floor_ms(request.size, ceilings, device) if request.size.flops else None
-        if clock.gpu and floor_ms and statistics.median(samples[1]) > _FAR * floor_ms:
-            _print_kernels(pair[1])
-        if request.try_other and at_stake_ms > NOISE * baseline_ms:
-            with _unless_unfit_for_cuda_graphs():
+        with _unless_unfit_for_cuda_graphs():
+            if request.try_other and at_stake_ms > NOISE * baseline_ms:
                 other = warmed(torch.compile(spec.model, options=options | {"triton.cudagraphs": not graphs}))
                 with _pinned(request.cores):
                     other_ms = round(baseline_ms / compare(*_undisturbed(clock, [pair[0], other])[0]).speedup, 4)
+            if clock.gpu and floor_ms and statistics.median(samples[1]) > _FAR * floor_ms:
+                _print_kernels(pair[1])  # last, since the profiler may leave launches slower
     timing = compare(*samples)
     return Times(
         baseline_ms=round(baseline_ms, 4),

@@ -140,7 +140,7 @@ def is_imprecise(result: GateResult) -> bool:
 
 
 def is_near_miss(result: GateResult) -> bool:
-    """Whether only some group of small errors was too large, as where an activation hides most of the baseline's."""
+    """Whether it fell at the rule for groups, as a right kernel can where an activation hides most errors."""
     return is_imprecise(result) and AMONG_GROUPS in result.detail
 
 

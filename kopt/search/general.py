@@ -16,7 +16,7 @@ from kopt.bundle.parsing import parsed
 from kopt.bundle.schema import Environment
 from kopt.bundle.sizes import SIZE_PREFIX, Sizes
 from kopt.graph.regions import Cutter
-from kopt.rules import propose
+from kopt.rules import matches, unbeaten
 from kopt.rules.proposal import Proposal
 from kopt.workers.jobs import Sample
 
@@ -26,7 +26,11 @@ _NOT_CODE = re.compile(r'\A""".*?"""|^CONFIGS = \[$.*?^\]$', re.DOTALL | re.MULT
 
 def general_proposals(probes: Sequence[Sample], example: Sizes, environment: Environment) -> Iterator[Proposal]:
     """The first probe is the base, and each other differs from it in one dimension."""
-    base, *others = (_by_place(propose(Cutter(probe.graph), environment)) for probe in probes)
+    return unbeaten(list(_generalised(probes, example, environment)))  # only what holds for the range can outdo another
+
+
+def _generalised(probes: Sequence[Sample], example: Sizes, environment: Environment) -> Iterator[Proposal]:
+    base, *others = (_by_place(matches(Cutter(probe.graph), environment)) for probe in probes)
     for place, proposal in base.items():
         if all(place in found for found in others):
             sources = [found[place].source for found in (base, *others)]
@@ -54,7 +58,7 @@ def generalise(sources: Sequence[str], points: Sequence[Sizes], example: Sizes) 
     return f"{heads[0]}{ast.unparse(run)}\n"
 
 
-def _by_place(proposals: Iterator[Proposal]) -> dict[object, Proposal]:
+def _by_place(proposals: Sequence[Proposal]) -> dict[object, Proposal]:
     seen, found = Counter[object](), dict[object, Proposal]()
     for proposal in proposals:
         seen[key := (proposal.rule, proposal.site)] += 1

@@ -176,7 +176,7 @@ async def _useless(
             detail = result.detail or f"The model is no slower without it{company}."
             useless |= dict.fromkeys(candidates, GateResult("speed", "failed", detail, call=call, timing=result.timing))
             kept = others
-        else:
+        elif result.timing.low > 1:
             useful.update(candidates)
     return useless
 

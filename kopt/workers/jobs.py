@@ -92,7 +92,7 @@ class Profile(Struct, frozen=True):
 class Trial(Struct, frozen=True):
     """Gates 1 and 2 on a candidate's best config. If it passed, `timing` compares it with Inductor's code.
 
-    `near_miss` says that this config, or a faster one, failed by the rule for groups alone.
+    `near_miss` says that this config, or a faster one, fell at the rule for groups, by however much.
     """
 
     gates: tuple[GateResult, ...]

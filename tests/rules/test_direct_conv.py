@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from kopt.graph.regions import Cutter
 from kopt.rules.conv import direct
 from tests.convolutions import IEEE, TAILS, error, meta, normal
 from tests.proposals import H100, Case, assert_gated, scattered
@@ -42,6 +43,19 @@ def test_a_tail_is_fused_whole_and_keeps_nan(name):
     case = Case(RULE, lambda x, s, w: tail(conv(x, w * 0.2), s), [x, *normal(conv(x, weight).shape), weight], 1, IEEE)
     assert case.proposal.site.outputs == case.graph.outputs
     torch.testing.assert_close(case.run().double(), case.exact(), rtol=3e-6, atol=3e-6, equal_nan=True)
+
+
+def test_one_tap_of_a_whole_tile_of_filters_is_paired():
+    case = Case(RULE, lambda x, w: F.conv2d(x, w), normal((1, 1, 3, 3), (64, 1, 1, 1)), 1, IEEE)
+    assert error(case, case.run()) < 1e-6
+
+
+def test_it_takes_no_pool_out_of_a_stretch():
+    def stem(x, first, second):
+        return F.conv2d(F.max_pool2d(F.conv2d(x, first).relu(), 2), second)
+
+    case = Case(RULE, stem, meta((64, 3, 130, 130), (32, 3, 3, 3), (64, 32, 3, 3)), 2, H100)
+    assert list(direct.propose(Cutter(case.graph), H100)) and not case.proposals
 
 
 def test_a_huge_pixel_costs_the_others_no_precision():

@@ -1,4 +1,5 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from kopt import Spec
 from kopt.graph.regions import Cutter
 from kopt.graph.replacement import Program
 from kopt.graph.trace import trace_function
-from kopt.rules import propose
+from kopt.rules import Proposal, propose
 from kopt.search.general import general_proposals
 from kopt.workers import jobs
 from kopt.workers.host import Host
@@ -184,6 +185,25 @@ def test_a_loop_of_rnn_cells_assumes_nothing_of_its_batch():
     (found,) = (x for x in general_proposals(call.probes, call.samples[0].sizes, H100) if x.rule == "unrolled_rnn")
     result = host.trace_open(0, found.source, (Program(found.source).config, {}), [found.site])
     assert result.status == "passed", result.detail
+
+
+def test_a_proposal_that_does_not_hold_for_the_range_outdoes_nothing(monkeypatch):
+    def rule(cutter, environment):
+        site, varying = cutter.cut(cutter.graph.outputs), cutter.graph.tensor(0).shape[0]
+        yield Proposal("plain", site, "def run(x):\n    return x", "", False)
+        yield Proposal(
+            "better",
+            site,
+            f"N = {varying}\ndef run(x):\n    return x",
+            "",
+            False,
+            outdoes=frozenset({("plain", site.nodes[0])}),
+        )
+
+    monkeypatch.setattr("kopt.rules.RULES", (rule,))
+    probes = [SimpleNamespace(sizes={"n": n}, graph=trace_function(torch.sin, [torch.ones(n)])) for n in (7, 5)]
+    assert [x.rule for x in propose(Cutter(probes[0].graph), H100)] == ["better"]
+    assert [x.rule for x in general_proposals(probes, {"n": 3}, H100)] == ["plain"]
 
 
 @pytest.mark.gpu

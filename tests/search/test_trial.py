@@ -117,7 +117,7 @@ def test_a_config_that_races_has_no_stand_in(region, monkeypatch):
 
 @pytest.mark.parametrize(("fault", "near"), [("fails among rows of like size", True), ("fails the RMS rule", False)])
 @pytest.mark.parametrize("stage", ["screen", "judge"])
-def test_a_trial_says_whether_a_faster_config_missed_by_groups_alone(region, monkeypatch, fault, near, stage):
+def test_a_trial_says_whether_a_faster_config_fell_at_the_rule_for_groups(region, monkeypatch, fault, near, stage):
     detail, real = f"output 0 {fault}: its error is 25 times the yardstick", getattr(RegionGate, stage)
     failure = detail if stage == "screen" else GateResult("region", "failed", detail)
     monkeypatch.setattr(Bench, "eager_ms", lambda _, program: -program.config["ERROR"])

@@ -48,7 +48,9 @@ def _sources(plan: "_Plan", environment: Environment) -> list[tuple[str, bool]]:
     if plan.x.dtype == "float16" and (plan.totals or plan.boxes or plan.pooled.sizes[0] < plan.x.shape[0]):
         return [(_Writer(plan, plan.wide).plain(), False)]  # a sum of the input can overflow where its mean does not
     own = _Writer(plan, plan.x.dtype).convolution()
-    rules = (*conv_rules.RULES, *cudnn.RULES) if environment.device == "cuda" else ()
+    # `direct_conv` is no more accurate than ATen's float32, so it must not displace the wide form.
+    every = (*conv_rules.RULES, *cudnn.RULES) if environment.device == "cuda" else ()
+    rules = [rule for rule in every if rule is not conv_rules.direct.propose]
     found = [(text, inner.uses_triton) for text, inner in own.delegated(rules, environment)]
     triton, aten = ([pair for pair in found if pair[1] == wanted][:1] for wanted in (True, False))
     fast = triton + (aten or [(_Writer(plan, plan.x.dtype).plain(), False)])

@@ -20,8 +20,7 @@ from kopt.rules.cudnn.stretches import is_channels_last, relaid, stretches
 from kopt.rules.linear import RESHAPES
 from kopt.rules.proposal import Proposal
 
-_POOLING = ("gemm_conv", "pool")
-_ALONE = ("gemm_conv", "direct_conv", "depthwise_conv")
+_ALONE = ("gemm_conv", "direct_conv", "depthwise_conv", "pool")
 _NESTED = (depthwise.propose, one_tap.propose, implicit_gemm.propose)
 _METHODS = {"flipped": "flipped weights", "phases": "one call a phase", "windows": "windows as channels"}
 
@@ -44,7 +43,7 @@ def _mistimed(site: Site, cutter: Cutter, convs: Sequence[Convolution]) -> froze
     """Layers between two others, which eager does not hold channels-last, with the rules that would take them alone.
 
     Alone, their baseline has two layout copies that the model never makes, and that false gain could displace the
-    stretch. The stretch nests their kernels wherever those can win in its own layout.
+    stretch. The stretch nests the kernels of `_NESTED` wherever those can win in its own layout.
     """
     region, numbers = cutter.graph, (*site.inputs, *site.nodes)
     fed, feeding = {conv.node for conv in convs}, {conv.x for conv in convs}
@@ -55,9 +54,7 @@ def _mistimed(site: Site, cutter: Cutter, convs: Sequence[Convolution]) -> froze
     layers = (i for i in fed & feeding if region.nodes[i].name == "convolution" or "pool" in region.nodes[i].name)
     operands = {i: next(region.nodes[i].reads()) for i in layers}
     inner = (i for i, x in operands.items() if x in fed and not is_channels_last(region.tensor(x)))
-    return frozenset(
-        (rule, numbers[i]) for i in inner for rule in (_ALONE if region.nodes[i].name == "convolution" else _POOLING)
-    )
+    return frozenset((rule, numbers[i]) for i in inner for rule in _ALONE)
 
 
 def _kernels(region: Graph, environment: Environment) -> list[Proposal]:

@@ -76,7 +76,8 @@ def direct_weight(weight, bias, transposed):
     if transposed:
         weight = weight.transpose(0, 1).flip(list(range(2, weight.dim())))
     scales = weight.new_ones(len(weight))
-    weight = torch.nn.functional.pad(weight.flatten(2).permute(2, 1, 0), (0, -len(weight) % 64)).contiguous()
+    weight = torch.nn.functional.pad(weight.flatten(2).permute(2, 1, 0), (0, -len(weight) % 64))
+    weight = weight.clone(memory_format=torch.contiguous_format)  # a view as int64 minds even the strides of size 1
     return weight.view(torch.int64), scales, torch.zeros_like(scales) if bias is None else bias.contiguous()
 
 
