@@ -27,7 +27,7 @@ from kopt.graph.regions import Cutter, extract
 from kopt.graph.replacement import Program
 from kopt.graph.trace import trace
 from kopt.rules import propose
-from kopt.rules.conv import depthwise, plan
+from kopt.rules.conv import depthwise, direct, plan
 from kopt.rules.reductions import cross_entropy, extreme, fused, scan
 from kopt.spec import SpecRef, as_calls
 from kopt.workers.loader import load_spec
@@ -48,6 +48,7 @@ _THRESHOLDS: list[tuple[Any, str, Any]] = [
     (extreme, "LEAST_COLUMNS", 1),
     (cross_entropy, "LEAST_ROWS", 1),
     (depthwise, "_FEWEST_OUTPUTS", 1),
+    (direct, "_LEAST_FLOPS", 0),
     (plan, "can_win", lambda *args: True),
 ]
 
