@@ -44,7 +44,7 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
     for conv in operands.convolutions(cutter):
         if not _suits(graph, conv, environment):
             continue
-        found = [tails.follow(cutter, conv, pools=True), tails.follow(cutter, conv, pools=False), tails.bare(conv)]
+        found = tails.choices(cutter, conv)
         costs = {tail: _cost_us(graph, conv, tail, found[0], environment) for tail in found}
         for tail in sorted(costs, key=costs.__getitem__):
             if costs[tail] < math.inf and (site := cutter.cut(tail.nodes)):

@@ -23,7 +23,7 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
         if operands.is_depthwise(graph, conv):
             continue
         halves = plan.forms(graph, conv, tf32)
-        for tail in (tails.follow(cutter, conv, pools=True), tails.follow(cutter, conv, pools=False), tails.bare(conv)):
+        for tail in tails.choices(cutter, conv):
             planned = plan.make(graph, conv, tail)
             if not planned.fits or (environment.device == "cuda" and not plan.can_win(graph, conv, planned, halves[0])):
                 continue

@@ -51,6 +51,11 @@ def bare(conv: Convolution) -> Tail:
     return Tail((conv.node,), ((conv.node, conv.node),) * 3, ("none",) * 4, (1, 1, 1))
 
 
+def choices(cutter: Cutter, conv: Convolution) -> list[Tail]:
+    """The longest first: then one without a pool, and then none."""
+    return [follow(cutter, conv, pools=True), follow(cutter, conv, pools=False), bare(conv)]
+
+
 def follow(cutter: Cutter, conv: Convolution, pools: bool) -> Tail:
     """The longest tail, with a pool only if `pools`."""
     walk = _Walk(cutter, conv)

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from kopt.rules.kernels.conv_cells import launch_cells, reach
+from kopt.rules.kernels.layout import untransposed
 
 
 @triton.jit
@@ -74,7 +75,7 @@ def place_product(tile, qd, qh, qw, D, H, W, X, CP: tl.constexpr, C: tl.constexp
 def direct_weight(weight, bias, transposed):
     """Pairs of filters as int64, with zeros to fill any tile; no scales; and the bias."""
     if transposed:
-        weight = weight.transpose(0, 1).flip(list(range(2, weight.dim())))
+        weight = untransposed(weight, 1)
     scales = weight.new_ones(len(weight))
     weight = torch.nn.functional.pad(weight.flatten(2).permute(2, 1, 0), (0, -len(weight) % 64))
     weight = weight.clone(memory_format=torch.contiguous_format)  # a view as int64 minds even the strides of size 1

@@ -20,7 +20,7 @@ import torch
 import triton
 import triton.language as tl
 
-from kopt.rules.kernels.layout import swapped
+from kopt.rules.kernels.layout import untransposed
 from kopt.rules.kernels.scaling import finite_peaks
 from kopt.rules.kernels.tf32 import rounded_weight, to_tf32
 
@@ -108,7 +108,7 @@ def pack(x, groups, padded, sizes, lows, halves, guess, away):
 def pack_weight(weight, bias, groups, padded, transposed, away):
     """The packed weight, and each filter's scale and bias. A transposed one becomes that of a plain convolution."""
     if transposed:
-        weight = swapped(weight, groups).flip(list(range(2, weight.dim())))
+        weight = untransposed(weight, groups)
     weight = torch.nn.functional.pad(weight.flatten(2).mT, (0, padded - weight.shape[1])).contiguous()
     scales = weight.new_ones(len(weight), dtype=torch.float32)
     bias = torch.zeros_like(scales) if bias is None else bias.float().contiguous()

@@ -4,6 +4,7 @@ import math
 
 from kopt.graph.ir import Tensor
 from kopt.rules import source
+from kopt.rules.formulas import FLOATS
 from kopt.rules.hardware import HOPPER_SMS, tilings
 
 FEWEST_STEPS = 4
@@ -14,7 +15,7 @@ _PATIENCE = 16  # times the steps and 1,024 more: how often a program looks for 
 
 
 def takes(x: Tensor) -> bool:
-    return x.dtype in ("float32", "bfloat16", "float16") and x.numel > 0
+    return x.dtype in FLOATS and x.numel > 0
 
 
 def programs(cell: str, batch: int, width: int, lanes: int = 1) -> int:
