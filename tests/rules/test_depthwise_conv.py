@@ -55,6 +55,12 @@ def test_a_dense_convolution_of_few_channels_matches_float64(seed):
     torch.testing.assert_close(result.double(), case.exact(), rtol=2e-6, atol=2e-6)
 
 
+def test_a_bias_far_above_the_products_is_rounded_once():
+    torch.manual_seed(0)
+    case = Case(RULE, F.conv2d, [torch.randn(1, 3, 8, 8) / 2**13, torch.randn(6, 3, 3, 3), 1.2 + torch.rand(6) / 2], 2)
+    assert (case.run() - case.exact()).abs().max() < 0.51 * torch.finfo(torch.float32).eps
+
+
 def test_it_declines_other_convolutions():
     def proposes(op, weight, weights=1, size=64):
         tensors = [torch.empty(shape, device="meta") for shape in ((8, 16, size, size), weight)]
