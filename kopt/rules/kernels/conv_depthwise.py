@@ -35,7 +35,10 @@ def depthwise_columns(
     od, oh, ow = column // (STRIPS * OUT_W), column // OUT_W % STRIPS * ROWS, column % OUT_W
     x += n.to(tl.int64) * N_STEP
     top = oh * STRIDE_H - LOW_H
-    totals = (tl.zeros((BLOCK,), tl.float32),)
+    # A sum that starts from the bias rounds at its size with each product. That suits a short one, and saves registers.
+    SHORT: tl.constexpr = KERNEL_D * KERNEL_H * KERNEL_W <= 9
+    shift = tl.load(bias + c)
+    totals = (shift if SHORT else tl.zeros((BLOCK,), tl.float32),)
     for _ in tl.static_range(ROWS - 1):
         totals += (totals[0],)
     for tap in range(KERNEL_D * KERNEL_W):
@@ -53,10 +56,9 @@ def depthwise_columns(
             updated += (total,)
         totals = updated
     y += n.to(tl.int64) * (C * OUT)
-    shift = tl.load(bias + c)  # added last, as cuDNN does: a sum that starts from it rounds every product to its size
     for row in tl.static_range(ROWS):
         p = (od * OUT_H + oh) * OUT_W + ow + row * OUT_W
-        result = epilogue(totals[row] + shift, epilogue_args, n, c, p, N, C, OUT)
+        result = epilogue(totals[row] if SHORT else totals[row] + shift, epilogue_args, n, c, p, N, C, OUT)
         tl.store(y + (p * C + c if LAST else c * OUT + p), result, live & (oh + row < OUT_H))
 
 
