@@ -90,6 +90,13 @@ def test_a_pool_that_would_leave_threads_idle_stays_outside(window, last):
     assert case.region.nodes[case.region.outputs[0]].name == last
 
 
+@pytest.mark.parametrize(("batch", "c_in", "pooled"), [(120, 3, [True, False]), (2000, 1, [True])])
+def test_where_the_estimate_is_close_both_forms_are_timed(batch, c_in, pooled):
+    tensors = meta((batch, c_in, 20, 30, 30), (20, c_in, 3, 3, 3))
+    case = Case(RULE, lambda x, w: F.conv3d(x, w).amax(2), tensors, 1, H100)
+    assert ["amax" in proposal.summary for proposal in case.proposals] == pooled
+
+
 def test_channels_that_do_not_fit_a_thread_are_mixed_outside():
     tensors = meta((8, 3, 40, 40, 40), (2 * direct._WIDEST, 3, 3, 3, 3))
     case = Case(RULE, lambda x, w: F.conv3d(x, w).softmax(1), tensors, 1, H100)

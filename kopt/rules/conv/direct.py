@@ -28,6 +28,7 @@ _WIDEST, _MOST_CELLS = 64, 8  # for one thread
 _BUDGETS = 128, 96, 64, 32  # totals in a thread's registers. With fewer, more warps run at once
 _CYCLES = 1700  # in a microsecond
 _APART = 0.08  # what warps lose in programs of their own, which share less of L1
+_CLOSE = 1.25  # between the estimates with and without a pool, within which the build times both
 _BUSY_WARPS = 8  # of a multiprocessor, with which loads no longer stall it
 
 
@@ -46,11 +47,15 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
             continue
         found = tails.choices(cutter, conv)
         costs = {tail: _cost_us(graph, conv, tail, found[0], environment) for tail in found}
+        best: Tail | None = None
         for tail in sorted(costs, key=costs.__getitem__):
-            if costs[tail] < math.inf and (site := cutter.cut(tail.nodes)):
+            wanted = best is None or (tail.pools != best.pools and costs[tail] < _CLOSE * costs[best])
+            if wanted and costs[tail] < math.inf and (site := cutter.cut(tail.nodes)):
                 text, summary = _write(extract(graph, site), tail)
                 yield Proposal("direct_conv", site, text, summary, uses_triton=True)
-                break
+                if best:
+                    break
+                best = tail
 
 
 def _suits(graph: Graph, conv: Convolution, environment: Environment) -> bool:
