@@ -107,7 +107,11 @@ def provenance(rows: Sequence[Row]) -> str:
     for one in dict.fromkeys(row.machine for row in rows):
         machine = f"{one.card}, {one.cores} cores, torch {one.torch}, Triton {one.triton}"
         commits.setdefault(machine, []).append(one.commit or "unknown")
-    return "; ".join(f"{machine}, commit {' and '.join(ids)}" for machine, ids in commits.items())
+
+    def named(ids: list[str]) -> str:
+        return f"commit {' and '.join(ids)}" if len(ids) <= 2 else f"{len(ids)} commits, which the data file names"
+
+    return "; ".join(f"{machine}, {named(ids)}" for machine, ids in commits.items())
 
 
 def order(row: Row) -> tuple[list[int], str]:
