@@ -54,6 +54,8 @@ async def _build(endpoint_checked: bool, session: Session) -> Bundle:
     async with hire(session, endpoint_checked) if options.llm_model else contextlib.nullcontext() as agents:
         await start_ahead(session)
         survey = Survey(session.trace, await session.profile(), options)
+        for fault in sorted(survey.faults):
+            session.progress.warn(fault)
         carry = Carry(old, session, survey) if old else None
         candidates = await (carry.try_with_rules() if carry else try_rules(session, survey))
         if agents:

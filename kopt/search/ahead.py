@@ -23,7 +23,7 @@ async def start_ahead(session: Session) -> None:
         total = sum(flops(traced.graph, node) * traced.runs for traced in call.graphs for node in traced.graph.nodes)
         work: dict[tuple[str, str], float] = {}
         for g, traced in enumerate(() if call.bounds else call.graphs):
-            for proposal in propose(Cutter(traced.graph), environment):
+            for proposal in propose(Cutter(traced.graph), environment, faults=set()):  # the survey reports those
                 if len(proposal.site.nodes) > _MOST_NODES:
                     continue
                 content = extract(traced.graph, proposal.site)

@@ -24,13 +24,18 @@ _NUMBER = re.compile(r"(?<![\w.])(\d+)(?![\w.])")
 _NOT_CODE = re.compile(r'\A""".*?"""|^CONFIGS = \[$.*?^\]$', re.DOTALL | re.MULTILINE)
 
 
-def general_proposals(probes: Sequence[Sample], example: Sizes, environment: Environment) -> Iterator[Proposal]:
+def general_proposals(
+    probes: Sequence[Sample], example: Sizes, environment: Environment, faults: set[str] | None = None
+) -> Iterator[Proposal]:
     """The first probe is the base, and each other differs from it in one dimension."""
-    return unbeaten(list(_generalised(probes, example, environment)))  # only what holds for the range can outdo another
+    # Only what holds for the range can outdo another.
+    return unbeaten(list(_generalised(probes, example, environment, faults)))
 
 
-def _generalised(probes: Sequence[Sample], example: Sizes, environment: Environment) -> Iterator[Proposal]:
-    base, *others = (_by_place(matches(Cutter(probe.graph), environment)) for probe in probes)
+def _generalised(
+    probes: Sequence[Sample], example: Sizes, environment: Environment, faults: set[str] | None
+) -> Iterator[Proposal]:
+    base, *others = (_by_place(matches(Cutter(probe.graph), environment, faults)) for probe in probes)
     for place, proposal in base.items():
         if all(place in found for found in others):
             sources = [found[place].source for found in (base, *others)]

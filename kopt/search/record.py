@@ -31,7 +31,7 @@ def build_record(survey: Survey, findings: Findings) -> BuildRecord:
         ms, floor = round(region.ms, 5), round(region.floor_ms, 5)
         ops = region.ops[:_MAX_OPS]
         decisions.append(Decision(region.fingerprint, ops, region.count, ms, floor, reason, replacement))
-    notes = [*survey.trace.warnings, *findings.notes]
+    notes = [*survey.trace.warnings, *sorted(survey.faults), *findings.notes]
     if not survey.regions:
         notes.append("torch.compile launches nothing for this model that a replacement could stand in for.")
     tried, left_out = lineage(survey, findings.candidates, findings.branches, findings.proofs)

@@ -90,10 +90,11 @@ class Survey:
             for call, launches in zip(trace.calls, profile.launches, strict=True)
         ]
         self._regions: dict[str, Region] = {}
+        self.faults: set[str] = set()  # of rules that raised
         for (c, g), cutter in self.cutters.items():
             for site in _fusion_groups(cutter, profile.launches[c][g]):
                 self.add(c, g, site).is_group = True
-            for proposal in _proposals(trace, c, cutter):
+            for proposal in _proposals(trace, c, cutter, self.faults):
                 region = self.add(c, g, proposal.site)
                 if all(known.source != proposal.source for known in region.proposals):
                     region.proposals.append(proposal)
@@ -165,11 +166,11 @@ class Survey:
         return next(filter(None, objections), "no rule applies")
 
 
-def _proposals(trace: Trace, call: int, cutter: Cutter) -> Iterator[Proposal]:
+def _proposals(trace: Trace, call: int, cutter: Cutter, faults: set[str]) -> Iterator[Proposal]:
     traced, environment = trace.calls[call], trace.target.environment
     if traced.bounds:
-        return general_proposals(traced.probes, traced.samples[0].sizes, environment)
-    return itertools.chain(propose(cutter, environment), launch_configs(cutter))
+        return general_proposals(traced.probes, traced.samples[0].sizes, environment, faults)
+    return itertools.chain(propose(cutter, environment, faults), launch_configs(cutter))
 
 
 def _working(graph: Graph, nodes: Sequence[int]) -> set[int]:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from worker_jobs import python
 
 import kopt
+from kopt import rules
 from kopt.search import survey
 from kopt.workers.pool import Pool
 
@@ -41,7 +42,7 @@ def build_among(sources, device, endless_seconds, workers, folder, monkeypatch):
     """Why each of these failed, in a build that must still keep the rule's own candidate."""
     propose, run = survey.propose, Pool.run
 
-    def with_unruly(cutter, environment):
+    def with_unruly(cutter, environment, faults):
         (good,) = (one for one in propose(cutter, environment) if one.rule == "reduce_first")
         return [*(replace(good, source=source) for source in sources), good]
 
@@ -65,6 +66,18 @@ def test_a_build_goes_on_past_a_loop_a_crash_and_a_lack_of_memory(tmp_path, monk
     monkeypatch.setenv("KOPT_LOCK_DIR", str(tmp_path))
     failures = build_among([LOOPING, WILD, GREEDY], "cpu", 2, 1, tmp_path, monkeypatch)
     assert "ran past its limit" in failures and "SIGSEGV" in failures and "allocate memory" in failures
+
+
+def test_a_build_goes_on_past_a_rule_that_raises(tmp_path, monkeypatch, capfd):
+    def broken(cutter, environment):
+        raise KeyError("no such node")
+
+    monkeypatch.setattr(rules, "RULES", (broken, *rules.RULES))
+    options = {"work_dir": tmp_path, "workers": 1, "speed_gate": False, "quiet": True}
+    built = kopt.build(Pooled(32, 64).eval(), (torch.randn(64, 32),), tmp_path / "model.kopt", **options)
+    assert built.stitch.replacements
+    (note,) = (note for note in built.build.notes if "KeyError: 'no such node'" in note)
+    assert capfd.readouterr().err.count(note) == 1
 
 
 @pytest.mark.gpu
