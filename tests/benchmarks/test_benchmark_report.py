@@ -115,6 +115,8 @@ def test_upright_bars_are_sorted_within_their_level_and_a_loss_points_down():
 
 def test_the_largest_complete_set_takes_over_the_chart_and_a_repeated_row_is_refused(tmp_path):
     shutil.copytree(ROOT / "benchmarks/results", tmp_path / "benchmarks/results")
+    for published in (tmp_path / "benchmarks/results/runs").iterdir():
+        published.unlink()
     (tmp_path / "docs").mkdir()
     shutil.copy(ROOT / "docs/benchmarks.md", tmp_path / "docs")
     results = tmp_path / "benchmarks/results/runs/zz.jsonl"
