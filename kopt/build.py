@@ -22,7 +22,6 @@ from kopt.search.precompile import precompile
 from kopt.search.proof import Proof, prove_calls
 from kopt.search.record import Findings, build_record
 from kopt.search.session import Session
-from kopt.search.survey import Survey
 from kopt.search.team import check_endpoint_first, hire
 from kopt.spec import Spec, SpecRef
 
@@ -53,9 +52,7 @@ async def _build(endpoint_checked: bool, session: Session) -> Bundle:
     options, old = session.options, read_old(session.options)
     async with hire(session, endpoint_checked) if options.llm_model else contextlib.nullcontext() as agents:
         await start_ahead(session)
-        survey = Survey(session.trace, await session.profile(), options)
-        for fault in sorted(survey.faults):
-            session.progress.warn(fault)
+        survey = await session.survey()
         carry = Carry(old, session, survey) if old else None
         candidates = await (carry.try_with_rules() if carry else try_rules(session, survey))
         if agents:

@@ -27,7 +27,7 @@ def check(spec: Spec | SpecRef, candidate_path: str, region: str | None, options
 
 
 async def _check(source: str, name: str, wanted: str | None, session: Session) -> CheckResult:
-    survey = Survey(session.trace, await session.profile(), session.options)
+    survey = await session.survey()
     return await check_region(session, survey, _find(survey, wanted), source, name)
 
 

@@ -14,10 +14,8 @@ def explain(spec: Spec | SpecRef, options: Options) -> Explanation:
 
 
 async def _explain(session: Session) -> Explanation:
-    trace, profile = session.trace, await session.profile()
-    survey = Survey(trace, profile, session.options)
-    for fault in sorted(survey.faults):
-        session.progress.warn(fault)
+    survey = await session.survey()
+    trace, profile = survey.trace, survey.profile
     graphs = tuple(
         GraphLaunches(c, trace.calls[c].graphs[g].fingerprint, profile.launches[c][g]) for c, g in survey.cutters
     )

@@ -20,7 +20,7 @@ from kopt.progress import Progress
 from kopt.search.exports import Exports, Run
 from kopt.search.journal import Journal, journal_key
 from kopt.search.mishaps import is_mishap, is_sudden
-from kopt.search.survey import Region
+from kopt.search.survey import Region, Survey
 from kopt.spec import SpecRef, split_spec
 from kopt.version import VERSION
 from kopt.workers import jobs
@@ -131,6 +131,12 @@ class Session:
             return profile
 
         return await self._once("profile", (), jobs.Profile, run)
+
+    async def survey(self) -> Survey:
+        survey = Survey(self.trace, await self.profile(), self.options)
+        for fault in sorted(survey.faults):
+            self.progress.warn(fault)
+        return survey
 
     async def trial(
         self, region: Region, source: str, frozen: Frozen | None = None, *, final: bool = False, must_win: bool = False
