@@ -97,6 +97,12 @@ def test_where_the_estimate_is_close_both_forms_are_timed(batch, c_in, pooled):
     assert ["amax" in proposal.summary for proposal in case.proposals] == pooled
 
 
+def test_the_largest_tile_is_also_tried_with_one_warp():
+    case = Case(RULE, lambda x, w: F.conv2d(x, w), meta((64, 2, 258, 258), (16, 2, 3, 3)), 1, H100)
+    alone, shared, *_ = case.configs
+    assert alone == shared | {"WARPS": 1, "BP": shared["BP"] // shared["WARPS"]} != shared
+
+
 def test_channels_that_do_not_fit_a_thread_are_mixed_outside():
     tensors = meta((8, 3, 40, 40, 40), (2 * direct._WIDEST, 3, 3, 3, 3))
     case = Case(RULE, lambda x, w: F.conv3d(x, w).softmax(1), tensors, 1, H100)

@@ -90,14 +90,18 @@ def _cost_us(graph: Graph, conv: Convolution, tail: Tail, longest: Tail, environ
 
 
 def _tiles(planned: Plan) -> list[Tile]:
-    """The best within each budget. There are none if the channels that the tail mixes do not fit a thread."""
+    """The best within each budget. There are none if the channels that the tail mixes do not fit a thread.
+
+    The largest comes again with one warp, which often beats the estimate's choice by a tenth, but can lose.
+    """
     whole = max(2, power_of_two(planned.width))
     widths = [whole] if planned.tail.mixes_channels else [min(whole, 32), min(whole, 16)]
     counts = [1 << power for power in range(_MOST_CELLS.bit_length())]
     every = [Tile(cells, width, warps) for warps in (4, 2, 1) for width in widths for cells in counts]
     fitting = [tile for tile in every if tile.width <= _WIDEST and planned.packed < MOST_IN_SAMPLE]
     groups = ([tile for tile in fitting if _totals(planned, tile) <= budget] for budget in _BUDGETS)
-    return [min(group, key=lambda tile: _product_us(planned, tile)) for group in groups if group]
+    best = [min(group, key=lambda tile: _product_us(planned, tile)) for group in groups if group]
+    return [tile._replace(warps=1) for tile in best[:1]] + best
 
 
 def _totals(planned: Plan, tile: Tile) -> int:
