@@ -27,7 +27,6 @@ from kopt.search.candidates import try_source
 from kopt.search.opening import run_session
 from kopt.search.selection import choose
 from kopt.search.session import Session
-from kopt.search.survey import Survey
 from kopt.workers.device import using
 
 SOURCES = {
@@ -38,7 +37,7 @@ BURST = 20
 
 
 async def stitch_each(session: Session) -> dict[str, Bundle]:
-    survey = Survey(session.trace, await session.profile(), session.options)
+    survey = await session.survey()
     bundles = {}
     for op, path in SOURCES.items():
         region = next(region for region in survey.regions if region.ops == (op,))

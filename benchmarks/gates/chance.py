@@ -26,7 +26,6 @@ from kopt.search.candidates import try_source
 from kopt.search.opening import run_session
 from kopt.search.selection import choose
 from kopt.search.session import Session
-from kopt.search.survey import Survey
 
 _SEEDS_A_ROW = 50
 _UNCHANGED = "import torch\n\n\ndef run(x, w, bias):\n    return torch.addmm(bias, x, w.t())\n"
@@ -76,7 +75,7 @@ def judge_speed(run: Run, runs: int) -> None:
     """The replacement is the region's own op. Against itself, not even the cost of `kopt.load`'s wrapper differs."""
 
     async def work(session: Session) -> None:
-        survey = Survey(session.trace, await session.profile(), session.options)
+        survey = await session.survey()
         region = survey.whole_graph()
         assert region is not None
         candidate = await try_source(session, region, _UNCHANGED, "file:unchanged", "the same op")

@@ -28,7 +28,6 @@ from kopt.results import CheckResult
 from kopt.search.mishaps import is_mishap
 from kopt.search.opening import run_session
 from kopt.search.session import Session
-from kopt.search.survey import Survey
 
 T = TypeVar("T")
 
@@ -112,7 +111,7 @@ def _judge(
     run: Run, problems: Sequence[str], entries_of: Callable[[str, Cutter], tuple[Site, list[Entry]]], seconds: float
 ) -> None:
     async def work(session: Session) -> None:
-        survey = Survey(session.trace, await session.profile(), session.options)
+        survey = await session.survey()
         for call, problem in enumerate(problems):
             site, entries = entries_of(problem, survey.cutters[call, 0])
             for entry in entries:
