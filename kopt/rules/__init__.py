@@ -1,13 +1,15 @@
 """The built-in rules. They read the graph as plain data and write source text, so none imports torch."""
 
+import traceback
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from kopt.bundle.schema import Environment
 from kopt.graph.regions import Cutter
 from kopt.rules import algebra, attention, conv, cudnn, matmul, recurrent, reductions, split
 from kopt.rules.proposal import Proposal, Rule
 
-__all__ = ["RULES", "Proposal", "matches", "propose", "unbeaten"]
+__all__ = ["RULES", "Proposal", "apply_rule", "matches", "propose", "unbeaten"]
 
 _FAMILIES = (algebra, attention, conv, cudnn, matmul, recurrent, reductions, split)
 RULES: tuple[Rule, ...] = tuple(rule for family in _FAMILIES for rule in family.RULES)
@@ -19,19 +21,23 @@ def propose(cutter: Cutter, environment: Environment, faults: set[str] | None = 
 
 
 def matches(cutter: Cutter, environment: Environment, faults: set[str] | None = None) -> list[Proposal]:
+    return [proposal for rule in RULES for proposal in apply_rule(rule, cutter, environment, faults)]
+
+
+def apply_rule(rule: Rule, cutter: Cutter, environment: Environment, faults: set[str] | None) -> list[Proposal]:
     """With `faults`, a rule that raises proposes nothing for this graph, and a warning for the user goes there."""
-    found: list[Proposal] = []
-    for rule in RULES:
-        try:
-            found += list(rule(cutter, environment))
-        except Exception as error:
-            if faults is None:
-                raise
-            faults.add(
-                f"The rule {rule.__module__} raised {type(error).__name__}: {str(error)[:200]}. The other rules still "
-                "apply, but speed may be lost. This is a bug in kopt, so please report it."
-            )
-    return found
+    try:
+        return list(rule(cutter, environment))
+    except Exception as error:
+        # A host that is short of memory or files must not quietly get a slower bundle.
+        if faults is None or isinstance(error, MemoryError | OSError):
+            raise
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        faults.add(
+            f"The rule {rule.__module__} raised {repr(error)[:200]} at {Path(frame.filename).name}:{frame.lineno}. "
+            "It is left out for that graph, so speed may be lost. This is a bug in kopt, so please report it."
+        )
+        return []
 
 
 def unbeaten(found: Sequence[Proposal]) -> Iterator[Proposal]:

@@ -12,7 +12,7 @@ from kopt.graph.printing import op_names
 from kopt.graph.regions import Cutter, Site, extract
 from kopt.options import Options
 from kopt.profile.roofline import floor_ms
-from kopt.rules import propose
+from kopt.rules import apply_rule, propose
 from kopt.rules.launches.configs import launch_configs
 from kopt.rules.proposal import Proposal
 from kopt.search.general import general_proposals
@@ -170,7 +170,8 @@ def _proposals(trace: Trace, call: int, cutter: Cutter, faults: set[str]) -> Ite
     traced, environment = trace.calls[call], trace.target.environment
     if traced.bounds:
         return general_proposals(traced.probes, traced.samples[0].sizes, environment, faults)
-    return itertools.chain(propose(cutter, environment, faults), launch_configs(cutter))
+    launches = apply_rule(launch_configs, cutter, environment, faults)
+    return itertools.chain(propose(cutter, environment, faults), launches)
 
 
 def _working(graph: Graph, nodes: Sequence[int]) -> set[int]:

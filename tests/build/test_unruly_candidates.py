@@ -76,7 +76,7 @@ def test_a_build_goes_on_past_a_rule_that_raises(tmp_path, monkeypatch, capfd):
     options = {"work_dir": tmp_path, "workers": 1, "speed_gate": False, "quiet": True}
     built = kopt.build(Pooled(32, 64).eval(), (torch.randn(64, 32),), tmp_path / "model.kopt", **options)
     assert built.stitch.replacements
-    (note,) = (note for note in built.build.notes if "KeyError: 'no such node'" in note)
+    (note,) = (note for note in built.build.notes if "KeyError('no such node')" in note)
     assert capfd.readouterr().err.count(note) == 1
 
 

@@ -4,6 +4,7 @@ import pytest
 from msgspec import structs
 from pretend import LAUNCH_MS, Device, matmul_then_scan
 
+from kopt import rules
 from kopt.options import Options
 from kopt.search.survey import Survey
 
@@ -50,3 +51,24 @@ def test_a_region_with_little_to_give_gets_no_budget(ms, reason):
 def test_the_vendor_option_decides_on_library_calls(vendor, ms, tried):
     survey = survey_of(matmul_then_scan, times={"mm": ms}, vendor=vendor)
     assert (survey.objection(named(survey, "mm")) is None) == tried
+
+
+def raising(error):
+    def rule(cutter, environment):
+        raise error
+
+    return rule
+
+
+def test_a_launch_rule_that_raises_is_reported_with_its_line(monkeypatch):
+    assert not survey_of(matmul_then_scan).faults
+    monkeypatch.setattr("kopt.search.survey.launch_configs", raising(AssertionError()))
+    (fault,) = survey_of(repeated).faults
+    assert "raised AssertionError() at test_survey.py:" in fault
+
+
+@pytest.mark.parametrize("error", [MemoryError(), OSError(24, "Too many open files")])
+def test_a_shortage_on_the_host_is_not_blamed_on_a_rule(monkeypatch, error):
+    monkeypatch.setattr(rules, "RULES", (raising(error),))
+    with pytest.raises(type(error)):
+        survey_of(repeated)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from kopt.bundle.schema import Environment
 from kopt.graph.ir import Graph
 from kopt.graph.launch import own_launch
 from kopt.graph.printing import as_replacement
@@ -27,7 +28,7 @@ _OTHER_TILES = (
 )  # fmt: skip
 
 
-def launch_configs(cutter: Cutter) -> Iterator[Proposal]:
+def launch_configs(cutter: Cutter, environment: Environment | None = None) -> Iterator[Proposal]:
     """Two candidates a launch. A wrong guess about blocks can crash one, and the other starts with the original."""
     for number in cutter.graph.launches:
         if (site := cutter.cut([number])) is None:
