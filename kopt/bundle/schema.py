@@ -111,7 +111,10 @@ class Stitch(Struct, frozen=True):
 
 
 class Environment(Struct, frozen=True):
-    """Where gates ran. `arch` is `sm_90` or the like for a GPU, and the machine type for a CPU."""
+    """Where and how gates ran. `arch` is `sm_90` or the like for a GPU, and the machine type for a CPU.
+
+    Unless `frozen`, each call prepared the weights again. Evidence that lacks the field was taken frozen.
+    """
 
     device: Literal["cpu", "cuda"]
     name: str
@@ -119,6 +122,7 @@ class Environment(Struct, frozen=True):
     torch: str
     triton: str
     precision: dict[str, str]
+    frozen: bool = True
 
 
 class DrawResult(Struct, frozen=True, omit_defaults=True):
