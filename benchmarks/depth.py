@@ -30,8 +30,8 @@ from kopt.bundle.precompiled import with_part
 from kopt.bundle.schema import BuildRecord, Bundle, CoveredCall, Evidence, Placement, Replacement, Stitch, StitchedGraph
 from kopt.graph.regions import Cutter
 from kopt.profile.timing import interleave
-from kopt.runtime.load import load_with
 from kopt.runtime.precompiled import Part, Shelf, machine
+from kopt.runtime.server import serve_with
 from kopt.workers.device import lock_for
 from kopt.workers.host import Host
 from kopt.workers.jobs import Settings
@@ -68,7 +68,7 @@ def save(layers: int, path: Path, device: torch.device) -> tuple[str, float]:
     """The digest of a precompiled bundle, and the seconds that its first call took from source."""
     model, inputs = narrow_bert(layers, device.type)
     bundle, shelf = ungated_bundle(model, inputs), Shelf(saving=True)
-    _, seconds = timed(lambda: load_with(model, bundle, shelf)(*inputs))
+    _, seconds = timed(lambda: serve_with(model, bundle, shelf)(*inputs))
     return write_bundle(with_part(bundle, machine(device), Part(tuple(shelf.graphs)).encode()), path), seconds
 
 

@@ -22,7 +22,7 @@ from kopt.graph.environment import environment
 from kopt.profile.ceilings import measure_ceilings
 from kopt.profile.roofline import Ceilings
 from kopt.profile.timing import Clock, compare, interleave
-from kopt.runtime.load import prepared_bytes
+from kopt.runtime.server import bundle_server
 from kopt.spec import as_calls
 from kopt.workers.device import using
 from kopt.workers.loader import load_spec
@@ -35,7 +35,8 @@ _REPLAY_MS = 0.05  # allowed for what a CUDA graph costs besides copying its inp
 
 def time_bundle(request: Request) -> Times:
     device = torch.device("cuda", 0) if request.spec.device == "cuda" else torch.device("cpu")
-    options = kopt.inspect(request.bundle).stitch.compile["options"]
+    bundle = kopt.inspect(request.bundle)
+    options, frozen = bundle.stitch.compile["options"], bundle.evidence[0].environment.frozen
     if "device" in request.spec.args:  # so that the factory's imports do not hold the device
         load_spec(structs.replace(request.spec, args=request.spec.args | {"device": "meta"}), seed=0)
     with using(device):
@@ -48,7 +49,7 @@ def time_bundle(request: Request) -> Times:
                 run()
             return run
 
-        fast = kopt.load(spec.model, request.bundle, strict=True, on_miss="raise")
+        fast = kopt.load(spec.model, request.bundle, frozen=frozen, strict=True, on_miss="raise")
         pair = [warmed(torch.compile(spec.model, options=options)), warmed(fast)]
         clock, ceilings = Clock(device), measure_ceilings(device)
         with _pinned(request.cores):
@@ -74,7 +75,7 @@ def time_bundle(request: Request) -> Times:
         kopt_ms=round(statistics.median(timing.kopt_ms), 4),
         speedup=round(timing.speedup, 3),
         interval=(round(timing.low, 3), round(timing.high, 3)),
-        prepared_bytes=prepared_bytes(fast),
+        prepared_bytes=bundle_server(fast).store.nbytes,
         queued_speedup=round(queued[0] / queued[1], 3) if queued else None,
         other_baseline_ms=other_ms,
         floor_ms=floor_ms and round(floor_ms, 5),

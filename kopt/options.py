@@ -18,6 +18,7 @@ class Options(Struct, frozen=True, kw_only=True):
     """docs/reference.md describes each."""
 
     compile: dict[str, Any] = {}
+    frozen: bool = False
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     vendor: Literal["keep", "auto", "all"] = "auto"
     speed_gate: bool = True

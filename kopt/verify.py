@@ -63,7 +63,8 @@ def verify_bundle(
         raise UsageError("--precompile puts code in the stamped copy. Add --stamp -o NEW (stamp_to=), or leave it out.")
     bundle = (stamp.open(path) if stamp else read_bundle(path)).bundle
     tolerance = bundle.evidence[0].tolerance if bundle.evidence else None
-    options = structs.replace(options, compile=bundle.stitch.compile, tolerance=tolerance, speed_gate=not accuracy_only)
+    own = {"compile": bundle.stitch.compile, "tolerance": tolerance, "frozen": bundle.frozen}
+    options = structs.replace(options, **own, speed_gate=not accuracy_only)
     ranges = tuple(Range(call.arguments, call.bounds) for call in bundle.stitch.calls if call.bounds)
     graphs = tuple(graph.fingerprint for call in bundle.stitch.calls for graph in call.graphs)
 

@@ -15,7 +15,9 @@ from kopt_cli.text import counted, indented, mebibytes, milliseconds, ops, secti
 def built(bundle: Inspection) -> list[str]:
     lines = _outcome(bundle)
     for each in bundle.evidence:
-        lines += section(f"Speed against torch.compile on {evidence.machine(each.environment)}", _speed(bundle, each))
+        lines += section(
+            f"Speed against torch.compile on {evidence.conditions(each.environment)}", _speed(bundle, each)
+        )
         warnings = evidence.caveats(each.gates, each.tolerance, bool(bundle.stitch.replacements))
         lines += ["", *warnings] if warnings else []
     return [*lines, *_precompiled(bundle), "", f"Wrote {bundle.path} (sha256 {bundle.sha256})"]
@@ -33,7 +35,7 @@ def inspected(bundle: Inspection) -> list[str]:
     lines += section("Stitch map", _stitch_map(stitch))
     lines += _precompiled(bundle)
     for each in bundle.evidence:
-        title = f"Evidence on {evidence.machine(each.environment)}"
+        title = f"Evidence on {evidence.conditions(each.environment)}"
         lines += section(title, evidence.in_full(each, bool(stitch.replacements)))
     return lines if bundle.evidence else [*lines, "", "Warning: The bundle holds no evidence."]
 

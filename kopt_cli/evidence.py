@@ -12,6 +12,11 @@ def machine(environment: Environment) -> str:
     return f"{environment.name} ({environment.arch}), torch {environment.torch}, Triton {environment.triton}"
 
 
+def conditions(environment: Environment) -> str:
+    """The machine, and the mode that was proved on it."""
+    return f"{machine(environment)}, {'frozen' if environment.frozen else 'live'} weights"
+
+
 def speedup(timing: Timing) -> str:
     return f"{timing.speedup:.2f}x (95% interval {timing.low:.2f} to {timing.high:.2f})"
 
@@ -21,8 +26,8 @@ def median(samples: Sequence[float]) -> str:
 
 
 def in_full(evidence: Evidence, replaces: bool = True) -> list[str]:
-    conditions = f"seed {evidence.seed}; precision: {settings(evidence.environment.precision) or 'no flags'}"
-    return [conditions, *gate_table(evidence.gates), *caveats(evidence.gates, evidence.tolerance, replaces)]
+    settled = f"seed {evidence.seed}; precision: {settings(evidence.environment.precision) or 'no flags'}"
+    return [settled, *gate_table(evidence.gates), *caveats(evidence.gates, evidence.tolerance, replaces)]
 
 
 def gate_table(gates: Sequence[GateResult]) -> list[str]:

@@ -64,6 +64,7 @@ spec = _together(
 compiling = _together(
     click.option("--mode", help="torch.compile's mode, for the baseline and the bundle alike."),
     click.option("--compile-option", "compile_options", **_PAIRS, help="One of torch.compile's options."),
+    click.option("--frozen/--live", default=None, help="Prepare weights once, for kopt.load(..., frozen=True)."),
 )
 vendor = click.option(
     "--vendor",

@@ -31,7 +31,7 @@ def _machine(each: Evidence) -> Html:
             groups.append(tag("div.group", tag("h4", title, tag("span.dim", f": {meaning}")), results))
     conditions = f"Seed {each.seed}; precision: {settings(each.environment.precision) or 'no flags'}"
     conditions += "" if each.tolerance is None else f"; judged by the looser rule, with tolerance {each.tolerance:g}"
-    return tag("article", tag("h3", evidence.machine(each.environment)), tag("p.dim", conditions), groups)
+    return tag("article", tag("h3", evidence.conditions(each.environment)), tag("p.dim", conditions), groups)
 
 
 def _result(gate: GateResult) -> Html:

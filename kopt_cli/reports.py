@@ -11,7 +11,7 @@ from kopt_cli.text import indented, milliseconds, ops, section, settings, table
 
 
 def verified(result: Verification) -> list[str]:
-    title = f"Gates on {evidence.machine(result.evidence.environment)}"
+    title = f"Gates on {evidence.conditions(result.evidence.environment)}"
     gates = result.evidence.gates
     lines = evidence.in_full(result.evidence, replaces=any(gate.replacement for gate in gates))
     return [title, *indented(lines), "", _verdict(result.passed, gates)]
@@ -20,12 +20,12 @@ def verified(result: Verification) -> list[str]:
 def checked(result: CheckResult, tolerance: float | None) -> list[str]:
     lines = [f"config: {settings(result.config)}"] if result.config else []
     lines += [*evidence.gate_table(result.gates), *evidence.caveats(result.gates, tolerance)]
-    title = f"Gates for region {result.region} on {evidence.machine(result.environment)}"
+    title = f"Gates for region {result.region} on {evidence.conditions(result.environment)}"
     return [title, *indented(lines), "", _verdict(result.passed, result.gates)]
 
 
 def explained(result: Explanation) -> list[str]:
-    lines = [f"{result.model} on {evidence.machine(result.environment)}"]
+    lines = [f"{result.model} on {evidence.conditions(result.environment)}"]
     for graph in result.graphs:
         total = milliseconds(sum(launch.ms for launch in graph.launches))
         title = f"Launches of call {graph.call}, graph {graph.fingerprint[:8]}: {len(graph.launches)}, taking {total}"

@@ -45,7 +45,7 @@ class Report(Struct, frozen=True):
 
 def judge(opened: Opened) -> Report:
     bundle = opened.bundle
-    machines = tuple(evidence.machine(each.environment) for each in bundle.evidence)
+    machines = tuple(evidence.conditions(each.environment) for each in bundle.evidence)
     speeds = tuple(speed for index in range(len(machines)) for speed in _speeds(bundle, index))
     warnings = []
     for name, each in zip(machines, bundle.evidence, strict=True):

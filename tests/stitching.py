@@ -28,7 +28,9 @@ def trace_of(model, inputs, context=None, dynamic_shapes=None):
     return Host(Spec(model, inputs, context, dynamic_shapes=dynamic_shapes), Settings({}, 0, None, None)).trace()
 
 
-def bundle_for(model, inputs, op="addmm", source=MARKED_LINEAR, compile=None, context=None, dynamic_shapes=None):
+def bundle_for(
+    model, inputs, op="addmm", source=MARKED_LINEAR, compile=None, context=None, dynamic_shapes=None, frozen=False
+):
     """Puts `source` in place of every `op`."""
     trace = trace_of(model, inputs, context, dynamic_shapes)
     calls, replacements = [], {}
@@ -45,7 +47,7 @@ def bundle_for(model, inputs, op="addmm", source=MARKED_LINEAR, compile=None, co
             graphs.append(StitchedGraph(traced.fingerprint, tuple(placements)))
         calls.append(CoveredCall(call.arguments, tuple(graphs), call.bounds, recurrent=call.recurrent))
     stitch = Stitch("test", compile or {}, tuple(calls), tuple(replacements.values()))
-    evidence = Evidence(environment(torch.device(trace.target.environment.device)), 0, ())
+    evidence = Evidence(environment(torch.device(trace.target.environment.device), frozen), 0, ())
     return Bundle(stitch, {one.id: source for one in replacements.values()}, (evidence,), BuildRecord())
 
 

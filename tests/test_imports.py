@@ -23,8 +23,9 @@ LAYERS = {
     "spec": {"examples"},
     "results": {"bundle"},
     "inspection": {"bundle", "results"},
+    "_torch": set(),
     "graph": {"bundle"},
-    "runtime": {"bundle", "graph", "spec"},
+    "runtime": {"_torch", "bundle", "graph", "spec"},
     "profile": {"bundle", "graph", "runtime", "spec"},
     "rules": {"bundle", "graph"},
     "gates": {"bundle", "graph", "runtime", "profile", "spec"},
@@ -82,7 +83,7 @@ def test_private_torch_modules_are_used_in_one_package():
         names += [[node.value.id, node.attr] for node in attributes if isinstance(node.value, ast.Name)]
         return any(name[0] == "torch" and any(x[0] == "_" and x[1] != "_" for x in name) for name in names)
 
-    assert {path.parent for path in SOURCES if private(path)} == {ROOT / "kopt/graph/internals"}
+    assert {path.parent for path in SOURCES if private(path)} == {ROOT / "kopt/graph/internals", ROOT / "kopt/_torch"}
 
 
 def imported_by(*arguments):

@@ -32,6 +32,7 @@ def main() -> None:
     parser.add_argument("results", type=Path, help="a file of JSON lines to add to")
     parser.add_argument("problems", nargs="+", help=f"ids such as 2-12, or: {', '.join([*SETS, *MODELS])}")
     parser.add_argument("--variant", choices=["float32", "tf32"], default="float32")
+    parser.add_argument("--frozen", action="store_true", help="for frozen weights; give it its own results file")
     args = parser.parse_args()
     rows = read_rows(args.results, Row) if args.results.exists() else []
     for problem in dict.fromkeys(problem for name in args.problems for problem in SETS.get(name, [name])):
@@ -58,7 +59,7 @@ def _row(args: argparse.Namespace, problem: str) -> Row:
 def _set_up(args: argparse.Namespace, problem: str) -> list[Iterator[Tried]]:
     """A run for each graph, not yet started."""
     precision = {"matmul": "tf32" if args.variant == "tf32" else "ieee", "conv": "tf32"}
-    environment = Environment("cuda", "H100", "sm_90", torch.__version__, triton.__version__, precision)
+    environment = Environment("cuda", "H100", "sm_90", torch.__version__, triton.__version__, precision, args.frozen)
     with tempfile.TemporaryDirectory() as folder:
         case = None if problem in MODELS else make_case(args.kernelbench, problem, args.variant, "meta", Path(folder))
         if case and args.size == "small":

@@ -1,5 +1,6 @@
 """A problem at its real size: what the rules propose for an H100, traced, stitched and compiled, but never run."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ from kopt.graph.replacement import Program
 from kopt.graph.stitch import stitch
 from kopt.graph.trace import trace
 from kopt.rules import Proposal, propose
-from kopt.runtime.compiled import Placed, Source, patch_for
+from kopt.runtime.compiled import Placed, Source, patches_for
 from kopt.spec import Spec, as_calls
 from kopt.workers.counting import resources
 
@@ -60,7 +61,8 @@ def rehearse(source: Source, environment: Environment) -> Iterator[Tried]:
             taken |= core
     if len(chosen) > 1:
         placed = [Placed(Program(x.source), x.site.inputs, x.site.outputs) for x in chosen]
-        yield Tried("together", f"{len(chosen)} places", fault(lambda: _stitched(source, placed, lambda code: "")))
+        found = fault(lambda: _stitched(source, placed, environment.frozen, lambda code: ""))
+        yield Tried("together", f"{len(chosen)} places", found)
 
 
 def _alone(proposal: Proposal, region: Graph, environment: Environment) -> Tried:
@@ -69,7 +71,8 @@ def _alone(proposal: Proposal, region: Graph, environment: Environment) -> Tried
 
     def compare() -> str:
         program, source = Program(proposal.source), Source(module, region, list(module.graph.nodes), (), (), ())
-        served = _stitched(source, [Placed(program, region.inputs, region.outputs)], pretend.own_kernels)
+        placed = [Placed(program, region.inputs, region.outputs)]
+        served = _stitched(source, placed, environment.frozen, pretend.own_kernels)
         spills.update({x.name: x.spilled_bytes for x in map(resources, served) if x.spilled_bytes})
         if over := [kernel.name for kernel in served if kernel.metadata.shared > pretend.SHARED_BYTES]:
             return f"Too much shared memory: {over}"
@@ -81,15 +84,12 @@ def _alone(proposal: Proposal, region: Graph, environment: Environment) -> Tried
     return Tried(proposal.rule, ops, fault(compare), spills, count_tokens(proposal.source))
 
 
-def _stitched(source: Source, placed: Sequence[Placed], read: Callable[[str], Any]) -> Any:
-    graph, traces = source.graph, dict[object, fx.GraphModule]()
+def _stitched(source: Source, placed: Sequence[Placed], frozen: bool, read: Callable[[str], Any]) -> Any:
     with pretend.h100(), torch.no_grad():
-        with pretend.fake_mode():
-            inputs = [allocate(graph.tensor(i)) for i in graph.inputs]
-            groups = [
-                pretend.prepared(x.program, [inputs[i] for i in x.inputs if graph.nodes[i].kind == "weight"])
-                for x in placed
-            ]
-        patches = [patch_for(source, piece, group, traces) for piece, group in zip(placed, groups, strict=True)]
-        module, examples = stitch(source.module, patches), [*inputs, *(x for group in groups for x in group)]
-        return pretend.code_of(lambda: internals.inductor_for_aten(module, examples, (), {}), read)
+        with (mode := pretend.fake_mode()):
+            inputs = [allocate(source.graph.tensor(i)) for i in source.graph.inputs]
+        patches, stored, _ = patches_for(
+            dataclasses.replace(source, inputs=inputs), placed, pretend.Store(mode, frozen)
+        )
+        module = stitch(source.module, patches)
+        return pretend.code_of(lambda: internals.inductor_for_aten(module, [*inputs, *stored], (), {}), read)

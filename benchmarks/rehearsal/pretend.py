@@ -25,6 +25,7 @@ from triton.backends.compiler import GPUTarget
 
 from kopt.graph import internals, kernels
 from kopt.graph.replacement import Program
+from kopt.runtime.prepared import WeightStore
 
 aten = torch.ops.aten
 SHARED_BYTES = 232_448
@@ -119,9 +120,17 @@ def fake_mode() -> FakeTensorMode:
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 
-def prepared(program: Program, weights: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-    with mock.patch.object(kernels, "launch_now", lambda call: None):
-        return Program(program.source, program.config).prepare(weights) if program.prepares else ()
+class Store(WeightStore):
+    """Prepares fake weights, and launches nothing."""
+
+    def __init__(self, mode: FakeTensorMode, frozen: bool) -> None:
+        super().__init__(frozen=frozen)
+        self._mode = mode
+
+    def get(self, program: Program, weights: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        with self._mode, mock.patch.object(kernels, "launch_now", lambda call: None):
+            made = Program(program.source, program.config).prepare(weights)
+        return made if self.frozen else program.constants(weights, made)
 
 
 def own_kernels(code: str) -> list[Any]:

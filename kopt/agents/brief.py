@@ -11,6 +11,8 @@ from kopt.graph.ir import Graph
 from kopt.graph.printing import as_replacement, describe, variable
 from kopt.profile.counters import Counters, KernelCounters
 
+_FROZEN = "Weights are frozen: `prepare` runs once, and is not timed."
+_LIVE = "Weights are live: `prepare` runs on every call and is timed, but for results that depend on no weight."
 _MOST_LAUNCHES = 12
 
 
@@ -57,12 +59,13 @@ class Brief(Struct, frozen=True):
 
 
 def _target(environment: Environment) -> str:
+    mode = _FROZEN if environment.frozen else _LIVE
     if environment.device == "cpu":
-        return "Target: a CPU. Triton is only interpreted here, so only torch ops can be faster."
+        return f"Target: a CPU. Triton is only interpreted here, so only torch ops can be faster. {mode}"
     allowed = [name for name in ("matmul", "conv") if environment.precision[name] == "tf32"]
     tf32 = f"TF32 is allowed in float32 {' and '.join(allowed)} ops only" if allowed else "TF32 is not allowed"
     versions = f"torch {environment.torch.partition('+')[0]}, Triton {environment.triton}"
-    return f"Target: {environment.name} ({environment.arch}), {versions}. {tf32}."
+    return f"Target: {environment.name} ({environment.arch}), {versions}. {tf32}. {mode}"
 
 
 def reference(heading: str, source: str, tokens: int) -> str:

@@ -137,7 +137,10 @@ class DrawResult(Struct, frozen=True, omit_defaults=True):
 
 
 class Timing(Struct, frozen=True):
-    """Paired samples. `speedup` is the median of their ratios, and `low` to `high` is its 95% interval."""
+    """Paired samples. `speedup` is the median of their ratios, and `low` to `high` is its 95% interval.
+
+    `temporary_bytes` is the part of `prepared_bytes` that a live model makes and frees within each call.
+    """
 
     baseline_ms: tuple[float, ...]
     kopt_ms: tuple[float, ...]
@@ -147,6 +150,7 @@ class Timing(Struct, frozen=True):
     baseline_peak_bytes: int | None = None
     kopt_peak_bytes: int | None = None
     prepared_bytes: int = 0
+    temporary_bytes: int = 0
 
 
 class GateResult(Struct, frozen=True, omit_defaults=True):
@@ -264,3 +268,8 @@ class Bundle(Struct, frozen=True):
     evidence: tuple[Evidence, ...]
     build: BuildRecord
     precompiled: dict[str, bytes] = {}
+
+    @property
+    def frozen(self) -> bool:
+        """Whether it was built for frozen weights."""
+        return any(evidence.environment.frozen for evidence in self.evidence[:1])

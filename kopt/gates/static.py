@@ -23,7 +23,9 @@ _CROSS_ARCH = 90
 _CROSS_SHARED_BYTES = 232_448
 
 
-def check_static(program: Program, region: Graph, inputs: Sequence[torch.Tensor], traced: Types | None = None) -> Types:
+def check_static(
+    program: Program, region: Graph, inputs: Sequence[torch.Tensor], frozen: bool = False, traced: Types | None = None
+) -> Types:
     """Raises what stops one config of a program, or gives the types that its `run` takes.
 
     Loading the program has applied the allow-list already. It is known to trace with the types `traced`.
@@ -38,7 +40,7 @@ def check_static(program: Program, region: Graph, inputs: Sequence[torch.Tensor]
         prepared = program.prepare(weights)
     types = [*map(region.tensor, region.inputs[: len(data)]), *filter(None, map(tensor_type, prepared))]
     if traced != types:
-        program.trace(types, [region.tensor(i) for i in region.outputs])
+        _trace(program, region, types, frozen)
     with allocator:
         program.run(data, prepared)
     if any(tensor.is_cuda for tensor in inputs):
@@ -48,14 +50,27 @@ def check_static(program: Program, region: Graph, inputs: Sequence[torch.Tensor]
     return types
 
 
-def trace_ahead(programs: Sequence[Program], region: Graph, types: Types) -> dict[Program, Types]:
+def trace_ahead(programs: Sequence[Program], region: Graph, types: Types, frozen: bool) -> dict[Program, Types]:
     """Those that trace with another config's types. Needs no device. Any error comes up again in `check_static`."""
     traced = {}
     for program in programs:
         with contextlib.suppress(Exception):
-            program.trace(types, [region.tensor(i) for i in region.outputs])
+            _trace(program, region, types, frozen)
             traced[program] = types
     return traced
+
+
+def _trace(program: Program, region: Graph, types: Types, frozen: bool) -> None:
+    """`types` are those that `run` takes."""
+    outputs = [region.tensor(i) for i in region.outputs]
+    if frozen or not program.prepares:
+        program.trace(types, outputs)
+        return
+    inputs = [region.tensor(i) for i in region.inputs]
+    weights = tuple(region.tensor(i) for i in region.inputs if region.nodes[i].kind == "weight")
+    prepared = types[len(inputs) - len(weights) :]
+    constants = [prepared[i] for i in program.traced_prepare(weights).constants]
+    program.trace([*inputs, *constants], outputs, weights=weights)
 
 
 def compiled_kernels(program: Program, region: Graph, environment: Environment) -> list[Any]:

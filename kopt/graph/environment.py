@@ -17,16 +17,16 @@ _CUDA_SWITCHES = {
 }
 
 
-def environment(device: torch.device) -> Environment:
+def environment(device: torch.device, frozen: bool = False) -> Environment:
     backends: Any = torch.backends
     versions = (str(torch.__version__), triton.__version__)
     if device.type != "cuda":
         precision = {"matmul": _float32(backends.mkldnn.matmul), "conv": _float32(backends.mkldnn.conv)}
-        return Environment("cpu", "CPU", platform.machine(), *versions, precision)
+        return Environment("cpu", "CPU", platform.machine(), *versions, precision, frozen)
     precision = {"matmul": _float32(backends.cuda.matmul), "conv": _float32(backends.cudnn.conv)}
     precision |= {key: "on" if getattr(backends.cuda.matmul, flag) else "off" for key, flag in _CUDA_SWITCHES.items()}
     gpu = torch.cuda.get_device_properties(device)
-    return Environment("cuda", gpu.name, f"sm_{gpu.major}{gpu.minor}", *versions, precision)
+    return Environment("cuda", gpu.name, f"sm_{gpu.major}{gpu.minor}", *versions, precision, frozen)
 
 
 def set_precision(device: str, precision: Mapping[str, str]) -> None:

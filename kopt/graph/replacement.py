@@ -20,6 +20,7 @@ from kopt.graph import internals, kernels
 from kopt.graph.convert import allocate, tensor_type
 from kopt.graph.ir import Tensor
 from kopt.graph.printing import describe
+from kopt.graph.traced_prepare import TracedPrepare, analyse
 
 FILE_PREFIX = kernels.FILE_PREFIX
 
@@ -42,6 +43,7 @@ class Program:
         self.choices = {name: n for name, kernel in self._kernels.items() if (n := kernels.autotune_choices(kernel))}
         self.autotune = dict.fromkeys(self.choices, 0) | dict(autotune or {})
         self._eager = self._bound(kernels.launch_now)
+        self._traced: dict[tuple[Tensor, ...], TracedPrepare] = {}
 
     @property
     def prepares(self) -> bool:
@@ -72,13 +74,46 @@ class Program:
         with torch.no_grad(), internals.autocast_off():
             return _tensors(self._eager["run"](*data, *prepared, **self.config), "run")
 
-    def trace(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> fx.GraphModule:
-        """`run` as a graph from data and prepared tensors to the region's outputs, with the region's strides."""
-        likes = [functools.partial(allocate, tensor) for tensor in inputs]
-        return internals.trace_ops(lambda *args: self._recorded(args, outputs, {}), likes)
+    def traced_prepare(self, weights: tuple[Tensor, ...]) -> TracedPrepare:
+        def prepare(*args: torch.Tensor) -> Tensors:
+            results = _prepare(self._recording(args), args)
+            if any(map(internals.version, args)):
+                raise ReplacementError("`prepare` writes to a weight. Write to a new tensor.")
+            return results
 
-    def trace_open(self, ranges: Mapping[str, tuple[int, int, int]], types: Types) -> fx.GraphModule:
+        if weights not in self._traced:
+            try:
+                module = internals.trace_ops(prepare, [functools.partial(allocate, tensor) for tensor in weights])
+            except internals.NEEDS_VALUES as error:
+                raise ReplacementError(
+                    "`prepare` depends on the weights' values in its shapes or its Python, so it cannot run inside a "
+                    "live model's graph. Use only tensor ops of fixed shapes there, or build and load frozen."
+                ) from error
+            self._traced[weights] = analyse(module)
+        return self._traced[weights]
+
+    def constants(self, weights: Sequence[torch.Tensor], prepared: Sequence[torch.Tensor]) -> Tensors:
+        """Those of `prepare`'s results that depend on no weight."""
+        traced = self.traced_prepare(tuple(filter(None, map(tensor_type, weights))))
+        return tuple(prepared[i] for i in traced.constants)
+
+    def trace(
+        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], *, weights: tuple[Tensor, ...] | None = None
+    ) -> fx.GraphModule:
+        """`run` as a graph from data and prepared tensors to the region's outputs, with the region's strides.
+
+        With `weights`, `prepare` is in the graph too. `inputs` are then the data, those weights, and the constants
+        among `prepare`'s results.
+        """
+        prepare = None if weights is None else self.traced_prepare(weights)
+        likes = [functools.partial(allocate, tensor) for tensor in inputs]
+        return internals.trace_ops(lambda *args: self._recorded(args, outputs, {}, prepare), likes)
+
+    def trace_open(
+        self, ranges: Mapping[str, tuple[int, int, int]], types: Types, weights: tuple[Tensor, ...] | None = None
+    ) -> fx.GraphModule:
         """The same for named dimensions, each (example, least, most), which are the graph's first inputs."""
+        prepare = None if weights is None else self.traced_prepare(weights)
 
         def at(sizes: Sequence[Any]) -> Any:
             return types(dict(zip(ranges, sizes, strict=False)))
@@ -87,7 +122,7 @@ class Program:
             _, outputs, sizes = at(args)
             taken = inspect.signature(self._module["run"]).parameters
             keywords = {SIZE_PREFIX + name: size for name, size in sizes.items() if SIZE_PREFIX + name in taken}
-            return self._recorded(args[len(ranges) :], outputs, keywords)
+            return self._recorded(args[len(ranges) :], outputs, keywords, prepare)
 
         module, assumed = internals.trace_open(run, ranges, lambda *sizes: list(map(allocate, at(sizes)[0])))
         if assumed:
@@ -97,11 +132,17 @@ class Program:
             )
         return module
 
-    def _recorded(self, args: Sequence[torch.Tensor], outputs: Sequence[Tensor], sizes: dict[str, Any]) -> Tensors:
-        read_only = {internals.storage_id(arg) for arg in args}
-        module = self._bound(functools.partial(kernels.record, source=self.source, read_only=read_only))
-        results = _tensors(module["run"](*args, **self.config | sizes), "run")
-        if any(internals.version(arg) for arg in args):
+    def _recorded(
+        self,
+        args: Sequence[torch.Tensor],
+        outputs: Sequence[Tensor],
+        sizes: dict[str, Any],
+        prepare: TracedPrepare | None,
+    ) -> Tensors:
+        args = prepare.arguments(args) if prepare else args
+        read_only, versions = set(map(internals.storage_id, args)), list(map(internals.version, args))
+        results = _tensors(self._recording(args)["run"](*args, **self.config | sizes), "run")
+        if versions != list(map(internals.version, args)):
             raise ReplacementError("`run` writes to one of its inputs. Write to a new tensor.")
         if any(internals.storage_id(result) in read_only for result in results):
             raise ReplacementError("`run` returns an input or a view of one. Return a new tensor.")
@@ -120,6 +161,11 @@ class Program:
         with _OnMeta():
             module["run"](*data, *_prepare(module, weights), **self.config)
         return [kernels.compile_for(call, arch) for call in calls]
+
+    def _recording(self, inputs: Sequence[torch.Tensor]) -> dict[str, Any]:
+        """A copy of the module whose launches join the trace in progress."""
+        read_only = set(map(internals.storage_id, inputs))
+        return self._bound(functools.partial(kernels.record, source=self.source, read_only=read_only))
 
     def _bound(self, launch: Callable[[kernels.KernelCall], None]) -> dict[str, Any]:
         """A copy of the module whose launches go to `launch`. Kernels keep the original, to find their helpers."""

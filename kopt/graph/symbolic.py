@@ -83,7 +83,12 @@ class Symbolic:
                 internals.state_bound(self.dimensions[bound.name].meta["val"], bound.max)
 
     def trace(
-        self, program: Program, inputs: Sequence[int], prepared: Sequence[Tensor], outputs: Sequence[int]
+        self,
+        program: Program,
+        inputs: Sequence[int],
+        prepared: Sequence[Tensor],
+        outputs: Sequence[int],
+        weights: tuple[Tensor, ...] | None,
     ) -> fx.GraphModule:
         """`run` for every size in the bounds. The graph's inputs are `dimensions`, `inputs` and `prepared`."""
 
@@ -95,9 +100,10 @@ class Symbolic:
         ranges = {
             b.name: (self._sizes[b.name], max(b.min, 2), b.max) for b in self._bounds if b.name in self.dimensions
         }
-        key = (program, *prepared, *(g.tensor(i) for g in (self.graph, self._at_primes) for i in (*inputs, *outputs)))
+        ends = (graph.tensor(i) for graph in (self.graph, self._at_primes) for i in (*inputs, *outputs))
+        key = (program, weights, *prepared, *ends)
         if key not in self._traces:
-            self._traces[key] = program.trace_open(ranges, types)
+            self._traces[key] = program.trace_open(ranges, types, weights)
         return self._traces[key]
 
     def work(self) -> Callable[[Sequence[Any]], int]:

@@ -1,21 +1,20 @@
 """Compiling one graph with its replacements stitched in."""
 
-import contextlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from msgspec import Struct
+from msgspec import Struct, structs
 from torch import fx
 
 from kopt.graph import internals
 from kopt.graph.convert import tensor_type
-from kopt.graph.ir import Graph, Node
+from kopt.graph.ir import Graph, Node, Tensor
 from kopt.graph.replacement import Program
 from kopt.graph.stitch import Patch, drop_inputs, stitch
 from kopt.graph.symbolic import Symbolic
-from kopt.runtime.prepared import Feed, WeightStore, layout_of, picker
+from kopt.runtime.prepared import Feed, WeightStore, layout_of, on_gpu_of, picker
 
 
 @dataclass(frozen=True)
@@ -41,12 +40,15 @@ class Source:
 
 
 class Wiring(Struct, frozen=True):
-    """How compiled code is called: with the graph's inputs at `kept`, then what each piece prepares from `weights`."""
+    """How compiled code is called: with the graph's inputs at `kept`, then what is stored for each piece.
 
-    weights: tuple[tuple[int, ...], ...] = ()
-    kept: tuple[int, ...] | None = None  # None for all, where nothing is prepared
-    layouts: tuple[str, ...] = ()  # of the prepared tensors
-    hasty: bool = False  # it may start before the weights are checked, since a second run would undo the first
+    `weights` holds the inputs that a piece's stored tensors are prepared from, or None if nothing is stored for it.
+    """
+
+    weights: tuple[tuple[int, ...] | None, ...] = ()
+    kept: tuple[int, ...] | None = None  # None for all, where nothing is stored
+    layouts: tuple[str, ...] = ()  # of the stored tensors
+    temporary_bytes: int = 0  # the most that one piece prepares within a call
 
 
 class Plan(Struct, frozen=True):
@@ -76,85 +78,76 @@ def compile_stitched(
 def compile_code(
     source: Source, placed: Sequence[Placed], store: WeightStore, config: Mapping[str, Any]
 ) -> tuple[Callable[..., Any], Wiring]:
-    graph = source.graph
-    weights = tuple(
-        tuple(i for i in piece.inputs if piece.program.prepares and graph.nodes[i].kind == "weight") for piece in placed
-    )
-    groups = _feed(Wiring(weights), [piece.program for piece in placed], store).groups(source.inputs)
-    remaining = iter(groups)
-    traces: dict[object, fx.GraphModule] = {}
-    patches = [patch_for(source, piece, next(remaining) if piece.program.prepares else (), traces) for piece in placed]
-    prepared: list[torch.Tensor] = [tensor for group in groups for tensor in group]
+    patches, prepared, wiring = patches_for(source, placed, store)
     examples = [*source.examples, *internals.as_fakes(prepared)]
     static: Collection[int] = {*source.static, *range(len(source.examples), len(examples))}
     module = stitch(source.module, patches)
     if not prepared:
-        return internals.inductor_for_aten(module, examples, static, config), Wiring(weights)
-    # Weights that only `prepare` reads are left out, because every input costs time on every call.
-    sources = {position for positions in weights for position in positions}
-    kept = drop_inputs(module, sources)
+        return internals.inductor_for_aten(module, examples, static, config), wiring
+    # Weights that only a frozen `prepare` reads are left out, because every input costs time on every call.
+    kept = drop_inputs(module, {position for positions in wiring.weights for position in positions or ()})
     static = [new for new, old in enumerate(kept) if old in static]
-    with internals.trusting_last_inputs(len(prepared)):  # `Feed` checks them when they change
+    with internals.trusting_last_inputs(len(prepared)):  # `Feed` checks them when it makes them
         code = internals.inductor_for_aten(module, [examples[i] for i in kept], static, config)
-    hasty = bool(config.get("triton.cudagraphs")) and _is_harmless(graph, sources)
-    return code, Wiring(weights, tuple(kept[: -len(prepared)]), tuple(map(layout_of, prepared)), hasty)
-
-
-def _is_harmless(graph: Graph, stale: Collection[int]) -> bool:
-    """Whether a run with old values for these inputs leaves no trace. An old index could be out of bounds."""
-    reached = set(stale)
-    for number, node in enumerate(graph.nodes):
-        if node.kind == "fixed" and node.op not in ("constant", "getitem"):
-            return False
-        if read := reached.intersection(node.reads()):
-            if any((tensor := graph.nodes[i].tensor) and "int" in tensor.dtype for i in read):
-                return False
-            reached.add(number)
-    return True
+    return code, structs.replace(wiring, kept=tuple(kept[: -len(prepared)]), layouts=tuple(map(layout_of, prepared)))
 
 
 def wired(
     code: Callable[..., Any], wiring: Wiring, programs: Sequence[Program], store: WeightStore
 ) -> Callable[..., Any]:
-    """Prepared tensors are looked up on each call, never bound."""
+    """Stored tensors are looked up on each call, never bound."""
+    store.temporary_bytes = max(store.temporary_bytes, wiring.temporary_bytes)
     if wiring.kept is None:
         return code
-    pick, feed = picker(wiring.kept), _feed(wiring, programs, store)
-
-    def hastily(*args: Any) -> Any:
-        """A CUDA graph leaves the host idle while it runs, and the GPU idle until it starts. So it starts first."""
-        if (likely := feed.likely) is None:
-            return code(*pick(args), *feed(args))
-        outputs = code(*pick(args), *likely)
-        if (prepared := feed(args)) is likely:
-            return outputs
-        del outputs
-        return code(*pick(args), *prepared)
-
-    return hastily if wiring.hasty else lambda *args: code(*pick(args), *feed(args))
+    needs = [(program, found) for program, found in zip(programs, wiring.weights, strict=True) if found is not None]
+    pick, feed = picker(wiring.kept), Feed(store, needs, wiring.layouts)
+    return lambda *args: code(*pick(args), *feed(args))
 
 
-def _feed(wiring: Wiring, programs: Sequence[Program], store: WeightStore) -> Feed:
-    needs = [need for need in zip(programs, wiring.weights, strict=True) if need[0].prepares]
-    return Feed(store, needs, wiring.layouts)
+def patches_for(
+    source: Source, placed: Sequence[Placed], store: WeightStore
+) -> tuple[list[Patch], list[torch.Tensor], Wiring]:
+    """Each piece traced in the store's mode, and the stored tensors that the patches take as further inputs."""
+    graph, patches, prepared = source.graph, [], list[torch.Tensor]()
+    sources: list[tuple[int, ...] | None] = []
+    traces: dict[object, fx.GraphModule] = {}  # which spares equal layers a second trace
+    temporary_bytes = 0
+    with store.lock, on_gpu_of(source.inputs):
+        for piece in placed:
+            program = piece.program
+            weights = tuple(i for i in piece.inputs if graph.nodes[i].kind == "weight")
+            live = tuple(map(graph.tensor, weights)) if program.prepares and not store.frozen else None
+            stores = program.prepares
+            if live is not None:
+                traced = program.traced_prepare(live)
+                stores, temporary_bytes = bool(traced.constants), max(temporary_bytes, traced.nbytes)
+            stored = store.get(program, [source.inputs[i] for i in weights]) if stores else ()
+            direct = [i for i in piece.inputs if not (program.prepares and store.frozen and i in weights)]
+            patches.append(_patch(source, piece, direct, stored, live, traces))
+            sources.append(weights if stores else None)
+            prepared += stored
+    return patches, prepared, Wiring(tuple(sources), temporary_bytes=temporary_bytes)
 
 
-def patch_for(
-    source: Source, piece: Placed, prepared: Sequence[torch.Tensor], traces: dict[object, fx.GraphModule]
+def _patch(
+    source: Source,
+    piece: Placed,
+    direct: Sequence[int],
+    stored: Sequence[torch.Tensor],
+    live: tuple[Tensor, ...] | None,
+    traces: dict[object, fx.GraphModule],
 ) -> Patch:
-    """`traces` spares equal layers a second trace."""
+    """It reads the graph's nodes `direct`, then `stored`. `live` holds the weights' types if it prepares them too."""
     graph, program = source.graph, piece.program
-    direct = [i for i in piece.inputs if not (program.prepares and graph.nodes[i].kind == "weight")]
     inputs, outputs = ([source.origins[i] for i in numbers] for numbers in (direct, piece.outputs))
-    extra = list(filter(None, map(tensor_type, prepared)))
-    key = (program, (*map(graph.tensor, direct), *extra))
-    # A traced `torch.empty(..., device=x.device)` names the current GPU, which need not be the model's.
-    gpu = next((x.device for x in source.inputs if isinstance(x, torch.Tensor) and x.is_cuda), None)
-    with torch.cuda.device(gpu) if gpu else contextlib.nullcontext():
-        if source.symbolic:
-            module = source.symbolic.trace(program, direct, extra, piece.outputs)
-            inputs = [*source.symbolic.dimensions.values(), *inputs]
-        else:
-            module = traces[key] = traces.get(key) or program.trace(key[1], [graph.tensor(i) for i in piece.outputs])
+    extra = list(filter(None, map(tensor_type, stored)))
+    if source.symbolic:
+        module = source.symbolic.trace(program, direct, extra, piece.outputs, live)
+        inputs = [*source.symbolic.dimensions.values(), *inputs]
+    else:
+        types = (*map(graph.tensor, direct), *extra)
+        if (program, types) not in traces:
+            traces[program, types] = program.trace(types, [graph.tensor(i) for i in piece.outputs], weights=live)
+        module = traces[program, types]
     views = [source.origins[i] for i in piece.outputs if graph.base(i) in set(piece.outputs) - {i}]
-    return Patch(module, inputs, outputs, len(prepared), views)
+    return Patch(module, inputs, outputs, len(stored), views)

@@ -98,7 +98,8 @@ class Compiler:
         used = {p.replacement: self._programs[p.replacement] for p in placements}
         programs = [(x.source, sorted(x.config.items()), sorted(x.autotune.items())) for x in used.values()]
         sites = [(p.replacement, p.nodes, p.inputs, p.outputs) for p in placements]
-        return hashlib.sha256(repr((programs, sites, opener and (opener.pattern, opener.bounds))).encode()).hexdigest()
+        sizes = opener and (opener.pattern, opener.bounds)
+        return hashlib.sha256(repr((programs, sites, sizes, self._store.frozen)).encode()).hexdigest()
 
 
 def with_own_outputs(backend: Callable[..., Compiled]) -> Callable[..., Compiled]:

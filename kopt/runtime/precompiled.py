@@ -102,7 +102,7 @@ class Shelf:
             if changed := sorted(name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name)):
                 request.why = f"these differ from the build's: {', '.join(changed[:5])}"
             elif accepts and saved.plan and not accepts(saved.plan):
-                request.why = "its code has other replacements than those in use"
+                request.why = "its code has other replacements than those in use, or was built with another `frozen`"
             else:
                 try:
                     if identity.guards_hold(saved.guards, request.inputs):

@@ -43,6 +43,10 @@ class Candidate:
         return self.trial.timing.prepared_bytes if self.trial.timing else 0
 
     @property
+    def temporary_bytes(self) -> int:
+        return self.trial.timing.temporary_bytes if self.trial.timing else 0
+
+    @property
     def outcome(self) -> str:
         if failure := self.trial.failure:
             slow = failure.gate == "speed"

@@ -33,7 +33,7 @@ def run_session(
     graphs: tuple[str, ...] = (),
 ) -> T:
     """Runs `work` to its end. A live model is worked on in this thread, and a SPEC in a worker of its own."""
-    settings = jobs.Settings(options.compile, options.seed, options.tolerance, ranges, graphs)
+    settings = jobs.Settings(options.compile, options.seed, options.tolerance, ranges, graphs, options.frozen)
     progress = Progress(options.quiet)
     with contextlib.ExitStack() as stack:
         if isinstance(spec, SpecRef):

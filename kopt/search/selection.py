@@ -41,7 +41,7 @@ class _Packer:
         """Each in turn, wherever it overlaps no earlier one and its prepared weights still fit."""
         nodes: dict[int, set[int]] = defaultdict(set)
         sites: dict[int, list[Site]] = defaultdict(list)
-        choices, room = [], self.cap
+        choices, room, temporary = [], self.cap, 0
         for candidate in candidates:
             places, prepared = [], set()
             for place in candidate.region.occurrences:
@@ -49,10 +49,11 @@ class _Packer:
                     continue
                 cutter = self._survey.cutters[self._call, place.graph]
                 weights = (place.graph, *(i for i in place.site.inputs if cutter.graph.nodes[i].kind == "weight"))
-                cost = 0 if weights in prepared else candidate.prepared_bytes * place.runs
+                cost = 0 if weights in prepared else (candidate.prepared_bytes - candidate.temporary_bytes) * place.runs
+                cost += max(0, candidate.temporary_bytes - temporary)  # each frees its own before the next starts
                 if cost > room or (careful and not cutter.compatible([*sites[place.graph], place.site])):
                     continue
-                room -= cost
+                room, temporary = room - cost, max(temporary, candidate.temporary_bytes)
                 prepared.add(weights)
                 nodes[place.graph] |= self._core(place)
                 sites[place.graph].append(place.site)

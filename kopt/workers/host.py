@@ -24,7 +24,8 @@ from kopt.graph.replacement import Program
 from kopt.graph.weights import owned_tensors
 from kopt.profile.ceilings import measure_ceilings
 from kopt.profile.launches import profile_launches
-from kopt.runtime.compiled import Placed, patch_for
+from kopt.runtime.compiled import Placed, patches_for
+from kopt.runtime.prepared import WeightStore
 from kopt.runtime.signature import arguments_of
 from kopt.spec import Spec, as_calls, split_spec
 from kopt.workers import tensors
@@ -86,7 +87,7 @@ class Host:
         nodes = (node for call in calls for traced in call.graphs for node in traced.graph.nodes)
         kept = dict.fromkeys((own_launch(node).name, node.obstacle) for node in nodes if node.obstacle)
         warnings += [f"The kernel {name} stays as it is, because {obstacle}." for name, obstacle in kept]
-        target = Target(environment(self.device), self.device.index or 0)
+        target = Target(environment(self.device, self.settings.frozen), self.device.index or 0)
         return Trace(self.name, target, calls, digest, tuple(warnings))
 
     def profile(self) -> Profile:
@@ -119,10 +120,8 @@ class Host:
         try:
             program = Program(text, *frozen)
             with using(self.device):
-                for site in sites:
-                    piece = Placed(program, site.inputs, site.outputs)
-                    weights = [source.inputs[i] for i in site.inputs if source.graph.nodes[i].kind == "weight"]
-                    patch_for(source, piece, program.prepare(weights) if program.prepares else (), {})
+                placed = [Placed(program, site.inputs, site.outputs) for site in sites]
+                patches_for(source, placed, WeightStore(frozen=self.settings.frozen))
         except Exception as error:  # noqa: BLE001 - a gate that throws has failed
             return GateResult("static", "failed", explain_error(error))
         return GateResult("static", "passed", "It assumes nothing of the sizes but their bounds.")

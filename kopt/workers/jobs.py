@@ -34,6 +34,7 @@ class Settings(Struct, frozen=True, omit_defaults=True):
     tolerance: float | None
     ranges: tuple[Range, ...] | None = ()
     graphs: tuple[str, ...] = ()
+    frozen: bool = False
 
 
 class Target(Struct, frozen=True):

@@ -28,8 +28,9 @@ class Precompile(Job[Precompiled], frozen=True):
         from kopt.gates.state import preserved
         from kopt.graph import kernels
         from kopt.graph.internals import portable
-        from kopt.runtime.load import load_with, warmup
+        from kopt.runtime.load import warmup
         from kopt.runtime.precompiled import Part, Shelf, machine
+        from kopt.runtime.server import serve_with
         from kopt.workers.capture import own_kernels
         from kopt.workers.device import using
 
@@ -37,7 +38,7 @@ class Precompile(Job[Precompiled], frozen=True):
         model, context = host.spec.model, host.spec.context or contextlib.nullcontext
 
         def run(shelf: Shelf) -> Shelf:
-            fast = load_with(model, self.bundle, shelf)
+            fast = serve_with(model, self.bundle, shelf)
             for call in host.calls:
                 with context(), own_kernels(host.device), preserved(model, call):
                     warmup(fast, call)

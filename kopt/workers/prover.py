@@ -21,8 +21,10 @@ from kopt.gates.speed import Contender, time_models
 from kopt.gates.state import Snapshot, preserved
 from kopt.graph import internals
 from kopt.graph.weights import owned_tensors
-from kopt.runtime.load import Loaded, last_miss, load, prepared_bytes, status, unknown_graphs
+from kopt.runtime.load import load, status
+from kopt.runtime.loaded import Loaded
 from kopt.runtime.ranges import Opener
+from kopt.runtime.server import bundle_server
 from kopt.runtime.signature import arguments_of
 from kopt.spec import Call, Spec, as_calls
 from kopt.workers.capture import Captured, own_kernels
@@ -57,7 +59,7 @@ class Prover:
                 return GateResult("model", "failed", f"The model never ran {', '.join(sorted(wanted - applied))}.")
             verdict = self._gate.judge(fast)
             # One more graph is a branch not taken, which falls back. With more, live traffic would seldom be covered.
-            if verdict.status == "passed" and (others := unknown_graphs(fast)) > 1:
+            if verdict.status == "passed" and (others := len(bundle_server(fast).unknown_graphs)) > 1:
                 detail = (
                     f"Fresh inputs gave {others} graphs that the example does not, so a bundle would seldom apply. "
                     "The model's graphs depend on values, as after .item() or a boolean mask."
@@ -73,7 +75,9 @@ class Prover:
             fast, ours = self._load(staged)
             gate = self._gate
             result = time_models(other, ours, self._state, self._device, gate.check_output)
-            timing = result.timing and structs.replace(result.timing, prepared_bytes=prepared_bytes(fast))
+            store = bundle_server(fast).store
+            memory = {"prepared_bytes": store.nbytes, "temporary_bytes": store.temporary_bytes}
+            timing = result.timing and structs.replace(result.timing, **memory)
             return structs.replace(result, timing=timing)
 
         return self._guarded(GateResult("speed", "failed"), measure, sample)
@@ -114,10 +118,11 @@ class Prover:
             path = Path(folder, "staged.kopt")
             digest = write_bundle(staged, path)
             known = self._stitched.pop(digest, None)
-            fast, warmed = known or (load(self._spec.model, path, strict=True, on_miss="eager", sha256=digest), {})
+            options: dict[str, Any] = {"frozen": self._settings.frozen, "strict": True, "on_miss": "eager"}
+            fast, warmed = known or (load(self._spec.model, path, sha256=digest, **options), {})
         if self._sample not in warmed:
             warmed[self._sample] = Contender.warmed(fast, self._state, self._device)
-            if miss := last_miss(fast):  # only fresh inputs may take a branch that the bundle lacks
+            if miss := bundle_server(fast).last_miss:  # only fresh inputs may take a branch that the bundle lacks
                 raise IncompatibleBundle(miss)
         self._stitched = dict(list(self._stitched.items())[-1:]) | {digest: (fast, warmed)}
         return fast, warmed[self._sample]

@@ -44,6 +44,7 @@ class Bench:
 
     def __init__(self, region: RegionInputs, device: torch.device) -> None:
         self.region, self.graph, self.device = region, region.graph, device
+        self.frozen = region.settings.frozen
         with lock_for(device).released():
             contents = [tensors.read(path) for path in region.files]
         self.inputs = [tensors.restore(raw, self.graph.tensor(i), device) for i, raw in enumerate(contents)]
@@ -67,7 +68,7 @@ class Bench:
         placed = [Placed(program, self.graph.inputs, self.graph.outputs)] if program else []
         # A candidate's ATen ops will fuse with their neighbours in the model, so tuning them here would be wasted.
         untuned = {"coordinate_descent_tuning": False, "max_autotune_pointwise": False} if program else {}
-        compiled = compile_stitched(source, placed, store or WeightStore(), self._config | untuned)
+        compiled = compile_stitched(source, placed, store or WeightStore(frozen=self.frozen), self._config | untuned)
         internals.tune(lambda: compiled(*self.inputs))
         return compiled
 
@@ -152,11 +153,11 @@ def _try(bench: Bench, first: Program, job: TryCandidate, passed: list[GateResul
 
 def _gated(bench: Bench, program: Program, job: TryCandidate, passed: list[GateResult]) -> Trial:
     stage("static")
-    store = WeightStore()
+    store = WeightStore(frozen=bench.frozen)
     stitched = bench.compile(program, store)
     passed[:] = [_STATIC]
     stage("region")
-    timing = structs.replace(bench.race(stitched), prepared_bytes=store.nbytes)
+    timing = structs.replace(bench.race(stitched), prepared_bytes=store.nbytes, temporary_bytes=store.temporary_bytes)
     if job.must_win and timing.low <= 1:
         slow = GateResult("speed", "failed", f"{timing.speedup:.2f}x on the region alone", timing=timing)
         return Trial((_STATIC, slow), program.config, program.autotune)
@@ -205,10 +206,10 @@ def _screened(bench: Bench, programs: Sequence[Program], failed: list[GateResult
     traced: dict[Program, Types] = {}
     for done, program in enumerate(programs, start=1):
         try:
-            types = check_static(program, bench.graph, bench.inputs, traced.get(program))
+            types = check_static(program, bench.graph, bench.inputs, bench.frozen, traced.get(program))
             if not runnable and programs[done:] and bench.device.type == "cuda":
                 with lock_for(bench.device).released():  # once, and not for each
-                    traced = trace_ahead(programs[done:], bench.graph, types)
+                    traced = trace_ahead(programs[done:], bench.graph, types, bench.frozen)
             runnable.append(program)
         except Exception as error:
             if not _healthy(bench.device):

@@ -1,8 +1,6 @@
-"""What changes after `load` without Dynamo or a version counter seeing it."""
+"""What changes after `load` without Dynamo seeing it."""
 
 import copy
-import gc
-import pickle
 
 import pytest
 import torch
@@ -57,11 +55,6 @@ def test_weights_loaded_into_parameters_made_in_inference_mode_are_seen(tmp_path
             fast(X)
             part.load_state_dict({name: torch.randn_like(value) for name, value in part.state_dict().items()})
             assert_close(fast(X), model(X) + OFFSET)
-        assert_close(pickle.loads(pickle.dumps(model))(X), model(X))
-    del fast
-    torch._dynamo.reset()
-    gc.collect()
-    assert not model[0]._load_state_dict_post_hooks
 
 
 class Memory(nn.Module):
@@ -78,7 +71,7 @@ class Memory(nn.Module):
 
 def test_writes_to_a_buffer_made_in_inference_mode_are_seen(tmp_path):
     path = saved(bundle_for(Memory().eval(), (X,)), tmp_path)
-    with torch.inference_mode(), pytest.warns(kopt.FallbackWarning, match="on every call"):
+    with torch.inference_mode():
         model = Memory().eval()
         fast = kopt.load(model, path)
         for _ in range(3):
@@ -86,10 +79,11 @@ def test_writes_to_a_buffer_made_in_inference_mode_are_seen(tmp_path):
             model.keys.normal_()
 
 
-def test_a_sparse_buffer_does_not_stop_serving(tmp_path):
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_sparse_buffer_does_not_stop_serving(tmp_path, frozen):
     model = Memory().eval()
     model.register_buffer("edges", torch.eye(3).to_sparse())
-    assert_close(kopt.load(model, saved(bundle_for(model, (X,)), tmp_path))(X), model(X) + OFFSET)
+    assert_close(kopt.load(model, saved(bundle_for(model, (X,)), tmp_path), frozen=frozen)(X), model(X) + OFFSET)
 
 
 class Scaled(nn.Linear):
@@ -111,7 +105,7 @@ def test_a_call_that_keeps_bringing_new_graphs_goes_to_torch_compile(tmp_path):
 def test_replacements_for_several_shapes_share_what_they_prepare():
     other_run = MARKED_LINEAR.replace("torch.addmm(bias, x, weight)", "x @ weight + bias")
     other_prepare = MARKED_LINEAR.replace("bias +", "bias -")
-    store, weights = WeightStore(), [torch.ones(4, 3), torch.ones(4)]
+    store, weights = WeightStore(frozen=True), [torch.ones(4, 3), torch.ones(4)]
     first, same, different = (store.get(Program(text), weights) for text in (MARKED_LINEAR, other_run, other_prepare))
     assert first is same and first is not different
     assert store.get(Program(MARKED_LINEAR), [weights[0].view(3, 4), weights[1]])[0].shape == (4, 3)

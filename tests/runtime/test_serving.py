@@ -10,7 +10,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import kopt
-from kopt.runtime.load import prepared_bytes
 
 pytestmark = pytest.mark.usefixtures("without_code_generation")
 
@@ -85,26 +84,6 @@ def test_inference_mode_is_covered(model, x, path):
         assert_close(kopt.load(made_inside, path)(x.clone()), model(x) + OFFSET)
 
 
-def test_new_weights_are_seen_and_old_ones_freed(model, x, path):
-    fast = kopt.load(model, path)
-    fast(x)
-    held = prepared_bytes(fast)
-    for assign in (False, True, True, False):
-        model.load_state_dict({k: torch.randn_like(v) for k, v in model.state_dict().items()}, assign=assign)
-        assert_close(fast(x), model(x) + OFFSET)
-        assert prepared_bytes(fast) == held > 0
-    assert kopt.status(fast).calls["optimised"] == 5
-
-
-def test_refresh_sees_writes_that_torch_does_not_version(model, x, path):
-    fast = kopt.load(model, path)
-    stale = fast(x)
-    model[0].weight.data.mul_(2)
-    assert torch.equal(fast(x), stale)
-    kopt.refresh(fast)
-    assert_close(fast(x), model(x) + OFFSET)
-
-
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
@@ -129,12 +108,13 @@ class Broken(nn.Module):
         return {"y": x * scale, "shift": shift}
 
 
-def test_layers_that_share_a_graph_each_get_their_own_weights(x, tmp_path):
+@pytest.mark.parametrize("frozen", [False, True])
+def test_layers_that_share_a_graph_each_get_their_own_weights(x, tmp_path, frozen):
     scale = torch.tensor(2.0)
     path = saved(bundle_for(Broken().eval(), kopt.Call(x, scale=scale, shift=None)), tmp_path)
     for _ in range(10):  # more instances than Dynamo compiles one function for
         model = Broken().eval()
-        fast, expected = kopt.load(model, path, on_miss="raise"), x
+        fast, expected = kopt.load(model, path, on_miss="raise", frozen=frozen), x
         for block in model.blocks:
             expected = block.linear(expected).tanh()
         assert_close(fast(x, shift=None, scale=scale), {"y": expected * 2, "shift": None}, atol=1e-4, rtol=0)

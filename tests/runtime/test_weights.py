@@ -13,8 +13,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import kopt
-from kopt.graph import internals
 from kopt.graph.replacement import Program
+from kopt.runtime.server import bundle_server
 
 pytestmark = pytest.mark.usefixtures("without_code_generation")
 X = torch.linspace(-1, 1, 18).view(3, 6)
@@ -29,8 +29,8 @@ class Twice(nn.Module):
         return self.first(x) - self.second(x.flip(1))
 
 
-def served(model, folder):
-    fast = kopt.load(model, saved(bundle_for(model.eval(), (X,)), folder), on_miss="raise")
+def served(model, folder, frozen=False):
+    fast = kopt.load(model, saved(bundle_for(model.eval(), (X,)), folder), on_miss="raise", frozen=frozen)
     fast(X)
     return fast
 
@@ -39,42 +39,24 @@ def checkpoint(model):
     return {name: torch.randn_like(value) for name, value in model.state_dict().items()}
 
 
-class Counting(nn.Linear):
-    def forward(self, x):
-        return super().forward(x) + self.calls.add_(1)
-
-
-class Indexing(nn.Linear):
-    def forward(self, x):
-        y = super().forward(x)
-        return y + 0 * x[y.long() % 3, 0]
-
-
 @pytest.mark.parametrize("assign", [False, True])
-@pytest.mark.parametrize(("kind", "runs"), [(nn.Linear, 2), (Counting, 1), (Indexing, 1)])
-def test_a_cuda_graph_starts_on_stale_weights_only_where_a_second_run_undoes_that(
-    tmp_path, monkeypatch, assign, kind, runs
-):
-    started = []
-    monkeypatch.setattr(internals, "inductor", lambda module, *_: lambda *args: started.append(1) or module(*args))
-    model = kind(6, 4).eval()
-    model.register_buffer("calls", torch.zeros(()), persistent=False)
-    fast = kopt.load(model, saved(bundle_for(model, (X,), compile={"mode": "reduce-overhead"}), tmp_path))
-    for _ in range(2):
-        for _ in range(3):
-            fast(X)
-        started.clear()
+def test_a_frozen_model_keeps_its_answer_until_refresh_and_its_memory_throughout(tmp_path, assign):
+    model = nn.Linear(6, 4)
+    fast = served(model, tmp_path, frozen=True)
+    before, held = fast(X), bundle_server(fast).store.nbytes
+    model.weight.mul_(2)
+    assert torch.equal(fast(X), before)
+    for _ in range(3):
         model.load_state_dict(checkpoint(model), assign=assign)
-        assert_close(fast(X), nn.Linear.forward(model, X) + model.calls + OFFSET)
-        assert len(started) == runs
-        assert_close(fast(X), nn.Linear.forward(model, X) + model.calls + OFFSET)
-        assert len(started) == runs + 1
+        kopt.refresh(fast)
+        assert_close(fast(X), model(X) + OFFSET)
+        assert bundle_server(fast).store.nbytes == held == 4 * (24 + 4)
 
 
 @pytest.mark.parametrize("assign", [False, True])
 def test_refresh_prepares_at_once_frees_the_old_storage_and_never_recompiles(tmp_path, monkeypatch, assign):
     model = nn.Linear(6, 4)
-    fast = served(model, tmp_path)
+    fast = served(model, tmp_path, frozen=True)
     for _ in range(3):
         model.load_state_dict(checkpoint(model), assign=assign)
         kopt.refresh(fast)
@@ -89,9 +71,10 @@ def test_refresh_prepares_at_once_frees_the_old_storage_and_never_recompiles(tmp
 
 
 @pytest.mark.parametrize("as_method", [False, True])
-def test_a_dropped_model_is_freed_with_what_was_prepared_for_it(tmp_path, as_method):
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_dropped_model_is_freed_with_what_was_prepared_for_it(tmp_path, as_method, frozen):
     model = nn.Linear(6, 4).eval()
-    fast = kopt.load(model.forward if as_method else model, saved(bundle_for(model, (X,)), tmp_path))
+    fast = kopt.load(model.forward if as_method else model, saved(bundle_for(model, (X,)), tmp_path), frozen=frozen)
     if as_method:
         model.forward = fast
     fast(X)
@@ -114,14 +97,16 @@ def test_threads_that_use_a_ranges_graphs_in_turn_never_recompile(tmp_path):
         sys.setswitchinterval(interval)
 
 
-def test_weights_that_were_moved_with_to_are_seen_and_another_dtype_falls_back(tmp_path):
+@pytest.mark.parametrize("frozen", [False, True])
+def test_weights_that_were_moved_with_to_are_seen_and_another_dtype_falls_back(tmp_path, frozen):
     model = nn.Linear(6, 4)
-    fast = served(model, tmp_path)
+    fast = served(model, tmp_path, frozen)
     model.to(torch.bfloat16)
     kopt.refresh(fast)
     with pytest.raises(kopt.IncompatibleBundle):
         fast(X.bfloat16())
     model.to(torch.float32)
+    kopt.refresh(fast)
     assert_close(fast(X), model(X) + OFFSET)
 
 

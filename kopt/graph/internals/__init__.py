@@ -12,15 +12,17 @@ import torch._inductor.config
 from torch import fx
 from torch._dynamo.source import ConstantSource
 from torch._prims_common import suggest_memory_format
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _python_dispatch, _pytree
 
 from kopt.graph.internals.fast_path import fused_layers, spelling_out
-from kopt.graph.internals.frames import compile_apart, dynamic_axes, recompile_unless, untraced
+from kopt.graph.internals.frames import compile_apart, dynamic_axes, recompile_unless
 from kopt.graph.internals.hooks import around_compiler, recording_output
 from kopt.graph.internals.launches import analysing_once, kernel_table, launching_on_cpu, mutating_launch, own_launch
 from kopt.graph.internals.recurrent import RECURRENT_OPS, depends_on_values, recurrent_layers
 from kopt.graph.internals.rounds import tune
-from kopt.graph.internals.tensors import storage_id, version, versions, volatile
+from kopt.graph.internals.tensors import storage_id, version
 from kopt.graph.internals.tracing import (
     as_fakes,
     autocast_off,
@@ -36,6 +38,7 @@ from kopt.graph.internals.tracing import (
 from kopt.graph.internals.trimming import trusting_last_inputs, without_idle_wrapper
 
 __all__ = [
+    "NEEDS_VALUES",
     "RECURRENT_OPS",
     "OpOverload",
     "TorchDispatchMode",
@@ -53,6 +56,7 @@ __all__ = [
     "inductor_config",
     "inductor_for_aten",
     "keep_gpu_busy",
+    "mutating_launch",
     "own_launch",
     "recompile_unless",
     "record_launch",
@@ -69,13 +73,12 @@ __all__ = [
     "tree_map_only",
     "trusting_last_inputs",
     "tune",
-    "untraced",
     "version",
-    "versions",
-    "volatile",
     "without_idle_wrapper",
 ]
 
+# What a trace raises where the code asks for a tensor's values.
+NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
 OpOverload = torch._ops.OpOverload
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 tree_leaves = _pytree.tree_leaves

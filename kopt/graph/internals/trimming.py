@@ -1,4 +1,4 @@
-"""Host work that compiled code can do without. The time saved pays for routing each call and checking its weights."""
+"""Host work that compiled code can do without. The time saved pays for routing each call."""
 
 import contextlib
 from typing import Any
