@@ -132,7 +132,8 @@ def _unmeasured(cases: Sequence[Case], results: Path) -> list[Case]:
 
 def _stand_in(row: Row, case: Case, results: Path) -> bool:
     """Writes a float32 row again for a variant of its problem that cannot differ, and says whether it did."""
-    alike = row.invariant and VARIANTS[case.variant].options == VARIANTS["float32"].options
+    variant = VARIANTS[case.variant]
+    alike = row.invariant and variant.options == VARIANTS["float32"].options and not variant.live
     if stands := alike and (row.problem, row.variant) == (case.problem, "float32"):
         append_row(results, structs.replace(row, variant=case.variant, device_s=0.0))
     return stands

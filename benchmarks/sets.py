@@ -10,12 +10,13 @@ _TUNED = {"max_autotune_pointwise": True, "coordinate_descent_tuning": True}
 
 
 class Variant(Struct, frozen=True):
-    """`options` go to torch.compile on both sides."""
+    """`options` go to torch.compile on both sides. Unless it is `live`, the bundle is built and loaded frozen."""
 
     title: str
     options: dict[str, Any] = {}
     vendor: str = "auto"
     tf32: bool = False
+    live: bool = False
 
     @property
     def has_usual_baseline(self) -> bool:
@@ -24,9 +25,11 @@ class Variant(Struct, frozen=True):
 
 VARIANTS = {
     "float32": Variant("float32", _TUNED),
+    "live": Variant("float32, live", _TUNED, live=True),
     "tf32": Variant("TF32", _TUNED, tf32=True),
     "vendor-keep": Variant("`--vendor keep`", _TUNED, vendor="keep"),
     "bf16": Variant("bf16", _TUNED),
+    "bf16-live": Variant("bf16, live", _TUNED, live=True),
     "full": Variant("full max-autotune", {"max_autotune": True, "coordinate_descent_tuning": True}),
 }
 
@@ -61,8 +64,8 @@ SETS = {
     "spot": ["1-2", "1-59", "2-1", "2-9", "3-5"],
 }
 MODELS = ["bert", "gpt2", "llama", "vit", "resnet", "convnext"]
-MODEL_VARIANTS = ["bf16", "full"]
-PROBLEM_VARIANTS = ["float32", "tf32", "vendor-keep", "full"]
+MODEL_VARIANTS = ["bf16", "bf16-live", "full"]
+PROBLEM_VARIANTS = ["float32", "live", "tf32", "vendor-keep", "full"]
 
 # Their outputs do not depend on their inputs.
 CONSTANT = {"2-23", "2-80", "2-83"}

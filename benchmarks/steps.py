@@ -111,6 +111,7 @@ class Steps:
         variant = VARIANTS[self._case.variant]
         options = variant.options | ({"triton.cudagraphs": True} if graphs else {})
         flags = [f"--compile-option={key}={json.dumps(value)}" for key, value in options.items()]
+        flags.append("--live" if variant.live else "--frozen")
         self._found["cuda_graphs"] = graphs
         shutil.rmtree(self._work, ignore_errors=True)  # a journal would replay old timings
         start = time.monotonic()

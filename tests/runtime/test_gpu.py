@@ -18,18 +18,6 @@ def on_the_gpu():
         yield
 
 
-def test_cuda_graphs_replay_and_follow_new_weights(tmp_path):
-    model, x = nn.Linear(64, 32).cuda().eval(), torch.randn(8, 64, device="cuda")
-    fast = kopt.load(model, saved(bundle_for(model, (x,), compile={"mode": "reduce-overhead"}), tmp_path))
-    skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
-    kopt.warmup(fast, (x,))
-    for assign in (False, True, False):
-        model.load_state_dict({k: torch.randn_like(v) for k, v in model.state_dict().items()}, assign=assign)
-        for _ in range(3):
-            assert_close(fast(x), model(x) + OFFSET)
-    assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips
-
-
 def test_a_kernel_gets_the_strides_and_alignment_that_it_was_traced_with(tmp_path):
     model = nn.Sequential(nn.Softmax(-1), nn.Linear(1028, 1027), nn.ReLU(), nn.Softmax(-1)).cuda().eval()
     x = torch.randn(64, 1028, device="cuda")
@@ -50,10 +38,11 @@ def test_a_new_source_is_not_served_from_inductors_cache(tmp_path):
         assert_close(fast(x), factor * model(x))
 
 
-def test_a_call_inside_the_users_cuda_graph_does_not_synchronise(tmp_path):
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_call_inside_the_users_cuda_graph_does_not_synchronise(tmp_path, frozen):
     model, x = nn.Sequential(nn.Linear(64, 32), nn.Softmax(-1)).cuda().eval(), torch.randn(8, 64, device="cuda")
     for op, source in (("_softmax", SOFTMAX), ("addmm", MARKED_LINEAR)):  # a softmax cancels the offset
-        fast = kopt.load(model, saved(bundle_for(model, (x,), op, source), tmp_path), on_miss="raise")
+        fast = kopt.load(model, saved(bundle_for(model, (x,), op, source), tmp_path), on_miss="raise", frozen=frozen)
         kopt.warmup(fast, (x,))
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             y = fast(x)

@@ -60,6 +60,14 @@ def pinned(model, bundle, folder, **arguments):
     return kopt.load(model, folder / "model.kopt", sha256=write_bundle(bundle, folder / "model.kopt"), **arguments)
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_precompiled_code_serves_only_the_mode_of_its_build(bundle, tmp_path, frozen):
+    fast = pinned(model := nn.Linear(8, 6).eval(), bundle, tmp_path, frozen=frozen)
+    torch.testing.assert_close(fast(X), model(X) + OFFSET)
+    status = kopt.status(fast)
+    assert (status.graphs["from_source"], len(status.not_precompiled)) == (frozen, frozen)
+
+
 PRUNING = """
 import torch
 
@@ -75,7 +83,8 @@ def run(x, weight, live, bias):
 def test_a_checkpoint_that_prepares_into_other_shapes_than_the_codes_is_refused(tmp_path):
     pruned, dense = nn.Linear(8, 6).eval(), nn.Linear(8, 6).eval()
     pruned.weight[:, 4:] = 0
-    fast = pinned(dense, precompiled(pruned, (X,), bundle_for(pruned, (X,), source=PRUNING)), tmp_path)
+    bundle = precompiled(pruned, (X,), bundle_for(pruned, (X,), source=PRUNING, frozen=True))
+    fast = pinned(dense, bundle, tmp_path, frozen=True)
     with pytest.raises(kopt.IncompatibleBundle, match=r"\[8, 6\].* compiled for .*\[4, 6\]"):
         fast(X)
 
@@ -292,6 +301,7 @@ print(kopt.status(fast).to_json())
         "sha256": digest,
         "graphs": {"precompiled": 1, "from_source": 0},
         "not_precompiled": [],
+        "frozen": False,
     }
 
 

@@ -17,7 +17,8 @@ from torch.testing import assert_close
 
 import kopt
 from kopt.graph import internals
-from kopt.runtime.server import Server
+from kopt.runtime.precompiled import Shelf
+from kopt.runtime.server import serve_with
 
 
 @dataclasses.dataclass
@@ -55,7 +56,8 @@ def test_a_cache_written_in_place_an_unaligned_input_and_a_replaced_bundle(tmp_p
         assert_close(model.cache[:3], row.expand(3, 4))
 
 
-def test_weights_prepared_weights_and_caches_stay_static_for_cuda_graphs(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("frozen", "weight"), [(False, (4, 6)), (True, (6, 4))])
+def test_weights_prepared_weights_and_caches_stay_static_for_cuda_graphs(tmp_path, monkeypatch, frozen, weight):
     seen = []
 
     def inductor(module, inputs, config):
@@ -66,10 +68,10 @@ def test_weights_prepared_weights_and_caches_stay_static_for_cuda_graphs(tmp_pat
         return module.forward
 
     model, call = Decoder().eval(), (torch.randn(1, 6), torch.tensor([0]))
-    fast = kopt.load(model, saved(bundle_for(model, call), tmp_path))
+    fast = kopt.load(model, saved(bundle_for(model, call), tmp_path), frozen=frozen)
     monkeypatch.setattr(internals, "inductor", inductor)
     fast(*call)
-    assert dict(seen) == {(1, 6): False, (1,): False, (5, 4): True, (6, 4): True, (4,): True}
+    assert dict(seen) == {(1, 6): False, (1,): False, (5, 4): True, weight: True, (4,): True}
 
 
 def test_a_server_writes_only_to_the_temporary_folder_and_opens_no_socket(tmp_path):
@@ -113,10 +115,11 @@ def test_the_wrapper_around_compiled_code_stays_where_it_has_writes_or_aliases_t
     expected = internals.tree_leaves(fn(x.clone()))
     assert_close(list(internals.inductor_for_aten(module, [x], (), {})(x)), expected)
     assert made.called == wrapped
+    bundle = bundle_for(lambda x: fn(x), (x,))
     made.reset_mock()
     with torch.no_grad():  # a graph without replacements too
         expected = fn(x.clone())
-        assert_close(Server(lambda x: fn(x), {}).serve((x,), {}), expected)
+        assert_close(serve_with(lambda x: fn(x), bundle, Shelf())(x), expected)
     assert made.called == wrapped
 
 
@@ -134,7 +137,7 @@ def run(x, weight, bias):
 def test_prepared_weights_are_checked_when_they_change_and_not_on_each_call(tmp_path):
     model, x = nn.Linear(8, 6).eval(), torch.randn(4, 8)
     model.bias.fill_(1)
-    fast = kopt.load(model, saved(bundle_for(model, (x,), source=SHRINKING), tmp_path), on_miss="raise")
+    fast = kopt.load(model, saved(bundle_for(model, (x,), source=SHRINKING), tmp_path), on_miss="raise", frozen=True)
     with internals.recording_output() as outputs:
         fast(x)
     assert len(re.findall(r"assert_size_stride\w*\(\(?arg", Path(outputs[-1].module.__file__).read_text())) == 1
