@@ -38,7 +38,7 @@ from kopt.workers.jobs import Settings
 
 
 def ungated_bundle(model: torch.nn.Module, inputs: tuple[torch.Tensor]) -> Bundle:
-    trace = Host(kopt.Spec(model, inputs), Settings({}, 0, None)).trace()
+    trace = Host(kopt.Spec(model, inputs), Settings({}, 0, None, frozen=True)).trace()
     (traced,) = trace.calls[0].graphs
     cutter = Cutter(traced.graph)
     sites = filter(None, (cutter.cut([i]) for i, node in enumerate(traced.graph.nodes) if node.name == "addmm"))
@@ -79,7 +79,7 @@ def measure(layers: int, path: Path, saved: Future[tuple[str, float]], device: t
     plain = torch.compile(model, dynamic=False)
     _, row["baseline_s"] = timed(lambda: plain(*inputs))
     digest, row["from_source_s"] = saved.result()
-    fast, row["load_s"] = timed(lambda: kopt.load(model, path, strict=True, on_miss="raise", sha256=digest))
+    fast, row["load_s"] = timed(lambda: kopt.load(model, path, frozen=True, on_miss="raise", sha256=digest))
     status, row["precompiled_s"] = timed(lambda: kopt.warmup(fast, inputs))
     if status.graphs["from_source"]:
         raise SystemExit(status.to_json())

@@ -28,6 +28,7 @@ def render(root: Path) -> dict[Path, str]:
     sections = {
         "sets": tables.sets_section(runs),
         "paper": paper_section(runs),
+        "modes": tables.modes_section(runs),
         "spot": tables.spot_section(runs),
         "runs": tables.runs_section(runs),
         "stitching": tables.stitching_section(stitching),

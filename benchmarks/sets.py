@@ -61,6 +61,7 @@ SETS = {
     **{f"panel{level}": problems for level, problems in PANELS.items()},
     **{f"level{level}": problems for level, problems in LEVELS.items()},
     "resized": list(RESIZED),
+    "modes": ["1-2", "1-59", "1-64", "1-86", "2-1", "2-9", "2-18", "2-50", "3-2", "3-9", "3-38", "3-44"],
     "spot": ["1-2", "1-59", "2-1", "2-9", "3-5"],
 }
 MODELS = ["bert", "gpt2", "llama", "vit", "resnet", "convnext"]

@@ -63,7 +63,7 @@ def main() -> None:
     with using(device), device:
         layers = [layer for _ in range(8) for layer in (torch.nn.Linear(256, 256), torch.nn.Softmax(-1))]
         model, x = torch.nn.Sequential(*layers).eval(), torch.randn(32, 256)
-    bundles = run_session(kopt.Spec(model, (x,)), Options(), stitch_each)
+    bundles = run_session(kopt.Spec(model, (x,)), Options(frozen=True), stitch_each)
     for mode in ("default", "reduce-overhead"):
         for name, bundle in bundles.items():
             with tempfile.TemporaryDirectory() as folder, using(device):
@@ -71,7 +71,7 @@ def main() -> None:
                 write_bundle(
                     structs.replace(bundle, stitch=structs.replace(bundle.stitch, compile={"mode": mode})), path
                 )
-                fast = kopt.load(model, path, strict=True, on_miss="raise")
+                fast = kopt.load(model, path, frozen=True, strict=True, on_miss="raise")
                 calls = [functools.partial(fn, x) for fn in (torch.compile(model, mode=mode), fast)]
                 clock = Clock(device)
                 for call in calls:

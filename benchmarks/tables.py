@@ -64,6 +64,25 @@ def sets_section(runs: Runs) -> str:
     return text
 
 
+def modes_section(runs: Runs) -> str:
+    sets = {"KernelBench": (SETS["modes"], "float32", "live"), "bf16 models": (MODELS, "bf16", "bf16-live")}
+    lines = []
+    for title, (problems, *variants) in sets.items():
+        frozen, live = (complete(runs, problems, variant) for variant in variants)
+        if not (frozen and live):
+            continue
+        for one, other in zip(frozen[1], live[1], strict=True):
+            lines.append([one.problem, *_modes(one.speedup, other.speedup), ", ".join(other.rules)])
+        means = (statistics.geometric_mean(row.speedup for row in rows) for _, rows in (frozen, live))
+        lines.append([f"**{title}, geomean**", *_modes(*means), ""])
+    head = ["Case", "Frozen", "Live", "Live keeps", "Rules in the live bundle"]
+    return table(head, lines) if lines else "The two modes have not been timed."
+
+
+def _modes(frozen: float, live: float) -> list[str]:
+    return [_times(frozen), _times(live), f"{live / frozen:.0%}"]
+
+
 def spot_section(runs: Runs) -> str:
     lines = []
     for name, rows in sorted(runs.items()):

@@ -2,7 +2,7 @@
 
 A source states its own fate: `SPEED = 2.0` is its speedup on the region, and the words WRONG and DRIFTS fail gates 2
 and 3. In the whole model, SLOWS gains little, HURTS loses time, and RACES gives a wrong answer while it is timed.
-`HOLDS 100` prepares 100 bytes of weights.
+`HOLDS 100` prepares 100 bytes of weights, which with BRIEFLY are freed within each call.
 """
 
 import asyncio
@@ -108,6 +108,7 @@ class Device:
         ms = LAUNCH_MS * sum(not node.is_input for node in job.region.graph.nodes)
         held = int(found[1]) if (found := re.search(r"HOLDS (\d+)", job.source)) else 0
         measured = structs.replace(timing(ms, ms / speed_of(job.source)), prepared_bytes=held)
+        measured = structs.replace(measured, temporary_bytes=held * ("BRIEFLY" in job.source))
         return jobs.Trial((static, GateResult("region", "passed")), timing=measured)
 
     def CountRegion(self, job):

@@ -61,16 +61,18 @@ def _may_write(node: fx.Node) -> bool:
 
 def _keep_roundings(module: fx.GraphModule, weights: set[int]) -> None:
     """Inductor drops a cast to 16 bits and back, so `w - w.half().float()` would be 0. It keeps work on the bits."""
-    graph, view = module.graph, torch.ops.aten.view.dtype
+    graph, view, widened = module.graph, torch.ops.aten.view.dtype, set[int]()
     for node in list(graph.nodes):
-        if getattr(node.meta.get("val"), "dtype", None) not in _WIDE or node.target is view:
-            continue
+        widens = getattr(node.meta.get("val"), "dtype", None) in _WIDE and node.target is not view
         for read in node.all_input_nodes:
-            dtype = getattr(read.meta.get("val"), "dtype", None)
-            if dtype in _NARROW and weights.isdisjoint(_storages(read)):
+            dtype, memory = getattr(read.meta.get("val"), "dtype", None), _storages(read)
+            # Where one result is what another's rounding left over, `run` needs that rounding too.
+            returned = node.op == "output" and not widened.isdisjoint(memory)
+            if dtype in _NARROW and weights.isdisjoint(memory) and (widens or returned):
                 with graph.inserting_before(node):
                     bits = graph.call_function(view, (read, torch.int16))
                     for _ in range(2):
                         bits = graph.call_function(torch.ops.aten.bitwise_not.default, (bits,))
                     node.replace_input_with(read, graph.call_function(view, (bits, dtype)))
+                widened.update(memory)
     module.recompile()

@@ -95,6 +95,19 @@ def test_verify_stamps_a_copy(built):
     assert [gate.status for gate in added.gates] == ["passed"] * 4
 
 
+def test_a_frozen_build_is_timed_and_verified_frozen(built):
+    folder, live = built
+    done = cli(folder, "build", "pooled.py", "--device", "cpu", "--frozen", "-o", "frozen.kopt")
+    assert done.returncode == 0 and "frozen weights" in done.stdout, done.stderr
+    done = cli(folder, "verify", "frozen.kopt", "pooled.py", "--device", "cpu", "--json")
+    found = []
+    for evidence in (live["evidence"][0], json.loads(done.stdout)["evidence"]):
+        timing = evidence["gates"][-1]["timing"]
+        assert timing["prepared_bytes"] > 0
+        found.append((evidence["environment"]["frozen"], timing["temporary_bytes"] > 0))
+    assert found == [(False, True), (True, False)]
+
+
 def test_verify_refuses_another_model(built):
     with pytest.raises(kopt.IncompatibleBundle, match="graphs"):
         kopt.verify(nn.Linear(384, 768).eval(), (torch.randn(4, 200, 384),), built[0] / "model.kopt", quiet=True)

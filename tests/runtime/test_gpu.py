@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from stitching import MARKED_LINEAR, OFFSET, bundle_for, saved
+from stitching import MARKED_LINEAR, bundle_for, saved
 from torch import nn
 from torch.testing import assert_close
 

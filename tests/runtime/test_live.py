@@ -40,10 +40,10 @@ import torch
 
 def prepare(weight, bias):
     high = weight.half()
-    return high, weight - high.float(), weight - weight.bfloat16(), bias
+    return high, weight - high.float(), weight - weight.bfloat16(), weight
 
-def run(x, high, low, other_low, bias):
-    return (low + other_low).sum(1).expand(3, 4) * 1e4
+def run(x, high, low, other_low, weight):
+    return (low + other_low + (high.float() + low - weight)).sum(1).expand(3, 4) * 1e4
 """
 SPARSE = """
 import torch
@@ -79,7 +79,7 @@ def test_inductor_keeps_the_roundings_of_prepare(model, tmp_path):
     path = saved(bundle_for(model, (X,), source=HALVES), tmp_path)
     frozen = kopt.load(model, path, frozen=True)(X)
     assert frozen.abs().min() > 0.01
-    assert_close(kopt.load(model, path)(X), frozen)
+    assert_close(kopt.load(model, path)(X), frozen, atol=1e-3, rtol=0)
 
 
 @pytest.mark.usefixtures("without_code_generation")

@@ -136,6 +136,12 @@ def test_the_memory_cap_keeps_the_most_gain_that_fits(tmp_path, cap, kept):
     assert prove(tmp_path, *sources, max_extra_memory=cap) == [(kept, {})]
 
 
+@pytest.mark.parametrize(("cap", "kept"), [(1400, [0, 1, 2, 3]), (800, [1, 2, 3]), (400, [1, 2]), (399, [])])
+def test_what_a_live_model_prepares_within_a_call_counts_once_towards_the_cap(tmp_path, cap, kept):
+    brief = (source(speed, f"HOLDS {size} BRIEFLY") for speed, size in ((9.0, 1000), (3.0, 400), (2.5, 400)))
+    assert prove(tmp_path, *brief, source(2.0, "HOLDS 400"), max_extra_memory=cap) == [(kept, {})]
+
+
 def test_each_example_call_is_judged_alone(tmp_path):
     class DriftsOnOneCall(Device):
         def GateModel(self, job):
