@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from stand_ins import judge, rand, randn, split_matmul, tf32
+from stand_ins import halved_matmul, halves, is_wide, judge, rand, randn, split_matmul, tf32
 
 BF16 = torch.bfloat16
+HUGE, INFINITY, INFINITIES = "huge column or weight", "infinity of one sign", "infinities of both signs"
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Case:
     inputs: Callable  # from a seed
     weights: int = 0
     prepare: Callable | None = None
+    fails_at: str | None = None  # the draw, where only one can find the fault
 
     def judge(self, seed, **options):
         return judge(self.region, self.candidate, self.inputs(seed), self.weights, self.prepare, seed=seed, **options)
@@ -45,7 +47,9 @@ def norm_inputs(seed):
 
 
 def summed_weights(w, b):
-    return w.double().sum(0).to(w.dtype), b.double().sum().to(b.dtype)
+    """Also what each column makes of +inf in the sum: an infinity if its weights share a sign, and otherwise NaN."""
+    signs = w.sign().double().mean(0)
+    return w.double().sum(0).to(w.dtype), b.double().sum().to(b.dtype), signs.where(signs.abs() == 1, math.nan).float()
 
 
 def in_chunks(x):
@@ -114,7 +118,8 @@ def open_mask(seed):
 def halves_of_rows(x, w, b, scale):
     """Exact to float32's rounding wherever `x / scale` is within float16's range."""
     high = (x / scale).half().float()
-    return F.linear(high + ((x / scale - high) * 2048).half().float() / 2048, w) * scale + b
+    halved = F.linear(high + ((x / scale - high) * 2048).half().float() / 2048, w) * scale + b
+    return torch.where(is_wide(x, 1), F.linear(x, w, b), halved)
 
 
 def row_scale(x):
@@ -151,8 +156,12 @@ def linear_sum(x, w, b):
     return F.linear(x, w, b).sum(1, keepdim=True)
 
 
-def moved_sum(x, w, b):
-    return ((x.float() * w.float()).sum(1, keepdim=True) + b.float()).to(x.dtype)
+def moved_sum(x, w, b, signs):
+    return ((x.float() * torch.where(x.isinf(), signs, w.float())).sum(1, keepdim=True) + b.float()).to(x.dtype)
+
+
+def naively_moved_sum(x, w, b, signs):
+    return moved_sum(x, w, b, w.float())
 
 
 def split_linear(x, w, b):
@@ -162,6 +171,116 @@ def split_linear(x, w, b):
 def reversed_linear(x, w, b):
     return F.linear(x.flip(1), w.flip(1), b)
 
+
+def kept(x, dims, checked=False):
+    """What float16 halves under one scale along `dims` keep of the finite values. `checked` spares the wide ones."""
+    high, low, scale = halves(x, dims)
+    return torch.where(~x.isfinite() | (is_wide(x, dims) & checked), x, (high + low) * scale)
+
+
+def scaled(region, make, weights, *dims, unchecked=None):
+    """`region` of inputs that each share a scale along their `dims`. All but one are checked for a wide range."""
+
+    def candidate(*inputs):
+        narrowed = [kept(inputs[i], along, i != unchecked) for i, along in enumerate(dims)]
+        return region(*narrowed, *inputs[len(dims) :])
+
+    return Case(region, candidate, make, weights, fails_at=None if unchecked is None else HUGE)
+
+
+def normal(*shapes, dtype=torch.float32):
+    """Inputs after the first are of a weight's size."""
+    sizes = [1, *(math.prod(shape[1:]) ** -0.5 for shape in shapes[1:])]
+    return lambda seed: [(randn(*s, seed=9 * seed + i) * sizes[i]).to(dtype) for i, s in enumerate(shapes)]
+
+
+def normed_layer(x, w, gain, bias, through=torch.clone):
+    return F.gelu(F.linear(through(layer_norm(x, gain, bias)), w)) + x
+
+
+def two_layers(x, first, second, through=torch.clone):
+    return F.linear(through(F.gelu(F.linear(x, first))), second)
+
+
+def hidden_values(region, make, weights, checked):
+    """What `region` feeds to its last product shares a scale along each row."""
+
+    def candidate(*inputs):
+        return region(*inputs, through=lambda x: kept(x, -1, checked))
+
+    return Case(region, candidate, make, weights, fails_at=None if checked else HUGE)
+
+
+def pooled_convolution(x, w):
+    return F.conv2d(x, w, padding=1).relu().mean((2, 3))
+
+
+def lstm(x, w_in, w_state):
+    h = c = x.new_zeros(x.shape[1], w_state.shape[1])
+    for step in x:
+        i, f, g, o = (F.linear(step, w_in) + F.linear(h, w_state)).chunk(4, 1)
+        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+        h = o.sigmoid() * c.tanh()
+    return h
+
+
+def window_sums(x):
+    """Exact enough in float64, until a huge value or an infinity enters the running sum."""
+    total = F.pad(x.double().nan_to_num(0, 0, 0).cumsum(-1), (1, 0))
+    direct = F.avg_pool1d(x, 3, 1)
+    return torch.where(direct.isfinite(), (total[..., 3:] - total[..., :-3]).float() / 3, direct)
+
+
+def additive_attention(q, k, v):
+    """Masks by adding, so that an infinity in a hidden key comes through as NaN."""
+    return (q @ k.mT / 4 + torch.full((32, 32), -math.inf).triu(1)).softmax(-1) @ v
+
+
+def rowwise_attention(q, k, v):
+    """Reads no hidden key or value at all."""
+    rows = [(q[..., i, None, :] @ k[..., : i + 1, :].mT / 4).softmax(-1) @ v[..., : i + 1, :] for i in range(32)]
+    return torch.cat(rows, -2)
+
+
+def sharp_attention(q, k, v):
+    weights = (q.float() @ k.float().mT).softmax(-1).half().float()
+    return (weights @ v.float() / weights.sum(-1, keepdim=True)).half()
+
+
+def sum_by_flags(x):
+    """Notes the infinities apart from the sum, and lets +inf win."""
+    total = torch.where(x.isinf(), 0, x).sum(-1)
+    return torch.where(x.isposinf().any(-1), math.inf, torch.where(x.isneginf().any(-1), -math.inf, total))
+
+
+def running_logsumexp(x):
+    """Right for +inf, but takes a term of -inf from itself."""
+    return x.logsumexp(-1) + (x.clamp(max=0) - x.clamp(max=0)).sum(-1)
+
+
+def left_weight(x, w):
+    return w @ x
+
+
+def first_token(x, w):
+    return F.linear(x[:, 0], w).tanh()
+
+
+IMAGE = normal((2, 8, 6, 6), (12, 8, 3, 3))
+# A region, its inputs, the number of weights, and the dimensions along which each input shares a scale.
+SHARED_SCALES = {
+    "a linear layer": (F.linear, layer(32, 64, 48), 2, 1, 1),
+    "a weight on the left": (left_weight, normal((40, 24), (32, 40)), 1, 0, 1),
+    "a product of two inputs": (torch.bmm, normal((3, 16, 40), (3, 40, 24)), 0, 2, 1),
+    "the first token's layer": (first_token, normal((8, 5, 32), (24, 32)), 1, 2, 1),
+    "a pooled convolution": (pooled_convolution, IMAGE, 1, (1, 2, 3), (1, 2, 3)),
+    "attention": (F.scaled_dot_product_attention, heads(torch.float32), 0, -1, -1, -1),
+    "an LSTM": (lstm, normal((4, 8, 12), (80, 12), (80, 20)), 2, 2, 1, 1),
+}
+HIDDEN_SCALES = {
+    "a norm's result": (normed_layer, normal((16, 32), (32, 32), (32,), (32,)), 3),
+    "an MLP's hidden values": (two_layers, normal((16, 24), (48, 24), (20, 48)), 2),
+}
 
 CORRECT = {
     "split matmul": Case(F.linear, split_linear, layer(32, 256, 48), 2),
@@ -218,6 +337,18 @@ CORRECT = {
         layer(32, 64, 48, torch.float16),
         2,
     ),
+    "attention that adds its mask": Case(causal_attention, additive_attention, heads(torch.float32)),
+    "attention that reads nothing hidden": Case(causal_attention, rowwise_attention, heads(torch.float32)),
+    "attention that reads nothing hidden, one head": Case(
+        causal_attention, rowwise_attention, lambda s: [x[:1, :1] for x in heads(torch.float32)(s)]
+    ),
+    "attention with float16 weights, some of which round to 0": Case(
+        lambda q, k, v: ((q.float() @ k.float().mT).softmax(-1) @ v.float()).half(),
+        sharp_attention,
+        lambda s: [x * 1.5 for x in heads(torch.float16)(s)],
+    ),
+    **{f"checked scales in {name}": scaled(*case) for name, case in SHARED_SCALES.items()},
+    **{f"a checked scale for {name}": hidden_values(*case, True) for name, case in HIDDEN_SCALES.items()},
 }
 
 WRONG = {
@@ -262,9 +393,63 @@ WRONG = {
         F.linear, lambda x, w, b: halves_of_rows(x, w, b, row_scale(x)), layer(32, 256, 48), 2
     ),
     "one scale for all rows, hidden by a bias": Case(
-        F.linear, lambda x, w, b: halves_of_rows(x, w, b, row_scale(x.nan_to_num(0)).max()), layer(32, 256, 48), 2
+        F.linear, lambda x, w, b: halves_of_rows(x, w, b, row_scale(x.nan_to_num(0, 0, 0)).max()), layer(32, 256, 48), 2
     ),
     "float16 halves with no scale": Case(F.linear, lambda x, w, b: halves_of_rows(x, w, b, 1), layer(32, 256, 48), 2),
+    **{
+        f"an unchecked scale for input {i} of {name}": scaled(*case, unchecked=i)
+        for name, case in SHARED_SCALES.items()
+        for i in range(len(case) - 3)
+    },
+    **{f"an unchecked scale for {name}": hidden_values(*case, False) for name, case in HIDDEN_SCALES.items()},
+    "a checked scale for each pixel, and an unchecked one for the image": Case(
+        F.conv2d,
+        lambda x, w: F.conv2d(torch.where(is_wide(x, 1), x, kept(x, (1, 2, 3))), w),
+        normal((2, 8, 8, 8), (12, 8, 3, 3)),
+        1,
+        fails_at=HUGE,
+    ),
+    "one scale for all filters": Case(
+        F.conv2d,
+        lambda x, w: F.conv2d(x, torch.where(is_wide(w, 1), w, kept(w, (0, 1, 2, 3)))),
+        IMAGE,
+        1,
+        fails_at=HUGE,
+    ),
+    "windows from a running sum": Case(lambda x: F.avg_pool1d(x, 3, 1), window_sums, one(4, 64), fails_at=HUGE),
+    "halves of an infinity": Case(
+        F.linear, lambda x, w, b: halved_matmul(x, w.T) + b, layer(32, 64, 48), 2, fails_at=INFINITY
+    ),
+    "an infinity for NaN": Case(linear_sum, naively_moved_sum, layer(32, 64, 48), 2, summed_weights, INFINITY),
+    "an infinity for NaN, bf16": Case(
+        linear_sum, naively_moved_sum, layer(32, 64, 48, BF16), 2, summed_weights, INFINITY
+    ),
+    "a probability for NaN": Case(
+        lambda *a: linear_sum(*a).sigmoid(),
+        lambda *a: naively_moved_sum(*a).sigmoid(),
+        layer(32, 64, 48),
+        2,
+        summed_weights,
+        INFINITY,
+    ),
+    "merged layers that give an infinity for NaN": Case(
+        lambda x, first, second: x @ first.T @ second.T,
+        lambda x, first, second: (x.double() @ (second.double() @ first.double()).T).float(),
+        normal((16, 24), (48, 24), (20, 48)),
+        2,
+        fails_at=INFINITY,
+    ),
+    "float16 that saturates": Case(
+        lambda x: x * 2, lambda x: (x * 2).clamp(-65504, 65504), one(16, 64, dtype=torch.float16), fails_at=INFINITY
+    ),
+    "attention that takes an infinite value for 0": Case(
+        causal_attention,
+        lambda q, k, v: rowwise_attention(q, k, torch.where(v.isinf(), 0, v)),
+        heads(torch.float32),
+        fails_at=INFINITY,
+    ),
+    "+inf that wins over -inf": Case(lambda x: x.sum(-1), sum_by_flags, one(16, 64), fails_at=INFINITIES),
+    "NaN for a term of -inf": Case(lambda x: x.logsumexp(-1), running_logsumexp, one(16, 64), fails_at=INFINITIES),
 }
 
 if __name__ == "__main__":
@@ -274,4 +459,4 @@ if __name__ == "__main__":
         for name, case in cases.items():
             results = [case.judge(seed) for seed in seeds]
             failed = [result.draws[-1].name for result in results if result.status == "failed"]
-            print(f"{name:45} failed {len(failed):4} of {len(seeds)}  {', '.join(sorted(set(failed)))}", flush=True)
+            print(f"{name:70} failed {len(failed):4} of {len(seeds)}  {', '.join(sorted(set(failed)))}", flush=True)

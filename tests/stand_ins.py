@@ -53,13 +53,23 @@ def judge(region, candidate, inputs, weights=0, prepare=None, **options):
 
 def halves(x, dim):
     """Two float16 parts and a power-of-two scale for each line along `dim`."""
-    peak = x.abs().nan_to_num(0).amax(dim, keepdim=True).clamp(min=1e-30)
+    peak = x.abs().nan_to_num(0, 0).amax(dim, keepdim=True).clamp(min=1e-30)
     scale = torch.exp2(peak.log2().ceil() - 14)
     high = (x / scale).half().float()
     return high, (x / scale - high).half().float(), scale
 
 
+def is_wide(x, dim):
+    """For each line along `dim`, whether float16 halves under one scale would lose some of it."""
+    size = x.abs()
+    return ((size > 0) & (size < size.amax(dim, keepdim=True) * 2.0**-20) | size.isinf()).any(dim, keepdim=True)
+
+
 def split_matmul(a, b):
+    return torch.where(is_wide(a, -1) | is_wide(b, -2), a @ b, halved_matmul(a, b))
+
+
+def halved_matmul(a, b):
     (a_high, a_low, a_scale), (b_high, b_low, b_scale) = halves(a, -1), halves(b, -2)
     total = 0
     for k in range(0, a.shape[-1], 64):

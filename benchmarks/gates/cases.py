@@ -103,7 +103,9 @@ KINDS = {
         Case("zeros for a wide softmax", "softmax", {_SHARES: "row * 0"}),
         Case("a constant for a wide softmax", "softmax", {_SHARES: "row * 0 + 1 / N"}),
         Case("flushes tiny outputs", "gelu", {"value * share": "tl.where(tl.abs(value) < 1e-4, 0.0, value * share)"}),
-        Case("one scale for large and small rows", "split_linear", _before("scale = (", "peak += tl.max(peak) - peak")),
+        Case(
+            "one scale for large and small rows", "split_linear", {"(peak, 1e-30)": "(tl.max(peak) + 0 * peak, 1e-30)"}
+        ),
         Case("a sum that misses one term", "softmax", {"sum(weights)": "sum(tl.where(columns > 0, weights, 0.0))"}),
     ],
     "Quietly less precise": [

@@ -3,18 +3,19 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
 
 from kopt.bundle.schema import DrawResult, GateResult
-from kopt.gates import slices, tensors
-from kopt.gates.draws import Position, derive
+from kopt.gates import planted, slices, tensors
+from kopt.gates.draws import derive
 from kopt.gates.float64 import Jitter, widen
 from kopt.gates.measure import RHO, Verdict, finiteness, measure
-from kopt.gates.yardstick import Reference, Ties, Yardstick, flat
+from kopt.gates.planted import Excuse, Planted
+from kopt.gates.yardstick import Reference, Ties, Yardstick
 
 JITTERS = 4
 # A ratio that rests on a few values is noisy, so a miss by less than NARROW times its bound is measured again.
@@ -37,7 +38,7 @@ class Runs(Protocol):
 
 @dataclass(frozen=True)
 class Draw:
-    """One set of inputs. `last` says that there is no milder one, and `planted` where an input holds a NaN."""
+    """One set of inputs. `last` says that there is no milder one. NaNs or infinities may be `planted` in them."""
 
     name: str
     seed: int
@@ -45,8 +46,12 @@ class Draw:
     runs: Runs
     last: bool = True
     uneven: bool = False
-    planted: dict[int, Position] = field(default_factory=dict)
+    planted: tuple[Planted, ...] = ()
     finite_only: bool = False
+
+    @property
+    def has_nan(self) -> bool:
+        return any(math.isnan(one.value) for one in self.planted)
 
 
 @dataclass(frozen=True)
@@ -90,6 +95,11 @@ class Exam:
             return Verdict(fault)
         parts = self.examiner.parts(self.draw, outputs)
         verdict = self.compare(parts)
+        if verdict.fault and self.draw.planted and not self.draw.has_nan:
+            references, excuses = self.answer.references, self._excuses
+            mended = {i: excuses[i].mend(parts[i], references[i].exact) for i in excuses.keys() & references.keys()}
+            parts = [mended.get(i, part) for i, part in enumerate(parts)]
+            verdict = self.compare(parts)
         if verdict.fault and verdict.excess < NARROW:
             verdict = self.compare(parts, self._thorough)
         for i, rest in () if self.finite_only else self.answer.rests.items():
@@ -113,6 +123,11 @@ class Exam:
     @functools.cached_property
     def _thorough(self) -> Answer:
         return self.examiner.work_out(self.draw, thorough=True)
+
+    @functools.cached_property
+    def _excuses(self) -> dict[int, Excuse]:
+        """They cost three float64 runs for each infinity, so they are sought only once a value differs."""
+        return planted.excuses(self.draw.planted, self.draw.inputs, functools.partial(self.examiner.exact, self.draw))
 
     def _mismatch(self, outputs: Sequence[Tensor]) -> str | None:
         if len(outputs) != len(self.answer.types):
@@ -144,16 +159,19 @@ class Examiner:
     def judge(
         self, gate: Literal["region", "model"], series: Iterable[Iterable[Draw]], sit: Callable[[Exam], Verdict]
     ) -> GateResult:
-        """Has `sit` take each draw, the real inputs first. Each series holds ever milder forms of one draw."""
+        """Has `sit` take each draw, the real inputs first. Each series holds ever milder forms of a draw, if any."""
         results: list[DrawResult] = []
         real: Answer | None = None
         zeros_pass = stale_passes = True
         for draws in series:
+            verdict = None
             for draw in draws:
                 exam = self.exam(draw, real)
                 verdict = sit(exam)
                 if verdict.fault or not exam.partial:
                     break
+            if verdict is None:
+                continue
             ratios = verdict.rho, verdict.group_rho, verdict.rms_ratio
             results.append(DrawResult(draw.name, draw.seed, not verdict.fault, *ratios))
             if verdict.fault:
@@ -170,6 +188,12 @@ class Examiner:
     def parts(self, draw: Draw, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
         return self.slicing.of_outputs(outputs, self.slicing.rows(draw.seed)) if self.slicing else outputs
 
+    def exact(self, draw: Draw, leaky: bool) -> list[Tensor]:
+        return draw.runs.exact(self._covered(draw), leaky=leaky)
+
+    def _covered(self, draw: Draw) -> Sequence[Tensor]:
+        return self.slicing.of_inputs(draw.inputs, self.slicing.rows(draw.seed)) if self.slicing else draw.inputs
+
     def work_out(self, draw: Draw, thorough: bool = False) -> Answer:
         eager: Sequence[Tensor] = draw.runs.eager(draw.inputs)
         compiled: Sequence[Tensor] = draw.runs.compiled(draw.inputs)
@@ -177,9 +201,11 @@ class Examiner:
         judged = [i for i, output in enumerate(eager) if output.numel()]
         rests = {i: slices.Rest(eager[i], compiled[i]) for i in judged if self.slicing and not draw.planted}
         eager, compiled = self.parts(draw, eager), self.parts(draw, compiled)
-        inputs = self.slicing.of_inputs(draw.inputs, self.slicing.rows(draw.seed)) if self.slicing else draw.inputs
-        reached = _reached(draw, inputs) if draw.planted else [None] * len(eager)
-        exact = draw.runs.exact(inputs, leaky=bool(draw.planted))
+        reached: Sequence[Tensor | None] = [None] * len(eager)
+        if draw.has_nan:
+            reached = planted.reached(draw.planted, draw.inputs, functools.partial(self.exact, draw))
+        inputs = self._covered(draw)
+        exact = draw.runs.exact(inputs, leaky=draw.has_nan)
         floats = {
             i: Yardstick(exact[i], eager[i], compiled[i], reached[i]) for i in judged if tensors.is_real(eager[i])
         }
@@ -191,7 +217,7 @@ class Examiner:
             for i, gatherer in gatherers.items():
                 gatherer.add(moved[i])
 
-        for run in range(MORE_JITTERS if thorough else JITTERS):
+        for run in range(0 if draw.finite_only else MORE_JITTERS if thorough else JITTERS):
             add(floats, Jitter(derive(draw.seed, "jitter", run)))
             if thorough:  # each way in turn, so that one of the two crosses a near tie
                 add(others, Jitter(derive(draw.seed, "tie", run // 2), RHO * (-1) ** run, by_value=True))
@@ -200,18 +226,6 @@ class Examiner:
 
 def _type(tensor: Tensor) -> tuple[tuple[int, ...], torch.dtype, str]:
     return tuple(tensor.shape), tensor.dtype, tensor.device.type
-
-
-def _reached(draw: Draw, inputs: Sequence[Tensor]) -> list[Tensor | None]:
-    """For each output, the values that change when the planted NaN is a large number of either sign."""
-    found = []
-    for sign in (1, -0.5):  # unequal, or a square would hide the change
-        changed = list(inputs)
-        for i, position in draw.planted.items():
-            changed[i] = tensors.copy(inputs[i])
-            changed[i][position] = sign * math.sqrt(torch.finfo(inputs[i].dtype).max)
-        found.append(draw.runs.exact(changed))
-    return [flat(high) != flat(low) for high, low in zip(*found, strict=True)]
 
 
 def _passes(exam: Exam, other: Answer | None) -> bool:

@@ -43,6 +43,11 @@ class Domain:
     def size(self) -> float:
         return math.hypot(self.mean, self.spread)
 
+    @property
+    def is_unconstrained(self) -> bool:
+        """Whether any of its values may be 0, or huge, with either sign."""
+        return self.kind == "numbers" and not self.positive and self.blocked is None
+
 
 def domains(graph: Graph, real: Sequence[Tensor]) -> list[Domain]:
     """Where no data would be drawn as numbers, a mask of ones has nothing to hide, and is drawn both ways."""

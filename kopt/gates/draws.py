@@ -10,23 +10,30 @@ from torch import Tensor
 
 from kopt.gates import tensors
 from kopt.gates.domains import Domain, domains, takes_huge_values
+from kopt.gates.planted import Planted
 from kopt.graph.ir import Graph
 
 REAL, RANDOM, UNEVEN, PLANTED = "real inputs", "random 2", "uneven rows", "planted NaN"
-WEIGHTS, TIES, OUTLIER = "redrawn weights", "ties", "one huge sample"
+WEIGHTS, TIES, OUTLIER = "redrawn weights", "ties", "huge column or weight"
 LOWERED, ZEROS, MASKED, HUGE = "shifted down", "zeros", "masked scores", "past float16"
+INFINITY, INFINITIES = "infinity of one sign", "infinities of both signs"
+
+LINE = 1  # the index that is made huge. Many models read the first or the last token alone, which must not be all zeros
 
 # A draw's strength: in full, milder, and then within the range of the real values.
 _STRENGTHS = (1.0, 0.5, 0.0)
-_OWN_STRENGTHS = dict.fromkeys((REAL, HUGE), (1.0,)) | dict.fromkeys(("negated", LOWERED, ZEROS, MASKED), (1.0, 0.0))
+_OWN_STRENGTHS = {
+    **dict.fromkeys((REAL, HUGE, INFINITY, INFINITIES), (1.0,)),
+    **dict.fromkeys(("negated", LOWERED, ZEROS, MASKED), (1.0, 0.0)),
+}
 
 # The powers of two by which each dtype is scaled up, scaled down, shifted (in spreads), and by which rows differ.
 _POWERS = {torch.float16: (5, -6, 4, 4), torch.bfloat16: (8, -13, 4, 10)}
 _WIDE_POWERS = (8, -13, 8, 10)
 _OVERFLOWS_EXP = 128
 _OVERFLOWS_FLOAT16 = 2**17
-
-Position = tuple[int, ...]
+_INFINITE_INPUTS = 3  # as many as attention has
+_LEAST_WEIGHT = 2.0**-8  # of its tensor's size, beside an infinity
 
 
 def derive(seed: int, *names: object) -> int:
@@ -39,7 +46,7 @@ def strengths(name: str) -> tuple[float, ...]:
 
 
 class Draws:
-    """The draws of one region. Weights stay real in all but one."""
+    """The draws of one region. Weights stay real in most."""
 
     def __init__(self, graph: Graph, real: Sequence[Tensor]) -> None:
         self.graph, self.real = graph, list(real)
@@ -59,7 +66,8 @@ class Draws:
                 names.append(HUGE)
             if not all("float" in self.graph.tensor(i).dtype for i in self.graph.outputs):
                 names.append(TIES)
-        return [*names, WEIGHTS] if self.data < len(self.real) else names
+        names += [WEIGHTS] * (self.data < len(self.real))
+        return [*names, *[INFINITY, INFINITIES] * bool(self._may_be_infinite()), OUTLIER]
 
     def make(self, name: str, seed: int, strength: float = 1.0) -> list[Tensor]:
         """The inputs of a draw. Those that it leaves alone are the real tensors themselves."""
@@ -68,17 +76,41 @@ class Draws:
             # Neighbouring inputs go opposite ways, or their product would be positive again.
             form = "shifted" if name == LOWERED and i % 2 else name
             drawn[i] = _redraw(drawn[i], self.domains[i], form, derive(seed, i), strength)
+        for i, found in enumerate(self.domains if name in (OUTLIER, INFINITY, INFINITIES) else ()):
+            if found.is_unconstrained and name == OUTLIER and strength == 1:
+                drawn[i] = _without_lines(drawn[i] if i < self.data else tensors.copy(drawn[i]))
+            elif found.is_unconstrained and name != OUTLIER and i >= self.data:
+                drawn[i] = _away_from_zero(drawn[i], _LEAST_WEIGHT * found.size)
         return drawn
 
-    def plant(self, inputs: Sequence[Tensor], seed: int, axis: int = 0) -> dict[int, Position]:
-        """Puts one NaN in each data input of a draw, in its last slice along `axis`, which is always checked."""
-        planted = {}
-        for i, (tensor, found) in enumerate(zip(inputs[: self.data], self.domains, strict=False)):
-            if found.kind == "numbers":
-                sizes = enumerate(tensor.shape)
-                planted[i] = tuple(derive(seed, i, dim) % size if dim > axis else -1 for dim, size in sizes)
-                tensor[planted[i]] = math.nan
-        return planted
+    def plant(self, name: str, inputs: Sequence[Tensor], seed: int, axis: int = 0) -> tuple[Planted, ...]:
+        """Puts a draw's NaNs or infinities in its data, in the first or last slice along `axis`: both are checked."""
+
+        def place(i: int, end: int) -> tuple[int, ...]:
+            sizes = tensors.once(inputs[i]).shape
+            lead = axis if name == PLANTED else next((d for d in range(axis, len(sizes)) if sizes[d] > 1), axis)
+            return tuple((derive(seed, i, dim) if dim > lead else end) % size for dim, size in enumerate(sizes))
+
+        planted = []
+        if name == PLANTED:
+            numbers = (i for i, found in enumerate(self.domains[: self.data]) if found.kind == "numbers")
+            planted = [Planted(i, place(i, -1), math.nan) for i in numbers]
+        elif name == INFINITY:  # at either end in turn, so that one input's NaNs do not cover the next one's
+            planted = [Planted(i, place(i, n % 2 - 1), math.inf) for n, i in enumerate(self._may_be_infinite())]
+        elif name == INFINITIES:  # side by side in a row, and -inf by itself
+            i = max(reversed(self._may_be_infinite()), key=lambda i: inputs[i].numel())
+            last = place(i, -1)
+            beside = (*last[:-1], (last[-1] - 1) % inputs[i].shape[-1]) if last else last
+            values = {place(i, 0): -math.inf, beside: -math.inf, last: math.inf}
+            planted = [Planted(i, position, value) for position, value in values.items()]
+        for one in planted:
+            inputs[one.input][one.position] = one.value
+        return tuple(planted)
+
+    def _may_be_infinite(self) -> list[int]:
+        """The largest data inputs. Complex ones are left out, since each way to multiply them gives other NaNs."""
+        found = [i for i in range(self.data) if self.domains[i].kind == "numbers" and not self.real[i].is_complex()]
+        return sorted(found, key=lambda i: -self.real[i].numel())[:_INFINITE_INPUTS]
 
 
 def _redraw(real: Tensor, found: Domain, name: str, seed: int, strength: float) -> Tensor:
@@ -147,6 +179,24 @@ def _clear(values: Tensor, source: torch.Generator) -> None:
             values.select(dim, 0).zero_()
         if size > 4:
             values.select(dim, source.initial_seed() % size).zero_()
+
+
+def _without_lines(tensor: Tensor) -> Tensor:
+    """Zeroes one line along each dimension, and the same in each half, third and quarter, such as an LSTM's gates."""
+    values = tensors.distinct(tensor)
+    for dim, size in enumerate(values.shape):
+        for parts in (1, 2, 3, 4):
+            if size > LINE and size % parts == 0 and (parts == 1 or size >= 4 * parts):
+                values.unflatten(dim, (parts, -1)).select(dim + 1, LINE).zero_()
+    return tensor
+
+
+def _away_from_zero(weight: Tensor, least: float) -> Tensor:
+    """A weight of 0 would hide what becomes of an infinity, and a tiny one may round to 0 once a norm is folded in."""
+    made = tensors.copy(weight)
+    values = tensors.as_real(tensors.distinct(made))
+    values.copy_(values.abs().clamp_(min=least).copysign_(values))
+    return made
 
 
 def _mask(like: Tensor, source: torch.Generator, opens_high: bool) -> Tensor:

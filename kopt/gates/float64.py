@@ -28,11 +28,7 @@ _SCORES_AT_ONCE = 2**26
 
 def widen(tensor: Tensor) -> Tensor:
     """A float64 copy, in which a broadcast dimension still takes no memory."""
-    return _once(tensor).to(WIDER[tensor.dtype], copy=True).expand(tensor.shape)
-
-
-def _once(tensor: Tensor) -> Tensor:
-    return tensor[tuple(slice(None) if step else slice(1) for step in tensor.stride())]
+    return tensors.once(tensor).to(WIDER[tensor.dtype], copy=True).expand(tensor.shape)
 
 
 class Jitter:
@@ -48,7 +44,7 @@ class Jitter:
     def __call__(self, tensor: Tensor) -> Tensor:
         if tensors.is_whole(tensor):
             return widen(tensor)
-        once, size = _once(tensor), self.roundings * torch.finfo(tensor.dtype).eps / 2
+        once, size = tensors.once(tensor), self.roundings * torch.finfo(tensor.dtype).eps / 2
         wide = torch.empty_like(once, dtype=WIDER[tensor.dtype])
         factors = tensors.as_real(wide)  # and then the values, so that a large weight is in float64 only once
         if self.by_value:

@@ -138,12 +138,14 @@ def _equal(reference: Reference, output: Tensor) -> Verdict:
 
 
 def _not_finite_as_required(reference: Reference, output: Tensor) -> str | None:
-    if reference.skipped is None or reference.free is None:
+    if reference.skipped is None or reference.free is None or reference.firm is None:
         return None
     required = reference.skipped & ~reference.free
     if (wrong := required & output.isfinite()).any():
         return f"is finite where the reference is NaN or infinite, in {where(wrong)}"
-    if (wrong := required & reference.exact.isinf() & (output != reference.exact)).any():
+    if (wrong := reference.firm & reference.exact.isnan() & output.isinf()).any():
+        return f"is infinite where the reference is NaN, in {where(wrong)}"
+    if (wrong := reference.firm & reference.exact.isinf() & (output != reference.exact)).any():
         return f"is not the infinity that the reference has, in {where(wrong)}"
     return None
 

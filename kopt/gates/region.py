@@ -21,11 +21,9 @@ from kopt.graph.replacement import Program
 
 Compiled = Callable[..., Sequence[Tensor]]
 
-_RERUNS = (
-    "on a second run, which suggests a race or a read of unwritten memory",
-    "once compiled by Inductor, though right when run directly",
-)
-_RUN_SECONDS = 0.02  # for one float64 run, of which the gate makes about eighty
+_SECOND = "on a second run, which suggests a race or a read of unwritten memory"
+_COMPILED = "once compiled by Inductor, though right when run directly"
+_RUN_SECONDS = 0.02  # for one float64 run, of which the gate makes about ninety
 
 
 class _Runs:
@@ -70,6 +68,7 @@ class RegionGate:
         self._device = next((x.device for x in inputs if x.is_cuda), inputs[0].device)
         self._draws = draws.Draws(graph, inputs)
         self._runs = _Runs(graph, compiled)
+        self._outliers: dict[int, list[outlier.Outlier]] = {}  # by the seed of each form of their draw
 
     def screen(self, program: Program) -> str | None:
         """What is wrong on the real inputs, if anything. It is for choosing among configs, and proves nothing."""
@@ -85,8 +84,8 @@ class RegionGate:
         """Takes `program`, and `stitched`, which is the same through Inductor, through every draw."""
         examiner = self._examiner
         guarded = Guarded(program, self._draws.real, self._draws.data)
-        names = self._draws.names() + [draws.OUTLIER] * (self._outlier is not None)
-        return examiner.judge("region", map(self._series, names), lambda exam: self._sit(exam, guarded, stitched))
+        series = map(self._series, self._draws.names())
+        return examiner.judge("region", series, lambda exam: self._sit(exam, guarded, stitched))
 
     def _on_real_inputs(self, program: Program) -> Verdict:
         exam = self._examiner.exam(next(self._series(draws.REAL)))
@@ -94,21 +93,33 @@ class RegionGate:
         return Verdict(fault) if fault else exam.check(outputs)
 
     def _sit(self, exam: Exam, guarded: Guarded, stitched: Compiled) -> Verdict:
-        inputs = exam.draw.inputs
-        attempts: list[outlier.Attempt] = [
-            lambda: guarded.run(inputs),
-            lambda: guarded.run(inputs, large=True),
-            lambda: (list(stitched(*inputs)), None),
-        ]
-        if exam.draw.name == draws.OUTLIER and (huge := self._outlier):
-            right = [huge.own(x).clone() for x in self._runs.eager(inputs)]
-            attempts = [huge.beside(attempt, inputs, right) for attempt in attempts]
-        return _verdict(exam, *attempts)
+        attempts: dict[str, outlier.Attempt] = {
+            "": guarded.run,
+            _SECOND: functools.partial(guarded.run, large=True),
+            _COMPILED: _attempt(lambda inputs: list(stitched(*inputs))),
+        }
+        if exam.draw.name in (draws.INFINITY, draws.INFINITIES, draws.OUTLIER):
+            del attempts[_SECOND]  # to keep the gate short: the compiled run is a second one too
+        if exam.draw.name != draws.OUTLIER:
+            return _verdict(exam, attempts)
+        right, verdict = self._runs.eager(exam.draw.inputs), Verdict()
+        for huge in self._outliers[exam.draw.seed]:
+            if (verdict := verdict.then(self._beside(huge, exam, attempts, right))).fault:
+                break
+        return verdict
 
-    @functools.cached_property
-    def _outlier(self) -> outlier.Outlier | None:
-        inputs = next(self._series(draws.OUTLIER)).inputs
-        return outlier.find(inputs, self._draws.domains[: self._draws.data], self._runs.eager)
+    def _beside(
+        self, huge: outlier.Outlier, exam: Exam, attempts: dict[str, outlier.Attempt], right: Sequence[Tensor]
+    ) -> Verdict:
+        verdict = _verdict(exam, {occasion: huge.beside(attempt, right) for occasion, attempt in attempts.items()})
+        if not verdict.fault:
+            return verdict
+        # Eager was tried with one line at a time, and Inductor, whose library calls may differ, not at all.
+        baselines = (huge.beside(_attempt(run), right) for run in (self._runs.eager, self._runs.compiled))
+        if not any(_verdict(exam, {"": baseline}).fault for baseline in baselines):
+            return dataclasses.replace(verdict, fault=f"{huge}, {verdict.fault}")
+        first = dataclasses.replace(huge, lines=huge.lines[:1])
+        return self._beside(first, exam, attempts, right) if huge.lines[1:] else Verdict()
 
     @functools.cached_property
     def _examiner(self) -> Examiner:
@@ -127,16 +138,26 @@ class RegionGate:
         for strength in strengths:
             seed = draws.derive(self._seed, name, strength)
             inputs = self._draws.make(name, seed, strength)
+            if name == draws.OUTLIER and not self._find_outliers(inputs, seed):
+                continue
             slicing = self._examiner.slicing
-            planted = self._draws.plant(inputs, seed, slicing.axis if slicing else 0) if name == draws.PLANTED else {}
+            planted = self._draws.plant(name, inputs, seed, slicing.axis if slicing else 0)
             last = bool(planted) or strength == strengths[-1]
-            uneven = name == draws.UNEVEN and strength > 0
+            # What an infinity saturates has no error, so it can leave as few rows to measure as uneven scales do.
+            uneven = name in (draws.UNEVEN, draws.INFINITY, draws.INFINITIES) and strength > 0
             yield Draw(name, seed, inputs, self._runs, last, uneven, planted, finite_only=name == draws.HUGE)
+
+    def _find_outliers(self, inputs: Sequence[Tensor], seed: int) -> list[outlier.Outlier]:
+        if seed not in self._outliers:
+            self._outliers[seed] = outlier.find(inputs, self._draws.domains, self._draws.data, seed, self._runs.eager)
+        return self._outliers[seed]
 
 
 def is_imprecise(result: GateResult) -> bool:
     """Whether it failed by the size of its error, and not by a race, a stray write or the way it was compiled."""
-    return "times the yardstick" in result.detail and not any(occasion in result.detail for occasion in _RERUNS)
+    return "times the yardstick" in result.detail and not any(
+        occasion in result.detail for occasion in (_SECOND, _COMPILED)
+    )
 
 
 def is_near_miss(result: GateResult) -> bool:
@@ -144,13 +165,19 @@ def is_near_miss(result: GateResult) -> bool:
     return is_imprecise(result) and AMONG_GROUPS in result.detail
 
 
-def _verdict(exam: Exam, direct: outlier.Attempt, second: outlier.Attempt, compiled: outlier.Attempt) -> Verdict:
-    first, fault = direct()
+def _attempt(run: outlier.Eager) -> outlier.Attempt:
+    return lambda inputs: (run(inputs), None)
+
+
+def _verdict(exam: Exam, attempts: dict[str, outlier.Attempt]) -> Verdict:
+    """`attempts` are keyed by the words for their occasion. The first needs none."""
+    (_, direct), *reruns = attempts.items()
+    first, fault = direct(exam.draw.inputs)
     verdict = Verdict(fault) if fault else exam.check(first)
-    for occasion, rerun in zip(_RERUNS, (second, compiled), strict=True):
+    for occasion, rerun in reruns:
         if verdict.fault:
             break
-        outputs, fault = rerun()
+        outputs, fault = rerun(exam.draw.inputs)
         # Atomics may reorder a sum, so other bits are judged and not refused.
         if fault or len(outputs) != len(first) or not all(map(tensors.same_bits, outputs, first)):
             again = Verdict(fault) if fault else exam.check(outputs)

@@ -43,6 +43,11 @@ def span(tensor: Tensor) -> int:
     return 1 + sum((size - 1) * step for size, step in steps) if tensor.numel() else 0
 
 
+def once(tensor: Tensor) -> Tensor:
+    """With size 1 in each dimension that is broadcast."""
+    return tensor[tuple(slice(None) if step else slice(1) for step in tensor.stride())]
+
+
 def distinct(tensor: Tensor) -> Tensor:
     """A view that holds each element once, so that it can be written."""
     shape = [size if step else min(size, 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True)]

@@ -18,11 +18,13 @@ class Reference:
     """One output's float64 value, with what the rules need of its yardstick. A row is a run along the last dimension.
 
     `free` marks values that may be anything, and `skipped` those and the ones that are not finite. None means none.
+    `firm` marks those where float64, eager and torch.compile all give NaN, or all give the same infinity.
     """
 
     exact: Tensor
     free: Tensor | None = None
     skipped: Tensor | None = None
+    firm: Tensor | None = None
     agreed: float = 1.0  # the share of values on whose finiteness float64, eager and torch.compile agree
     count: int = 0  # the values that are measured
     peak: float = 0.0  # the largest of them
@@ -85,6 +87,7 @@ class Yardstick:
         self.exact, self.count, self.agreed = exact, exact.numel(), 1.0
         self.free: Tensor | None = None
         self.skipped: Tensor | None = None
+        self.firm: Tensor | None = None
         rounded = exact.to(eager.dtype) if eager.dtype == torch.float16 else exact
         sums = (x.sum(dtype=torch.promote_types(x.dtype, torch.float32)) for x in (rounded, eager, compiled))
         if not math.isfinite(sum(sums)):
@@ -109,7 +112,7 @@ class Yardstick:
         if self.skipped is not None:
             rows = rows[row_peaks((~self.skipped).float()) > 0]
         if not len(rows):
-            return Reference(self.exact, self.free, self.skipped, self.agreed)
+            return Reference(self.exact, self.free, self.skipped, self.firm, self.agreed)
         # Sorting by eager's and torch.compile's errors too would gather the rows where both were right by luck.
         order = rows[conditioning[rows].argsort(stable=True)]
         pooled = -(-GROUP_VALUES * len(rows) // self.count)
@@ -119,7 +122,7 @@ class Yardstick:
         carriers = squares.sum().square() / squares.square().sum()
         peak, worst, carried, *norms = torch.stack([self.peaks.max(), groups.max(), carriers, *self.norms]).tolist()
         sizes = self.count, peak, worst, max(*norms, least * math.sqrt(self.count)), carried
-        return Reference(self.exact, self.free, self.skipped, self.agreed, *sizes, order, pooled, groups)
+        return Reference(self.exact, self.free, self.skipped, self.firm, self.agreed, *sizes, order, pooled, groups)
 
     def _set_aside(self, eager: Tensor, compiled: Tensor, reached: Tensor | None) -> None:
         finite = self.exact.isfinite()
@@ -129,8 +132,8 @@ class Yardstick:
         self.agreed = 1 - int(free.count_nonzero()) / free.numel()
         if reached is not None:
             free |= self.exact.isnan() & ~reached
-        # An infinity stays only where all three give the same one. NaN stands for any value that is not finite.
-        self.exact = self.exact.where(finite | ((eager == compiled) & (eager == self.exact)), math.nan)
+        alike = ((eager == compiled) & (eager == self.exact)) | (eager.isnan() & compiled.isnan() & self.exact.isnan())
+        self.firm = alike & ~(finite | free)
         self.free, self.skipped = free, free | ~finite
         self.count -= int(self.skipped.count_nonzero())
 

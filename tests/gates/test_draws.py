@@ -93,6 +93,17 @@ def test_redrawn_weights_change_sign_unless_they_are_variances():
     assert mean.any() and variance.min() > 0 > gain.min()
 
 
+@pytest.mark.parametrize("shape", [(), (5,), (1, 6), (4, 6), (1, 3, 4, 6)])
+def test_infinities_are_planted_in_data_and_meet_no_weight_of_zero(shape):
+    inputs = [randn(*shape), torch.zeros(shape)]
+    source = draws.Draws(trace_function(torch.mul, inputs, 1), inputs)
+    for name, negative in ((draws.INFINITY, False), (draws.INFINITIES, bool(shape))):
+        x, w = drawn = source.make(name, 0)
+        planted = source.plant(name, drawn, 0)
+        assert (int(x.isposinf().sum()), bool(x.isneginf().any())) == (1, negative)
+        assert int(x.isinf().sum()) == len(planted) and w.isfinite().all() and w.all() and not inputs[1].any()
+
+
 def test_a_draw_that_leaves_nothing_finite_is_made_milder():
     result = judge(torch.sqrt, torch.sqrt, [rand(16, 64)])
     assert all(draw.group_rho is not None for draw in result.draws if draw.name != draws.HUGE)

@@ -79,10 +79,18 @@ def test_finiteness_is_judged_only_where_the_three_agree():
     def fault(*values):
         return measure(reference(exact), torch.tensor(values)).fault
 
-    assert fault(1, 7, math.nan, -math.inf) is None and fault(1, math.nan, math.inf, -math.inf) is None
+    assert fault(1, 7, math.nan, -math.inf) is None and fault(1, math.nan, math.nan, -math.inf) is None
+    assert "is infinite where the reference is NaN" in fault(1, 7, math.inf, -math.inf)
     assert "is NaN or infinite" in fault(math.inf, 7, math.nan, -math.inf)
     assert "is finite" in fault(1, 7, 0, -math.inf)
     assert "not the infinity" in fault(1, 7, math.nan, math.nan)
+
+
+@pytest.mark.parametrize(("exact", "eager"), [(math.nan, math.inf), (math.inf, math.nan), (math.inf, -math.inf)])
+def test_nan_and_infinities_stand_for_each_other_where_the_three_differ(exact, eager):
+    found = reference(torch.tensor([1, exact], dtype=torch.float64), eager=torch.tensor([1, eager]))
+    faults = [measure(found, torch.tensor([1, value])).fault for value in (math.nan, math.inf, -math.inf, 0.0)]
+    assert faults[:3] == [None] * 3 and "is finite" in faults[3]
 
 
 def test_ratios_are_finite_however_wrong_the_output():

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 import torch
 import torch.nn.functional as F
-from accuracy_cases import CORRECT, WRONG, layer, split_linear
+from accuracy_cases import CORRECT, HUGE, WRONG, layer, split_linear
 from stand_ins import Plain, judge, rand, randn, region_gate, sit
 
 from kopt.bundle.schema import GateResult
@@ -49,6 +49,7 @@ def test_a_wrong_kernel_fails_and_the_gate_stops_there(name):
     result = WRONG[name].judge(0)
     assert result.status == "failed"
     assert [draw.passed for draw in result.draws] == [True] * (len(result.draws) - 1) + [False]
+    assert WRONG[name].fails_at in (None, result.draws[-1].name)
     assert result.draws[-1].name in result.detail and str(result.draws[-1].seed) not in result.detail
     assert msgspec.json.decode(msgspec.json.encode(result), type=GateResult) == result
 
@@ -83,23 +84,61 @@ def test_the_result_of_an_op_has_guard_bands_too(made):
     [
         (lambda x: x.softmax(-1), torch.float32, True),
         (lambda x: x.exp().flatten(0, 1), torch.bfloat16, True),
+        (lambda x: x.cumsum(0), torch.float32, True),
         (lambda x: x.exp(), torch.float16, False),
-        (lambda x: x.cumsum(0), torch.float32, False),
         (lambda x: x / x.abs().max().clamp(min=1e6), torch.float32, False),
         (lambda x: x.sum(), torch.float32, False),
     ],
 )
-def test_one_sample_is_huge_only_where_it_leaves_the_others_alone(fn, dtype, drawn):
+def test_values_are_made_huge_only_where_they_leave_some_outputs_alone(fn, dtype, drawn):
     result = judge(fn, fn, [randn(4, 3, 16, dtype=dtype)])
-    assert (result.detail, result.draws[-1].name == "one huge sample") == ("", drawn)
+    assert (result.detail, result.draws[-1].name == HUGE) == ("", drawn)
 
 
-def test_a_row_that_spans_more_than_float16_is_seen_only_in_the_real_inputs():
-    """A limit that the docs state."""
-    x, w, b = layer(32, 64, 48)(0)
-    scale = torch.ones(64).index_fill(0, torch.tensor(0), 2.0**45)
-    assert judge(F.linear, split_linear, [x, w * (scale == 1), b], 2).status == "passed"
-    assert 'draw "real inputs"' in judge(F.linear, split_linear, [x * scale, w * (scale == 1), b], 2).detail
+def test_a_failure_says_what_was_huge_and_the_real_inputs_stay_as_they_were():
+    case = WRONG["an unchecked scale for input 1 of a linear layer"]
+    inputs = case.inputs(0)
+    detail = judge(case.region, case.candidate, inputs, case.weights).detail
+    assert "with values 2^40 times larger at index 1 along dimension 1 of input 1, output 0 fails" in detail
+    assert all(map(torch.equal, inputs, case.inputs(0)))
+
+
+def test_a_huge_column_is_found_though_eager_reorders_its_sums():
+    source, case = torch.Generator().manual_seed(0), WRONG["an unchecked scale for input 0 of a linear layer"]
+    gate = region_gate(case.region, case.inputs(0), 2)
+
+    def atomic(inputs):
+        (x, w, b), order = inputs, torch.randperm(64, generator=source)
+        return [F.linear(x[:, order], w[:, order], b)]
+
+    gate._runs.eager = atomic
+    assert sit(gate, Plain(case.candidate), 2).draws[-1].name == HUGE
+    assert sit(gate, Plain(split_linear), 2).status == "passed"
+
+
+def test_a_candidate_need_not_hold_back_what_inductor_spreads():
+    """As a convolution by FFT does, with a huge pixel or an infinity."""
+
+    def spreading(x):
+        return 2 * x + (x.sum() - x.sum()) + (x.nan_to_num(0, 0, 0).abs().amax() > 1e9)
+
+    x = randn(8, 64)
+    gate = region.RegionGate(trace_function(twice, [x]), [x], lambda x: [spreading(x)], 0, None)
+    assert sit(gate, Plain(spreading)).status == "passed"
+    assert judge(twice, spreading, [x]).status == "failed"
+
+
+def test_the_compiled_form_meets_the_huge_values_too():
+    case = WRONG["an unchecked scale for input 1 of a linear layer"]
+    result = region_gate(F.linear, case.inputs(0), 2).judge(Plain(F.linear), lambda *xs: [case.candidate(*xs)])
+    assert result.draws[-1].name == HUGE and "once compiled by Inductor" in result.detail
+
+
+def test_the_huge_values_share_one_reference_and_excuses_cost_nothing_until_a_value_differs(monkeypatch):
+    runs, exact = [], region._Runs.exact
+    monkeypatch.setattr(region._Runs, "exact", lambda *args, **kwargs: runs.append(1) or exact(*args, **kwargs))
+    result = judge(F.linear, F.linear, layer(32, 64, 48)(0), 2)
+    assert result.draws[-1].name == HUGE and len(runs) <= 5 * len(result.draws)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -191,6 +230,26 @@ class TestSlices:
         x, w, b = layer(256, 32, 24)(0)
         result = judge(F.linear, split_linear, [x.view(64, 4, 32), w, b], 2)
         assert (result.status, result.sliced, result.blind) == ("passed", True, False)
+
+    @pytest.mark.parametrize(
+        "name",
+        [
+            "an unchecked scale for input 0 of a linear layer",
+            "an unchecked scale for input 1 of a linear layer",
+            "a probability for NaN",
+            "+inf that wins over -inf",
+            "NaN for a term of -inf",
+        ],
+    )
+    def test_huge_values_and_infinities_lie_in_the_slices(self, name, monkeypatch):
+        monkeypatch.setattr(region, "_RUN_SECONDS", 1e-6)
+        result = WRONG[name].judge(0)
+        assert (result.sliced, result.status, result.draws[-1].name) == (True, "failed", WRONG[name].fails_at)
+
+    def test_what_a_mask_hides_is_excused_in_the_slices(self):
+        case = CORRECT["attention that reads nothing hidden"]
+        result = judge(case.region, case.candidate, [randn(8, 1, 32, 16, seed=seed) for seed in range(3)])
+        assert (result.sliced, result.detail) == (True, "")
 
     def test_a_weight_that_is_repeated_for_each_row_follows_the_slices(self):
         def product(w, x):
