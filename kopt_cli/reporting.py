@@ -1,7 +1,7 @@
 """`kopt report`: which form to make, and where it goes."""
 
 import os
-import zipfile
+import re
 from pathlib import Path
 
 from msgspec import structs
@@ -11,6 +11,9 @@ from kopt.errors import UsageError
 from kopt_cli.markdown import summary
 from kopt_cli.page import page
 from kopt_cli.verdict import Report, judge
+
+_REPORT = re.compile(rb"### kopt: |<!doctype html>.*<title>kopt: ", re.DOTALL)
+_HEAD_BYTES = 1 << 16
 
 
 def make_report(path: str, output: str | None, as_markdown: bool) -> Report:
@@ -30,10 +33,18 @@ def reported(report: Report) -> list[str]:
 
 
 def _write(output: str, text: str) -> None:
-    if os.path.isfile(output) and zipfile.is_zipfile(output):
-        raise UsageError(f"The report would overwrite {output}, which is a bundle or an archive. Give -o another name.")
     try:
+        if os.path.isfile(output) and not _is_replaceable(output):
+            remedy = "Give -o another name, or delete it."
+            raise UsageError(f"The report would overwrite {output}, which is not one of kopt's reports. {remedy}")
         Path(output).write_bytes(text.encode())
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
         remedy = "Give -o a file in a folder that you can write to."
         raise UsageError(f"Cannot write the report {output}: {str(error.strerror).lower()}. {remedy}") from None
+
+
+def _is_replaceable(path: str) -> bool:
+    """Whether the file is empty, or holds a report in either form."""
+    with open(path, "rb") as file:
+        head = file.read(_HEAD_BYTES)
+    return not head or bool(_REPORT.match(head))

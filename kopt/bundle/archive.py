@@ -8,17 +8,21 @@ import os
 import secrets
 import stat
 import time
+import zipfile
 from collections.abc import Sequence
 
 from msgspec import Struct
 
-from kopt.bundle.container import MAX_BYTES, Container, check_limit, pack
+from kopt.bundle.container import MAX_BYTES, ZIP_ERRORS, Container, check_limit, pack
 from kopt.bundle.members import from_members, to_members
 from kopt.bundle.schema import Bundle
 from kopt.bundle.signing import Signer, check_signature, claimed_signer
 from kopt.errors import BundleError, ResourceError, UsageError
 
 Path = str | os.PathLike[str]
+
+# What follows the 30 bytes of the first member's header. A bundle that was cut short still has it.
+_OPENING = b'manifest.json{"format":'
 
 
 class Opened(Struct, frozen=True):
@@ -142,9 +146,24 @@ def _replace(target: str, data: bytes) -> None:
 
 
 def _check_replaceable(target: str) -> None:
-    mode = os.stat(target).st_mode
-    if not stat.S_ISREG(mode):
-        raise OSError("it is a directory" if stat.S_ISDIR(mode) else "it is a special file")
+    status = os.stat(target)
+    if not stat.S_ISREG(status.st_mode):
+        raise OSError("it is a directory" if stat.S_ISDIR(status.st_mode) else "it is a special file")
+    if status.st_size and not _looks_like_bundle(target):
+        raise UsageError(
+            f"The bundle would overwrite {target}, which is not a bundle. Give another name, or delete it."
+        )
+
+
+def _looks_like_bundle(path: str) -> bool:
+    """A damaged one counts, since building it again is the remedy. So does one that another tool has repacked."""
+    with open(path, "rb") as file:
+        if file.read(30 + len(_OPENING))[30:] == _OPENING:
+            return True
+        try:
+            return {"manifest.json", "stitch.json"} <= set(zipfile.ZipFile(file).namelist())
+        except ZIP_ERRORS:
+            return False
 
 
 def _temporary(target: str) -> str:

@@ -22,7 +22,7 @@ _CHUNK = 1 << 17
 _SIGNED_BRACKETS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 # zipfile has no common base for what a damaged archive makes it raise.
-_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OverflowError, RuntimeError, ValueError)
+ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OverflowError, RuntimeError, ValueError)
 
 
 def pack(members: dict[str, bytes]) -> bytes:
@@ -98,7 +98,7 @@ class Container:
 def _reading(what: str) -> Iterator[None]:
     try:
         yield
-    except _ZIP_ERRORS as error:
+    except ZIP_ERRORS as error:
         raise BundleError(f"it is truncated or damaged: {what} cannot be read ({error}). {REBUILD}") from None
 
 

@@ -1,4 +1,5 @@
 import errno
+import functools
 import hashlib
 import os
 import random
@@ -8,6 +9,7 @@ import pytest
 from bundles import sample_bundle
 from msgspec.structs import replace
 
+import kopt
 from kopt.bundle.archive import check_writable, read_bundle, write_bundle
 from kopt.bundle.container import MAX_JSON_BYTES
 from kopt.bundle.schema import BuildRecord
@@ -146,3 +148,43 @@ def test_a_read_only_folder_is_found_before_the_build(tmp_path):
     tmp_path.chmod(0o500)
     with pytest.raises(UsageError, match="permission denied"):
         check_writable(tmp_path / "model.kopt")
+
+
+def archive_of(path, members):
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda path: path.write_text("import torch\n"),
+        lambda path: path.write_bytes(b"PK\x03\x04"),
+        lambda path: archive_of(path, {"model/data.pkl": "weights"}),
+        lambda path: archive_of(path, {"manifest.json": '{"name": "an extension"}'}),
+    ],
+)
+def test_a_file_that_is_not_a_bundle_is_never_overwritten(path, make):
+    make(path)
+    before, link = path.read_bytes(), path.with_name("latest.kopt")
+    link.symlink_to(path)
+    no_model = functools.partial(kopt.build, None, None)  # which is refused later than the path is
+    for write in (no_model, functools.partial(write_bundle, sample_bundle())):
+        for name in (path, link):
+            with pytest.raises(UsageError, match="not a bundle"):
+                write(name)
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("state", ["empty", "cut short", "repacked"])
+def test_an_empty_file_or_any_bundle_is_overwritten(path, state):
+    digest = write_bundle(sample_bundle(), path)
+    if state == "repacked":
+        with zipfile.ZipFile(path) as archive:
+            members = {name: archive.read(name) for name in sorted(archive.namelist())}
+        archive_of(path, members)
+    else:
+        os.truncate(path, 0 if state == "empty" else 100)
+    check_writable(path)
+    assert write_bundle(sample_bundle(), path) == digest == read_bundle(path).sha256

@@ -250,6 +250,7 @@ def test_where_each_form_goes(kopt, tmp_path, monkeypatch):
     ("bundle", "output", "words"),
     [
         ("m.kopt", "m.kopt", "would overwrite"),
+        ("m.kopt", "r.html", "would overwrite"),
         ("m.kopt", "no/r.html", "no such file"),
         ("m.kopt", ".", "is a directory"),
         ("r.html", "r.html", "Cannot open the bundle"),
@@ -258,11 +259,19 @@ def test_where_each_form_goes(kopt, tmp_path, monkeypatch):
 def test_a_bad_path_is_a_usage_error_and_loses_nothing(kopt, tmp_path, monkeypatch, bundle, output, words):
     monkeypatch.chdir(tmp_path)
     write_bundle(sample_bundle(), "m.kopt")
-    Path("r.html").write_text("an earlier report")
+    Path("r.html").write_text("<!doctype html>\n<title>Somebody's own page</title>")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     done = kopt("report", bundle, "-o", output)
     assert (done.code, words in done.err) == (2, True)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_report_takes_the_place_of_an_empty_file_or_another_report(kopt, tmp_path):
+    write_bundle(sample_bundle(), tmp_path / "m.kopt")
+    (tmp_path / "r").touch()
+    for form, opening in [((), "<!doctype"), (("--markdown",), "### kopt"), ((), "<!doctype")]:
+        assert kopt("report", tmp_path / "m.kopt", *form, "-o", tmp_path / "r").code == 0
+        assert (tmp_path / "r").read_text().startswith(opening)
 
 
 def test_a_report_needs_no_torch(tmp_path):
