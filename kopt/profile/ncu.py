@@ -52,11 +52,11 @@ def profile(
     ncu: str, command: Sequence[str], folder: Path, seconds: float, env: Mapping[str, str] = {}
 ) -> tuple[KernelCounters, ...]:
     """The first launches that `command` makes between cudaProfilerStart and cudaProfilerStop."""
-    report = folder / "report.ncu-rep"
     scope = ["--set", "full", "--clock-control", "none", "--profile-from-start", "off"]
     limit = ["--launch-count", str(MAX_LAUNCHES)]
-    output = _run([ncu, *scope, *limit, "-f", "-o", str(report.with_suffix("")), *command], seconds, env)
-    if not report.exists():
+    output = _run([ncu, *scope, *limit, "-f", "-o", str(folder / "report"), *command], seconds, env)
+    # ncu adds the suffix: .ncu-rep, or .ncu-repz where it compresses the report, as 2026.3 does.
+    if (report := min(folder.glob("report.ncu-rep*"), default=None)) is None:
         raise _failure(output)
     layout = ["--csv", "--page", "details", "--print-units", "base", "--print-metric-name", "name"]
     return parse(_run([ncu, "--import", str(report), *layout], _IMPORT_SECONDS, env))

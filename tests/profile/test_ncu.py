@@ -61,3 +61,14 @@ def test_output_without_a_timed_launch_is_a_failure(text):
 )
 def test_template_names_are_shortened(name, short):
     assert ncu.short_name(name) == short
+
+
+@pytest.mark.parametrize("suffix", ["ncu-rep", "ncu-repz"])
+def test_the_report_is_found_under_the_suffix_that_ncu_gives_it(tmp_path, suffix):
+    script = tmp_path / "ncu"
+    script.write_text(
+        '#!/bin/sh\n[ "$1" = --import ] && exec cat "$2"\n'
+        f'while [ "$1" != -o ]; do shift; done; cp "{REPORT}" "$2.{suffix}"\n'
+    )
+    script.chmod(0o755)
+    assert ncu.profile(str(script), ["target"], tmp_path, 60) == ncu.parse(TEXT)
