@@ -26,7 +26,12 @@ def environment(device: torch.device, frozen: bool = False) -> Environment:
     precision = {"matmul": _float32(backends.cuda.matmul), "conv": _float32(backends.cudnn.conv)}
     precision |= {key: "on" if getattr(backends.cuda.matmul, flag) else "off" for key, flag in _CUDA_SWITCHES.items()}
     gpu = torch.cuda.get_device_properties(device)
-    return Environment("cuda", gpu.name, f"sm_{gpu.major}{gpu.minor}", *versions, precision, frozen)
+    return Environment("cuda", gpu.name, architecture_of(gpu), *versions, precision, frozen)
+
+
+def architecture_of(gpu: Any) -> str:
+    """`sm_90` or `gfx90a`, from a GPU's properties. ROCm's capabilities look like NVIDIA's: an MI200's is (9, 0)."""
+    return gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
 
 
 def set_precision(device: str, precision: Mapping[str, str]) -> None:

@@ -9,8 +9,10 @@ HOPPER_BYTES = 2.7e6  # that a kernel moves in a microsecond
 
 
 def architecture(environment: Environment) -> int:
-    """90 for sm_90, and for a CPU, where kernels are compiled for that."""
-    return int(environment.arch.removeprefix("sm_")) if environment.arch.startswith("sm_") else 90
+    """90 for sm_90, and for a CPU, where kernels are compiled for that. 0 for a GPU that is not NVIDIA's."""
+    if environment.arch.startswith("sm_"):
+        return int(environment.arch.removeprefix("sm_"))
+    return 90 if environment.device == "cpu" else 0
 
 
 def like_hopper(arch: int) -> bool:
