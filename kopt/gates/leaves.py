@@ -8,6 +8,8 @@ import numpy
 import torch
 from torch import Tensor
 
+from kopt.gates import tensors
+
 _PLAIN = (str, bytes, type(None), enum.Enum, torch.dtype, torch.device)
 _DEPTH = 12
 
@@ -20,7 +22,9 @@ def leaves(output: Any) -> Leaves:
 
 
 def _walk(name: str, value: Any, depth: int) -> Iterator[tuple[str, Tensor | str]]:
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) and tensors.is_opaque(value) and not value.is_nested:
+        yield from ((path, part.detach()) for path, part in tensors.parts(value, name).items())
+    elif isinstance(value, Tensor):
         dense = torch.nested.to_padded_tensor(value, 0) if value.is_nested else value.to_dense()
         yield name, dense.detach()
     elif isinstance(value, float):

@@ -37,7 +37,8 @@ class _Runs:
     def __init__(self, gate: "ModelGate", call: Call) -> None:
         self._gate, self._call = gate, call
         arguments = internals.tree_leaves((call.args, call.kwargs))
-        self.inputs = list({id(x): x for x in arguments if isinstance(x, Tensor)}.values())
+        plain = (x for x in arguments if isinstance(x, Tensor) and not tensors.is_opaque(x))
+        self.inputs = list({id(x): x for x in plain}.values())
         self.written = sorted(Snapshot(gate.model, call).probe())
         found = self.run(gate.model, self.inputs, Tensor.detach)
         self.names = [name for name, leaf in found.items() if isinstance(leaf, Tensor)]

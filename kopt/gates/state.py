@@ -38,8 +38,9 @@ class Reachable:
     def _visit(self, name: str, value: Any, depth: int, whole: bool) -> None:
         """Other threads may share a model's helper objects, so unless `whole` those count only if they hold tensors."""
         if isinstance(value, Tensor):
-            if value.layout == torch.strided and not (value.is_meta or value.is_nested):
-                self.tensors[name] = value
+            for path, part in tensors.parts(value, name).items():
+                if part.layout == torch.strided and not (part.is_meta or part.is_nested):
+                    self.tensors[path] = part
             return
         if not depth or id(value) in self._seen or isinstance(value, _SHARED):
             return
@@ -81,8 +82,9 @@ class _CopyOnWrite(tensors.Watcher):
             for i, formal in enumerate(internals.schema_of(op).arguments):
                 if formal.alias_info and formal.alias_info.is_write:
                     for tensor in internals.tree_leaves(args[i] if i < len(args) else kwargs.get(formal.name)):
-                        if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
-                            self.save(tensor)
+                        for part in tensors.parts(tensor).values() if isinstance(tensor, Tensor) else ():
+                            if part.layout == torch.strided:
+                                self.save(part)
         return op(*args, **kwargs)
 
 

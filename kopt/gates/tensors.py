@@ -32,6 +32,20 @@ class Watcher(internals.TorchDispatchMode):
         raise NotImplementedError
 
 
+def is_opaque(tensor: Tensor) -> bool:
+    """Whether it is of a subclass that runs its own ops, as a quantised weight is. It may refuse any op of ours."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def parts(tensor: Tensor, name: str = "") -> dict[str, Tensor]:
+    """By name, the tensors that hold an opaque one's values. Any other is its own only part."""
+    if not is_opaque(tensor):
+        return {name: tensor}
+    keys = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else vars(tensor)
+    inner = {f"{name}.{key}": value for key in keys if isinstance(value := getattr(tensor, key), Tensor)}
+    return {path: part for key, value in inner.items() for path, part in parts(value, key).items()}
+
+
 def is_real(tensor: Tensor) -> bool:
     """Whether it holds rounded numbers, as opposed to integers or booleans."""
     return tensor.is_floating_point() or tensor.is_complex()

@@ -11,7 +11,7 @@ from kopt.graph.convert import from_module
 from kopt.graph.ir import Graph
 from kopt.graph.weights import owned_tensors
 
-# The graph sees the tensors inside a subclass, and not the one that the model owns.
+# A subclass may give its ops any meaning, so no replacement prepares one.
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -24,8 +24,7 @@ class Traced:
         self.fakes = self._aot.fakes
         self.static = self._aot.static
         self.direct = self._aot.plain  # whether `bind` is `bind_directly`
-        # By position in `module`, which is unknown where tensor subclasses were taken apart.
-        self.inputs = dict(enumerate(inputs)) if len(inputs) == len(self.fakes) else {}
+        self.inputs = self._aot.inputs  # by position in `module`, without the tensors inside a subclass
 
     def convert(self, model: Any) -> tuple[Graph, list[fx.Node]]:
         """The graph as data, and the fx node behind each of its nodes."""

@@ -85,16 +85,17 @@ def read(
 
     A bundle may hold a graph with its fused layers whole. If that form is among the `known` ones, it is the answer.
     """
-    found = _read(trace(module, inputs), inputs, model, opener)
+    found = _read(trace(module, inputs), model, opener)
     if known and found[2] not in known and internals.fused_layers(module):
-        whole = _read(Traced(module, inputs), inputs, model, opener)
+        whole = _read(Traced(module, inputs), model, opener)
         return whole if whole[2] in known else found
     return found
 
 
-def _read(traced: Traced, inputs: Sequence[Any], model: Any, opener: Opener | None) -> tuple[Traced, Source, str]:
+def _read(traced: Traced, model: Any, opener: Opener | None) -> tuple[Traced, Source, str]:
     symbolic = opener.symbolic(traced, model) if opener else None
     graph, origins = (symbolic.graph, symbolic.origins) if symbolic else traced.convert(model)
+    inputs = list(map(traced.inputs.get, range(len(traced.fakes))))
     source = Source(traced.module, graph, origins, inputs, traced.fakes, traced.static, symbolic)
     return traced, source, symbolic.fingerprint if symbolic else fingerprint(graph)
 

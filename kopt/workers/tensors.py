@@ -8,6 +8,7 @@ import numpy
 import torch
 
 from kopt.errors import ResourceError
+from kopt.gates.tensors import parts
 from kopt.graph.ir import Tensor
 from kopt.workers.lock import DeviceLock
 
@@ -69,7 +70,7 @@ def restore(content: torch.Tensor, tensor: Tensor, device: torch.device) -> torc
 def digest(tensors: Iterable[torch.Tensor]) -> str:
     """Changes when values do. Row and column sums stand in for the bytes, so that gigabytes stay on their device."""
     state = hashlib.sha256()
-    for tensor in tensors:
+    for tensor in (part for whole in tensors for part in parts(whole).values()):
         plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
         if not plain or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
             continue

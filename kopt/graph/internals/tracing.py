@@ -11,11 +11,13 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.source import ConstantSource
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._higher_order_ops import triton_kernel_wrap
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils import _pytree
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
@@ -35,6 +37,7 @@ class Functionalized:
     module: fx.GraphModule
     fakes: list[Any]
     static: list[int]
+    inputs: dict[int, Any]  # those of Dynamo's inputs that the ATen graph takes as they are, by its positions
     plain: bool  # the ATen graph takes and returns exactly what Dynamo's does, so `wrapper` adds nothing
     wrapper: Callable[..., Any]
     slot: list[Callable[..., Any]]
@@ -63,7 +66,16 @@ def functionalize(module: fx.GraphModule, inputs: Sequence[Any]) -> Functionaliz
         and not (meta.num_mutated_inp_runtime_indices or meta.num_outputs_aliased or meta.tokens)
         and meta.grad_enabled_mutation is None
     )
-    return Functionalized(aten, fakes, list(meta.static_input_indices), plain, wrapper, slot)
+    return Functionalized(aten, fakes, list(meta.static_input_indices), _passed_on(aten, inputs), plain, wrapper, slot)
+
+
+def _passed_on(aten: fx.GraphModule, inputs: Sequence[Any]) -> dict[int, Any]:
+    placeholders = aten.graph.find_nodes(op="placeholder")
+    if not any(map(is_traceable_wrapper_subclass, inputs)):
+        return dict(enumerate(inputs)) if len(inputs) == len(placeholders) else {}
+    # Each such tensor has given way to those inside it.
+    origins = enumerate(node.meta.get("desc") for node in placeholders)
+    return {position: inputs[origin.idx] for position, origin in origins if isinstance(origin, PlainAOTInput)}
 
 
 def as_fakes(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
