@@ -50,6 +50,7 @@ def build_bundle(spec: Spec | SpecRef, path: str, options: Options) -> Inspectio
 
 async def _build(endpoint_checked: bool, session: Session) -> Bundle:
     options, old = session.options, read_old(session.options)
+    await session.require_workers()
     async with hire(session, endpoint_checked) if options.llm_model else contextlib.nullcontext() as agents:
         await start_ahead(session)
         survey = await session.survey()

@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -133,9 +133,22 @@ def _gpus() -> tuple[list[Finding], str | None]:
         gpus = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
     except RuntimeError as error:
         return [Finding("GPU", "problem", f"CUDA does not start: {_gist(str(error))}. Check the driver.")], None
-    details = [f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB" for gpu in gpus]
-    findings = [Finding(f"GPU {i}", "ok", f"{text}, CUDA {torch.version.cuda}") for i, text in enumerate(details)]
-    return findings, str(gpus[0].uuid)
+    return [_gpu(index, gpu) for index, gpu in enumerate(gpus)], str(gpus[0].uuid)
+
+
+def _gpu(index: int, gpu: Any) -> Finding:
+    import torch
+
+    from kopt.graph.environment import architecture_of
+    from kopt.workers.exclusive import REMEDY, is_exclusive
+
+    name, text = f"GPU {index}", f"{gpu.name}, {architecture_of(gpu)}, {gpu.total_memory / 2**30:.0f} GiB"
+    if torch.version.hip:
+        return Finding(name, "warning", f"{text}, ROCm {torch.version.hip}. kopt is tested on NVIDIA's GPUs only.")
+    text += f", CUDA {torch.version.cuda}"
+    if is_exclusive(index):
+        return Finding(name, "warning", f"{text}, in exclusive-process mode. A build needs several processes. {REMEDY}")
+    return Finding(name, "ok", text)
 
 
 def _run(command: list[str], given: str = "") -> tuple[bool, str]:

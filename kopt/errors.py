@@ -51,5 +51,11 @@ class ResourceError(KoptError):
     exit_code = 5
 
 
+class InternalError(KoptError):
+    """kopt itself failed, on a model that runs without it."""
+
+    exit_code = 6
+
+
 class FallbackWarning(UserWarning):
     """A loaded bundle is not serving some calls."""

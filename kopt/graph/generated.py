@@ -51,9 +51,7 @@ def generate(kernel: Any, call: Signature) -> str:
             f"The Helion kernel {name} has {len(kernel.configs)} configs, so Helion would tune it anew in each "
             "process. Give @helion.kernel the one `config=` to beat, such as the one that its autotuner prints."
         )
-    given = {key: rest[0] if len(rest) == 1 else _blank(*rest) for key, *rest in call}
-    args = [given.pop(key) for key in list(given) if isinstance(key, int)]
-    code = kernel.bind(kernel.normalize_args(*args, **given)).to_triton_code(next(iter(kernel.configs), None))
+    code = helion_code(kernel, call)
     plain = _PlainLaunches(any(rest[3:] == ["cuda"] for _, *rest in call)).visit(parsed(code))
     launcher = getattr(_module(ast.unparse(plain)), name)
     source = f"{launcher_source(launcher)}\n\nCALL = {written}\n"
@@ -65,6 +63,13 @@ def generate(kernel: Any, call: Signature) -> str:
             "Change the kernel or its config."
         ) from None
     return source
+
+
+def helion_code(kernel: Any, call: Signature) -> str:
+    """The Triton as Helion writes it."""
+    given = {key: rest[0] if len(rest) == 1 else _blank(*rest) for key, *rest in call}
+    args = [given.pop(key) for key in list(given) if isinstance(key, int)]
+    return kernel.bind(kernel.normalize_args(*args, **given)).to_triton_code(next(iter(kernel.configs), None))
 
 
 def function_of(sources: Iterable[str], otherwise: Callable[..., Any] | None = None) -> Callable[..., Any]:

@@ -23,9 +23,9 @@ _RUNS = 5
 
 
 def profile_launches(
-    source: Source, config: Mapping[str, Any], device: torch.device
+    source: Source, config: Mapping[str, Any], device: torch.device, restore: Callable[[], None]
 ) -> tuple[tuple[Launch, ...], dict[str, str]]:
-    """The graph's launches with their median times, and the source of each by name."""
+    """The graph's launches with their median times, and the source of each by name. `restore` undoes a run."""
     if any(isinstance(node.meta.get("val"), torch.SymInt) for node in source.module.graph.find_nodes(op="placeholder")):
         return (), {}  # symbolic sizes, as of a jagged tensor, compile only inside the trace that made them
     # Inductor carries `stack_trace` through its passes and reports it for each launch, so it serves as a label.
@@ -41,7 +41,12 @@ def profile_launches(
     output = outputs[-1]
     statements, marked = wrapper.instrument(Path(str(output.module.__file__)).read_text())
     code = next(c for c in compile(marked, "<launches>", "exec").co_consts if isinstance(c, types.CodeType))
-    times = _time(output.module, code, lambda: compiled(*source.inputs), Clock(device))
+
+    def run() -> None:
+        compiled(*source.inputs)
+        restore()  # outside every pair of marks, and before the next run's flush of the L2 cache
+
+    times = _time(output.module, code, run, Clock(device))
     launches, own = [], list(source.graph.launches)
     for statement, ms in zip(statements, times, strict=True):
         nodes = _numbers(output.origins.get(statement.handle, []))

@@ -46,6 +46,7 @@ def _baseline_calls(bundle: Bundle, session: Session) -> dict[int, int]:
         for index, covered in enumerate(bundle.stitch.calls)
         for number, call in enumerate(session.trace.calls)
         if (call.arguments, call.bounds) == (covered.arguments, covered.bounds)
+        and {graph.fingerprint for graph in call.graphs} == {graph.fingerprint for graph in covered.graphs}
         and not any(graph.placements for graph in covered.graphs)
     }
 

@@ -114,6 +114,11 @@ class Session:
         if not any(call.bounds for call in self.trace.calls):
             self._pool.rest()
 
+    async def require_workers(self) -> None:
+        """A GPU that admits no worker should stop a build before the model is compiled, and not at its first trial."""
+        if self.trace.exclusive and not (self._spread or self.detached):
+            await self._pool.run(jobs.OpenGpu(self.trace.target.index))
+
     async def try_ahead(self, tries: Sequence[tuple[Region, str]]) -> None:
         """Starts trials whose results will be found in the journal, and returns once they need the model no more."""
         self._background += [asyncio.create_task(self.trial(*one, must_win=self.rules_must_win)) for one in tries]

@@ -11,7 +11,7 @@ from torch import fx
 
 from kopt.bundle.schema import Argument
 from kopt.bundle.sizes import Sizes, describe
-from kopt.errors import KoptError, ResourceError, SpecError
+from kopt.errors import ResourceError, SpecError
 from kopt.gates.state import preserved
 from kopt.graph import internals
 from kopt.graph.interpreter import interpreting
@@ -19,9 +19,9 @@ from kopt.runtime.compiled import Source
 from kopt.runtime.ranges import Opener, read
 from kopt.runtime.signature import arguments_of
 from kopt.spec import Call, Spec
+from kopt.workers.blame import blame
 from kopt.workers.declared import declared
 from kopt.workers.jobs import Sample, Settings, TracedCall, TracedGraph
-from kopt.workers.loader import user_error
 
 
 @dataclass
@@ -68,13 +68,19 @@ class Captured:
 
 
 def capture(spec: Spec, calls: Sequence[Call], settings: Settings, device: torch.device) -> list[Captured]:
+    """Calls are one where their arguments and their graphs are alike. An empty cache and a filled one give two."""
     found: dict[object, Captured] = {}
+    tracers: dict[tuple[Argument, ...], list[_Tracer]] = {}  # kept, so that Dynamo traces no repeat again
     for call in calls:
         arguments, opener = arguments_of(call.args, call.kwargs), _opener(spec, call, settings)
-        whole = _with_recurrent_layers(spec, call, settings, device, opener)
-        runs, recurrent = whole or _Tracer(spec, settings, device, opener).runs(call), bool(whole)
+        if arguments not in tracers:
+            tracers[arguments] = [_Tracer(spec, settings, device, opener, recurrent) for recurrent in (False, True)]
+        plain, with_layers = tracers[arguments]
+        whole = _with_recurrent_layers(spec, call, settings, with_layers)
+        runs, recurrent = whole or plain.runs(call), bool(whole)
         if opener is None:
-            found[arguments] = Captured(arguments, runs, None, recurrent)
+            graphs = frozenset(seen.fingerprint for seen in runs[0].graphs)
+            found.setdefault((arguments, graphs), Captured(arguments, runs, None, recurrent))
             continue
         for run in runs:
             key = opener.pattern, opener.bounds, run.graphs[0].fingerprint
@@ -83,9 +89,22 @@ def capture(spec: Spec, calls: Sequence[Call], settings: Settings, device: torch
     return list(found.values())
 
 
-def _with_recurrent_layers(
-    spec: Spec, call: Call, settings: Settings, device: torch.device, opener: Opener | None
-) -> list[Run]:
+def run_without_kopt(spec: Spec, calls: Sequence[Call], settings: Settings, device: torch.device) -> None:
+    """Raises SpecError if plain torch.compile fails on one of the calls."""
+    compiled = torch.compile(spec.model, **settings.compile)
+    for call in calls:
+        opener = _opener(spec, call, settings)
+        for sizes, sample in opener.spread(call) if opener else [({}, call)]:
+            with (
+                _isolated(spec, sample, settings.seed, device),
+                opener.compiling(sample.args, sample.kwargs) if opener else contextlib.nullcontext(),
+                blame("torch.compile fails on the model" + _where(sizes)),
+                _context(spec),
+            ):
+                compiled(*sample.args, **sample.kwargs)
+
+
+def _with_recurrent_layers(spec: Spec, call: Call, settings: Settings, tracer: "_Tracer") -> list[Run]:
     """The call's runs with such layers in the graph. None if that is not one graph, or not one that the bundle has.
 
     After another break, Dynamo would skip each function that it had given up on for any torch.compile in the process.
@@ -94,12 +113,13 @@ def _with_recurrent_layers(
     # Under fullgraph, the user is to hear that torch.compile fails on the model.
     if not layers or any(x.training and x.dropout for x in layers) or settings.compile.get("fullgraph"):
         return []
-    tracer = _Tracer(spec, settings, device, opener, recurrent=True)
     try:
         runs = tracer.runs(call)
         if len(tracer.run(call, {}, times=2).graphs) != 1:  # as where a state starts as None
             return []
-    except SpecError:
+    except (ResourceError, torch.OutOfMemoryError):
+        raise
+    except Exception:  # noqa: BLE001 - mostly a graph break; any other fault comes again in the ordinary trace
         return []
     graphs = {seen.fingerprint for run in runs for seen in run.graphs}
     return runs if not settings.graphs or graphs.intersection(settings.graphs) else []
@@ -115,7 +135,7 @@ def _opener(spec: Spec, call: Call, settings: Settings) -> Opener | None:
 
 class _Tracer:
     def __init__(
-        self, spec: Spec, settings: Settings, device: torch.device, opener: Opener | None, recurrent: bool = False
+        self, spec: Spec, settings: Settings, device: torch.device, opener: Opener | None, recurrent: bool
     ) -> None:
         self._spec, self._seed, self._device, self._opener = spec, settings.seed, device, opener
         self._known, self._recurrent = settings.graphs, recurrent
@@ -141,18 +161,10 @@ class _Tracer:
         return runs
 
     def run(self, call: Call, sizes: Sizes, times: int = 1) -> Run:
-        model, self._graphs = self._spec.model, {}
-        where = f" at {describe(sizes)}, which dynamic_shapes allows" if sizes else ""
-        steps = {"The model fails on its own example inputs": model, "torch.compile fails on the model": self._compiled}
-        for failure, fn in steps.items():
-            context = self._spec.context or contextlib.nullcontext
-            with (
-                blame(failure + where),
-                context(),
-                own_kernels(self._device),
-                preserved(model, call),
-                seeded(self._seed, self._device),
-            ):
+        spec, self._graphs = self._spec, {}
+        eager = blame("The model fails on its own example inputs" + _where(sizes))
+        for fn, failing in ((spec.model, eager), (self._compiled, contextlib.nullcontext())):
+            with _isolated(spec, call, self._seed, self._device), failing, _context(spec):
                 for _ in range(times):
                     fn(*call.args, **call.kwargs)
         return Run(call, list(self._graphs.values()), sizes)
@@ -172,15 +184,40 @@ class _Tracer:
         return traced.bind(run)
 
 
+def _where(sizes: Sizes) -> str:
+    return f" at {describe(sizes)}, which dynamic_shapes allows" if sizes else ""
+
+
+def _context(spec: Spec) -> contextlib.AbstractContextManager[Any]:
+    return spec.context() if spec.context else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _isolated(spec: Spec, call: Call, seed: int, device: torch.device) -> Iterator[None]:
+    """A run inside the block starts from the seed, and leaves no trace in the model or the call."""
+    with own_kernels(device), preserved(spec.model, call), seeded(seed, device):
+        yield
+
+
 def fresh(source: Source) -> Source:
     """With its own copies of the inputs that the graph writes."""
-    written = {next(node.reads()) for node in source.graph.nodes if node.op == "aten.copy_.default"}
+    written = _written(source)
     inputs = [
         x.new_empty_strided(x.shape, x.stride()).copy_(x) if i in written else x for i, x in enumerate(source.inputs)
     ]
     # Outside inference mode, the compiler cannot make a stand-in for an inference tensor that requires gradients.
     inputs = [x.detach() if isinstance(x, torch.Tensor) and x.is_inference() else x for x in inputs]
     return dataclasses.replace(source, inputs=inputs, examples=inputs)
+
+
+def rewind(copy: Source, source: Source) -> None:
+    """Undoes a run of `copy`, which is `fresh(source)`. A graph that advances a cache would otherwise overrun it."""
+    for i in _written(source):
+        copy.inputs[i].copy_(source.inputs[i])
+
+
+def _written(source: Source) -> set[int]:
+    return {next(node.reads()) for node in source.graph.nodes if node.op == "aten.copy_.default"}
 
 
 def own_kernels(device: torch.device) -> contextlib.AbstractContextManager[None]:
@@ -193,15 +230,3 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.manual_seed(seed)
         yield
-
-
-@contextlib.contextmanager
-def blame(failure: str) -> Iterator[None]:
-    try:
-        yield
-    except KoptError:
-        raise
-    except torch.OutOfMemoryError as error:
-        raise ResourceError(f"The GPU ran out of memory: {user_error(error)}. Free it, or build smaller.") from error
-    except Exception as error:  # the user's code, or the compiler on it
-        raise SpecError(f"{failure}: {user_error(error)}. Fix that first, then build again.") from error

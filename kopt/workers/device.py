@@ -9,6 +9,7 @@ from triton.runtime.cache import triton_key
 
 from kopt.errors import ResourceError
 from kopt.graph import internals
+from kopt.workers.exclusive import busy_gpu
 from kopt.workers.lock import DeviceLock, device_lock
 
 
@@ -24,6 +25,15 @@ def lock_for(device: torch.device) -> DeviceLock:
 
     lock.before_release = hand_over
     return lock
+
+
+def is_usable(device: torch.device) -> bool:
+    """After an illegal address, every later CUDA call of the process fails."""
+    try:
+        torch.zeros(1, device=device).item()
+    except RuntimeError:
+        return False
+    return True
 
 
 def require_usable(device: torch.device) -> None:
@@ -43,9 +53,14 @@ def require_usable(device: torch.device) -> None:
 def start(device: torch.device) -> None:
     """A context, cuBLAS and the digest of Triton's library take seconds and time nothing, so others need not wait."""
     triton_key()
-    with torch.cuda.device(device):
-        torch.cuda.synchronize()
-        torch.cuda.current_blas_handle()
+    try:
+        with torch.cuda.device(device):
+            torch.cuda.synchronize()
+            torch.cuda.current_blas_handle()
+    except RuntimeError as error:
+        if busy := busy_gpu(error):
+            raise busy from None
+        raise
 
 
 @contextlib.contextmanager

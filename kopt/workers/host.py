@@ -12,25 +12,28 @@ import torch
 from msgspec import structs
 from torch import fx
 
-from kopt.bundle.schema import GateResult
+from kopt.bundle.schema import Argument, GateResult, Launch
 from kopt.errors import SpecError, UsageError
 from kopt.gates.errors import explain_error
+from kopt.gates.state import Reachable
 from kopt.graph import internals
 from kopt.graph.environment import environment
-from kopt.graph.generated import function_of, generate, is_helion, signature
+from kopt.graph.generated import function_of, generate, helion_code, is_helion, signature
 from kopt.graph.launch import own_launch
 from kopt.graph.regions import Site
 from kopt.graph.replacement import Program
 from kopt.graph.weights import owned_tensors
 from kopt.profile.ceilings import measure_ceilings
 from kopt.profile.launches import profile_launches
-from kopt.runtime.compiled import Placed, patches_for
+from kopt.runtime.compiled import Placed, Source, patches_for
 from kopt.runtime.prepared import WeightStore
 from kopt.runtime.signature import arguments_of
-from kopt.spec import Spec, as_calls, split_spec
+from kopt.spec import Call, Spec, as_calls, split_spec
 from kopt.workers import tensors
-from kopt.workers.capture import Captured, blame, capture, fresh, own_kernels, seeded
+from kopt.workers.blame import blame, own_work
+from kopt.workers.capture import Captured, capture, fresh, own_kernels, rewind, run_without_kopt, seeded
 from kopt.workers.device import lock_for, start, using
+from kopt.workers.exclusive import is_exclusive
 from kopt.workers.jobs import Profile, Settings, Subject, Target, Trace
 from kopt.workers.loader import load_spec
 from kopt.workers.prover import Prover
@@ -47,7 +50,7 @@ class Host:
         self.name = name or getattr(spec.model, "__name__", type(spec.model).__name__)
         if any(map(torch.nn.parameter.is_lazy, owned_tensors(spec.model))):
             raise SpecError("The model has lazy layers that are not initialised. Call it once, then build.")
-        self.calls = list({arguments_of(call.args, call.kwargs): call for call in as_calls(spec.inputs)}.values())
+        self.calls = as_calls(spec.inputs)
         devices = {tensor.device for tensor in self._tensors()} - {torch.device("cpu")}
         if len(devices) > 1 or any(device.type != "cuda" for device in devices):
             raise SpecError(
@@ -61,16 +64,16 @@ class Host:
             cause = str(error).split(", known options")[0].rstrip(".")
             raise UsageError(f"torch.compile refuses the compile arguments: {cause}. Correct them.") from None
         self._prover: tuple[int, Prover] | None = None
-        self._generated = self._generate() if is_helion(spec.model) else []
+        self._generated = self._generate() if is_helion(spec.model) else {}
         if self._generated:
-            self.spec = dataclasses.replace(spec, model=function_of(self._generated))
+            self.spec = dataclasses.replace(spec, model=function_of(self._generated.values()))
 
     def trace(self) -> Trace:
         calls = tuple(captured.describe() for captured in self._captured)
         if self._generated:
-            calls = tuple(structs.replace(x, generated=text) for x, text in zip(calls, self._generated, strict=True))
+            calls = tuple(structs.replace(call, generated=self._generated[call.arguments]) for call in calls)
         with using(self.device):
-            content = tensors.digest(self._tensors())
+            content = tensors.digest([*owned_tensors(self.spec.model), *self._given()])
         shape = [
             (call.arguments, call.bounds, [(graph.fingerprint, graph.runs) for graph in call.graphs]) for call in calls
         ]
@@ -88,12 +91,17 @@ class Host:
         kept = dict.fromkeys((own_launch(node).name, node.obstacle) for node in nodes if node.obstacle)
         warnings += [f"The kernel {name} stays as it is, because {obstacle}." for name, obstacle in kept]
         target = Target(environment(self.device, self.settings.frozen), self.device.index or 0)
-        return Trace(self.name, target, calls, digest, tuple(warnings))
+        exclusive = self.device.type == "cuda" and is_exclusive(target.index)
+        return Trace(self.name, target, calls, digest, tuple(warnings), exclusive)
 
     def profile(self) -> Profile:
-        sources = [captured.fixed_sources() for captured in self._captured]
-        with using(self.device), blame("torch.compile fails on the model"):
-            found = [[profile_launches(fresh(one), self.config, self.device) for one in call] for call in sources]
+        def launches_of(source: Source) -> tuple[tuple[Launch, ...], dict[str, str]]:
+            copy = fresh(source)
+            return profile_launches(copy, self.config, self.device, functools.partial(rewind, copy, source))
+
+        calls = self._captured
+        with self._working("profiling the model"):
+            found = [list(map(launches_of, captured.fixed_sources())) for captured in calls]
             ceilings = measure_ceilings(self.device)
         launches = tuple(tuple(launches for launches, _ in call) for call in found)
         return Profile(launches, tuple(tuple(sources for _, sources in call) for call in found), ceilings)
@@ -126,24 +134,48 @@ class Host:
             return GateResult("static", "failed", explain_error(error))
         return GateResult("static", "passed", "It assumes nothing of the sizes but their bounds.")
 
+    def examples(self) -> list[Call]:
+        """A call for each set of graphs, and for each size at which a range is gated."""
+        return [run.call for captured in self._captured for run in captured.runs]
+
     def prover(self, call: int) -> Prover:
         if self._prover is None or self._prover[0] != call:
             self._prover = call, Prover(self.spec, self._captured[call], self.settings, self.device)
         return self._prover[1]
 
-    def _generate(self) -> list[str]:
+    def _generate(self) -> dict[tuple[Argument, ...], str]:
         if self.spec.dynamic_shapes is not None:
             raise SpecError("A Helion kernel is built for fixed shapes. Give a list of inputs, not dynamic_shapes.")
-        with using(self.device), blame("Helion fails on the kernel"):
-            return [generate(self.spec.model, signature(call.args, call.kwargs)) for call in self.calls]
+        calls = {arguments_of(call.args, call.kwargs): signature(call.args, call.kwargs) for call in self.calls}
+
+        def without_kopt() -> None:
+            for call in calls.values():
+                with blame("Helion fails on the kernel"):
+                    helion_code(self.spec.model, call)
+
+        with own_work("reading the Helion kernel", self.device, without_kopt), using(self.device):
+            return {arguments: generate(self.spec.model, call) for arguments, call in calls.items()}
 
     def _tensors(self) -> list[torch.Tensor]:
         leaves = internals.tree_leaves([(call.args, call.kwargs) for call in self.calls])
         return [*owned_tensors(self.spec.model), *(leaf for leaf in leaves if isinstance(leaf, torch.Tensor))]
 
+    def _given(self) -> Iterator[torch.Tensor]:
+        """The calls' tensors, with those inside a cache or another object."""
+        return (tensor for call in self.calls for tensor in Reachable(None, call).tensors.values())
+
+    @contextlib.contextmanager
+    def _working(self, doing: str) -> Iterator[None]:
+        def without_kopt() -> None:
+            with lock_for(self.device).held(), torch.no_grad():  # `using` would patch the compilers
+                run_without_kopt(self.spec, self.calls, self.settings, self.device)
+
+        with own_work(doing, self.device, without_kopt), using(self.device):
+            yield
+
     @functools.cached_property
     def _captured(self) -> list[Captured]:
-        with using(self.device):
+        with self._working("tracing the model"):
             return capture(self.spec, self.calls, self.settings, self.device)
 
 

@@ -80,6 +80,7 @@ class Trace(Struct, frozen=True):
     calls: tuple[TracedCall, ...]
     digest: str
     warnings: tuple[str, ...]
+    exclusive: bool = False  # its GPU is in exclusive-process mode
 
 
 class Profile(Struct, frozen=True):
@@ -250,6 +251,19 @@ class FindGpu(Job[bool], frozen=True):
         import torch
 
         return torch.cuda.is_available()
+
+
+class OpenGpu(Job[None], frozen=True):
+    """Raises ResourceError if the GPU does not admit this worker."""
+
+    index: int
+
+    def execute(self) -> None:
+        import torch
+
+        from kopt.workers.device import start
+
+        start(torch.device("cuda", self.index))
 
 
 class ListGpus(Job[tuple[Environment, ...]], frozen=True):

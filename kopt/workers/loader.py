@@ -1,11 +1,9 @@
 """Turning a SPEC into a model with its inputs."""
 
-import contextlib
 import importlib
 import importlib.util
 import inspect
 import sys
-import traceback
 import types
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +14,8 @@ import torch
 from kopt.errors import KoptError, ResourceError, SpecError
 from kopt.graph import internals
 from kopt.spec import Spec, SpecRef, split_spec
+from kopt.workers.blame import user_error
+from kopt.workers.exclusive import busy_gpu
 
 _CONVENTION = ("Model", "get_inputs", "get_init_inputs")
 
@@ -38,17 +38,8 @@ def load_spec(ref: SpecRef, seed: int) -> Spec:
     except KoptError:
         raise
     except (Exception, SystemExit) as error:  # the user's code
-        raise SpecError(f"{ref.text} raised {user_error(error)}. Fix the SPEC and run again.") from error
-
-
-def user_error(error: BaseException) -> str:
-    """The error, with the last line of the user's own code that it passed through."""
-    libraries = tuple(str(Path(str(sys.modules[name].__file__)).parent) for name in ("torch", "kopt"))
-    libraries += (str(contextlib.__file__),)
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith((*libraries, "<"))]
-    place = f" (at {own[-1].filename}, line {own[-1].lineno})" if own and not isinstance(error, SyntaxError) else ""
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:600].rstrip('.')}{place}"
+        fault = SpecError(f"{ref.text} raised {user_error(error)}. Fix the SPEC and run again.")
+        raise busy_gpu(error) or fault from error
 
 
 def _run_file(path: Path) -> types.ModuleType:

@@ -28,7 +28,6 @@ class Precompile(Job[Precompiled], frozen=True):
         from kopt.gates.state import preserved
         from kopt.graph import kernels
         from kopt.graph.internals import portable
-        from kopt.runtime.load import warmup
         from kopt.runtime.precompiled import Part, Shelf, machine
         from kopt.runtime.server import serve_with
         from kopt.workers.capture import own_kernels
@@ -36,12 +35,13 @@ class Precompile(Job[Precompiled], frozen=True):
 
         host = self.subject.host()
         model, context = host.spec.model, host.spec.context or contextlib.nullcontext
+        examples = host.examples()
 
         def run(shelf: Shelf) -> Shelf:
             fast = serve_with(model, self.bundle, shelf)
-            for call in host.calls:
+            for call in examples:  # once each: a second run would start from the state that the first left
                 with context(), own_kernels(host.device), preserved(model, call):
-                    warmup(fast, call)
+                    fast(*call.args, **call.kwargs)
             return shelf
 
         stage("precompiling")

@@ -18,7 +18,7 @@ from kopt.errors import FallbackWarning, IncompatibleBundle, ResourceError, Spec
 from kopt.gates.errors import explain_error
 from kopt.gates.model import ModelGate
 from kopt.gates.speed import Contender, time_models
-from kopt.gates.state import Snapshot, preserved
+from kopt.gates.state import Reachable, Snapshot, preserved
 from kopt.graph import internals
 from kopt.graph.weights import owned_tensors
 from kopt.runtime.load import load, status
@@ -155,9 +155,14 @@ class Prover:
 def _matching(drawn: Any, example: Call, opener: Opener | None) -> Call:
     """Of the calls that `draw` made, the one with the example's shapes, or one that can be given them."""
     wanted = arguments_of(example.args, example.kwargs)
-    for call in as_calls(drawn):
+    # Calls that differ only in the state of a cache have the same arguments.
+    for call in sorted(as_calls(drawn), key=lambda call: _contents(call) != _contents(example)):
         if arguments_of(call.args, call.kwargs) == wanted:
             return call
         if opener and opener.sizes(call.args, call.kwargs):
             return opener.resized(call, opener.sizes(example.args, example.kwargs) or {})
     raise SpecError(f"`draw` made no call like {describe_call(wanted)}. Have it return inputs shaped as the examples.")
+
+
+def _contents(call: Call) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in Reachable(None, call).tensors.items()}

@@ -25,7 +25,7 @@ from kopt.profile.timing import compare, device_times
 from kopt.runtime.compiled import Placed, Source, compile_stitched
 from kopt.runtime.prepared import WeightStore
 from kopt.workers import tensors
-from kopt.workers.device import lock_for, using
+from kopt.workers.device import is_usable, lock_for, using
 from kopt.workers.job import retire, stage
 from kopt.workers.jobs import RegionInputs, Trial, TryCandidate
 
@@ -121,7 +121,7 @@ def try_candidate(job: TryCandidate) -> Trial:
     except ResourceError:
         raise
     except Exception as error:  # noqa: BLE001 - a gate that throws has failed
-        if device.type == "cuda" and not _healthy(device):
+        if device.type == "cuda" and not is_usable(device):
             retire()
         _bench = None
         return Trial((*passed, GateResult("region" if passed else "static", "failed", _explain(error))))
@@ -141,7 +141,7 @@ def _try(bench: Bench, first: Program, job: TryCandidate, passed: list[GateResul
             return trial
         second = _gated(bench, finer, job, passed)
     except Exception as error:
-        if isinstance(error, ResourceError | torch.OutOfMemoryError) or not _healthy(bench.device):
+        if isinstance(error, ResourceError | torch.OutOfMemoryError) or not is_usable(bench.device):
             raise
         return trial  # whose verdict says more than a fault in its stand-in
     if not second.failure:
@@ -212,7 +212,7 @@ def _screened(bench: Bench, programs: Sequence[Program], failed: list[GateResult
                     traced = trace_ahead(programs[done:], bench.graph, types, bench.frozen)
             runnable.append(program)
         except Exception as error:
-            if not _healthy(bench.device):
+            if not is_usable(bench.device):
                 raise
             fail("static", program, _explain(error))
         if runnable and program.uses_triton and bench.device.type == "cpu":
@@ -235,12 +235,3 @@ def _explain(error: Exception) -> str:
         if words != str(link):
             link.args = (words,)
     return explain_error(error)
-
-
-def _healthy(device: torch.device) -> bool:
-    """After an illegal address, every later CUDA call of the process fails."""
-    try:
-        torch.zeros(1, device=device).item()
-    except RuntimeError:
-        return False
-    return True

@@ -1,0 +1,61 @@
+"""The `generate` recipe of docs/serving.md, on Llamas with random weights."""
+
+import copy
+
+import pytest
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
+import kopt
+from kopt.graph import internals
+from kopt.rules.proposal import Proposal
+
+HEAD = "def run(x, weight):\n    return x @ weight.T\n"
+
+
+def llama(width, vocabulary):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": max(2, width // 128)}
+    config = LlamaConfig(vocab_size=vocabulary, num_hidden_layers=1, eos_token_id=None, **sizes)
+    return LlamaForCausalLM(config).eval()
+
+
+def recipe(model, prompt, tokens, folder, **building):
+    """Eager's result, and then the loaded model's tokens and status."""
+    options = {"cache_implementation": "static", "disable_compile": True, "max_new_tokens": tokens}
+    calls = []
+
+    def record(module, args, kwargs):
+        if len(calls) < 2:
+            calls.append(copy.deepcopy(kopt.Call(*args, **kwargs)))
+
+    with model.register_forward_pre_hook(record, with_kwargs=True):
+        eager = model.generate(prompt, output_scores=True, return_dict_in_generate=True, **options)
+    kopt.build(model, calls, folder / "llama.kopt", work_dir=folder, **building)
+    model.forward = kopt.load(model.forward, folder / "llama.kopt", strict=True, on_miss="raise")
+    return eager, model.generate(prompt, **options), kopt.status(model.forward)
+
+
+def test_every_step_is_optimised_and_gives_eager_s_token(tmp_path, monkeypatch):
+    def head(cutter, environment):
+        last = max(i for i, node in enumerate(cutter.graph.nodes) if node.name == "mm")
+        yield Proposal("head", cutter.cut([last]), HEAD, "the same product", uses_triton=False)
+
+    monkeypatch.setattr("kopt.rules.RULES", (head,))
+    monkeypatch.setattr(internals, "inductor", lambda module, inputs, config: module.forward)  # it would take a minute
+    # With one token, the prompt's call differs from the others only in that its cache is empty.
+    eager, tokens, status = recipe(llama(16, 32), torch.tensor([[5]]), 4, tmp_path, speed_gate=False, workers=1)
+    assert torch.equal(tokens, eager.sequences)
+    assert status.calls == {"optimised": 4, "compiled": 0, "eager": 0}
+
+
+@pytest.mark.gpu
+def test_the_rules_win_every_step_of_a_wide_float32_llama(tmp_path):
+    with torch.device("cuda"):
+        model, prompt = llama(2048, 8192), torch.randint(8192, (512, 2))
+    eager, tokens, status = recipe(model, prompt, 6, tmp_path)
+    assert status.calls == {"optimised": 6, "compiled": 0, "eager": 0}, kopt.inspect(tmp_path / "llama.kopt").build
+    # Rounding decides a near tie, and among thousands of random choices there may be one.
+    best, second = torch.stack(eager.scores, 1).topk(2).values.unbind(-1)
+    clear = (best - second).amin(1) > 1e-4
+    assert clear.sum() > 500 and torch.equal(tokens[clear], eager.sequences[clear])
