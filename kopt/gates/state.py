@@ -1,6 +1,7 @@
 """Leaves a model and a call's arguments as they were found, whatever a run writes or rebinds."""
 
 import contextlib
+import functools
 import logging
 import types
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 from triton.runtime import KernelInterface
 
 from kopt.errors import SpecError
@@ -20,6 +22,8 @@ _COPIED_BYTES = 2**28
 _DEPTH = 6  # of containers and objects below a module or an argument
 _SHARED = (type, types.ModuleType, types.FunctionType, types.MethodType, logging.Logger, KernelInterface)
 _SLOTS = ("_parameters", "_buffers", "_modules")
+# For a tensor that was written and then restored: the version that it has now, and the one that it had before.
+_restored = WeakIdKeyDictionary()
 
 
 class Reachable:
@@ -71,11 +75,11 @@ def _closure(model: Any) -> dict[str, Any]:
 
 
 class _CopyOnWrite(tensors.Watcher):
-    """Calls `save` with each tensor that an op is about to write."""
+    """Calls `save` with each tensor that an op is about to write, and `keep` with each that NumPy may be handed."""
 
-    def __init__(self, save: Callable[[Tensor], None]) -> None:
+    def __init__(self, save: Callable[[Tensor], None], keep: Callable[[Tensor], None]) -> None:
         super().__init__()
-        self.save = save
+        self.save, self.keep = save, keep
 
     def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if isinstance(op, internals.OpOverload) and internals.schema_of(op).is_mutable:
@@ -85,6 +89,8 @@ class _CopyOnWrite(tensors.Watcher):
                         for part in tensors.parts(tensor).values() if isinstance(tensor, Tensor) else ():
                             if part.layout == torch.strided:
                                 self.save(part)
+        elif op is torch.ops.aten.detach.default and tensors.is_plain(args[0]) and args[0].is_cpu:
+            self.keep(args[0])
         return op(*args, **kwargs)
 
 
@@ -96,7 +102,7 @@ class Snapshot:
         found = Reachable(model, call)
         self.tensors = found.tensors
         self.gpus = sorted({tensor.device.index for tensor in self.tensors.values() if tensor.is_cuda})
-        self.versions = {name: internals.version(tensor) for name, tensor in self.tensors.items()}
+        self.versions = {name: _version(tensor) for name, tensor in self.tensors.items()}
         self.layouts = {name: _layout(tensor) for name, tensor in self.tensors.items()}
         self.contents = [(held, list(held.items() if isinstance(held, dict) else held)) for held in found.containers]
         self.copies: dict[str, Tensor] = {}
@@ -108,18 +114,21 @@ class Snapshot:
             if name in (written or ()) or (room := room - tensor.nbytes) >= 0:
                 self.copies[name] = tensor.detach().clone()
 
-    def probe(self) -> set[str]:
-        """Runs the model once to learn which tensors it writes or rebinds, and copies those before it does."""
+    def probe(self, run: Callable[[], object] | None = None) -> set[str]:
+        """Runs the model once, or `run`, to learn which tensors it writes or rebinds, and copies those first."""
         names: dict[int, list[str]] = {}
         for name, tensor in self.tensors.items():
             names.setdefault(internals.storage_id(tensor), []).append(name)
         written: set[str] = set()
 
-        def save(tensor: Tensor) -> None:
-            for name in names.pop(internals.storage_id(tensor), ()):
-                written.add(name)
+        def keep(tensor: Tensor) -> None:
+            for name in names.get(internals.storage_id(tensor), ()):
                 if name not in self.copies:
                     self.copies[name] = self.tensors[name].detach().clone()
+
+        def save(tensor: Tensor) -> None:
+            keep(tensor)
+            written.update(names.pop(internals.storage_id(tensor), ()))
 
         def launch(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             """A Triton kernel's writes show only in the values."""
@@ -132,8 +141,8 @@ class Snapshot:
                 self.copies |= {name: x for name, x in before.items() if not tensors.same_bits(x, self.tensors[name])}
 
         try:
-            with self.same_randomness(), torch.no_grad(), _CopyOnWrite(save), around_launches(launch):
-                self.model(*self.call.args, **self.call.kwargs)
+            with self.same_randomness(), torch.no_grad(), _CopyOnWrite(save, keep), around_launches(launch):
+                (run or functools.partial(self.model, *self.call.args, **self.call.kwargs))()
             return written | self.changed().keys()
         finally:
             self.restore()
@@ -172,16 +181,25 @@ class Snapshot:
                 )
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                 tensors.fill(tensor.detach(), self.copies[name])
-        self.versions = {name: internals.version(tensor) for name, tensor in self.tensors.items()}
+        for name, tensor in self.tensors.items():
+            if _version(tensor) != self.versions[name]:
+                _restored[tensor] = internals.version(tensor), self.versions[name]
 
     def _differs(self, name: str) -> bool:
         tensor = self.tensors[name]
-        touched = internals.version(tensor) != self.versions[name]
+        touched = _version(tensor) != self.versions[name]
         # Each comparison waits for the device, so a parameter that the probe saw unwritten is taken at its version.
         trusted = self.written is not None and name not in self.written and isinstance(tensor, torch.nn.Parameter)
         if name not in self.copies or (trusted and not touched):
             return touched
         return not tensors.same_bits(tensor.detach(), self.copies[name])
+
+
+def _version(tensor: Tensor) -> int:
+    """A write that one snapshot has undone does not count for another, which may have no copy of the tensor."""
+    now = internals.version(tensor)
+    after, before = _restored.get(tensor, (now, now))
+    return before if after == now else now
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:

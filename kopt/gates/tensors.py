@@ -37,6 +37,13 @@ def is_opaque(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+def is_plain(value: object) -> bool:
+    """Whether it is a tensor whose values lie in one storage."""
+    if not isinstance(value, Tensor) or value.layout != torch.strided:
+        return False
+    return not (value.is_meta or value.is_nested or is_opaque(value))
+
+
 def parts(tensor: Tensor, name: str = "") -> dict[str, Tensor]:
     """By name, the tensors that hold an opaque one's values. Any other is its own only part."""
     if not is_opaque(tensor):

@@ -1,7 +1,8 @@
 """Runs a whole model in float64, one graph at a time. Between graphs its tensors keep their own dtypes."""
 
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -23,12 +24,23 @@ class Float64Model:
     def __init__(self, model: Callable[..., Any], recurrent: bool = False) -> None:
         self._twins: weakref.WeakKeyDictionary[Any, tuple[torch.dtype, Tensor]] = weakref.WeakKeyDictionary()
         self._promote: Callable[[Tensor], Tensor] = widen
+        self.read_only: set[int] = set()  # the storages that some graph has taken and not written, as it does a weight
+        self._taken: set[str] | None = None
         self.run = internals.compile_apart(model, self._backend, dynamic=False, recurrent=recurrent)
 
     def start(self, promote: Callable[[Tensor], Tensor] = widen) -> None:
         """Forgets the last run. From now on, `promote` widens the tensors that have no twin."""
         self._twins.clear()
         self._promote = promote
+
+    @contextlib.contextmanager
+    def listing(self) -> Iterator[set[str]]:
+        """Inside the block, graphs run in their own dtypes, and the set gathers the distinct ones that do."""
+        self._taken = set()
+        try:
+            yield self._taken
+        finally:
+            self._taken = None
 
     def twin(self, tensor: Tensor, otherwise: Callable[[Tensor], Tensor] = widen) -> Tensor:
         if tensor.dtype not in WIDER:
@@ -55,8 +67,14 @@ class Float64Model:
         likes = [node.meta.get("val") if isinstance(node, fx.Node) else None for node in results]
 
         def run(*args: Any) -> list[Any]:
+            if self._taken is not None:
+                self._taken.add(traced.module.code + repr([x.shape for x in args if isinstance(x, Tensor)]))
+                with torch.no_grad(), internals.autocast_off():
+                    return list(traced.module(*args))
             interpreter = Float64(traced.module, lambda tensor: self.twin(tensor, self._promote))
             wide = interpreter(*args)
+            taken = {internals.storage_id(x) for x in args if tensors.is_plain(x)}
+            self.read_only |= taken - {internals.storage_id(tensor) for tensor, _ in interpreter.writes}
             outputs = [
                 interpreter.given[node] if node in interpreter.given else conform(value, like)
                 for node, value, like in zip(results, wide, likes, strict=True)

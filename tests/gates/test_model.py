@@ -154,9 +154,8 @@ def test_integer_inputs_change_only_through_draw():
 
 
 def test_a_draw_of_another_shape_is_refused():
-    gate = gate_of(torch.sin, Call(randn(8)), draw=lambda: Call(randn(9)))
     with pytest.raises(SpecError, match="`draw` returned"):
-        gate.judge(torch.sin)
+        gate_of(torch.sin, Call(randn(8)), draw=lambda: Call(randn(9)))
 
 
 def test_fresh_inputs_keep_strides_masks_and_what_all_rows_obey():

@@ -1,0 +1,90 @@
+"""Stops a later call of a model before an index goes out of bounds, as when a cache is full.
+
+On a GPU that would be a device-side assert, after which the process can launch nothing more.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kopt.gates import tensors
+from kopt.graph import internals
+from kopt.graph.interpreter import around_launches
+
+_FLAGS = (torch.bool, torch.uint8)
+_INTEGERS = (*_FLAGS, torch.int8, torch.int16, torch.int32, torch.int64)
+# ATen ops that trust a tensor's values, by the name of that argument or by their own.
+_TRUSTED = {"index", "indices", "target", "targets", "offsets", "lengths", "repeats"}
+_TRUSTING = ("assert", "one_hot")
+
+
+class Bounds(tensors.Watcher):
+    """Raises IndexError in place of an op that might index out of bounds.
+
+    The first call is the user's own, so what it does is safe. In `later` ones, ATen's common indexing ops are checked.
+    Any other op that may index, such as a model's own kernel, must get the shapes and integers that it got at first.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.later = False
+        self._safe: set[str] = set()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        def launch(run: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+            self._require_known(id(kernel), (args, kwargs))
+            return run(kernel, *args, **kwargs)
+
+        with self, around_launches(launch):
+            yield
+
+    def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if not isinstance(op, internals.OpOverload) or op.namespace not in ("aten", "prims", "prim", "profiler"):
+            self._require_known(op, (args, kwargs))
+            return op(*args, **kwargs)
+        name, formals = op.overloadpacket.__name__, (formal.name for formal in internals.schema_of(op).arguments)
+        given = dict(zip(formals, args, strict=False)) | kwargs
+        trusted = internals.tree_leaves([given[key] for key in given.keys() & _TRUSTED])
+        trusts = any(isinstance(x, Tensor) for x in trusted) or any(word in name for word in _TRUSTING)
+        if trusts and not _is_within(name, given):
+            self._require_known(op, given)
+        return op(*args, **kwargs)
+
+    def _require_known(self, op: object, arguments: Any) -> None:
+        leaves = internals.tree_leaves(arguments)
+        key = repr([op, *((x.shape, _range(x)) if isinstance(x, Tensor) else isinstance(x, int) and x for x in leaves)])
+        if self.later and key not in self._safe:
+            raise IndexError(f"{op} might index out of bounds.")
+        self._safe.add(key)
+
+
+def _is_within(name: str, given: dict[str, Any]) -> bool:
+    """Whether this is one of the common indexing ops, and its indices are in range."""
+    if name == "embedding":
+        return _fits(given["indices"], 0, len(given["weight"]))
+    if given.keys() >= {"self", "dim", "index"}:
+        return _fits(given["index"], 0, (given["self"].shape or (1,))[given["dim"]])
+    if "index" not in name or not isinstance(given.get("indices"), list | tuple):
+        return False
+    dim = 0
+    for index in given["indices"]:
+        is_mask = index is not None and index.dtype in _FLAGS
+        if index is not None and not is_mask and not _fits(index, -given["self"].shape[dim], given["self"].shape[dim]):
+            return False
+        dim += index.dim() if is_mask else 1
+    return True
+
+
+def _fits(index: Tensor, start: int, stop: int) -> bool:
+    return all(start <= value < stop for value in _range(index))
+
+
+def _range(tensor: Tensor) -> list[int]:
+    """The least and the largest of its integers, if it holds any."""
+    if tensor.dtype not in _INTEGERS or not tensors.is_plain(tensor) or not tensor.numel():
+        return []
+    return torch.stack([tensor.min(), tensor.max()]).tolist()
