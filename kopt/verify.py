@@ -20,6 +20,7 @@ from kopt.options import Options
 from kopt.results import Verification
 from kopt.search import across
 from kopt.search.assemble import evidence
+from kopt.search.mishaps import is_mishap
 from kopt.search.opening import run_session
 from kopt.search.precompile import precompile
 from kopt.search.session import Session
@@ -105,7 +106,14 @@ async def _verify(bundle: Bundle, session: Session) -> Evidence:
         else:
             found = await _model_gates(session, matches[index], staged[index])
         gates += [structs.replace(gate, call=index) for gate in found]
-    return evidence(session, gates)
+    return evidence(session, [_with_remedy(gate) for gate in gates])
+
+
+def _with_remedy(gate: GateResult) -> GateResult:
+    """A build keeps only what passes today's gates, which may be stricter than those that this bundle passed."""
+    if gate.status != "failed" or gate.gate == "speed" or is_mishap(gate):
+        return gate
+    return structs.replace(gate, detail=f"{gate.detail}\nDo not serve this bundle. Rebuild it with `kopt build`.")
 
 
 async def _model_gates(session: Session, call: int, staged: Bundle) -> list[GateResult]:
