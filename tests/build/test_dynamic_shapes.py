@@ -7,7 +7,7 @@ from torch.export import Dim
 
 import kopt
 from kopt.bundle.archive import read_bundle, write_bundle
-from kopt.runtime.load import prepared_bytes
+from kopt.runtime.server import bundle_server
 
 
 class Pooled(torch.nn.Linear):
@@ -36,4 +36,4 @@ def test_one_bundle_serves_the_whole_range_with_no_recompile(tmp_path, device):
             torch.testing.assert_close(fast(given), other(given))
     paths = {name: count - before[name] for name, count in kopt.status(fast).calls.items()}
     assert paths == {"optimised": 3, "compiled": 2, "eager": 2}
-    assert prepared_bytes(fast) > 0 and vars(x) == {}
+    assert bundle_server(fast).store.nbytes > 0 and vars(x) == {}
