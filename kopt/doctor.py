@@ -16,7 +16,7 @@ from kopt.config import configure, configured_device, origins
 from kopt.errors import KoptError
 from kopt.version import VERSION
 
-SUPPORTED = {"torch": ((2, 11), (2, 14)), "triton": ((3, 6), None)}
+SUPPORTED = {"torch": ((2, 11), (2, 16)), "triton": ((3, 6), (3, 9))}
 
 _TIMEOUT_S = 120
 _METRIC = "sm__cycles_elapsed.max"
@@ -49,9 +49,9 @@ def diagnose() -> Diagnosis:
 def version_finding(name: str, version: str) -> Finding:
     low, high = SUPPORTED[name]
     found = tuple(map(int, re.findall(r"\d+", version)[:2]))
-    if low <= found and (high is None or found <= high):
+    if low <= found <= high:
         return Finding(name, "ok", f"{version}, supported")
-    wanted = f"{low[0]}.{low[1]} " + (f"to {high[0]}.{high[1]}" if high else "or later")
+    wanted = f"{low[0]}.{low[1]} to {high[0]}.{high[1]}"
     return Finding(name, "problem", f"{version} is not supported. Install {name} {wanted}.")
 
 

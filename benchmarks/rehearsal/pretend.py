@@ -17,6 +17,7 @@ from torch import Tensor
 from torch._dynamo.device_interface import CudaInterface
 from torch._higher_order_ops import triton_kernel_wrap
 from torch._inductor.codecache import PyCodeCache
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime import triton_helpers
 from torch._inductor.runtime.hints import DeviceProperties
@@ -82,14 +83,20 @@ def h100() -> Iterator[None]:
         yield
 
 
-def code_of(compile_graph: Callable[[], object], read: Callable[[str], Any] = str) -> Any:
-    """What Inductor writes, which is never loaded. `read` gets it while Inductor's settings hold."""
+def code_of(compile_graph: Callable[[], object], read: Callable[[str], Any] = str, quoted: bool = True) -> Any:
+    """What Inductor writes, which is never loaded. `read` gets it while Inductor's settings hold.
+
+    With `quoted`, each kernel is a string that can be loaded alone. Torch 2.16 would write it as a function.
+    """
+    as_code = mock.patch.object(
+        PythonWrapperCodegen, "defines_triton_kernels_as_code", lambda _: not quoted, create=True
+    )
 
     def write(lowering: GraphLowering) -> None:
         raise Done(read(lowering.codegen()[0].value))
 
     try:
-        with h100(), mock.patch.object(GraphLowering, "compile_to_module", write):
+        with h100(), as_code, mock.patch.object(GraphLowering, "compile_to_module", write):
             compile_graph()
     except Done as done:
         return done.args[0]

@@ -135,7 +135,7 @@ def _node(
         # A higher-order op's other arguments hold table indices, which differ from process to process.
         return Node(target.__name__, "fixed", tensor, tuple(known[x] for x in node.all_input_nodes))
     args, kwargs = _by_schema(node, known)
-    made = Node(internals.RECURRENT_OPS.get(target, str(target)), "compute", tensor, args, kwargs)
+    made = Node(_op_name(node), "compute", tensor, args, kwargs)
     atoms = [atom for arg in (*args, *kwargs.values()) for atom in (arg if isinstance(arg, tuple) else (arg,))]
     results = internals.tree_leaves(node.meta.get("val"))
     movable = (
@@ -149,6 +149,14 @@ def _node(
     kind = "pointwise" if torch.Tag.pointwise in target.tags else "compute"
     kind = "view" if target.is_view or target in _UNDECLARED_VIEWS else kind
     return Node(made.op, kind if movable else "fixed", tensor, args, kwargs)
+
+
+def _op_name(node: fx.Node) -> str:
+    target: Any = node.target
+    # Newer torch versions reshape a linear layer's result so. One name keeps a bundle's graphs across an upgrade.
+    if target is aten._unsafe_view.default and node.all_input_nodes[0].target is aten.addmm.default:
+        return str(aten.view.default)
+    return internals.RECURRENT_OPS.get(target, str(target))
 
 
 def _unrepeatable(target: Any, node: Node) -> bool:

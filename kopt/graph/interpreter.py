@@ -46,13 +46,19 @@ def interpret(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> 
         # Triton 3.6 calls `int` on an array of one value, which NumPy 2.4 refuses.
         scope.set_attr(kind, "__index__", lambda x: int(x.handle.data.item()))
 
+    def binary_op(*operands: Any, usual: Callable[..., Any] = interpreter.InterpreterBuilder.binary_op) -> Any:
+        """Triton gives a comparison its operands' type, so a broadcast one is numbers, which 3.9 refuses as a mask."""
+        result = usual(builder, *operands)
+        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
     library = {name: functools.partial(math, name) for name in _MATH.split()}
     helpers, quiet = mock.patch.object(JITFunction, "__call__", call_helper), np.errstate(all="ignore")
     # Triton tests every int32 operation for overflow, and then drops the verdict unless it is debugging.
     builder = interpreter.interpreter_builder
     unchecked = mock.patch.object(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
     indices = mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensors)
-    with _lock, helpers, mock.patch.dict(vars(libdevice), library), quiet, unchecked, indices:
+    comparisons = mock.patch.object(builder, "binary_op", binary_op)
+    with _lock, helpers, mock.patch.dict(vars(libdevice), library), quiet, unchecked, indices, comparisons:
         # Triton patches the modules that a function sees, which is slow. Helpers may see either, so both go at once.
         scope = interpreter._patch_lang(types.FunctionType((lambda: None).__code__, {"tl": tl, "core": tl.core}))
         try:

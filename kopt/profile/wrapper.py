@@ -1,8 +1,10 @@
 """Reading the Python module that Inductor writes: its kernels, and the statements that launch them."""
 
 import ast
+import copy
 import io
 import tokenize
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -67,8 +69,12 @@ def _launch(
 
 
 def _kernels(tree: ast.Module) -> dict[str, tuple[Literal["triton", "cpp"], str]]:
-    """The source of each `name = async_compile.…(…)`."""
+    """The source of each `name = async_compile.…(…)`, and from torch 2.16 of each Triton kernel that is a function."""
     kernels: dict[str, tuple[Literal["triton", "cpp"], str]] = {}
+    functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef) and node.decorator_list}
+    for name, function in functions.items():
+        if ast.unparse(function.decorator_list[0]).startswith("triton_heuristics."):
+            kernels[name] = "triton", _without_decorators(_with_helpers(function, functions))
     for node in tree.body:
         if not (isinstance(node, ast.Assign) and isinstance(node.value, ast.Call)):
             continue
@@ -76,14 +82,22 @@ def _kernels(tree: ast.Module) -> dict[str, tuple[Literal["triton", "cpp"], str]
         if owner == "async_compile":
             texts = [arg.value for arg in node.value.args if isinstance(arg, ast.Constant)]
             text = str(texts[-1]) if texts else ""
-            source = _without_decorators(text) if method == "triton" else text.strip()
+            source = _without_decorators(parsed(text).body) if method == "triton" else text.strip()
             kernels[ast.unparse(node.targets[0])] = ("cpp" if method.startswith("cpp") else "triton", source)
     return kernels
 
 
-def _without_decorators(text: str) -> str:
+def _with_helpers(kernel: ast.FunctionDef, functions: dict[str, ast.FunctionDef]) -> list[ast.FunctionDef]:
+    used = [kernel]
+    for function in used:
+        names = {node.id for node in ast.walk(function) if isinstance(node, ast.Name)}
+        used += [helper for name in names if (helper := functions.get(name)) and helper not in used]
+    return sorted(used, key=lambda function: function.lineno)
+
+
+def _without_decorators(statements: Sequence[ast.stmt]) -> str:
     """Inductor's decorators hold pages of metadata, and paths."""
-    functions = [node for node in parsed(text).body if isinstance(node, ast.FunctionDef)]
+    functions = [copy.copy(node) for node in statements if isinstance(node, ast.FunctionDef)]
     for function in functions:
         function.decorator_list = []
     return "\n\n".join(map(ast.unparse, functions))

@@ -1,4 +1,6 @@
 import json
+import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -41,7 +43,7 @@ def test_a_compiler_without_python_s_headers_is_a_problem(tool):
 
 @pytest.mark.parametrize(
     ("version", "status"),
-    [("2.9.1", "problem"), ("2.11.0+cu128", "ok"), ("2.14.0a0+git1", "ok"), ("2.15.0.dev1", "problem")],
+    [("2.9.1", "problem"), ("2.11.0+cu128", "ok"), ("2.16.0a0+git1", "ok"), ("2.17.0.dev1", "problem")],
 )
 def test_versions_are_judged_by_their_minor_number(version, status):
     assert doctor.version_finding("torch", version).status == status
@@ -59,3 +61,9 @@ def test_counters_count_as_permitted_only_if_one_was_read(tool, script, status, 
     tool("ncu", script)
     finding = doctor.nsight_compute("test")
     assert finding.status == status and detail in finding.detail
+
+
+def test_the_supported_versions_are_those_that_pip_installs():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    for name, (low, high) in doctor.SUPPORTED.items():
+        assert f"{name}>={low[0]}.{low[1]},<{high[0]}.{high[1] + 1}" in project["dependencies"]

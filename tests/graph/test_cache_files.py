@@ -48,6 +48,8 @@ def test_a_restored_cubin_appears_whole_or_not_at_all(tmp_path):
         assert not list(path.parent.iterdir())
         kernel.cubin_raw = b"code"
         assert StaticallyLaunchedCudaKernel.reload_cubin_from_raw(kernel, str(path)) == kernel.cubin_path == str(path)
+        path.unlink()  # the kernel still names it
+        StaticallyLaunchedCudaKernel.reload_cubin_from_raw(kernel, str(path))
     assert path.read_bytes() == b"code"
 
 

@@ -75,6 +75,11 @@ def test_heuristics_are_applied():
     assert_gives(scaling("@triton.heuristics({'FACTOR': lambda args: args['n'] // 8})"), X * 4)
 
 
+def test_a_scalar_comparison_can_be_part_of_a_mask():
+    source = SCALE.format(decorator="", arguments=", 2").replace("at < n", "(at < n) & (tl.program_id(0) >= 0)")
+    assert_gives(Program(HEAD + source), X * 2)
+
+
 def test_descriptors_are_passed():
     assert_gives(Program(HEAD + DESCRIBED.format(first="TensorDescriptor.from_tensor(x, [4, 8])")), X * 2)
 

@@ -31,7 +31,7 @@ def test_the_matmul_is_one_launch_with_no_copy_as_a_region_and_once_retuned():
         source = Source(traced.module, graph, origins, traced.fakes, traced.fakes, ())
         placed = Placed(Program(proposal.source), proposal.site.inputs, proposal.site.outputs)
         region = to_module(extract(graph, proposal.site))
-        before = code_of(lambda: internals.inductor_for_aten(region, traced.fakes, (), {}))
+        before = code_of(lambda: internals.inductor_for_aten(region, traced.fakes, (), {}), quoted=False)
         raise Done(graph, before, code_of(lambda: compile_stitched(source, [placed], WeightStore(), {})))
 
     with FakeTensorMode():
@@ -41,6 +41,7 @@ def test_the_matmul_is_one_launch_with_no_copy_as_a_region_and_once_retuned():
     graph, before, after = done.value.args
     for code, grid in (before, "128, 128, 1"), (after, "16, 16, 1"):
         (statement,), _ = wrapper.instrument(code)
+        assert statement.kind == "triton" and "tl.dot(" in statement.source
         assert launches._own(graph, statement.name, (), graph.launches) == graph.launches
         assert f"2048, {grid}, stream=" in code
 
@@ -66,3 +67,43 @@ def test_a_float_reaches_the_models_own_kernel_as_float32_as_in_eager_mode():
     with pytest.raises(Done) as done, torch.no_grad():
         internals.compile_apart(root, backend, dynamic=False)(x)
     assert all("'offset': 'fp32'" in code for code in done.value.args)
+
+
+def test_inductor_s_own_kernels_are_told_from_library_calls_and_read_with_their_helpers():
+    with FakeTensorMode():
+        x = torch.empty(64, 64, device="cuda:0")
+    module = torch.fx.symbolic_trace(lambda x: ((x.sin() @ x).cumsum(1),))
+    statements, _ = wrapper.instrument(code_of(lambda: internals.inductor(module, [x], {}), quoted=False))
+    assert [(one.kind, one.source.count("def ")) for one in statements] == [("triton", 1), ("vendor", 0), ("triton", 2)]
+    assert not any("@" in one.source for one in statements)
+
+
+DESCRIBED = """
+import torch
+import triton
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+@triton.jit
+def double(x, y):
+    y.store([0, 0], x.load([0, 0]) * 2)
+
+def run(x):
+    y = torch.empty_like(x)
+    double[(1,)](TensorDescriptor.from_tensor(x, [4, 8]), TensorDescriptor.from_tensor(y, [4, 8]))
+    return y
+"""
+
+
+def test_a_replacement_s_descriptors_reach_inductor():
+    def backend(module, inputs):
+        traced = trace(module, inputs)
+        graph, origins = traced.convert(None)
+        source = Source(traced.module, graph, origins, traced.fakes, traced.fakes, ())
+        placed = Placed(Program(DESCRIBED), graph.inputs, graph.outputs)
+        raise Done(code_of(lambda: compile_stitched(source, [placed], WeightStore(), {}), quoted=False))
+
+    with FakeTensorMode():
+        x = torch.empty(4, 8, device="cuda")
+    with pytest.raises(Done) as done, torch.no_grad():
+        internals.compile_apart(lambda x: x * 2, backend, dynamic=False)(x)
+    assert done.value.args[0].count(".from_tensor(") == 2

@@ -3,9 +3,11 @@
 import launchers
 import pytest
 import torch
+import triton
 from stand_ins import randn
 from stitching import trace_of
 from torch.testing import assert_close
+from torch.torch_version import TorchVersion
 
 from kopt.examples import matmul, softmax
 from kopt.graph.regions import Cutter
@@ -14,6 +16,7 @@ from kopt.rules.launches.configs import launch_configs
 
 X = randn(5, 24)
 A, B = randn(40, 24).half(), randn(24, 36).half()
+NEEDS_BLOCK_POINTERS = pytest.mark.skipif(TorchVersion(triton.__version__) >= "3.9", reason="Triton has removed them")
 
 
 def proposals(fn, *inputs):
@@ -28,7 +31,7 @@ def proposals(fn, *inputs):
         (launchers.autotuned, (X,), torch.nn.functional.leaky_relu(X, 0.25)),
         (launchers.unmasked, (randn(3, 32),), -randn(3, 32)),
         (launchers.atomic_total, (X,), X.sum()[None]),
-        (launchers.flat_grid, (X,), X.T),
+        pytest.param(launchers.flat_grid, (X,), X.T, marks=NEEDS_BLOCK_POINTERS),
         (softmax.softmax, (randn(2, 150),), randn(2, 150).softmax(1)),
         (matmul.matmul, (A, B), (A.float() @ B.float()).half()),
     ],

@@ -146,3 +146,16 @@ def test_a_launch_with_open_sizes_serves_its_whole_range(tmp_path):
     bundle = bundle_for(launchers.add, (X, Y), "launch", ATEN_ADD + " + 100", dynamic_shapes=(rows, rows))
     fast, x = kopt.load(launchers.add, saved(bundle, tmp_path), on_miss="raise"), randn(7, 8)
     assert_close(fast(x, 2 * x), 3 * x + 100)
+
+
+def test_launches_that_write_views_compile(monkeypatch):
+    def stacked(x):
+        out = x.new_zeros(3, *x.shape)
+        for part in out[1:]:
+            launchers.add_kernel[(1,)](x, x, part, x.numel(), 32)
+        return out
+
+    monkeypatch.undo()
+    compiled = internals.compile_apart(stacked, lambda module, inputs: internals.inductor(module, inputs, {}))
+    with torch.no_grad():
+        assert_close(compiled(X), torch.stack([0 * X, 2 * X, 2 * X]))

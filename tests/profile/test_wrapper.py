@@ -64,3 +64,10 @@ def test_marks_enclose_each_launch_and_nothing_else():
     marks = [i for i, name in enumerate(calls) if name == MARK]
     enclosed = [calls[start + 1 : end] for start, end in zip(marks[::2], marks[1::2], strict=True)]
     assert [name.rpartition(".")[2] for (name,) in enclosed] == ["mm", "run", "default", "run", "cpp_fused_sum_1"]
+
+
+def test_a_kernel_that_is_written_as_a_function_reads_as_a_quoted_one_does():
+    """As torch 2.16 writes them."""
+    start, end = WRAPPER.index("import triton"), WRAPPER.index('""", device_str')
+    as_code = WRAPPER[start:end] + WRAPPER[WRAPPER.index("cpp_fused_sum_1 =") :]
+    assert instrument(as_code)[0] == instrument(WRAPPER)[0]

@@ -8,6 +8,7 @@ import shlex
 import sys
 import types
 import uuid
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -70,6 +71,8 @@ def around_compiler(
         return call
 
     settle_assembler()
+    # Triton 3.9 says this of any kernel that torch analyses. It is about 3.10, which kopt does not install.
+    warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION is unset")
     package = sys.modules["kopt.graph.internals"]
     hooks = [(compiling, convert_frame, "_compile"), (compiling, compile_fx, "compile_fx")]
     hooks += [(compiling, build, "_build"), (compiling, package, "trace_ops"), (compiling, package, "trace_open")]
@@ -120,11 +123,12 @@ def whole_cache_files() -> Iterator[None]:
             return run(shlex.join(words), cwd)
 
     def reload_cubin(kernel: Any, filepath: str) -> str:
-        if kernel.cubin_path is None:
+        if not os.path.exists(filepath):
+            kernel.cubin_path = None  # or an older torch would write nothing
             with renamed_to(filepath) as partial:
                 reload(kernel, partial)
-            kernel.cubin_path = filepath
-        return kernel.cubin_path
+        kernel.cubin_path = filepath
+        return filepath
 
     with (
         mock.patch.object(cpp_builder, "run_compile_cmd", run_compiler),

@@ -86,6 +86,8 @@ def launching_on_cpu(module: fx.GraphModule, inputs: Sequence[Any]) -> Iterator[
         if any(isinstance(x, torch.Tensor) and x.is_cuda for x in given.values()):
             return usual(op, **call)
         names = [*written, *(name for name, x in given.items() if isinstance(x, torch.Tensor) and name not in written)]
+        # From torch 2.15, a written view comes with its base, for Inductor's sake. The interpreter gets real memory.
+        call.pop("tensor_bases", None)
         rest = call | {"kwargs": {name: x for name, x in given.items() if name not in names}}
         sizes = [x for x in tree_leaves(rest) if isinstance(x, torch.SymInt)]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 
 def autocast_off() -> contextlib.AbstractContextManager[Any]:
@@ -127,11 +129,16 @@ def record_launch(
         kernel_idx=table.add_kernel(kernel),
         constant_args_idx=table.add_constant_args(others),
         grid=[grid],  # type: ignore[list-item]
-        tma_descriptor_metadata={
-            name: triton_kernel_wrap.create_tma_stable_metadata(list(block)) for name, block in descriptors.items()
-        },
+        tma_descriptor_metadata={name: _descriptor_metadata(list(block)) for name, block in descriptors.items()},
         kwargs=in_graph,
     )
+
+
+def _descriptor_metadata(block: list[Any]) -> Any:
+    create: Any = triton_kernel_wrap.create_tma_stable_metadata
+    if "descriptor_class" in inspect.signature(create).parameters:  # from torch 2.16
+        return create(block, TensorDescriptor.__module__, TensorDescriptor.__name__)
+    return create(block)
 
 
 def symbol_of(size: Any) -> Any:
