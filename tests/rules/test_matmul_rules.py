@@ -9,6 +9,7 @@ from msgspec import structs
 from proposals import H100, Case, assert_gated, environment, scattered
 
 from kopt.gates.region import RegionGate
+from kopt.graph.convert import tensor_type
 from kopt.graph.printing import op_names
 from kopt.graph.regions import Cutter
 from kopt.graph.trace import trace_function
@@ -138,6 +139,77 @@ def test_an_rms_norm_can_scale_the_sums_instead():
     assert case.proposal.source.count("tl.bfloat16") == 1
     case.proposal = structs.replace(case.proposal, source=case.proposal.source.replace("tl.bfloat16", "tl.float16"))
     assert_close(case)
+    # Before they are scaled, these values overflow float16.
+    x, gain, *weights = case.tensors
+    large = Case("thin_matmul", fn, [x * 8000, gain * 100, *(w / 4 for w in weights)], 3, H100)
+    large.proposal = case.proposal
+    assert_close(large)
+
+
+def test_a_layer_norm_takes_a_row_of_one_fill_value():
+    fn, shapes, weights = problems(3, 20, 300)["layer_normed"]
+    tensors = normal(*shapes)
+    tensors[0][1] = torch.finfo(HALF).min
+    assert_close(Case("thin_matmul", fn, tensors, weights, H100))
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    ("rule", "name", "m"),
+    [
+        ("fused_matmul", "siblings", 33),
+        ("fused_mlp", "block", 16),
+        ("thin_matmul", "gated", 5),
+        ("thin_matmul", "layer_normed", 5),
+        ("thin_matmul", "normed_gated", 5),
+    ],
+)
+def test_16_bit_kernels_put_infinities_and_nans_where_eager_does(rule, name, m, seed, few_rows):
+    fn, shapes, weights = problems(m, 20, 13)[name]
+    tensors, rng = normal(*shapes), random.Random(seed)
+    spoiled = tensors[0] if seed == 0 else tensors[-2]
+    for special in (torch.inf, -torch.inf, torch.nan)[: spoiled.dim() + 1]:
+        spoiled.view(-1)[rng.randrange(spoiled.numel())] = special
+    case = Case(rule, fn, tensors, weights, H100)
+    results, exact = case.program().run(case.data, case.program().prepare(case.weights)), case.exact()
+    for result, wanted in zip(results, exact if isinstance(exact, tuple) else [exact], strict=True):
+        torch.testing.assert_close(result.reshape(wanted.shape).double(), wanted, rtol=0, atol=0.05, equal_nan=True)
+
+
+def turned_siblings(x, q, k, b):
+    """With weights that lie as GPT-2's do."""
+    return torch.addmm(b, x, q), x @ k
+
+
+@pytest.mark.parametrize(("rule", "m"), [("fused_matmul", 70), ("thin_matmul", 5)])
+@pytest.mark.parametrize("arch", ["sm_90", "sm_80"])
+def test_weights_with_their_columns_innermost_match_float64(rule, m, arch):
+    tensors = normal((m, 72), (72, 136), (72, 24), (136,))
+    case = Case(rule, turned_siblings, tensors, 3, environment(arch, frozen=False))
+    assert "turned=True" in case.proposal.source
+    assert_close(case)
+
+
+@pytest.mark.parametrize(
+    ("rule", "fn", "shapes", "weights"),
+    [
+        *(("fused_matmul", *problems(64, 48, 32)[name]) for name in ("residual", "gated", "siblings")),
+        *(("thin_matmul", *problems(4, 48, 32)[name]) for name in ("siblings", "normed_gated", "layer_normed")),
+        ("fused_mlp", *problems(4096, 48, 32)["block"]),
+        ("fused_matmul", turned_siblings, [(64, 32), (32, 48), (32, 16), (48,)], 3),
+        ("thin_matmul", turned_siblings, [(4, 32), (32, 48), (32, 16), (48,)], 3),
+        ("library_activation", lambda x, w: F.relu(x @ w), [(64, 32), (32, 48)], 1),
+    ],
+)
+def test_a_live_call_copies_no_weight_bias_or_gain(rule, fn, shapes, weights):
+    case = Case(rule, fn, normal(*shapes, dtype=torch.bfloat16), weights, environment("sm_90", frozen=False))
+    assert case.program().traced_prepare(tuple(map(tensor_type, case.weights))).nbytes == 0
+
+
+@pytest.mark.parametrize(("m", "frozen", "matches"), [(128, True, True), (128, False, False), (512, False, True)])
+def test_a_live_weight_is_narrowed_only_for_many_rows(m, frozen, matches):
+    where = environment("sm_90", "tf32", frozen)
+    assert bool(found(F.linear, [(m, 64), (512, 64)], 1, torch.float32, where)) == matches
 
 
 def test_an_epilogue_goes_on_past_a_permutation():
@@ -324,6 +396,16 @@ def test_kernels_pass_the_gates_on_a_gpu(rule, name, sizes, dtype, monkeypatch):
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
     fn, shapes, weights = problems(*sizes)[name]
     assert_gated(rule, fn, normal(*shapes, dtype=dtype, device="cuda"), weights)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rule", "m"), [("fused_matmul", 300), ("thin_matmul", 4)])
+def test_weights_with_their_columns_innermost_match_float64_on_a_gpu(rule, m):
+    tensors = normal((m, 776), (776, 1032), (776, 264), (1032,), device="cuda")
+    where = environment("sm_{}{}".format(*torch.cuda.get_device_capability()), frozen=False)
+    case = Case(rule, turned_siblings, tensors, 3, where)
+    for config in case.configs:
+        assert_close(case, config)
 
 
 @pytest.mark.gpu

@@ -76,6 +76,45 @@ def test_an_infinite_input_saturates_its_gates(cell):
     assert_close(case, results(case))
 
 
+def widened(cell, count, where, make=torch.randn):
+    """A huge value in the first state or in a weight of the last layer, which meets only zeros."""
+    fn, tensors, weights = layers(cell, 4, 3, 3, 8, count, make=make)
+    h, back = tensors[1], tensors[-3]
+    if where == "state":
+        h[-1, 1, 2], back[:, 2] = -1e30, 0
+    else:  # a ReLU unit that never fires
+        h[-1, :, 2], tensors[-1][2], back[5, 2] = 0, -1e3, 1e30
+    return Case("resident_rnn", fn, tensors, weights)
+
+
+@pytest.mark.parametrize(
+    ("cell", "count", "where"), [("lstm", 1, "state"), ("rnn_tanh", 2, "state"), ("rnn_relu", 2, "weight")]
+)
+def test_a_huge_value_does_not_spoil_the_rest_of_its_row(cell, count, where):
+    """Each launch of `steps_together` gets a step further, so only the last one's flag tells of a doubt."""
+    case = widened(cell, count, where)
+    repeated = "for _ in range(steps): again.zero_(), steps_together[grid]"
+    program = Program(case.proposal.source.replace("steps_together[grid]", repeated))
+    assert_close(case, program.run(case.data, program.prepare(case.weights)))
+
+
+@pytest.mark.parametrize("cell", GATES)
+def test_infinities_in_the_state_and_the_weights_land_where_float64_puts_them(cell):
+    fn, tensors, weights = layers(cell, 4, 3, 3, 8)
+    h, back = tensors[1], tensors[-3]
+    h[0, 0, 1], back[3, 1], back[4, 2] = torch.inf, 1e-30, -torch.inf
+    case = Case("resident_rnn", fn, tensors, weights)
+    torch.testing.assert_close([x.double() for x in results(case)], case.exact(), rtol=0, atol=1e-5, equal_nan=True)
+
+
+def test_ordinary_values_raise_no_flag():
+    fn, tensors, weights = layers("gru", 4, 3, 5, 12)
+    tensors[1][0, 1] = 0
+    case = Case("resident_rnn", fn, tensors, weights)
+    program = Program(case.proposal.source.replace("        steps_alone[", "        assert not again.any()  # "))
+    assert_close(case, program.run(case.data, program.prepare(case.weights)))
+
+
 def test_returns_only_what_the_graph_uses():
     fn, tensors, weights = layers("lstm", 4, 2, 3, 8)
     case = Case("resident_rnn", lambda *args: fn(*args)[2], tensors, weights)
@@ -142,3 +181,9 @@ def test_programs_that_give_up_waiting_leave_the_same_answer(count, directions):
     case = Case("resident_rnn", *made, H100)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         assert_close(case, results(case, PATIENCE=0))
+
+
+@pytest.mark.gpu
+def test_a_huge_value_does_not_spoil_the_rest_of_its_row_on_a_gpu():
+    case = widened("rnn_relu", 2, "weight", lambda *shape: torch.randn(shape).cuda())
+    assert_close(case, results(case, PATIENCE=16))

@@ -13,7 +13,7 @@ from kopt.rules.hardware import architecture
 from kopt.rules.proposal import Proposal
 from kopt.rules.split import tilings
 
-# The scores take 8 bytes each, where the fused call took none.
+# The scores take up to 12 bytes each, where the fused call took none.
 _MOST_SCORES = 2**29
 # With fewer queries, splitting k and v costs more than the products save.
 _FEWEST_QUERIES = 64

@@ -1,9 +1,10 @@
 """One step of an LSTM, GRU or plain RNN for a tile of samples and units, in float32.
 
 A unit's gates are neighbouring columns: i, f, g, o for an LSTM, and for a GRU r, z, then the state's and the input's
-share of n. A state travels as its bits, and all ones, which no arithmetic gives, stand for a value not yet written.
-Its product with the weights is three products of float16 halves, each row scaled by a power of two. Values within 2**25
-of their row's largest keep 22 bits.
+share of n. A state travels as its bits, and all ones, which no arithmetic gives, stand for a value not yet written. Its
+product with the weights is three products of float16 halves, each row scaled by a power of two. An element far below
+its row's peak is off by up to 2**-35 in those units, so the product also tells where that could come to 2**-20 *
+sum(|h| * |w|).
 """
 
 # ruff: noqa: ANN001, ANN201
@@ -13,37 +14,41 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from kopt.rules.kernels.scaling import scaled_rows
+from kopt.rules.kernels.halves import halve, split_fused
+from kopt.rules.kernels.row_scales import peak_scale, scale_factor, scale_root
 
 
 @triton.jit
 def read_state(at, inside):
-    """The bits, and those of each row's largest finite magnitude, or 2**31 - 1 if the row is not all there.
+    """The bits, and those of each row's largest magnitude, or 2**31 - 1 if the row is not all there.
 
     The tile must have a word for each thread, or two could read the same one and disagree.
     """
     bits = tl.load(at, inside, 0, volatile=True)
-    size = bits & 0x7FFFFFFF
-    return bits, tl.max(tl.where(bits == -1, 0x7FFFFFFF, tl.where(size < 0x7F800000, size, 0)), 1)
+    return bits, tl.max(tl.where(bits == -1, 0x7FFFFFFF, tl.minimum(bits & 0x7FFFFFFF, 0x7F800000)), 1)
 
 
 @triton.jit
 def read_weights(hi, lo, scales, matrix, n, N: tl.constexpr, K: tl.constexpr):
+    """The halves, and each column's root, or 0 for a column of zeros."""
     column = matrix * N + tl.minimum(n, N - 1)
-    at = column[None, :] * K + tl.arange(0, K)[:, None]
-    return tl.load(hi + at), tl.load(lo + at), tl.load(scales + column)[None, :]
+    at, scale = column[None, :] * K + tl.arange(0, K)[:, None], tl.load(scales + column)[None, :]
+    return tl.load(hi + at), tl.load(lo + at), tl.where(scale == scale & 0x7F800000, 0.0, scale_root(scale))
 
 
 @triton.jit
-def state_product(state, weights):
+def state_product(state, weights, sure):
+    """The product, and `sure`, but false where the product is in doubt."""
     bits, peak = state
-    w_hi, w_lo, scale = weights
-    exponent = tl.minimum(tl.maximum(peak >> 23, 15), 254)[:, None]
-    value = bits.to(tl.float32, bitcast=True) * ((268 - exponent) << 23).to(tl.float32, bitcast=True)
-    hi = tl.clamp(value, -32768.0, 32768.0).to(tl.float16)
-    lo = ((value - hi.to(tl.float32)) * 2048.0).to(tl.float16)
-    total = tl.fma(tl.dot(hi, w_lo, tl.dot(lo, w_hi)), 1.0 / 2048.0, tl.dot(hi, w_hi))
-    return total * scale * ((exponent - 14) << 23).to(tl.float32, bitcast=True)
+    w_hi, w_lo, w_root = weights
+    scale = peak_scale(peak.to(tl.float32, bitcast=True))[:, None]
+    hi, lo = halve(bits.to(tl.float32, bitcast=True) * scale_factor(scale))
+    cross = tl.dot(hi, w_lo, tl.dot(lo, w_hi))
+    total = tl.fma(cross, 1.0 / 2048.0, tl.dot(hi, w_hi))
+    root = tl.where(peak[:, None] == 0, 0.0, scale_root(scale)) * w_root
+    # As `in_doubt` if every row were lossy and had the largest norm there is, which spares each step two reductions.
+    spare = (tl.abs(total) + 0.5 * tl.abs(cross) - 16.0 * w_hi.shape[0]) * root
+    return total * root * root, sure & (spare >= 0)
 
 
 @triton.jit
@@ -85,9 +90,7 @@ def by_unit(x, cell, share):
 
 
 def in_halves(matrices):
-    """Rows of one length as float16 halves, padded to a power of two, and the scale of each."""
-    x = torch.cat(matrices).float()
+    """The weights as one float32 matrix; and its halves, with rows padded to a power of two, and their scales."""
+    x = torch.cat(matrices).float().contiguous()
     padding = max(16, triton.next_power_of_2(x.shape[1])) - x.shape[1]
-    value, roots = scaled_rows(torch.nn.functional.pad(x, (0, padding)).contiguous())
-    hi = value.clamp(-32768.0, 32768.0).half()
-    return hi, ((value - hi.float()) * 2048.0).half(), roots * roots
+    return x, *split_fused(torch.nn.functional.pad(x, (0, padding)))

@@ -1,10 +1,8 @@
-"""Splits float32 rows [..., R, K] into float16 halves [rows, K padded] and one float32 root a row:
+"""Splits float32 rows [..., R, K] into float16 halves [rows, K padded] and one scale a row:
 
     x = (hi + lo / 2**11) * root**2
 
-root**2 is the power of four that brings the row's largest finite magnitude, its peak, into [2**13, 2**15). An element
-within 2**27 of its peak is kept to 2**-22 of itself, and a smaller one to 2**-48 of the peak. An infinity or a NaN goes
-into `lo` alone: in both halves it would meet the other operand's `lo`, whose sign is arbitrary.
+An element within 2**28 of its row's peak is kept to 2**-22 of itself, and a smaller one to 2**-50 of the peak.
 """
 
 # ruff: noqa: ANN001, ANN201
@@ -13,15 +11,23 @@ import torch
 import triton
 import triton.language as tl
 
-from kopt.rules.kernels.scaling import finite_peaks, scaled_rows
+from kopt.rules.kernels.exact import distinct_matrices, matrix_at
+from kopt.rules.kernels.row_scales import full_scale, row_scales, scale_factor, scaled_rows
+
+
+@triton.jit
+def halve(value):
+    high = value.to(tl.float16)
+    return high, ((value - high.to(tl.float32)) * 2048.0).to(tl.float16)
 
 
 @triton.jit
 def split_rows(
-    x, peaks, hi, lo, roots, R: tl.constexpr, K: tl.constexpr, PADDED: tl.constexpr, INNER: tl.constexpr,
+    x, known, hi, lo, scales, R: tl.constexpr, K: tl.constexpr, PADDED: tl.constexpr, INNER: tl.constexpr,
     OUTER_STEP: tl.constexpr, INNER_STEP: tl.constexpr, R_STEP: tl.constexpr, K_STEP: tl.constexpr,
     BR: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
+    """A block that holds whole rows stores their `scales`. Others need them `known`."""
     k_blocks: tl.constexpr = (PADDED + BK - 1) // BK
     r_blocks: tl.constexpr = (R + BR - 1) // BR
     block = tl.program_id(0).to(tl.int64)
@@ -29,25 +35,18 @@ def split_rows(
     r = block // k_blocks % r_blocks * BR + tl.arange(0, BR)
     batch = block // k_blocks // r_blocks
     row = batch * R + r
-    x += batch // INNER * OUTER_STEP + batch % INNER * INNER_STEP
+    x = matrix_at(x, batch, INNER, OUTER_STEP, INNER_STEP)
     value = tl.load(x + r[:, None] * R_STEP + k[None, :] * K_STEP, (r < R)[:, None] & (k < K)[None, :], 0.0)
     if k_blocks == 1:
-        peak = tl.max(tl.where(tl.abs(value) < float("inf"), tl.abs(value), 0.0), 1)
+        size = tl.abs(value)
+        scale = full_scale(tl.max(size, 1), tl.min(tl.where(size == 0, float("inf"), size), 1), tl.sum(size, 1))
+        tl.store(scales + row, scale, r < R)
     else:
-        peak = tl.load(peaks + row, r < R, 0.0)
-    exponent = tl.maximum(((peak.to(tl.int32, bitcast=True) >> 23) - 140) >> 1, -63)
-    value *= ((127 - 2 * exponent) << 23).to(tl.float32, bitcast=True)[:, None]
-    high = tl.clamp(value, -32768.0, 32768.0).to(tl.float16)
+        scale = tl.load(known + row, r < R, 0)
+    high, low = halve(value * scale_factor(scale)[:, None])
     at, inside = row[:, None] * PADDED + k[None, :], (r < R)[:, None] & (k < PADDED)[None, :]
     tl.store(hi + at, high, inside)
-    tl.store(lo + at, ((value - high.to(tl.float32)) * 2048.0).to(tl.float16), inside)
-    tl.store(roots + row, ((127 + exponent) << 23).to(tl.float32, bitcast=True), (r < R) & (block % k_blocks == 0))
-
-
-def distinct_matrices(x):
-    """A matrix that is broadcast over the whole batch is split once."""
-    broadcast = all(size == 1 or step == 0 for size, step in zip(x.shape[:-2], x.stride()[:-2], strict=True))
-    return x[(0,) * (x.dim() - 2)][None] if broadcast else x
+    tl.store(lo + at, low, inside)
 
 
 def split_blocks(x, padded):
@@ -65,7 +64,6 @@ def split_blocks(x, padded):
 def split(x):
     """For any strides."""
     x = distinct_matrices(x)
-    x = x.reshape(-1, *x.shape[-3:])
     outer, inner, r, k = x.shape
     # The product takes K in steps of 32 or 64, and reads fastest where rows start on 128 bytes.
     padded = triton.cdiv(k, 32) * 32 if k < 128 or k % 32 == 0 else triton.cdiv(k, 64) * 64
@@ -73,18 +71,19 @@ def split(x):
         return split_fused(torch.nn.functional.pad(x, (0, padded - k)))
     br, bk, warps = split_blocks(x, padded)
     hi = x.new_empty((outer * inner * r, padded), dtype=torch.float16)
-    lo, roots = torch.empty_like(hi), x.new_empty(outer * inner * r)
-    peaks = finite_peaks(x) if bk < padded else x
+    lo, whole = torch.empty_like(hi), bk >= padded
+    scales = x.new_empty(outer * inner * r, dtype=torch.int32) if whole else row_scales(x).flatten()
+    known, found = (None, scales) if whole else (scales, None)
     grid = (outer * inner * triton.cdiv(r, br) * triton.cdiv(padded, bk),)
-    split_rows[grid](x, peaks, hi, lo, roots, r, k, padded, inner, *x.stride(), br, bk, num_warps=warps)
-    return hi, lo, roots
+    split_rows[grid](x, known, hi, lo, found, r, k, padded, inner, *x.stride(), br, bk, num_warps=warps)
+    return hi, lo, scales
 
 
 def split_fused(x):
-    """The same in ATen ops, which Inductor can fuse into the kernel that makes `x`. K is a multiple of 32."""
-    value, roots = scaled_rows(distinct_matrices(x))
+    """The same in ATen ops, which Inductor can fuse into the kernel that makes `x`. K is padded already."""
+    value, scales = scaled_rows(distinct_matrices(x))
     # Inductor drops a cast to float16 and back, so round by hand: to 11 bits, then to float16's smallest step.
-    high = ((value.clamp(-32768.0, 32768.0).view(torch.int32) + 4096) & -8192).view(torch.float32)
+    high = ((value.view(torch.int32) + 4096) & -8192).view(torch.float32)
     high = (high * 2.0**24).round() * 2.0**-24
     hi, lo = (part.to(torch.float16).contiguous().flatten(0, -2) for part in (high, (value - high) * 2048.0))
-    return hi, lo, roots.flatten()
+    return hi, lo, scales.flatten()

@@ -4,7 +4,8 @@ A program streams BN rows of a weight, once. They are the tensor core's tall ope
 of K. With `gated`, it streams two weights and the epilogue gets both products.
 
 Every program works out the norm for itself. bfloat16 has float32's range, so there an RMS norm scales the sums instead
-of `x`, and needs no pass before the product. Sums are float32, and the normalised `x` and the result are rounded once.
+of `x`, and needs no pass before the product. A program whose sums overflow that way starts again, and scales `x`. Sums
+are float32, and the normalised `x` and the result are rounded once.
 """
 
 # ruff: noqa: ANN001, ANN201
@@ -13,6 +14,7 @@ import triton
 import triton.language as tl
 
 from kopt.rules.kernels.hooks import epilogue
+from kopt.rules.kernels.tiles import pick, with_bias
 
 
 @triton.jit
@@ -23,89 +25,104 @@ def thin_moment(x, centre, M, K: tl.constexpr, BM: tl.constexpr, SQUARED: tl.con
         k = (start + tl.arange(0, 8192 // BM))[None, :]
         value = tl.load(x + m.to(tl.int64) * K + k, (m < M) & (k < K), 0.0).to(tl.float32)
         value = tl.where(k < K, value - centre[:, None], 0.0)
-        total += value * value if SQUARED else value
-    return tl.sum(total, 1) / K
+        total += value * value if SQUARED else value * (1.0 / K)  # a mean of huge values must not overflow
+    return tl.sum(total, 1) / K if SQUARED else tl.sum(total, 1)
 
 
 @triton.jit
-def thin_sums(total, scale, bias, at, inside):
-    total = tl.sum(total, 0) * scale[None, :]
-    if bias is not None:
-        total += tl.load(bias + at, inside, 0.0)
-    return total
+def thin_sums(
+    x, w, second, gain, shift, mean, early, n, N, M, K: tl.constexpr, GATED: tl.constexpr, TURNED: tl.constexpr,
+    NORM: tl.constexpr, BM: tl.constexpr, BK: tl.constexpr, PARTS: tl.constexpr,
+):  # fmt: skip
+    """The products [BN, BM] with the weights' rows `n`, and x's sums of squares. Without `early`, x is not scaled."""
+    m = tl.arange(0, BM)[None, :]
+    part, step = tl.arange(0, PARTS)[:, None, None] * (BK // PARTS), tl.arange(0, BK // PARTS)
+    total = tl.zeros((PARTS, n.shape[0], BM), tl.float32)
+    other, squares = total, tl.zeros((PARTS, BK // PARTS, BM), tl.float32)
+    for start in range(0, K, BK):
+        down, across = start + part + step[None, :, None], start + part + step[None, None, :]
+        rows = tl.load(x + m[None].to(tl.int64) * K + down, (m < M)[None] & (down < K), 0.0)
+        if NORM != "":
+            value = rows.to(tl.float32)
+            squares += value * value
+            if early is not None:
+                value = (value - mean[None, None, :]) * early[None, None, :]
+                if K % BK != 0:
+                    value = tl.where(down < K, value, 0.0)
+            # Triton prefetches only loads of 4 bytes a thread, so in a short step each row of x loads its own.
+            each = down if BK >= 64 * PARTS else tl.broadcast_to(down, rows.shape)
+            if gain is not None:
+                value *= tl.load(gain + each, each < K, 0.0).to(tl.float32)
+            if shift is not None:
+                value += tl.load(shift + each, each < K, 0.0).to(tl.float32)
+            rows = value.to(rows.dtype)
+        at = across.to(tl.int64) * N + n[None] if TURNED else n[None].to(tl.int64) * K + across
+        wanted = (n < N)[None] & (across < K)
+        total = tl.dot(tl.load(w + at, wanted, 0.0), rows, total)
+        if GATED:
+            other = tl.dot(tl.load(second + at, wanted, 0.0), rows, other)
+    total = tl.sum(total, 0)
+    return total, tl.sum(other, 0) if GATED else total, tl.sum(tl.sum(squares, 1), 0)
 
 
 @triton.jit
 def thin_product(
-    x, w0, w1, w2, bias, gain, shift, out0, out1, out2, epilogue_args, M,
-    N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr, CENTRED: tl.constexpr,
-    EPS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PARTS: tl.constexpr,
+    x, w0, w1, w2, bias0, bias1, bias2, gain, shift, out0, out1, out2, epilogue_args, M,
+    N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr, TURNED: tl.constexpr,
+    NORM: tl.constexpr, EPS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
-    second: tl.constexpr = (N0 + BN - 1) // BN
-    third: tl.constexpr = second + (N1 + BN - 1) // BN
-    block = tl.program_id(0)
-    w, n = w0, (block * BN + tl.arange(0, BN))[:, None]
-    inside, column = n < N0, n
+    SECOND: tl.constexpr = (N0 + BN - 1) // BN
+    THIRD: tl.constexpr = SECOND + (N1 + BN - 1) // BN
+    block, w, out, N = tl.program_id(0), w0, out0, N0
     if N1 > 0:
-        which = (block >= second).to(tl.int32) + (block >= third).to(tl.int32)
-        w = tl.where(which == 0, w0, w1)
-        if N2 > 0:
-            w = tl.where(which == 2, w2, w)
-        n -= tl.where(which == 0, 0, tl.where(which == 1, second, third)) * BN
-        inside = n < tl.where(which == 0, N0, tl.where(which == 1, N1, N2))
-        column = n + tl.where(which == 0, 0, tl.where(which == 1, N0, N0 + N1))
-    late: tl.constexpr = not CENTRED and x.dtype.element_ty == tl.bfloat16
-    mean, scale = tl.zeros((BM,), tl.float32), tl.full((BM,), 1.0, tl.float32)
-    if gain is not None and not late:
-        if CENTRED:
-            mean = thin_moment(x, mean, M, K, BM, False)
-        early = tl.rsqrt(thin_moment(x, mean, M, K, BM, True) + EPS)
-    m = tl.arange(0, BM)[None, :]
-    part, step = tl.arange(0, PARTS)[:, None, None] * (BK // PARTS), tl.arange(0, BK // PARTS)
-    total, other = tl.zeros((PARTS, BN, BM), tl.float32), tl.zeros((PARTS, BN, BM), tl.float32)
-    squares = tl.zeros((PARTS, BK // PARTS, BM), tl.float32)
-    for start in range(0, K, BK):
-        down, across = start + part + step[None, :, None], start + part + step[None, None, :]
-        rows = tl.load(x + m[None].to(tl.int64) * K + down, (m < M)[None] & (down < K), 0.0)
-        if gain is not None:
-            value = rows.to(tl.float32)
-            if late:
-                squares += value * value
-            else:
-                value = (value - mean[None, None, :]) * early[None, None, :]
-            value *= tl.load(gain + down, down < K, 0.0)
-            if shift is not None:
-                value += tl.load(shift + down, down < K, 0.0)
-            rows = value.to(rows.dtype)
-        at, wanted = n[None].to(tl.int64) * K + across, inside[None] & (across < K)
-        total = tl.dot(tl.load(w + at, wanted, 0.0), rows, total)
-        if GATED:
-            other = tl.dot(tl.load(w1 + at, wanted, 0.0), rows, other)
-    if gain is not None and late:
-        scale = tl.rsqrt(tl.sum(tl.sum(squares, 1), 0) / K + EPS)
-    result = thin_sums(total, scale, bias, column, inside)
-    if GATED:
-        result = epilogue(result, thin_sums(other, scale, bias, N0 + n, inside), epilogue_args, m, n, M, N0)
+        which = (block >= SECOND).to(tl.int32) + (block >= THIRD).to(tl.int32)
+        block -= pick(which, 0, SECOND, THIRD)
+        w, out, N = pick(which, w0, w1, w2), pick(which, out0, out1, out2), pick(which, N0, N1, N2)
+        if bias0 is not None:
+            bias0 = pick(which, bias0, bias1, bias2)
+    m, n = tl.arange(0, BM), (block * BN + tl.arange(0, BN))[:, None]
+    mean, early = tl.zeros((BM,), tl.float32), tl.full((BM,), 1.0, tl.float32)
+    if NORM == "rms" and x.dtype.element_ty == tl.bfloat16:
+        total, other, squares = thin_sums(
+            x, w, w1, gain, shift, mean, None, n, N, M, K, GATED, TURNED, NORM, BM, BK, PARTS
+        )
+        late = tl.rsqrt(squares / K + EPS)
+        total, other = total * late[None, :], other * late[None, :]
+        if (
+            tl.max(tl.max(tl.where((tl.abs(total) + tl.abs(other) < float("inf")) | (m >= M)[None, :], 0, 1), 1), 0)
+            != 0
+        ):
+            # In short steps, which need no more registers than the first try.
+            total, other, _ = thin_sums(
+                x, w, w1, gain, shift, mean, late, n, N, M, K, GATED, TURNED, NORM, BM, 16 * PARTS, PARTS
+            )
     else:
-        result = epilogue(result, epilogue_args, m, n, M, N0)
-    m, inside = m.to(tl.int64), inside & (m < M)
-    tl.store(out0 + m * N0 + n, result, inside & (block < second))
-    if N1 > 0:
-        tl.store(out1 + m * N1 + n, result, inside & (which == 1))
-    if N2 > 0:
-        tl.store(out2 + m * N2 + n, result, inside & (which == 2))
+        if NORM == "layer":
+            # Taken about the first value, so that it is exact for a row of one fill value.
+            first = tl.load(x + m.to(tl.int64) * K, m < M, 0.0).to(tl.float32)
+            mean = first + thin_moment(x, first, M, K, BM, False)
+        if NORM != "":
+            early = tl.rsqrt(thin_moment(x, mean, M, K, BM, True) + EPS)
+        total, other, _ = thin_sums(x, w, w1, gain, shift, mean, early, n, N, M, K, GATED, TURNED, NORM, BM, BK, PARTS)
+    total = with_bias(total, bias0, n, N)
+    if GATED:
+        total = epilogue(total, with_bias(other, bias1, n, N), epilogue_args, m[None, :], n, M, N)
+    else:
+        total = epilogue(total, epilogue_args, m[None, :], n, M, N)
+    tl.store(out + m[None, :].to(tl.int64) * N + n, total, (n < N) & (m < M)[None, :])
 
 
 def thin(
-    x, weights, gated, dtype, epilogue_args, bias=None, gain=None, shift=None, centred=False, eps=0.0,
+    x, weights, biases, gated, dtype, epilogue_args, turned=False, norm="", eps=0.0, gain=None, shift=None,
     *, BM, BN, BK, WARPS, STAGES,
 ):  # fmt: skip
-    """`weights` are contiguous, and `bias` runs over all their rows. `x` is normalised if there is a `gain`."""
+    """`weights` are contiguous: [N, K], or [K, N] if `turned`. `norm` is "rms", "layer" or none."""
     m, k = x.shape
-    widths = [len(w) for w in (weights[:1] if gated else weights)]
+    widths = [w.shape[int(turned)] for w in (weights[:1] if gated else weights)]
     outs = [x.new_empty((m, n), dtype=dtype) for n in widths]
     thin_product[(sum(triton.cdiv(n, BN) for n in widths),)](
-        x.contiguous(), *[*weights, None, None][:3], bias, gain, shift, *[*outs, None, None][:3], *epilogue_args, m,
-        *[*widths, 0, 0][:3], k, gated, centred, eps, BM, BN, BK, WARPS, num_warps=WARPS, num_stages=STAGES,
+        x.contiguous(), *[*weights, None, None][:3], *[*biases, None, None, None][:3], gain, shift,
+        *[*outs, None, None][:3], *epilogue_args, m, *[*widths, 0, 0][:3], k, gated, turned, norm, eps,
+        BM, BN, BK, WARPS, num_warps=WARPS, num_stages=STAGES,
     )  # fmt: skip
     return outs

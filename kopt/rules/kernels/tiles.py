@@ -1,4 +1,4 @@
-"""Which tile of a product a program takes, and how it loads a block of an operand whose rows lie one after another."""
+"""Which tile of a product a program takes, and how it loads a bias, or a block of rows that lie one after another."""
 
 # ruff: noqa: ANN001, ANN201
 # mypy: allow-untyped-defs
@@ -33,3 +33,22 @@ def fetch(x, first, k, rows, K, ROWS: tl.constexpr, BK: tl.constexpr, TMA: tl.co
         at = x + row[:, None] * K + column
         block = tl.load(at, column < K, 0.0) if RAGGED else tl.load(at)
     return block
+
+
+@triton.jit
+def pick(which, first, second, third):
+    """A sibling's number, pointer or descriptor. There may be no third."""
+    chosen = first
+    if which == 1:
+        chosen = second
+    if third is not None:  # noqa: SIM102 - the compiler makes this test, and the GPU the next
+        if which == 2:
+            chosen = third
+    return chosen
+
+
+@triton.jit
+def with_bias(total, bias, n, N):
+    if bias is not None:
+        total += tl.load(bias + n, n < N, 0.0).to(tl.float32)
+    return total

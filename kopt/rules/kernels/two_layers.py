@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from kopt.rules.kernels.hooks import epilogue, prologue
+from kopt.rules.kernels.tiles import with_bias
 
 
 @triton.jit
@@ -21,8 +22,7 @@ def layer_block(x, rows, columns, ROWS, COLUMNS):
 
 @triton.jit
 def layer_store(out, total, bias, epilogue_args, m, n, M, N):
-    if bias is not None:
-        total += tl.load(bias + n, n < N, 0.0)
+    total = with_bias(total, bias, n, N)
     tl.store(out + m.to(tl.int64) * N + n, epilogue(total, epilogue_args, m, n, M, N), (m < M) & (n < N))
 
 
@@ -45,8 +45,7 @@ def two_products(
         hidden = tl.dot(x0, layer_block(up, h, k0, H, K).T)
         if K1:
             hidden = tl.dot(x1, layer_block(up, h, k1, H, K).T, hidden)
-        if up_bias is not None:
-            hidden += tl.load(up_bias + h, h < H, 0.0)[None, :]
+        hidden = with_bias(hidden, up_bias, h[None, :], H)
         hidden = prologue(hidden, prologue_args, m[:, None], h[None, :], M, H)
         if H % BH:
             hidden = tl.where((h < H)[None, :], hidden, 0.0)

@@ -29,7 +29,7 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
             normed = None
         if site := normed or group.cut(cutter):
             region = extract(graph, site)
-            text, summary = _write(region, groups.renumbered(group, site, region), architecture(environment))
+            text, summary = _write(region, groups.renumbered(group, site, region), environment)
             yield Proposal("thin_matmul", site, text, summary, uses_triton=True)
 
 
@@ -49,28 +49,32 @@ def configs(m: int, n: int, k: int, gated: bool, arch: int) -> list[dict[str, in
     return tilings(_KEYWORDS, *((bm, bn, min(bk, longest), warps, stages) for bn, bk, warps, stages in chosen))
 
 
-def _write(region: Graph, group: Group, arch: int) -> tuple[str, str]:
+def _write(region: Graph, group: Group, environment: Environment) -> tuple[str, str]:
     m, widths, k = group.sizes(region)
     norm = norm_before(region, region.weight_only(), group.linears[0].left)
     x, hook = norm.x if norm else group.linears[0].left, groups.hook(region, group)
     weights = [f"b{i}" for i in range(len(widths))]
     prepare = source.replay(region, [linear.right for linear in group.linears])
-    prepare += [f"b{i} = {variable(region, linear.right)}.mT.contiguous()" for i, linear in enumerate(group.linears)]
-    vectors = {"bias": groups.biases(region, group)}
-    options = [f"centred={norm.centred}", f"eps={float(norm.eps)}"] if norm else []
-    if norm:
-        vectors["gain"] = [f"gain = b0.new_ones({k}).float()"]
-        for name, number in (("gain", norm.gain), ("shift", norm.shift)):
-            if number is not None:
-                flat = f"{name} = {variable(region, number)}.reshape(-1).float().contiguous()"
-                vectors[name] = [*source.replay(region, [number]), flat]
+    # A program's rows of a weight stream best from one stretch of memory, but that is not worth a copy on each call.
+    turned = not environment.frozen and groups.turned(region, group)
+    layout = "" if turned else ".mT.contiguous()"
+    prepare += [f"b{i} = {variable(region, linear.right)}{layout}" for i, linear in enumerate(group.linears)]
+    biases = groups.biases(region, group)
+    affine = groups.vectors(region, {"gain": (norm.gain, k), "shift": (norm.shift, k)} if norm else {})
+    vectors = biases | affine
     prepare += [line for lines in vectors.values() for line in lines]
-    given = [name for name, lines in vectors.items() if lines]
-    arguments = [f"{variable(region, x)}.reshape(-1, {k})", f"[{', '.join(weights)}]", str(group.gated)]
-    arguments += [f"torch.{region.tensor(group.results[0]).dtype}", hook.arguments, *(f"{v}={v}" for v in given)]
+    arguments = [f"{variable(region, x)}.reshape(-1, {k})", f"[{', '.join(weights)}]", f"[{', '.join(sorted(biases))}]"]
+    arguments += [
+        str(group.gated),
+        f"torch.{region.tensor(group.results[0]).dtype}",
+        hook.arguments,
+        *["turned=True"] * turned,
+    ]
+    options = [f'norm="{"layer" if norm.centred else "rms"}"', f"eps={float(norm.eps)}"] if norm else []
+    options += [f"{name}={name}" for name in affine]
     run = [*source.replay(region, [x]), f"outs = thin({', '.join([*arguments, *options])}, **blocks)"]
     run.append(groups.returned(region, group))
-    parts = [source.configs(configs(m, sum(widths), k, group.gated, arch))]
-    parts += source.entry_points(region, prepare, [*weights, *given], run, ["**blocks"], [hook])
+    parts = [source.configs(configs(m, sum(widths), k, group.gated, architecture(environment)))]
+    parts += source.entry_points(region, prepare, [*weights, *vectors], run, ["**blocks"], [hook])
     summary = f"{group.describe(region)}{', after its norm' if norm else ''}, in one pass over the weights"
     return source.module(f"{summary}.", parts, ["thin"], [hook]), summary

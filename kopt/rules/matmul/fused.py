@@ -29,7 +29,7 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
         return graph.tensor(linear.node).dtype == "float32" or _tiles(m, n, 128, 128) < 2 * HOPPER_SMS
 
     for group in groups.groups(cutter, list(groups.products(cutter, environment)), merges):
-        if _can_win(cutter, group) and (site := group.cut(cutter)):
+        if _can_win(cutter, group, environment.frozen) and (site := group.cut(cutter)):
             region = extract(graph, site)
             text, summary = _write(region, groups.renumbered(group, site, region), architecture(environment))
             # The floor of a float32 product assumes TF32's rate and 4 bytes a weight.
@@ -37,14 +37,14 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
             yield Proposal("fused_matmul", site, text, summary, uses_triton=True, beats_floor=narrowed)
 
 
-def _can_win(cutter: Cutter, group: Group) -> bool:
+def _can_win(cutter: Cutter, group: Group, frozen: bool) -> bool:
     """cuBLAS is as fast at a bare 16-bit product, so there must be a pass or a launch to save."""
     graph = cutter.graph
     m, widths, _ = group.sizes(graph)
     weighted = group.linears[0].right in cutter.weight_only
     if graph.tensor(group.values[0]).dtype == "float32":
-        # cuBLAS multiplies a single row in full float32.
-        return sum(widths) >= _LEAST_USES and m >= (2 if weighted else _LEAST_USES)
+        # A frozen weight is narrowed only once. cuBLAS multiplies a single row in full float32.
+        return sum(widths) >= _LEAST_USES and m >= (2 if weighted and frozen else _LEAST_USES)
     if m <= groups.THIN_ROWS or not weighted:
         return False
     if len(widths) > 1 or (widths[0] % 8 and widths[0] > 128):  # cuBLAS has no fast kernel for unaligned rows
@@ -91,34 +91,35 @@ def _write(region: Graph, group: Group, arch: int) -> tuple[str, str]:
     m, widths, k = group.sizes(region)
     first, dtype = group.linears[0], region.tensor(group.results[0]).dtype
     narrowed = region.tensor(first.node).dtype == "float32"
-    rights = [f"{variable(region, linear.right)}.mT" for linear in group.linears]
-    stacked = rights[0] if len(rights) == 1 else f"torch.cat([{', '.join(rights)}])"
-    weights, names = source.replay(region, [linear.right for linear in group.linears]), ["b"]
-    run = source.replay(region, [first.left])
-    stored = widths[:1] if group.gated else widths
-    hook = groups.hook(region, group)
-    arguments = ["a", "b", str(stored), f"torch.{dtype}", hook.arguments]
-    if narrowed:
-        run.append(f"a, a_roots = narrow({variable(region, first.left)})")
-        weights += [f"b, b_roots = narrow({stacked})", *["b, second = b.chunk(2)"] * group.gated]
-        names.append("b_roots")
-        arguments.append("roots=(a_roots, b_roots)")
-    else:
-        run.append(f"a = packed({variable(region, first.left)})")
+    turned = not narrowed and groups.turned(region, group)
+    left, hook = variable(region, first.left), groups.hook(region, group)
+    run = [
+        *source.replay(region, [first.left]),
+        f"a = *narrow({left}), {left}" if narrowed else f"a = (packed({left}),)",
+    ]
+    weights, operands = source.replay(region, [linear.right for linear in group.linears]), []
+    for i, linear in enumerate(group.linears):
+        right = variable(region, linear.right) + ".mT" * (not turned)
+        operands.append([f"b{i}", f"scales{i}", f"wide{i}"] if narrowed else [f"b{i}"])
         weights.append(
-            f"b, second = packed({rights[0]}), packed({rights[1]})" if group.gated else f"b = packed({stacked})"
+            f"{', '.join(operands[i])} = " + (f"*narrow({right}), {right}" if narrowed else f"packed({right})")
         )
-    if group.gated:
-        names.append("second")
-        arguments.append("second=second")
-    prepare, prepared = (weights, names) if first.right in region.weight_only() else ([], [])
-    run += [] if prepared else weights
-    if bias := groups.biases(region, group):
-        prepare, prepared = [*prepare, *bias], [*prepared, "bias"]
-        arguments.append("bias=bias")
+    biases = groups.biases(region, group)
+    prepare, prepared = [line for lines in biases.values() for line in lines], list(biases)
+    if first.right in region.weight_only():
+        prepare, prepared = [*weights, *prepare], [*(name for names in operands for name in names), *prepared]
+    else:
+        run += weights
+    arguments = [
+        "a",
+        str(operands).replace("'", ""),
+        f"[{', '.join(sorted(biases))}]",
+        str(widths[:1] if group.gated else widths),
+    ]
+    arguments += [f"torch.{dtype}", hook.arguments, *["turned=True"] * turned]
     run += [f"outs = dense({', '.join(arguments)}, **tiling)", groups.returned(region, group)]
-    # With a gated pair, the compiler would wait for each step of a program that stays.
-    stays = dtype != "float32" and len(widths) == 1 and widths[0] % 8 == 0
+    # With a gated pair or an exact path, the compiler would wait for each step of a program that stays.
+    stays = not narrowed and dtype != "float32" and len(widths) == 1 and widths[0] % 8 == 0
     parts = [source.configs(configs(m, sum(widths), k, group.gated, stays, bool(hook.run), arch))]
     parts += source.entry_points(region, prepare, prepared, run, ["**tiling"], [hook])
     summary = f"{group.describe(region)}, in one kernel" + " on row-scaled float16, which has TF32's 11 bits" * narrowed

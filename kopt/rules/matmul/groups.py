@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -143,18 +143,33 @@ def hook(region: Graph, group: Group, name: str = "epilogue") -> source.Hook:
     return emitter.emit(region, name, values, group.results[0], (m, widths[0]))
 
 
-def biases(region: Graph, group: Group, name: str = "bias") -> list[str]:
-    """Statements of `prepare` that put all the products' biases in one float32 vector; none without any."""
-    given = [linear.bias for linear in group.linears if linear.bias is not None]
-    if not given:
-        return []
-    parts = [
-        f"{variable(region, given[0])}.new_zeros({n})"
-        if linear.bias is None
-        else f"{variable(region, linear.bias)}.reshape(-1).expand({n})"
-        for linear, n in zip(group.linears, group.sizes(region)[1], strict=True)
-    ]
-    return [*source.replay(region, given), f"{name} = torch.cat([{', '.join(parts)}]).float()"]
+def vectors(region: Graph, wanted: Mapping[str, tuple[int | None, int]]) -> dict[str, list[str]]:
+    """For each name with a node and a length, the statements that make it a contiguous vector, if it is not one."""
+    return {
+        name: [*source.replay(region, [i]), f"{name} = {variable(region, i)}.reshape(-1).expand({n}).contiguous()"]
+        for name, (i, n) in wanted.items()
+        if i is not None
+    }
+
+
+def biases(region: Graph, group: Group) -> dict[str, list[str]]:
+    """Each product's bias as in `vectors`, with zeros for one that has none. Empty if none has any."""
+    pairs = zip(group.linears, group.sizes(region)[1], strict=True)
+    wanted = {f"bias{i}": (linear.bias, n) for i, (linear, n) in enumerate(pairs)}
+    if not (found := vectors(region, wanted)):
+        return {}
+    return found | {name: [f"{name} = {zeros(min(found), n)}"] for name, (i, n) in wanted.items() if i is None}
+
+
+def zeros(like: str, n: int) -> str:
+    """Unlike `new_zeros`, it reads no weight, so a live model makes it only once."""
+    return f"torch.zeros({n}, dtype={like}.dtype, device={like}.device)"
+
+
+def turned(region: Graph, group: Group) -> bool:
+    """Whether the weights lie as [K, N], as GPT-2's do, in rows that start on 16 bytes."""
+    weights = [region.tensor(linear.right) for linear in group.linears]
+    return all(x.stride == (x.shape[1], 1) and x.shape[1] % 8 == 0 and x.shape[0] % 8 == 0 for x in weights)
 
 
 def returned(region: Graph, group: Group) -> str:

@@ -100,7 +100,7 @@ def _write(region: Graph, group: Group, gelu: bool) -> tuple[str, str]:
     left, right = variable(region, linear.left), variable(region, linear.right)
     prepare = source.replay(region, [linear.right] if linear.bias is None else [linear.right, linear.bias])
     # cuBLASLt is used only with a contiguous vector for a bias.
-    bias = f"{right}.new_zeros({n})"
+    bias = groups.zeros(right, n)
     if linear.bias is not None:
         bias = f"{variable(region, linear.bias)}.reshape(-1).expand({n}).contiguous()"
     run = [f"outs = [torch.ops.aten._addmm_activation.default(bias, {left}, {right}, use_gelu={gelu})]"]

@@ -55,13 +55,11 @@ def configs(width: int, arch: int) -> list[dict[str, int]]:
 def _write(region: Graph, up: Group, down: Group, arch: int) -> tuple[str, str]:
     (m, (h,), k), (_, (n,), _) = up.sizes(region), down.sizes(region)
     hooks = [groups.hook(region, up, "prologue"), groups.hook(region, down)]
-    prepare, biases = [], []
+    biases = groups.vectors(region, {"up_bias": (up.linears[0].bias, h), "down_bias": (down.linears[0].bias, n)})
+    prepare = [line for lines in biases.values() for line in lines]
     for name, layer in (("up", up), ("down", down)):
         right = layer.linears[0].right
         prepare += [*source.replay(region, [right]), f"{name} = {variable(region, right)}.mT.contiguous()"]
-        if lines := groups.biases(region, layer, f"{name}_bias"):
-            prepare += lines
-            biases.append(f"{name}_bias")
     dtype = region.tensor(down.results[0]).dtype
     arguments = [variable(region, up.linears[0].left), "up", "down", f"torch.{dtype}", *(x.arguments for x in hooks)]
     arguments += [f"{name}={name}" for name in biases]

@@ -58,7 +58,7 @@ def _write(region: Graph, hopper: bool, gpu: bool) -> tuple[str, str]:
     number = max(i for i, node in enumerate(region.nodes) if node.op in RECURRENT)  # others depend on weights alone
     layers, node = _read(region, number), region.nodes[number]
     stacked = _stacks(layers, hopper)
-    packed = ["hi", "lo", "scales", "biases", *(f"up{i}" for i in range(1 if stacked else layers.count))]
+    packed = ["matrices", "hi", "lo", "scales", "biases", *(f"up{i}" for i in range(1 if stacked else layers.count))]
     settings = f'"{layers.cell}", {layers.count}, {layers.directions}, {stacked}'
     prepare = source.replay(region, layers.weights)
     prepare.append(f"{', '.join(packed)} = pack_layers({literal(region, node.args[2])}, {settings})")

@@ -10,7 +10,7 @@ from kopt.rules.recurrent import residence
 from kopt.rules.recurrent.collecting import Collection
 from kopt.rules.recurrent.loops import Operand, Step
 
-_PACKED = ("hi", "lo", "scales", "biases", "up")
+_PACKED = ("matrices", "hi", "lo", "scales", "biases", "up")
 
 
 class Writer:

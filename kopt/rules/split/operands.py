@@ -37,15 +37,20 @@ def fusible(tensor: Tensor, k_axis: int) -> bool:
     return tensor.shape[k_axis] % 32 == 0 and steps[-1] == 1 and steps == sorted(steps, reverse=True)
 
 
-def split_bytes(cutter: Cutter, operand: int, k_axis: int) -> int:
-    """The memory traffic of a split pass: none for a weight, or if Inductor fuses it into the operand's maker."""
+def split_cost(cutter: Cutter, operand: int, k_axis: int, frozen: bool) -> tuple[int, int]:
+    """The memory traffic and the launches of a split pass.
+
+    A frozen weight needs none. Where Inductor fuses the pass into the operand's maker, that only writes the halves too.
+    """
     graph = cutter.graph
     strided = before_copy(graph, operand)
     tensor, maker = graph.tensor(strided), graph.nodes[graph.base(strided)]
+    if operand in cutter.weight_only and frozen:
+        return 0, 0
     if maker.op == "getitem":
         maker = graph.nodes[next(maker.reads())]
     generated = maker.kind == "pointwise" or "norm" in maker.name or "softmax" in maker.name
-    if operand in cutter.weight_only or (generated and fusible(tensor, k_axis)):
-        return 0
+    if generated and fusible(tensor, k_axis) and operand not in cutter.weight_only:
+        return tensor.nbytes, 0
     in_one_block = tensor.shape[k_axis] <= (16384 if tensor.stride[k_axis] == 1 else 1024)
-    return tensor.nbytes * (2 if in_one_block else 3)
+    return tensor.nbytes * (2 if in_one_block else 3), 1

@@ -13,20 +13,15 @@ from kopt.rules.convolution import as_convolution
 from kopt.rules.hardware import architecture
 from kopt.rules.linear import Linear, as_linear, reshapes
 from kopt.rules.proposal import Proposal
-from kopt.rules.split import tails, tilings
-from kopt.rules.split.operands import before_copy, copy_chain, split_bytes
+from kopt.rules.split import methods, tails
+from kopt.rules.split.methods import Method
+from kopt.rules.split.operands import copy_chain
 from kopt.rules.split.tails import Tail
 from kopt.rules.split.tilings import Config, Sizes
 from kopt.rules.split.writing import write
 
 # Row numbers and steps of K are 32-bit in the kernels and in TMA. Offsets are 64-bit.
 _MOST_ROWS = 2**31 - 2**16
-# Bytes and multiplications in a microsecond on an H100. They only rank the two methods; the direct one's is a guess.
-_BYTES, _HALVES, _DIRECT = 3e6, 115e6, 50e6
-_LAUNCH = 2.0
-_CLOSE = 1.3
-# With fewer bytes of operands, either method takes no longer than its launches.
-_LEAST_DIRECT = 2**18
 # Products with a smaller share of a graph's arithmetic get one candidate.
 _MINOR_SHARE = 0.1
 
@@ -38,27 +33,27 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
     graph = cutter.graph
     found = (as_linear(graph, number) for number in range(len(graph.nodes)) if number not in cutter.weight_only)
     linears = [linear for linear in found if linear and _supported(graph, linear)]
-    ratios = {linear.node: _direct_over_halves(cutter, linear) for linear in linears}
-    halved = {number for number, ratio in ratios.items() if ratio > 1}
-    minor = _minor_sizes(graph, linears)
+    minor, presplit = _minor_sizes(graph, linears), defaultdict(list)
     for linear in linears:
-        sizes, ratio = Sizes(*linear.sizes(graph)), ratios[linear.node]
-        best, other = tilings.for_halves(sizes, arch), tilings.for_direct(sizes)
-        best, other = (best, other) if linear.node in halved else (other, best)
-        tail = tails.follow(cutter, linear.node, halved.__contains__)
+        sizes = Sizes(*linear.sizes(graph))
+        best, *close = methods.likeliest(cutter, linear, environment.frozen)
+        configs, tail = methods.configs(best, sizes, arch), tails.follow(cutter, linear.node)
+        if best != "direct":
+            presplit[best].append(linear)
         # Inductor fuses what follows into the sum of K's parts.
-        fused = bool(tail.nodes) and not any("PARTS" in config for config in best)
-        yield from _proposal(cutter, [linear], tail if fused else None, best)
+        fused = bool(tail.nodes) and not any("PARTS" in config for config in configs)
+        yield from _proposal(cutter, [linear], tail if fused else None, best, configs)
         if linear.sizes(graph) in minor:
             continue
         # A bare product stands in if the tail is slow, fails a gate, or goes to another region.
-        if 1 / _CLOSE**2 < ratio < _CLOSE:
-            yield from _proposal(cutter, [linear], None, other)
+        if close:
+            yield from _proposal(cutter, [linear], None, close[0], methods.configs(close[0], sizes, arch))
         elif fused:
-            yield from _proposal(cutter, [linear], None, best)
-    for group in _siblings(cutter, [linear for linear in linears if linear.node in halved]):
-        widest = max((Sizes(*linear.sizes(graph)) for linear in group), key=lambda sizes: sizes.n)
-        yield from _proposal(cutter, group, None, tilings.for_halves(widest, arch))
+            yield from _proposal(cutter, [linear], None, best, configs)
+    for method, alike in presplit.items():
+        for group in _siblings(cutter, alike):
+            widest = max((Sizes(*linear.sizes(graph)) for linear in group), key=lambda sizes: sizes.n)
+            yield from _proposal(cutter, group, None, method, methods.configs(method, widest, arch))
 
 
 def _supported(graph: Graph, linear: Linear) -> bool:
@@ -76,21 +71,6 @@ def _minor_sizes(graph: Graph, linears: Sequence[Linear]) -> set[tuple[int, ...]
     return {sizes for sizes, own in flops.items() if own < _MINOR_SHARE * total}
 
 
-def _direct_over_halves(cutter: Cutter, linear: Linear) -> float:
-    """The time of splitting in the product's kernel, over that of splitting beforehand, from the roofline."""
-    graph = cutter.graph
-    sizes = Sizes(*linear.sizes(graph))
-    reads = sum(graph.tensor(before_copy(graph, i)).nbytes for i in (linear.left, linear.right))
-    if reads < _LEAST_DIRECT:
-        return float("inf")
-    passes = [split_bytes(cutter, linear.left, -1), split_bytes(cutter, linear.right, -2)]
-    store = graph.tensor(linear.node).nbytes / _BYTES
-    direct = max(tilings.padded_products(sizes) / _DIRECT, reads / _BYTES) + store
-    halves = max(tilings.padded_products(sizes) / _HALVES, reads / _BYTES)
-    halves = max(halves, store) if sizes.k <= 64 else halves + store
-    return direct / (halves + sum(count / _BYTES + _LAUNCH for count in passes if count))
-
-
 def _siblings(cutter: Cutter, linears: Sequence[Linear]) -> list[list[Linear]]:
     """Products of one data operand with different weights, which can share its split."""
     graph = cutter.graph
@@ -101,7 +81,9 @@ def _siblings(cutter: Cutter, linears: Sequence[Linear]) -> list[list[Linear]]:
     return [group for group in groups.values() if len(group) > 1]
 
 
-def _proposal(cutter: Cutter, linears: Sequence[Linear], tail: Tail | None, configs: list[Config]) -> list[Proposal]:
+def _proposal(
+    cutter: Cutter, linears: Sequence[Linear], tail: Tail | None, method: Method, configs: list[Config]
+) -> list[Proposal]:
     nodes = [linear.node for linear in linears] + list(tail.nodes if tail else ())
     nodes += [i for x in linears for operand in (x.left, x.right) for i in copy_chain(cutter, operand, x.node)]
     if len(linears) > 1:  # the region must show that their operands are one
@@ -113,5 +95,5 @@ def _proposal(cutter: Cutter, linears: Sequence[Linear], tail: Tail | None, conf
     inside = [product for linear in linears if (product := as_linear(region, numbers[linear.node]))]
     if tail:
         tail = structs.replace(tail, value=numbers[tail.value], last=numbers.get(tail.last, -1))
-    text, summary = write(region, inside, tail, configs)
+    text, summary = write(region, inside, tail, method, configs)
     return [Proposal("split_matmul", site, text, summary, uses_triton=True)]

@@ -1,6 +1,6 @@
 """What follows a product and is worth taking into its kernel: a pointwise chain, then a reduction or a triangle."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from msgspec import Struct
 
@@ -26,8 +26,7 @@ class Tail(Struct, frozen=True):
     last: int = -1
 
 
-def follow(cutter: Cutter, product: int, splits: Callable[[int], bool]) -> Tail:
-    """`splits` tells whether a node is a product whose operands get a split pass."""
+def follow(cutter: Cutter, product: int) -> Tail:
     graph = cutter.graph
     nodes = chains.after(cutter, [product])
     value = nodes[-1] if nodes else product
@@ -39,7 +38,7 @@ def follow(cutter: Cutter, product: int, splits: Callable[[int], bool]) -> Tail:
         return Tail((*nodes, *views[1:], last), value, ending, last)
     # A kernel of Inductor's that reads the result anyway computes the chain while it waits for memory. Here it would
     # keep the tensor cores waiting. The region's own timing cannot show that.
-    if all(_is_library_call(graph, i) and not splits(i) for i in _readers(cutter, value)):
+    if all(_is_library_call(graph, i) for i in _readers(cutter, value)):
         return Tail(tuple(nodes), value)
     return Tail((), product)
 

@@ -49,6 +49,18 @@ def for_halves(sizes: Sizes, arch: int) -> list[Config]:
     return [large, paired, portable] if tiles > HOPPER_SMS // 2 and sizes.k > 512 else [small, paired, portable]
 
 
+def for_stream(sizes: Sizes, arch: int) -> list[Config]:
+    """For a right operand that is split as it is read. The last needs neither TMA nor over 99 KB of shared memory."""
+    bm = min(128, max(64, power_of_two(sizes.m)))
+    # Two programs on a multiprocessor hide each other's splitting, and one wide tile reads the left operand least.
+    rows = [((bm, 64, 32, True, 4, 4), 2), ((bm, 128, 64, True, 8, 3), 1)] if like_hopper(arch) else []
+    found = []
+    for values, resident in [*rows, ((64, 64, 32, False, 4, 3), 2)]:
+        config: Config = dict(zip(_HALVES, values, strict=True))
+        found += _in_parts(config, sizes, resident) or [config]
+    return found
+
+
 def for_direct(sizes: Sizes) -> list[Config]:
     """For the kernel that splits as it reads. All fit in 99 KB of shared memory."""
     bm, bn, bk = (_block(size) for size in (sizes.m, sizes.n, sizes.k))

@@ -8,6 +8,7 @@ from kopt.graph.ir import Graph
 from kopt.graph.printing import statement, variable
 from kopt.rules import emitter, source
 from kopt.rules.linear import Linear
+from kopt.rules.split.methods import Method
 from kopt.rules.split.operands import before_copy, fusible
 from kopt.rules.split.tails import Tail
 from kopt.rules.split.tilings import Config
@@ -16,6 +17,7 @@ from kopt.rules.split.tilings import Config
 _KERNELS = {
     "multiply": ("halves", "split_tiles"),
     "multiply_short": ("halves", "split_short"),
+    "multiply_stream": ("split_stream",),
     "multiply_direct": ("split_direct",),
 }
 
@@ -42,17 +44,17 @@ class _Writer:
         """The operand as rows along K, in the form that the launcher takes."""
         region, turned = self.region, "" if k_axis == -1 else ".mT"
         number = before_copy(region, operand)
-        if self.launcher == "multiply_direct":
-            return self.whole(number) + turned
+        rows = self.whole(number) + turned
+        if self.launcher == "multiply_direct" or (self.launcher == "multiply_stream" and k_axis == -2):
+            return rows
         if number in self.weight_only:
-            halves = [f"{name}_hi", f"{name}_lo", f"{name}_roots"]
+            halves = [f"{name}_hi", f"{name}_lo", f"{name}_scales"]
             self.prepare += source.replay(region, [number])
             self.prepare.append(f"{', '.join(halves)} = split({variable(region, number)}{turned})")
             self.prepared += halves
-            return f"({', '.join(halves)})"
-        rows = self.whole(number) + turned
+            return f"({rows}, {', '.join(halves)})"
         self.run.append(f"{name} = {'split_fused' if fusible(region.tensor(number), k_axis) else 'split'}({rows})")
-        return name
+        return f"({rows}, *{name})"
 
     def shape(self, linear: Linear) -> str:
         """Batch, M and N. Those of data are read from it, so that they can be symbolic."""
@@ -99,10 +101,12 @@ def _any_first(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (-1, *shape[1:]) if shape else ()
 
 
-def write(region: Graph, linears: Sequence[Linear], tail: Tail | None, configs: Sequence[Config]) -> tuple[str, str]:
+def write(
+    region: Graph, linears: Sequence[Linear], tail: Tail | None, method: Method, configs: Sequence[Config]
+) -> tuple[str, str]:
     """The source and its summary. Several products share their left operand, and have no tail."""
     first = linears[0]
-    launcher = "multiply_short" if "STEPS" in configs[0] else "multiply" if "TMA" in configs[0] else "multiply_direct"
+    launcher = f"multiply_{method}" if method != "halves" else "multiply_short" if "STEPS" in configs[0] else "multiply"
     batch, m, n, k = first.sizes(region)
     hook = emitter.emit(region, "epilogue", [first.node], tail.value if tail else first.node, (batch, m, n))
     writer = _Writer(region, launcher)
@@ -117,6 +121,7 @@ def write(region: Graph, linears: Sequence[Linear], tail: Tail | None, configs: 
     entries = source.entry_points(region, writer.prepare, prepared, writer.run, ["**tiling"], [hook])
     widths = " and ".join(f"{k}x{linear.sizes(region)[2]}" for linear in linears)
     summary = f"float32 {m}x{k} @ {widths}" + (f", batch {batch}," if batch > 1 else "")
-    summary += f" as {'six bfloat16' if launcher == 'multiply_direct' else 'three float16'} products on tensor cores"
+    summary += f" as {'six bfloat16' if method == 'direct' else 'three float16'} products on tensor cores"
+    summary += ", splitting the weight as it is read" if method == "stream" else ""
     summary += ", with the ops that follow" if tail and tail.nodes else ""
     return source.module(f"{summary}.", [source.configs(configs), *entries], _KERNELS[launcher], [hook]), summary
