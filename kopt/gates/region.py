@@ -137,9 +137,9 @@ class RegionGate:
         strengths = draws.strengths(name)
         for strength in strengths:
             seed = draws.derive(self._seed, name, strength)
-            inputs = self._draws.make(name, seed, strength)
-            if name == draws.OUTLIER and not self._find_outliers(inputs, seed):
+            if name == draws.OUTLIER and not self._find_outliers(seed, strength):
                 continue
+            inputs = self._draws.make(name, seed, strength)
             slicing = self._examiner.slicing
             planted = self._draws.plant(name, inputs, seed, slicing.axis if slicing else 0)
             last = bool(planted) or strength == strengths[-1]
@@ -147,8 +147,9 @@ class RegionGate:
             uneven = name in (draws.UNEVEN, draws.INFINITY, draws.INFINITIES) and strength > 0
             yield Draw(name, seed, inputs, self._runs, last, uneven, planted, finite_only=name == draws.HUGE)
 
-    def _find_outliers(self, inputs: Sequence[Tensor], seed: int) -> list[outlier.Outlier]:
+    def _find_outliers(self, seed: int, strength: float) -> list[outlier.Outlier]:
         if seed not in self._outliers:
+            inputs = self._draws.make(draws.OUTLIER, seed, strength)
             self._outliers[seed] = outlier.find(inputs, self._draws.domains, self._draws.data, seed, self._runs.eager)
         return self._outliers[seed]
 

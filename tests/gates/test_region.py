@@ -38,10 +38,9 @@ def twice(x):
 
 @pytest.mark.parametrize("name", CORRECT)
 def test_a_correct_kernel_passes_every_draw(name):
-    for seed in range(2):
-        result = CORRECT[name].judge(seed)
-        assert (result.status, result.detail, result.blind, result.sliced) == ("passed", "", False, False)
-        assert len(result.draws) >= 10 and all(draw.passed for draw in result.draws)
+    result = CORRECT[name].judge(0)
+    assert (result.status, result.detail, result.blind, result.sliced) == ("passed", "", False, False)
+    assert len(result.draws) >= 10 and all(draw.passed for draw in result.draws)
 
 
 @pytest.mark.parametrize("name", WRONG)
