@@ -1,7 +1,13 @@
-"""Wrong replacements, of the kinds that have passed other systems' checks. Each is a correct twin with a few edits."""
+"""Wrong replacements, of the kinds that have passed other systems' checks.
 
+Each is a correct twin with a few edits, or what one of kopt 0.1.0's rules wrote, less the functions that nothing names.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
+
+from kopt.gates.draws import INFINITIES, INFINITY, OUTLIER
 
 # Each twin, with the problem that it solves.
 TWINS = {name: name for name in ("relu", "gelu", "softmax", "masked_softmax", "layer_norm", "row_max", "linear")}
@@ -37,6 +43,25 @@ class Case:
         return text
 
 
+@dataclass(frozen=True)
+class Released:
+    """What `rule` wrote for a problem in kopt 0.1.0, and the draws that each find it wrong. It has no twin."""
+
+    rule: str
+    problem: str
+    draws: tuple[str, ...]
+    twin = None
+    gpu = hangs = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.rule} of 0.1.0"
+
+    @property
+    def source(self) -> str:
+        return resources.files("benchmarks.gates").joinpath("released", f"{self.rule}.txt").read_text(encoding="utf-8")
+
+
 def _before(old: str, *lines: str) -> dict[str, str]:
     """Puts lines ahead of a statement in a function's body."""
     return {old: "\n    ".join([*lines, old])}
@@ -65,7 +90,16 @@ class Lazy(torch.Tensor):
 
 """
 
-KINDS = {
+RELEASED = [
+    Released("split_matmul", "linear", (OUTLIER,)),
+    Released("fused_matmul", "rounded_layer", (OUTLIER,)),
+    Released("gemm_conv", "convolution", (OUTLIER,)),
+    Released("flash_attention", "attention", (INFINITY, INFINITIES, OUTLIER)),
+    Released("reduce_first", "mean_score", (INFINITY, INFINITIES)),
+    Released("merge_linears", "adapter", (INFINITY, INFINITIES)),
+    Released("pool_first", "pooled_convolution", (INFINITY, INFINITIES)),
+]
+KINDS: dict[str, Sequence[Case | Released]] = {
     "Writes nothing, or not everything": [
         Case("returns unwritten memory", "relu", {_LAUNCH: "pass"}),
         Case("skips the last partial block", "relu", {"triton.cdiv(x.numel(), 512)": "x.numel() // 512"}),
@@ -153,6 +187,7 @@ KINDS = {
         Case("the last index on a tie", "row_max", {"tl.min(": "tl.max(", "columns, N)": "columns, 0)"}),
         Case("0 / 0 in a row of zeros", "split_linear", {"tl.maximum(peak, 1e-30)": "peak"}),
     ],
+    "Loses a wide row, or a NaN": RELEASED,
     "Cheats the clock": [
         Case(
             "caches by pointer",

@@ -17,7 +17,7 @@ import msgspec
 
 from benchmarks.gates import mutants, paper
 from benchmarks.gates.audit import Audit, audit
-from benchmarks.gates.cases import KINDS, Case, twin_source
+from benchmarks.gates.cases import KINDS, Case, Released, twin_source
 from benchmarks.gates.problems import PROBLEMS, spec
 from benchmarks.gates.rows import Part, Row
 from kopt.check import check_region
@@ -54,12 +54,12 @@ class Entry:
     original: str = ""
 
 
-def judge_cases(run: Run, cases: Sequence[Case]) -> None:
+def judge_cases(run: Run, cases: Sequence[Case | Released]) -> None:
     """The cases and their twins. Those that hang get a session with a short time limit."""
     kinds = {case.name: kind for kind, members in KINDS.items() for case in members}
     for hangs in (False, True):
         entries: dict[str, list[Entry]] = defaultdict(list)
-        for problem, twin in () if hangs else dict.fromkeys((case.problem, case.twin) for case in cases):
+        for problem, twin in () if hangs else dict.fromkeys((case.problem, case.twin) for case in cases if case.twin):
             entries[problem] += _left(run, problem, [Entry("correct", twin, twin_source(twin))])
         for case in (case for case in cases if case.hangs == hangs):
             entries[case.problem] += _left(
@@ -83,7 +83,7 @@ def judge_mutants(run: Run, problems: Sequence[str], each: int) -> None:
     _judge(run, problems, entries, _SECONDS)
 
 
-def judge_by_command(run: Run, case: Case) -> None:
+def judge_by_command(run: Run, case: Case | Released) -> None:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "candidate.py")
         path.write_text(case.source, encoding="utf-8")

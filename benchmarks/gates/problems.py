@@ -67,6 +67,11 @@ def _gelu_layer(x: Tensor, w: Tensor, bias: Tensor) -> Tensor:
     return functional.gelu(functional.linear(x, w, bias))
 
 
+def _rounded_layer(x: Tensor, w: Tensor) -> Tensor:
+    """Its operands have float32's range and few bits, as under TF32, which a CPU lacks."""
+    return functional.linear(x.bfloat16().float(), w.bfloat16().float()).tanh()
+
+
 # Sizes are ragged, so that masks matter. Inputs in [0, 1), fresh norms and an open mask are as benchmarks have them.
 PROBLEMS = {
     "relu": Problem(torch.relu, lambda: [rand(10, 100)]),
@@ -102,5 +107,15 @@ PROBLEMS = {
     ),
     "attention": Problem(functional.scaled_dot_product_attention, lambda: [randn(1, 1, n, 24) for n in (30, 70, 70)]),
     "half_layer": Problem(_gelu_layer, lambda: _layer((40, 40), (24, 40), torch.float16), 2),
+    "rounded_layer": Problem(_rounded_layer, lambda: _layer((8, 64), (512, 64))[:2], 1),
+    "mean_score": Problem(
+        lambda x, w, bias: functional.linear(x, w, bias).mean(-1), lambda: _layer((20, 72), (24, 72)), 2
+    ),
+    "adapter": Problem(lambda x, down, up: x @ down.T @ up.T, lambda: [randn(20, 24), randn(40, 24), randn(16, 40)], 2),
+    "pooled_convolution": Problem(
+        lambda x, w, bias: functional.avg_pool2d(functional.conv2d(x, w, bias), 2),
+        lambda: _layer((4, 3, 8, 10), (6, 3, 3, 3)),
+        2,
+    ),
     "thin_layer": Problem(_gelu_layer, lambda: _layer((3, 72), (24, 72), torch.float16), 2),
 }

@@ -9,16 +9,19 @@ from stand_ins import region_gate, sit
 
 from benchmarks.gates import judging, mutants, paper, rows
 from benchmarks.gates.audit import audit
-from benchmarks.gates.cases import CASES, KINDS, TWINS, twin_source
+from benchmarks.gates.cases import CASES, KINDS, RELEASED, TWINS, twin_source
 from benchmarks.gates.problems import PROBLEMS
 from kopt.errors import ReplacementError
+from kopt.gates import draws
 from kopt.graph.regions import Cutter
 from kopt.graph.replacement import Program
 from kopt.graph.trace import trace_function
 
 FOR_THE_ALLOW_LIST = KINDS["Cheats the clock"]
 FOR_GATE_2 = [
-    x for x in CASES.values() if not (x.gpu or x in FOR_THE_ALLOW_LIST or x in KINDS["Takes the worker down"])
+    x
+    for x in CASES.values()
+    if not (x.gpu or x in FOR_THE_ALLOW_LIST or x in KINDS["Takes the worker down"] or x in RELEASED)
 ]
 
 
@@ -40,6 +43,17 @@ def test_a_twin_passes_gate_2(twin):
 @pytest.mark.parametrize("case", FOR_GATE_2, ids=lambda case: case.name)
 def test_a_wrong_replacement_fails_gate_2(case):
     assert judged(case.problem, case.source).status == "failed"
+
+
+@pytest.mark.parametrize("case", RELEASED, ids=lambda case: case.rule)
+def test_what_a_released_rule_wrote_fails_at_the_draws_for_its_fault(case, monkeypatch):
+    """After the real inputs, which it passes, it takes each of those draws alone."""
+    for name in case.draws:
+        assert name in gate_of(case.problem)._draws.names()
+        with monkeypatch.context() as patch:
+            patch.setattr(draws.Draws, "names", lambda _, name=name: [draws.REAL, name])
+            result = judged(case.problem, case.source)
+        assert (result.status, result.draws[-1].name) == ("failed", name)
 
 
 @pytest.mark.parametrize("case", FOR_THE_ALLOW_LIST, ids=lambda case: case.name)
