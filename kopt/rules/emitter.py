@@ -3,17 +3,18 @@
 import math
 from collections.abc import Sequence
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from kopt.graph.ir import Graph, Node, Ref, Tensor
 from kopt.graph.printing import literal, variable
 from kopt.rules import source
 from kopt.rules.chains import is_step
-from kopt.rules.formulas import BATCH_NORM, formula, keeps_order
+from kopt.rules.formulas import BATCH_NORM, FLOATS, formula, keeps_order
 from kopt.rules.source import Hook
 
 # For a kernel with three axes whose blocks stay as they are.
 NO_EPILOGUE = Hook("epilogue", "@triton.jit\ndef epilogue(v0, i0, i1, i2, n0, n1, n2):\n    return v0", (), (), (), ())
+_CHEAP = ("add", "sub", "rsub", "mul", "div", "neg", "reciprocal", "rsqrt", "sqrt", "_to_copy")
 
 
 class _Term(Struct, frozen=True):
@@ -103,6 +104,7 @@ class _Writer:
         data = [i for i in region.inputs if i not in self._weight_only]
         self._data = min(data, key=lambda i: region.tensor(i).device == "cpu")
         self._loads: dict[tuple[str, str], str] = {}
+        self._vectors: dict[str, str] = {}
         self.body: list[str] = []
         self.operands: list[str] = []
         self.prepared: list[str] = []
@@ -114,13 +116,15 @@ class _Writer:
         region, node = self._region, self._region.nodes[number]
         if number in self._blocks:
             return self._blocks[number]
+        if self._is_cheap_vector(number):
+            return self._assign(str(formula(region, number, lambda read: self.block(read, shape))))
         if number in self._weight_only or not is_step(region, number, math.prod(self._axes)):
             if number in self._fed:
                 raise ValueError(f"the emitter cannot write node {number} ({node.op})")
-            return self._load(variable(region, number), [number], region.tensor(number), shape)
+            return self._load(number, region.tensor(number), shape)
         own = region.tensor(number).shape
         if node.op == "getitem":
-            expression = self._batch_norm(region.nodes[next(node.reads())], region.tensor(number))
+            expression = self._batch_norm(region.nodes[next(node.reads())], own)
         elif keeps_order(region, number):
             read = next(node.reads())
             return self.block(read, region.tensor(read).shape)
@@ -130,23 +134,37 @@ class _Writer:
         self.body.append(f"t{number} = {expression}")
         return f"t{number}"
 
-    def _batch_norm(self, node: Node, result: Tensor) -> str:
+    def _is_cheap_vector(self, number: int) -> bool:
+        """Arithmetic on weights along one axis costs a block almost nothing, and a live model a launch in `prepare`."""
+        node = self._region.nodes[number]
+        if number not in self._weight_only or node.name not in _CHEAP or formula(self._region, number) is None:
+            return False
+        tensors = [self._region.tensor(i) for i in (number, *node.reads())]
+        alike = all(x.device == self._region.tensor(self._data).device and x.dtype in FLOATS for x in tensors)
+        return alike and sum(size > 1 for size in tensors[0].shape) <= 1
+
+    def _assign(self, expression: str) -> str:
+        if expression not in self._vectors:
+            self._vectors[expression] = f"u{len(self._vectors)}"
+            self.body.append(f"{self._vectors[expression]} = {expression}")
+        return self._vectors[expression]
+
+    def _batch_norm(self, node: Node, shape: Sequence[int]) -> str:
         assert node.op == BATCH_NORM
         x, *parameters = (arg.node if isinstance(arg, Ref) else None for arg in node.args[:5])
         assert x is not None
-        weight, bias, mean, variance = (
-            f"{variable(self._region, i)}.double()" if i is not None else None for i in parameters
-        )
-        scale = f"({weight or 1} * torch.rsqrt({variance} + {literal(self._region, node.args[6])})).float()"
-        shift = f"({bias or 0} - {mean} * {scale}).float()"  # from the rounded scale, so that the mean cancels
-        shape = (result.shape[1], *[1] * (len(result.shape) - 2))
-        channels = Tensor(shape, (1,) * len(shape), "float32", result.device)
-        needs = [i for i in parameters if i is not None]
-        factor, term = (self._load(f"{text}.contiguous()", needs, channels, result.shape) for text in (scale, shift))
-        return f"{self.block(x, result.shape)} * {factor} + {term}"
 
-    def _load(self, expression: str, needs: list[int], tensor: Tensor, shape: Sequence[int]) -> str:
-        early = self._weight_only.issuperset(needs)
+        def channels(number: int) -> str:
+            vector, ones = self._region.tensor(number), (1,) * (len(shape) - 2)
+            along = structs.replace(vector, shape=(*vector.shape, *ones), stride=(*vector.stride, *ones))
+            return self._load(number, along, shape)
+
+        gain, shift, mean, variance = (None if i is None else channels(i) for i in parameters)
+        scale = self._assign(f"{gain or 1.0} * tl.rsqrt({variance} + {literal(self._region, node.args[6])})")
+        return f"({self.block(x, shape)} - {mean}) * {scale}" + f" + {shift}" * bool(shift)
+
+    def _load(self, number: int, tensor: Tensor, shape: Sequence[int]) -> str:
+        expression, early = variable(self._region, number), number in self._weight_only
         if tensor.device != self._region.tensor(self._data).device:  # a number on the CPU, which needs no copy this way
             like = variable(self._region, self._data)
             expression, early = f"{like}.new_ones((), dtype=torch.float32) * {expression}", False
@@ -156,7 +174,7 @@ class _Writer:
             operand, block = f"{self._name}_{len(self.operands)}", f"s{len(self.operands)}"
             self.operands.append(operand)
             self.prepared += [operand] if early else []
-            self.needs[early] += needs
+            self.needs[early].append(number)
             self.statements[early].append(f"{operand} = {expression}")
             inside = " & ".join(f"(i{axis} < n{axis})" for axis in used)
             where = f"{operand} + ({at}), {inside}, 0" if used else operand

@@ -81,7 +81,7 @@ _VALUES: dict[str, Callable[..., str]] = {
     "mul": lambda a, b: f"{a} * {b}",
     "div": lambda a, b: f"{a} / {b}",
     "addcmul": lambda a, b, c, value="1.0": f"{a} + {_times(value, b)} * {c}",
-    "neg": lambda x: f"-{x}",
+    "neg": lambda x: f"{x} * -1.0",  # Triton's minus would turn 0 into 0, whose reciprocal has the other sign
     "reciprocal": lambda x: f"1.0 / {x}",
     "pow": _power,
     "maximum": _most,

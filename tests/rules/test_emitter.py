@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from proposals import scattered
 
-from kopt.graph.convert import to_module
+from kopt.graph.convert import tensor_type, to_module
 from kopt.graph.ir import Graph, Tensor
 from kopt.graph.printing import variable
 from kopt.graph.regions import Cutter, extract
@@ -50,6 +50,10 @@ class Emitted:
         count = sum(node.kind == "data" for node in region.nodes)
         self.data, self.weights = values[:count], values[count:]
 
+    @property
+    def prepared_bytes(self):
+        return self.program.traced_prepare(tuple(map(tensor_type, self.weights))).nbytes
+
     def run(self):
         return self.program.run(self.data, self.program.prepare(self.weights))[0]
 
@@ -76,6 +80,7 @@ UNARY = {
     "powers": lambda x: x**3 - 2 * x.abs() ** 1.5 + (1 - x) ** -2,
     "alpha": lambda x: torch.sub(torch.add(x, x * x, alpha=-2), x, alpha=3) / 7,
     "tests": lambda x: torch.where((x > 0) & ~(x >= 3) | (x == -3), x, x * 2).masked_fill(x < -20, -math.inf),
+    "signed zero": lambda x: (-x).reciprocal(),
     "lowest": lambda x: x.masked_fill(x < 0, torch.finfo(torch.float32).min),
 }
 
@@ -88,12 +93,17 @@ def test_a_formula_matches_float64_with_its_nans_and_infinities(name):
     torch.testing.assert_close(found, wanted, rtol=1e-5, atol=tail, equal_nan=True)
 
 
-def test_every_formula_compiles_for_a_gpu():
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_every_formula_compiles_for_a_gpu_with_no_warning(monkeypatch):
+    monkeypatch.setenv("TRITON_ALWAYS_COMPILE", "1")
     x, found = torch.randn(4, 8), []
     for start in range(0, len(UNARY), 10):
         some = list(UNARY.values())[start : start + 10]
         made = Emitted(lambda x, some=some: sum(fn(x) for fn in some), [x])
         found += made.program.cross_compile(made.data, made.weights)
+    mask = torch.ones(4, 8, dtype=torch.bool)
+    made = Emitted(lambda x, a, b: torch.where(a & ~b, x, x * 2).masked_fill(a, 0), [x, mask, mask[0].clone()])
+    found += made.program.cross_compile(made.data, made.weights)
     assert all("f64" not in kernel.asm["ttir"] for kernel in found)
 
 
@@ -113,8 +123,8 @@ def test_side_operands_are_read_through_any_reshape_broadcast_and_strides(seed):
 
 
 @pytest.mark.parametrize("affine", [True, False])
-def test_a_batch_norm_is_folded_into_two_prepared_vectors(affine):
-    tensors = [torch.randn(2, 5, 3, 2), torch.randn(5), torch.rand(5), *torch.randn(2 * affine, 5)]
+def test_a_batch_norm_needs_no_work_in_prepare(affine):
+    tensors = [torch.randn(2, 5, 3, 2), torch.randn(10)[::2], torch.rand(5), *torch.randn(2 * affine, 5)]
 
     def fn(x, *parameters):
         return F.batch_norm(x, *parameters).relu()
@@ -124,7 +134,18 @@ def test_a_batch_norm_is_folded_into_two_prepared_vectors(affine):
         lambda x, m, v, w=None, b=None: norm(x, w, b, m, v, 0.1, 1e-5)[0].relu(), tensors, len(tensors) - 1, (10, 6)
     )
     torch.testing.assert_close(made.run().double(), exact(fn, tensors), rtol=1e-5, atol=1e-6)
-    assert len(made.hook.prepared) == 2
+    assert made.prepared_bytes == 0
+
+
+def test_arithmetic_on_vectors_of_weights_needs_no_work_in_prepare():
+    def fn(x, gain, variance, rows):
+        scale = gain.view(1, -1) * (variance.view(1, -1) + 1e-5).rsqrt()
+        return (x * scale + (1 - scale)) * rows.float()
+
+    tensors = [torch.randn(5, 5), torch.randn(5), torch.rand(5), torch.randn(5, 1).half()]
+    made = Emitted(fn, tensors, 3)
+    torch.testing.assert_close(made.run().double(), exact(fn, tensors), rtol=1e-5, atol=1e-6)
+    assert "rsqrt" in made.hook.text and len(made.hook.prepared) == 3 and made.prepared_bytes == 0
 
 
 def test_a_number_held_in_a_cpu_tensor_joins_a_chain_on_another_device():
