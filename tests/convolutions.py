@@ -37,3 +37,79 @@ TAILS = {
     "pixel_mean": (2, lambda y, s: F.adaptive_avg_pool2d(y.exp(), 1)),
     "sample_sum": (0, lambda y, s: F.max_pool2d(y, 2).sigmoid().sum((1, 2, 3))),
 }
+
+
+def _scaled_channel(x, w):
+    x[:, 1], w[:, 1] = 1e18, w[:, 1] * 1e-18
+
+
+def _ignored_channel(x, w):
+    x[:, 1], w[:, 1] = -1e18, 0
+
+
+def _huge_pixel(x, w):
+    x[-1, 1, 2, 3] = 1e18
+
+
+def _fill(x, w):
+    x[-1, :, :, :2] = -1e30
+
+
+def _lowest_fill(x, w):
+    x[-1, :, :, :2] = torch.finfo(torch.float32).min
+    w *= 2**-10
+
+
+def _huge_weight(x, w):
+    x[:, 1], w[2, 1, 0, 0] = 0, 1e18
+
+
+def _huge_on_both_sides(x, w):
+    x[:, 0], w[:, 0] = 1e30, 0
+    x[:, 1], w[:, 1] = 0, 1e30
+
+
+def _faint_rows(x, w):
+    x[0, :, -3:] *= 1e-12
+
+
+def _one_faint_value(x, w):
+    x[0, 2, 3, 3], w[1] = 1e-15, 0
+    w[1, 2, 1, 1] = 1
+
+
+def _plant(in_x=(), in_w=()):
+    def plant(x, w):
+        x[-1, 2, 3, 2], w[1, 1, 1, 1] = 1e-30, 1e-30
+        for i, value in enumerate(in_x):
+            x[-1, 1, 3, 3 + i] = value
+        for i, value in enumerate(in_w):
+            w[1, 2 - i, 1, 1] = value
+
+    return plant
+
+
+# Each changes an input [N, C, H, W] and a weight [C_out, C, 3, 3] in place.
+WIDE = {
+    change.__name__[1:]: change
+    for change in (
+        *(_scaled_channel, _ignored_channel, _huge_pixel, _fill, _lowest_fill),
+        *(_huge_weight, _huge_on_both_sides, _faint_rows, _one_faint_value),
+    )
+}
+NOT_FINITE = {
+    "inf": _plant([torch.inf]),
+    "both_signs": _plant([-torch.inf, torch.inf]),
+    "nan": _plant([torch.nan]),
+    "inf_weight": _plant(in_w=[-torch.inf]),
+    "weights_of_both_signs": _plant(in_w=[torch.inf, -torch.inf]),
+    "nan_weight": _plant(in_w=[torch.nan]),
+    "inf_times_inf": _plant([torch.inf], [1.0, -torch.inf]),
+}
+
+
+def assert_each_within(result, exact, allowed):
+    """Each finite value has its own bound. Any other is the same infinity, or NaN."""
+    finite = exact.isfinite()
+    torch.testing.assert_close(result.double()[~finite], exact[~finite], equal_nan=True)
+    assert ((result - exact).abs() <= allowed)[finite].all()

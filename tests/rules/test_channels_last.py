@@ -1,5 +1,6 @@
 import functools
 import random
+import re
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from proposals import H100, Case, assert_gated, environment, gate, scattered
 from torch import nn
 
 from kopt.graph.convert import to_module
+from kopt.rules.conv import weight_launches
 from kopt.runtime.compiled import Placed, Source, compile_stitched
 from kopt.runtime.prepared import WeightStore
 
@@ -89,7 +91,7 @@ def test_each_form_is_chosen_for_its_case(conv, method, dtype):
 
 def test_a_residual_network_is_one_region_with_no_pass_but_its_pool():
     torch.manual_seed(0)
-    fused, plain = check(*flat(resnet().half(), torch.randn(2, 3, 21, 18).half()))
+    fused, plain = check(*flat(resnet().bfloat16(), torch.randn(2, 3, 21, 18).bfloat16()))
     run = fused.source.partition("def run")[2]
     assert [run.count(op) for op in ("convolution_relu", "convolution_add_relu", "torch.ops")] == [3, 2, 1]
     assert "cudnn" not in plain.source.partition("def run")[2] and plain.site == fused.site
@@ -101,6 +103,47 @@ def test_float32_gets_no_fused_call_since_that_would_drop_a_nan():
     assert proposals and all("cudnn" not in one.source.partition("def run")[2] for one in proposals)
 
 
+@pytest.mark.parametrize(("size", "weight", "gain"), [(1e-3, 1e3, 1e3), (3e4, 1e-4, 1e-3)])
+def test_no_scale_takes_a_float16_weight_out_of_range(size, weight, gain):
+    def fn(x, w, last, gain, variance):
+        return F.conv2d(F.batch_norm(F.conv2d(x, w), variance * 0, variance, gain, None).relu(), last).relu()
+
+    torch.manual_seed(0)
+    x, (w, last) = torch.rand(1, 8, 5, 5) * size, torch.rand(2, 8, 8, 2, 2)
+    tensors = [x, w * weight, last / 32, torch.full((8,), gain), torch.ones(8)]
+    assert check(fn, [tensor.half() for tensor in tensors], 4)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_scale_of_zero_or_either_sign_is_folded_into_any_weight_and_keeps_nan(layout):
+    torch.manual_seed(0)
+    first, second = nn.ConvTranspose2d(8, 16, (3, 2)), nn.Conv2d(16, 8, 3)
+    model = nn.Sequential(first, nn.BatchNorm2d(16), nn.ReLU(), second, nn.BatchNorm2d(8), nn.ReLU())
+    model = model.to(torch.bfloat16, memory_format=layout)
+    fn, tensors, weights = flat(model, torch.randn(2, 8, 9, 9).bfloat16())
+    model[1].weight.data[:4], tensors[0][1, 0, 0, 0] = 0, torch.inf
+    fused, _ = check(fn, tensors, weights)
+    assert fused.source.partition("def run")[2].count("convolution_relu") == 2
+
+
+def test_weights_that_autocast_narrows_are_cast_in_the_shared_launch():
+    def fn(x, first, second):
+        return F.conv2d(F.conv2d(x, first.half()).relu(), second.half()).relu()
+
+    torch.manual_seed(0)
+    case = Case(RULE, fn, [torch.randn(2, 8, 6, 6).half(), *torch.randn(2, 8, 8, 2, 2)], 2, H100)
+    program = case.program()
+    torch.testing.assert_close(program.run(case.data, program.prepare(case.weights))[0], fn(*case.tensors))
+    assert re.search(r"prepare_weights0\[.*\]\(made0, w1, made1, made2, w2,", case.proposal.source)
+
+
+def test_many_layers_share_a_few_launches(monkeypatch):
+    monkeypatch.setattr(weight_launches, "_MOST_TENSORS", 16)
+    torch.manual_seed(0)
+    fused, _ = check(*flat(resnet().bfloat16(), torch.randn(1, 3, 12, 12).bfloat16()))
+    assert fused.source.count("def prepare_weights") == 3
+
+
 def test_only_what_varies_along_the_channels_is_folded():
     def fn(x, w, scale, shift, rows):
         y = (2 * (F.conv2d(x, w) * scale.view(-1, 1, 1) - shift) + 1).relu()
@@ -108,7 +151,7 @@ def test_only_what_varies_along_the_channels_is_folded():
 
     torch.manual_seed(0)
     shapes = (2, 8, 6, 6), (8, 8, 2, 2), 8, (1, 8, 1, 1), (4, 1)
-    fused, _ = check(fn, [torch.randn(shape).half() for shape in shapes], 4)
+    fused, _ = check(fn, [torch.randn(shape).bfloat16() for shape in shapes], 4)
     run = fused.source.partition("def run")[2]
     assert [run.count(op) for op in ("convolution_relu", "aten.mul", "aten.sub", "aten.add")] == [1, 1, 1, 0]
 
@@ -198,7 +241,7 @@ def test_the_largest_one_tap_tile_fits_every_gpu(arch):
     model = nn.Sequential(nn.Conv2d(320, 128, 1), nn.SiLU(), nn.Conv2d(128, 8, 3))
     fn, tensors, weights = flat(model, torch.empty(8, 320, 48, 48))
     case = Case(RULE, fn, tensors, weights, environment(f"sm_{arch}"))
-    kernel, *_ = case.program().cross_compile(case.data, case.weights, arch)
+    _, kernel, *_ = case.program().cross_compile(case.data, case.weights, arch)
     assert "'BM': 128, 'BN': 128" in case.proposal.source and kernel.metadata.shared <= 99 * 1024
 
 

@@ -46,6 +46,18 @@ def test_any_block_matches_float64_and_spreads_no_nan(seed):
     assert f"{len(block.layers)} layers" in proposal.summary
 
 
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+def test_a_weight_that_is_not_finite_meets_the_padding(value):
+    torch.manual_seed(0)
+    fn, tensors, weights = flat(Block(5, 4, 2), torch.randn(2, 5, 8, 4))
+    tensors[-1][1, 2, 0, 0] = value
+    case = Case(RULE, fn, tensors, weights, H100)
+    program = case.program()
+    (found,) = program.run(case.data, program.prepare(case.weights))
+    assert found[:, -3, 0].isnan().all()
+    torch.testing.assert_close(found.double(), case.exact(), rtol=0, atol=1e-2, equal_nan=True)
+
+
 def test_every_config_gives_the_same_sums():
     torch.manual_seed(0)
     case = Case(RULE, *flat(Block(200, 16, 2), torch.randn(3, 200, 7, 7)), H100)
@@ -140,7 +152,7 @@ def test_batches_up_to_a_power_of_two_share_their_code():
 def test_every_tile_fits_and_loads_whole_vectors(arch):
     case = Case(RULE, *flat(Block(96, 32, 2), torch.empty(4, 96, 14, 14)), environment(f"sm_{arch}"))
     for config in case.configs:
-        _, product, total, *_ = case.program(config).cross_compile(case.data, case.weights, arch)
+        _, _, product, total, *_ = case.program(config).cross_compile(case.data, case.weights, arch)
         assert product.metadata.shared <= 99 * 1024 and "cp.async.cg" in product.asm["ptx"]
         assert total.asm["ptx"].count("ld.global") == total.asm["ptx"].count("ld.global.v4") == 9
 

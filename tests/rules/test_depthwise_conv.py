@@ -79,8 +79,8 @@ def test_rows_share_their_loads(arch):
     tensors = [torch.empty(8, 56, 56, 96, device="meta").permute(0, 3, 1, 2), torch.empty(96, 1, 3, 1, device="meta")]
     case = Case(RULE, lambda x, w: F.conv2d(x, w, groups=96), tensors, 1, H100)
     (kernel,) = case.program().cross_compile(case.data, case.weights, arch)
-    rows, taps, bias = case.configs[0]["ROWS"] + 2, 3, 1
-    assert kernel.asm["ptx"].count("ld.global.v4") == rows + taps + bias
+    rows, taps = case.configs[0]["ROWS"] + 2, 3
+    assert kernel.asm["ptx"].count("ld.global.v4") == rows + taps
 
 
 def block(x, weight, bias):

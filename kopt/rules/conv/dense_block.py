@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 from kopt.bundle.schema import Environment
 from kopt.graph.ir import Graph
-from kopt.graph.printing import literal, variable
+from kopt.graph.printing import variable
 from kopt.graph.regions import Cutter, extract
 from kopt.rules import source
 from kopt.rules.conv import operands
 from kopt.rules.conv.blocks import Block, Unit, blocks
+from kopt.rules.conv.weight_launches import WeightLaunches, batch_norm
 from kopt.rules.hardware import HOPPER_SMS, architecture, power_of_two, tilings
 from kopt.rules.proposal import Proposal
 
@@ -60,16 +61,20 @@ def _parts(graph: Graph, unit: Unit) -> int:
 
 def _write(region: Graph, block: Block, summary: str) -> str:
     result, units = region.tensor(block.result), [unit for layer in block.layers for unit in layer]
-    needs = [i for unit in units for i in (*operands.parameters(unit.conv), *list(region.nodes[unit.norm].reads())[1:])]
-    prepare, prepared = source.replay(region, needs), []
+    launches, prepare, prepared = WeightLaunches(region), [], []
     for unit in units:
-        conv, arguments = unit.conv, region.nodes[unit.norm].args
-        weights = [variable(region, conv.weight), *(literal(region, arg) for arg in (*arguments[1:5], arguments[6]))]
-        prepare.append(f"norm{conv.node}, weight{conv.node} = layer_weights({', '.join(weights)})")
+        conv = unit.conv
+        norm = launches.vectors(
+            conv.weight, conv.channels(region)[0], "float32", [[batch_norm(region, unit.norm)]], True
+        )
+        weight = launches.weight(conv.weight, (2, 0, 1), result.dtype, tf32_parts=int(result.dtype == "float32"))
+        prepare.append(f"norm{conv.node}, weight{conv.node} = {norm}, {weight}.flatten(0, 2)")
         prepared += [f"norm{conv.node}", f"weight{conv.node}"]
         if conv.bias is not None:
             prepare.append(f"bias{conv.node} = {variable(region, conv.bias)}.contiguous()")
             prepared.append(f"bias{conv.node}")
+    needs = [*launches.needs, *(unit.conv.bias for unit in units if unit.conv.bias is not None)]
+    prepare = [*source.replay(region, needs), *launches.statements, *prepare]
 
     like, filled = variable(region, block.given[0]), 0
     run = [f"image = ({like}.shape[0], *{like}.shape[2:])", f"features = {like}.new_empty((*image, {result.shape[1]}))"]
@@ -85,8 +90,12 @@ def _write(region: Graph, block: Block, summary: str) -> str:
     step = 32 if result.dtype == "float32" else 64
     shapes = (64, 64, 4, 3), (64, 128, 4, 3), (128, 64, 4, 3), (128, 128, 8, 3)
     configs = tilings("BM BN BK WARPS STAGES", *((bm, bn, step, *rest) for bm, bn, *rest in shapes))
-    parts = [source.configs(configs), *source.entry_points(region, prepare, prepared, run, ["**tiling"])]
-    return source.module(f"{summary[0].upper()}{summary[1:]}.", parts, ["growing"])
+    parts = [
+        *launches.parts,
+        source.configs(configs),
+        *source.entry_points(region, prepare, prepared, run, ["**tiling"]),
+    ]
+    return source.module(f"{summary[0].upper()}{summary[1:]}.", parts, ["growing", *launches.kernels])
 
 
 def _inner(region: Graph, unit: Unit) -> str:
@@ -103,4 +112,5 @@ def _call(region: Graph, unit: Unit, x: str, target: str) -> str:
 
 
 def _product(region: Graph, unit: Unit, x: str) -> str:
-    return f"tap_terms({x}, norm{unit.conv.node}, weight{unit.conv.node}, {_parts(region, unit)}, **tiling)"
+    number, padded = unit.conv.node, int(unit.conv.taps > 1)
+    return f"tap_terms({x}, norm{number}, weight{number}, {_parts(region, unit)}, {padded}, **tiling)"

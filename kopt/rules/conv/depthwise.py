@@ -10,6 +10,8 @@ from kopt.graph.regions import Cutter, extract
 from kopt.rules import chains, emitter, source
 from kopt.rules.conv import operands
 from kopt.rules.conv.operands import channels_last, in_3d
+from kopt.rules.conv.weight_launches import WeightLaunches
+from kopt.rules.convolution import Convolution
 from kopt.rules.hardware import tilings
 from kopt.rules.proposal import Proposal
 
@@ -28,6 +30,11 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
         if site := cutter.cut([conv.node, *chains.after(cutter, [conv.node])]) or cutter.cut([conv.node]):
             text, summary = _write(extract(graph, site))
             yield Proposal("depthwise_conv", site, text, summary, uses_triton=True)
+
+
+def shared_weight(conv: Convolution, launches: WeightLaunches) -> str:
+    """What a stretch gives the kernel in place of its first prepared tensor."""
+    return f"{launches.weight(conv.weight, (1, 2, 0), 'float32')}.flatten(0, 2).T"
 
 
 def configs(height: int, last: bool) -> list[dict[str, int]]:
@@ -59,15 +66,15 @@ def _write(region: Graph) -> tuple[str, str]:
     kernel = (depth * kernel[0], *kernel[1:])
     axes = tuple(zip(kernel, spatial(conv.stride), spatial(conv.padding, 0), spatial(conv.dilation), outs, strict=True))
     hook = emitter.emit(region, "epilogue", [conv.node], region.outputs[0], (*y.shape[:2], math.prod(outs)))
-    prepare = source.replay(region, operands.parameters(conv))
-    prepare.append(f"weight, bias = depthwise_weight({operands.weight_and_bias(region, conv)}, {kernel})")
+    call = f"depthwise_weight({variable(region, conv.weight)}, {last})"
+    prepare, prepared, bias = operands.preparing(region, conv, ["weight"], call)
     x = f"{variable(region, conv.x)}[:, :, {'None, :, None' if upright else 'None, ' * (3 - conv.rank) + '...'}]"
     x += ".transpose(1, 2)" * (depth > 1)
     run = [
-        f"y = depthwise({x}, weight, bias, {hook.arguments}, {axes}, torch.{result.dtype}, {last}, **tiling)",
+        f"y = depthwise({x}, weight, {bias}, {hook.arguments}, {axes}, torch.{result.dtype}, {last}, **tiling)",
         f"return y.reshape{(-1, *result.shape[1:])}",
     ]
-    parts = source.entry_points(region, prepare, ["weight", "bias"], run, ["**tiling"], [hook])
+    parts = source.entry_points(region, prepare, prepared, run, ["**tiling"], [hook])
     summary = f"{operands.describe(region, conv)} in one kernel"
     parts = [source.configs(configs(outs[1], last)), *parts]
     return source.module(f"{summary}.", parts, ["conv_depthwise"], [hook]), summary

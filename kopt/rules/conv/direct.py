@@ -11,6 +11,7 @@ from msgspec import structs
 
 from kopt.bundle.schema import Environment
 from kopt.graph.ir import Graph
+from kopt.graph.printing import variable
 from kopt.graph.regions import Cutter, extract
 from kopt.rules.conv import operands, plan, tails
 from kopt.rules.conv.operands import MOST_IN_SAMPLE, in_3d
@@ -123,6 +124,6 @@ def _product_us(planned: Plan, tile: Tile) -> float:
 def _write(region: Graph, found: Tail) -> tuple[str, str]:
     conv = operands.only_convolution(region)
     planned = _plan(region, conv, tails.follow(Cutter(region), conv, found.pools))
-    weights = f"direct_weight({operands.weight_and_bias(region, conv)}, {conv.transposed})"
+    weights = f"direct_weight({variable(region, conv.weight)}, {conv.transposed})"
     configs = tilings("BP BC WARPS", *((32 * warps * cells, width, warps) for cells, width, warps in _tiles(planned)))
-    return write(region, conv, planned, Method("plain multiply-adds", "conv_direct", weights, configs))
+    return write(region, conv, planned, Method("plain multiply-adds", "conv_direct", weights, ("w",), configs))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from kopt.bundle.schema import Environment
 from kopt.graph.ir import Graph
+from kopt.graph.printing import variable
 from kopt.graph.regions import Cutter, extract
 from kopt.rules.conv import operands, plan, tails
 from kopt.rules.conv.writing import Method, write
@@ -25,7 +26,8 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
         halves = plan.forms(graph, conv, tf32)
         for tail in tails.choices(cutter, conv):
             planned = plan.make(graph, conv, tail)
-            if not planned.fits or (environment.device == "cuda" and not plan.can_win(graph, conv, planned, halves[0])):
+            can_win = environment.device != "cuda" or plan.can_win(graph, conv, planned, halves[0], environment.frozen)
+            if not (planned.fits and can_win):
                 continue
             if site := cutter.cut(tail.nodes):
                 region = extract(graph, site)
@@ -37,10 +39,12 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
 def _write(region: Graph, pools: bool, halves: list[int], hopper: bool) -> tuple[str, str]:
     conv = operands.only_convolution(region)
     planned, x = plan.make(region, conv, tails.follow(Cutter(region), conv, pools)), region.tensor(conv.x)
-    packing = f"{operands.weight_and_bias(region, conv)}, {conv.groups}, {planned.padded}, {conv.transposed}"
+    packing = f"{variable(region, conv.weight)}, {conv.groups}, {planned.padded}, {conv.transposed}"
     guess = x.nbytes > _GUESS_FROM_BYTES and math.prod(x.shape[2:]) >= _GUESS_FROM_PIXELS
     configs = plan.configs(planned, halves, hopper)
     away, constants = ("TIES_AWAY", (TIES_TO_EVEN,)) if x.dtype == "float32" and 1 in halves else ("False", ())
-    weights, how = f"pack_weight({packing}, {away})", f"({guess}, {away})"
-    method = Method("an implicit product", "conv_gemm", weights, configs, (how,), constants)
+    scaled = x.dtype == "float32"
+    weights = f"scale_weight({packing}, {max(halves)}, {away})" if scaled else f"pack_weight({packing})"
+    names = ("w", "whole", "filters") if scaled else ("w",)
+    method = Method("an implicit product", "conv_gemm", weights, names, configs, (f"({guess}, {away})",), constants)
     return write(region, conv, planned, method)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from kopt.graph.ir import Graph, Tensor
 from kopt.graph.printing import variable
 from kopt.graph.regions import Cutter
+from kopt.rules import source
 from kopt.rules.convolution import Convolution, as_convolution
 from kopt.rules.formulas import FLOATS
 
@@ -39,8 +40,12 @@ def parameters(conv: Convolution) -> list[int]:
     return [conv.weight] if conv.bias is None else [conv.weight, conv.bias]
 
 
-def weight_and_bias(region: Graph, conv: Convolution) -> str:
-    return f"{variable(region, conv.weight)}, {None if conv.bias is None else variable(region, conv.bias)}"
+def preparing(region: Graph, conv: Convolution, names: Sequence[str], call: str) -> tuple[list[str], list[str], str]:
+    """The statements of `prepare`, in which `call` gives the weights `names`; all that it returns; and the bias."""
+    lines = [*source.replay(region, parameters(conv)), f"{', '.join(names)} = {call}"]
+    if conv.bias is None:
+        return lines, list(names), "None"
+    return [*lines, f"bias = {variable(region, conv.bias)}.contiguous()"], [*names, "bias"], "bias"
 
 
 def is_depthwise(graph: Graph, conv: Convolution) -> bool:

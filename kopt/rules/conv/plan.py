@@ -13,7 +13,7 @@ from kopt.rules.hardware import HOPPER_BYTES, HOPPER_SMS, power_of_two, tilings
 
 # Rough rates of an H100, per microsecond. They decide only what is worth a trial.
 _GATHERED_BYTES, _HALF_FLOPS, _TF32_FLOPS, _PLAIN_FLOPS = 6e6, 500e6, 330e6, 35e6
-_LAUNCHES_US, _SHORTEST_US = 8, 30
+_LAUNCHES_US, _PREPARE_US, _SHORTEST_US = 8, 2, 30
 _SHARED_BYTES = 96 * 1024  # fits every GPU from sm_80, and lets two programs share one of Hopper's multiprocessors
 _LONGEST_CHAIN = 32  # as in the kernel, which adds up a larger pool in runs
 _KEYWORDS = "HALVES BP BC BK WARPS STAGES"
@@ -137,7 +137,7 @@ def _wasteful(plan: Plan, bp: int) -> bool:
     return tiles * bp > 1.25 * plan.cells or plan.planes * tiles < 2 * HOPPER_SMS
 
 
-def can_win(graph: Graph, conv: Convolution, plan: Plan, halves: int) -> bool:
+def can_win(graph: Graph, conv: Convolution, plan: Plan, halves: int, frozen: bool) -> bool:
     """Whether a roofline estimate puts it well ahead of cuDNN with its copies and passes."""
     x, y, result = (graph.tensor(i) for i in (conv.x, conv.node, plan.tail.nodes[-1]))
     (c_in, c_out), wide = conv.channels(graph), x.dtype == "float32"
@@ -160,4 +160,7 @@ def can_win(graph: Graph, conv: Convolution, plan: Plan, halves: int) -> bool:
     passes = copies or conv.bias is not None or len(plan.tail.nodes) > 1 or conv.node in graph.outputs
     extra = 2 * x.nbytes * copies + (y.nbytes + result.nbytes) * passes
     theirs = max(conv.flops(graph) / rate, (x.nbytes + y.nbytes) / HOPPER_BYTES) + extra / HOPPER_BYTES
+    if not frozen:  # every call packs the weight, and lays one of several taps out for cuDNN
+        preparing = _PREPARE_US + 2 * graph.tensor(conv.weight).nbytes / HOPPER_BYTES
+        ours, theirs = ours + preparing * (1.5 if wide else 1), theirs + preparing * (conv.taps > 1)
     return theirs > max(_SHORTEST_US, 1.2 * ours)

@@ -17,11 +17,12 @@ _HOOKS = ("after_conv", "after_pool", "after_softmax")
 
 
 class Method(Struct, frozen=True):
-    """A kernel file with a `convolve`. `weights` is the call that prepares them, and `own` follows the options."""
+    """A kernel file with a `convolve`. The call `weights` gives the tensors `names`, and `own` follows the options."""
 
     name: str
     kernel: str
     weights: str
+    names: tuple[str, ...]
     configs: Iterable[Mapping[str, int]]
     own: tuple[str, ...] = ()
     constants: tuple[str, ...] = ()
@@ -35,17 +36,19 @@ def write(region: Graph, conv: Convolution, planned: Plan, method: Method) -> tu
         for name, (first, last) in zip(_HOOKS, tail.chains, strict=True)
     ]
     switch = _switch(hooks)
-    prepare = [*source.replay(region, operands.parameters(conv)), f"w, scales, bias = {method.weights}"]
+    prepare, prepared, bias = operands.preparing(region, conv, method.names, method.weights)
+    weights, dtype = f"[{', '.join(method.names)}]", "float32" if tail.over else result.dtype
+    given = ", ".join([variable(region, conv.x), weights, bias, "hooked, geometry, result", *method.own])
     last = result.shape[:2] == y.shape[:2] and operands.channels_last(result)
     run = [
         f"hooked = {switch.arguments}",
         f"axes = {tuple(axis[:-1] for axis in planned.axes)}",
-        f"lows, stages = {tuple(axis.low for axis in planned.axes)}, {tail.stages}",
-        f"options = {', '.join((str(conv.groups), f'torch.{result.dtype}', str(last), *method.own))}",
-        f"y = convolve({variable(region, conv.x)}, (w, scales, bias), hooked, axes, lows, stages, *options, **tiling)",
+        f"geometry = axes, {tuple(axis.low for axis in planned.axes)}, {conv.groups}, {y.shape[1]}",
+        f"result = {tail.stages}, torch.{dtype}, {last}",
+        f"y = convolve({given}, **tiling)",
         *_finish(region, planned),
     ]
-    parts = source.entry_points(region, prepare, ["w", "scales", "bias"], run, ["**tiling"], hooks)
+    parts = source.entry_points(region, prepare, prepared, run, ["**tiling"], hooks)
     fused = ", ".join(dict.fromkeys(op_names(region, tail.nodes[1:])))
     summary = f"{operands.describe(region, conv)} as {method.name}" + (f", with {fused}" if fused else "")
     parts = [*method.constants, source.configs(method.configs), *parts]

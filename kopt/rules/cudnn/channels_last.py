@@ -1,4 +1,4 @@
-"""A stretch of convolutions, channels-last from end to end, with its weights laid out and folded beforehand."""
+"""A stretch of convolutions, channels-last from end to end, with its weights laid out in a few launches."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,6 +11,7 @@ from kopt.graph.regions import Cutter, Site, extract
 from kopt.rules import source
 from kopt.rules.conv import depthwise, implicit_gemm
 from kopt.rules.conv.operands import is_narrow
+from kopt.rules.conv.weight_launches import WeightLaunches
 from kopt.rules.convolution import Convolution, as_convolution
 from kopt.rules.cudnn import one_tap
 from kopt.rules.cudnn.folding import Layer, layer, with_biases_joined
@@ -81,7 +82,8 @@ def _write(
     fused: bool,
 ) -> Proposal | None:
     """With `fused`, cuDNN keeps all that it is good at. The other proposal is for when its choices are poor."""
-    region, nest = cutter.graph, Nest()
+    region, nest, launches = cutter.graph, Nest(), WeightLaunches(cutter.graph)
+    on_gpu = environment.arch.startswith("sm_")
     forms = {conv.node: form_of(region, conv, environment, phases=not fused) for conv in convs}
     steps: list[Step] = []
     layers: list[Layer] = []
@@ -89,11 +91,12 @@ def _write(
     for conv in convs:
         if conv.node in taken:
             continue
-        whole = layer(cutter, conv, fused and can_fuse(region, conv, forms[conv.node], environment), taken)
+        fuses = fused and on_gpu and can_fuse(region, conv, forms[conv.node], environment)
+        whole = layer(cutter, conv, taken) if fuses else Layer(conv, (conv.node,))
         offers = (one for one in kernels if conv.node in one.site.nodes and taken.isdisjoint(cutter.core(one.site)))
         stays = whole.relu or (fused and conv.groups == 1 and not has_one_tap(conv) and not is_narrow(region, conv))
         if not stays and (kernel := next(offers, None)):
-            steps.append(nest.step(region, kernel))
+            steps.append(nest.step(region, kernel, _shared_weight(region, conv, kernel, launches)))
             taken |= cutter.core(kernel.site)
         else:
             layers.append(whole)
@@ -105,12 +108,17 @@ def _write(
         return None  # Inductor does the same
     count = f"{len(convs)} convolutions" if len(convs) > 1 else f"a {convs[0].rank}-D convolution"
     summary = ", ".join([f"{count} in channels-last", *dict.fromkeys(methods)])
-    steps += [
-        library_step(region, one, forms[one.conv.node], environment) for one in with_biases_joined(cutter, layers)
-    ]
-    parts = [*sorted(nest.imports), *nest.parts, *_entry_points(cutter, steps)]
-    text = source.module(f"{summary[0].upper()}{summary[1:]}.", parts, ["layout", "library_forms"])
-    return Proposal("channels_last", site, text, summary, uses_triton=bool(nest.parts))
+    for one in with_biases_joined(cutter, layers):
+        steps.append(library_step(region, one, forms[one.conv.node], environment, launches if on_gpu else None))
+    parts = [*sorted(nest.imports), *nest.parts, *launches.parts, *_entry_points(cutter, steps, launches)]
+    text = source.module(f"{summary[0].upper()}{summary[1:]}.", parts, ["layout", "library_forms", *launches.kernels])
+    return Proposal("channels_last", site, text, summary, uses_triton=bool(nest.parts or launches.kernels))
+
+
+def _shared_weight(region: Graph, conv: Convolution, kernel: Proposal, launches: WeightLaunches) -> str | None:
+    if kernel.rule == "one_tap":
+        return one_tap.shared_weight(region, conv, launches)
+    return depthwise.shared_weight(conv, launches) if kernel.rule == "depthwise_conv" else None
 
 
 def _saves_a_pass(cutter: Cutter, one: Layer) -> bool:
@@ -120,7 +128,7 @@ def _saves_a_pass(cutter: Cutter, one: Layer) -> bool:
     return one.relu and (stays or any(region.nodes[i].kind != "pointwise" for i in cutter.users[result]))
 
 
-def _entry_points(cutter: Cutter, steps: Sequence[Step]) -> list[str]:
+def _entry_points(cutter: Cutter, steps: Sequence[Step], launches: WeightLaunches) -> list[str]:
     region = cutter.graph
     covered = cutter.weight_only.union(region.inputs, *(step.nodes for step in steps))
     others = (_replayed(region, i) for i in range(len(region.nodes)) if i not in covered)
@@ -134,8 +142,8 @@ def _entry_points(cutter: Cutter, steps: Sequence[Step]) -> list[str]:
             run.append(f"del {', '.join(variable(region, i) for i in spent)}")
     run.append(f"return {', '.join(variable(region, i) for i in region.outputs)}")
     constants = sorted(cutter.weight_only.intersection(last_reader))
-    prepare = source.replay(region, [*constants, *(need for step in steps for need in step.needs)])
-    prepare += [line for step in steps for line in step.prepare]
+    prepare = source.replay(region, [*constants, *launches.needs, *(need for step in steps for need in step.needs)])
+    prepare += [*launches.statements, *(line for step in steps for line in step.prepare)]
     prepared = [*(name for step in steps for name in step.prepared), *(variable(region, i) for i in constants)]
     return source.entry_points(region, prepare, prepared, run)
 

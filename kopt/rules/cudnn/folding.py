@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from msgspec import Struct, structs
 
 from kopt.graph.ir import Arg, Ref
-from kopt.graph.printing import literal
 from kopt.graph.regions import Cutter
+from kopt.rules.conv.weight_launches import Fold, batch_norm
 from kopt.rules.convolution import Convolution
 from kopt.rules.formulas import BATCH_NORM
 from kopt.rules.linear import only_user
@@ -15,46 +15,51 @@ from kopt.rules.linear import only_user
 class Layer(Struct, frozen=True):
     """nodes[-1] = convolution * scale + shift, and then, if `relu`, max(that + residual, 0).
 
-    `folds` are statements that update each channel's `scale` and `shift`. They read the weight-only nodes `needs`.
+    `folds` give each channel's scale and shift. The `lender` is the layer that makes the residual, less its shift.
     """
 
     conv: Convolution
     nodes: tuple[int, ...]
-    folds: tuple[str, ...] = ()
-    needs: tuple[int, ...] = ()
+    folds: tuple[Fold, ...] = ()
     relu: bool = False
     residual: int | None = None
     lends_bias: bool = False
-    borrows_bias: bool = False
+    lender: "Layer | None" = None
+
+    @property
+    def shift(self) -> list[Fold]:
+        """The folds, after the convolution's own bias."""
+        bias = [] if self.conv.bias is None else [Fold("shift = shift + {}", (Ref(self.conv.bias),))]
+        return [*bias, *self.folds]
 
 
-def layer(cutter: Cutter, conv: Convolution, fuse: bool, taken: set[int]) -> Layer:
-    """The convolution with as much as it can take in, other than the nodes `taken`."""
+def layer(cutter: Cutter, conv: Convolution, taken: set[int]) -> Layer:
+    """A convolution that cuDNN can fuse, with as much as it can take in other than the nodes `taken`."""
     graph, nodes, folds = cutter.graph, [conv.node], []
-    while found := _fold(cutter, nodes[-1]):
+    # A scale could take a float16 weight out of range, or among the subnormals, where its products were exact.
+    takes_scales = graph.tensor(conv.node).dtype != "float16"
+    while (found := _fold(cutter, nodes[-1])) and (takes_scales or not found[1].scales):
         nodes += found[0]
         folds.append(found[1])
-    needs = tuple(read for i in nodes[1:] for read in graph.nodes[i].reads() if read not in nodes)
-    tail, residual = _relu_tail(cutter, nodes[-1]) if fuse else ([], None)
+    tail, residual = _relu_tail(cutter, nodes[-1])
     if tail and taken.isdisjoint(tail):
-        return Layer(conv, (*nodes, *tail), tuple(folds), needs, True, residual)
+        return Layer(conv, (*nodes, *tail), tuple(folds), True, residual)
     if any(graph.nodes[i].op == BATCH_NORM for i in nodes):
-        return Layer(conv, tuple(nodes), tuple(folds), needs)
+        return Layer(conv, tuple(nodes), tuple(folds))
     return Layer(conv, (conv.node,))  # Inductor's next pass does a plain scale for free
 
 
 def with_biases_joined(cutter: Cutter, layers: Sequence[Layer]) -> list[Layer]:
-    """A layer that only makes another's residual leaves its bias to that one, to save a pass. Lenders come first."""
-    plain = {one.nodes[-1] for one in layers if not one.relu and only_user(cutter, one.nodes[-1]) is not None}
-    lenders = plain.intersection(one.residual for one in layers)
+    """A layer that only makes another's residual leaves its bias to that one, to save a pass."""
+    plain = {one.nodes[-1]: one for one in layers if not one.relu and only_user(cutter, one.nodes[-1]) is not None}
+    lenders: dict[int | None, Layer] = {one.residual: plain[one.residual] for one in layers if one.residual in plain}
     marked = (
-        structs.replace(one, lends_bias=one.nodes[-1] in lenders, borrows_bias=one.residual in lenders)
-        for one in layers
+        structs.replace(one, lends_bias=one.nodes[-1] in lenders, lender=lenders.get(one.residual)) for one in layers
     )
-    return sorted(marked, key=lambda one: one.nodes[-1])
+    return list(marked)
 
 
-def _fold(cutter: Cutter, value: int) -> tuple[list[int], str] | None:
+def _fold(cutter: Cutter, value: int) -> tuple[list[int], Fold] | None:
     graph, user = cutter.graph, only_user(cutter, value)
     if user is None:
         return None
@@ -65,29 +70,26 @@ def _fold(cutter: Cutter, value: int) -> tuple[list[int], str] | None:
         item = only_user(cutter, user)
         if item is None or graph.nodes[item].args[1] != 0:
             return None
-        arguments = ", ".join(literal(graph, arg) for arg in (*node.args[1:5], node.args[6]))
-        return [user, item], f"scale, shift = normalised(scale, shift, {arguments})"
+        return [user, item], batch_norm(graph, user)
     if node.name not in ("mul", "add", "sub") or node.kwargs or not _alike(cutter, value, user):
         return None
     first, other = node.args if node.args[0] == Ref(value) or node.name == "sub" else node.args[::-1]
-    if first != Ref(value) or (term := _per_channel(cutter, other, value)) is None:
+    if first != Ref(value) or not _is_per_channel(cutter, other, value):
         return None
+    term = float(other) if isinstance(other, int) else other
     if node.name == "mul":
-        return [user], f"scale, shift = scale * {term}, shift * {term}"
-    return [user], f"shift = shift {'+' if node.name == 'add' else '-'} {term}"
+        return [user], Fold("scale, shift = scale * {0}, shift * {0}", (term,))
+    return [user], Fold(f"shift = shift {'+' if node.name == 'add' else '-'} {{}}", (term,))
 
 
-def _per_channel(cutter: Cutter, arg: Arg, value: int) -> str | None:
-    """The operand as a number or a vector, if it varies along the channels alone."""
+def _is_per_channel(cutter: Cutter, arg: Arg, value: int) -> bool:
+    """Whether the operand is a number, or a weight that varies along the channels alone."""
     graph = cutter.graph
-    if isinstance(arg, int | float):
-        return repr(float(arg))
     if not isinstance(arg, Ref) or arg.node not in cutter.weight_only:
-        return None
+        return isinstance(arg, int | float)
     shape, dims = graph.tensor(arg.node).shape, len(graph.tensor(value).shape)
     along_channels = all(size == 1 or axis == 1 for axis, size in enumerate(shape, dims - len(shape)))
-    same_device = graph.tensor(arg.node).device == graph.tensor(value).device
-    return f"{literal(graph, arg)}.reshape(-1)" if along_channels and same_device else None
+    return along_channels and graph.tensor(arg.node).device == graph.tensor(value).device
 
 
 def _relu_tail(cutter: Cutter, value: int) -> tuple[list[int], int | None]:

@@ -8,8 +8,11 @@ from msgspec import Struct, structs
 from kopt.bundle.schema import Environment
 from kopt.graph.ir import Graph
 from kopt.graph.printing import variable
+from kopt.rules.conv.weight_launches import WeightLaunches
 from kopt.rules.convolution import Convolution
 from kopt.rules.cudnn.folding import Layer
+from kopt.rules.cudnn.stretches import is_channels_last
+from kopt.rules.formulas import is_cast
 
 # With so few input channels, a tap fills a fraction of a tensor-core step.
 _FEW_CHANNELS = 4
@@ -54,12 +57,16 @@ def has_one_tap(conv: Convolution) -> bool:
     return {*conv.kernel, *conv.stride} == {1} and not any(conv.padding) and not conv.transposed
 
 
-def library_step(graph: Graph, layer: Layer, form: Form, environment: Environment) -> Step:
+def library_step(
+    graph: Graph, layer: Layer, form: Form, environment: Environment, launches: WeightLaunches | None
+) -> Step:
+    """`launches` is None where Triton cannot run, and there nothing is folded."""
     conv, result = layer.conv, layer.nodes[-1]
     c_in, axes = conv.channels(graph)[0], _unfolded_axes(graph, conv, environment)
     multiple = alignment(graph, conv, environment) if conv.groups == 1 else 1
-    prepare, weight, bias = _folded(graph, layer)
-    bias = None if layer.lends_bias else bias
+    weight = _weight(graph, layer, launches, form != "direct" or (not conv.transposed and c_in % multiple > 0))
+    bias = f"bias{result}" if (made := _bias(graph, layer, launches)) else None
+    prepare = [f"{bias} = {made}"] if made else []
     x, ending, names = variable(graph, conv.x), "", [f"weight{result}"]
     if conv.rank == 1:  # the library has no channels-last layout of one axis
         x, weight, ending, conv = f"{x}.unsqueeze(2)", f"{weight}.unsqueeze(2)", ".squeeze(2)", _lifted(conv)
@@ -74,9 +81,9 @@ def library_step(graph: Graph, layer: Layer, form: Form, environment: Environmen
         geometry = f"{conv.kernel}, {conv.stride}, {conv.padding}, {conv.output_padding}, {conv.groups}"
         call = f"by_phases({x}, [{', '.join(names)}], {bias}, {geometry})"
     else:
-        prepare.append(f"{names[0]} = laid_out({f'swapped({weight}, {conv.groups})' if conv.transposed else weight})")
+        prepare.append(f"{names[0]} = laid_out({weight})")
         call = _call(graph, structs.replace(layer, conv=conv), f"{x}, {names[0]}", bias, environment)
-    needs = (conv.weight, *([] if conv.bias is None else [conv.bias]), *layer.needs)
+    needs = (conv.weight, *([] if conv.bias is None else [conv.bias]))
     prepared = (*names, *([] if bias is None else [bias]))
     reads = (conv.x, *([] if layer.residual is None else [layer.residual]))
     return Step(layer.nodes, reads, f"{variable(graph, result)} = {call}{ending}", needs, tuple(prepare), prepared)
@@ -97,22 +104,26 @@ def _call(graph: Graph, layer: Layer, operands: str, bias: str | None, environme
     return f"torch.convolution({operands}, {bias}, {geometry}, {conv.transposed}, {conv.output_padding}, {conv.groups})"
 
 
-def _folded(graph: Graph, layer: Layer) -> tuple[list[str], str, str | None]:
-    """Statements for `prepare`, the weight with its output channels first, and the name of the bias."""
-    conv, name = layer.conv, f"bias{layer.nodes[-1]}"
-    raw, bias = variable(graph, conv.weight), None if conv.bias is None else variable(graph, conv.bias)
-    weight = f"swapped({raw}, {conv.groups})" if conv.transposed else raw
-    channels = graph.tensor(conv.node).shape[1]
-    # Without a bias, a fused call makes one of zeros every time.
-    if not (bias or layer.folds or layer.relu or layer.lends_bias):
-        return [], weight, None
-    lines = [f"scale = {raw}.new_ones({channels}, dtype=torch.float64)", f"shift = scale * {bias or 0}", *layer.folds]
+def _weight(graph: Graph, layer: Layer, launches: WeightLaunches | None, restated: bool) -> str:
+    """If it is to be `restated`, with its output channels first. ATen copies it then, and else a shared launch does."""
+    conv, tensor = layer.conv, graph.tensor(layer.conv.weight)
+    scaled, weight = any(fold.scales for fold in layer.folds), variable(graph, conv.weight)
+    swap = scaled and conv.transposed  # which then has one group
+    if launches and (scaled or (not restated and (is_cast(graph, conv.weight) or not is_channels_last(tensor)))):
+        made = launches.weight(conv.weight, (0, 2, 1), tensor.dtype, layer.folds, swap)
+        weight = f"{made}[0].unflatten(1, {conv.kernel}).movedim(-1, 1)"
+    return f"swapped({weight}, {conv.groups})" if conv.transposed and restated and not swap else weight
+
+
+def _bias(graph: Graph, layer: Layer, launches: WeightLaunches | None) -> str | None:
+    conv, y = layer.conv, graph.tensor(layer.conv.node)
     if layer.lends_bias:
-        lines.append(f"shift{layer.nodes[-1]} = shift")
-    else:
-        lent = f" + shift{layer.residual}" if layer.borrows_bias else ""
-        lines.append(f"{name} = (shift{lent}).to({raw}.dtype)" if lent else f"{name} = shift.to({raw}.dtype)")
-    return lines, f"scaled({weight}, scale)" if layer.folds else weight, name
+        return None
+    # Without a bias, a fused call makes one of zeros every time.
+    if launches and (layer.folds or layer.lender or (layer.relu and conv.bias is None)):
+        chains = [layer.shift, *([layer.lender.shift] if layer.lender else [])]
+        return f"{launches.vectors(conv.weight, y.shape[1], y.dtype, chains)}[0]"
+    return None if conv.bias is None else f"{variable(graph, conv.bias)}.contiguous()"
 
 
 def alignment(graph: Graph, conv: Convolution, environment: Environment) -> int:

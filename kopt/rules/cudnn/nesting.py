@@ -18,8 +18,11 @@ class Nest:
         self.parts: list[str] = []
         self._known: dict[str, tuple[str, int | None, str]] = {}
 
-    def step(self, region: Graph, proposal: Proposal) -> Step:
-        """For a site with one output, whose data is channels-last unless it is an input of `region`."""
+    def step(self, region: Graph, proposal: Proposal, weight: str | None) -> Step:
+        """For a site with one output, whose data is channels-last unless it is an input of `region`.
+
+        `weight` is an expression that takes the place of its first prepared tensor.
+        """
         if proposal.source not in self._known:
             self._known[proposal.source] = self._include(proposal.source, f"part{len(self._known)}_")
         prefix, parameters, config = self._known[proposal.source]
@@ -30,6 +33,7 @@ class Nest:
         if parameters is not None:
             prepared = [f"prepared{result}_{i}" for i in range(parameters - len(data))]
             prepare = [f"{', '.join(prepared)} = {prefix}prepare({', '.join(weights)})"]
+            prepare += [f"{prepared[0]} = {weight}"] if weight else []
         arguments = [
             variable(region, i) if i in region.inputs else f"channels_last({variable(region, i)})" for i in data
         ]

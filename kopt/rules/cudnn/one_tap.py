@@ -8,6 +8,8 @@ from kopt.graph.ir import Graph
 from kopt.graph.printing import variable
 from kopt.graph.regions import Cutter, extract
 from kopt.rules import chains, emitter, source
+from kopt.rules.conv import operands
+from kopt.rules.conv.weight_launches import WeightLaunches
 from kopt.rules.convolution import Convolution, as_convolution
 from kopt.rules.cudnn.forms import alignment, has_one_tap
 from kopt.rules.hardware import HOPPER_BYTES, HOPPER_SMS, architecture, power_of_two
@@ -21,7 +23,10 @@ _MOST_SIZE = 2**30  # pixel numbers and offsets into the weight are 32-bit
 
 
 def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
-    """For a graph whose inner values are channels-last. Alone, it would lose to the copies at its edges."""
+    """For a graph whose inner values are channels-last. Alone, it would lose to the copies at its edges.
+
+    In float32 it is not whole without `shared_weight`.
+    """
     graph = cutter.graph
     for number in range(len(graph.nodes)) if architecture(environment) >= 80 else ():
         conv = None if number in cutter.weight_only else as_convolution(graph, number)
@@ -29,10 +34,23 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
             continue
         chain = chains.after(cutter, [number])
         same_shape = graph.tensor([number, *chain][-1]).shape == graph.tensor(number).shape
-        if same_shape and _can_win(graph, conv, bool(chain)) and (site := cutter.cut([number, *chain])):
+        can_win = _can_win(graph, conv, bool(chain), environment.frozen)
+        if same_shape and can_win and (site := cutter.cut([number, *chain])):
             inner = as_convolution(region := extract(graph, site), len(site.inputs) + site.nodes.index(number))
             assert inner is not None
             yield Proposal("one_tap", site, _write(region, inner), "a 1x1 convolution", uses_triton=True)
+
+
+def shared_weight(region: Graph, conv: Convolution, launches: WeightLaunches) -> str | None:
+    """What a stretch gives the kernel in place of its first prepared tensor: float32 weights, rounded to TF32."""
+    if region.tensor(conv.x).dtype != "float32":
+        return None
+    return f"{launches.weight(conv.weight, (0, 1, 2), 'float32', tf32_parts=1 + _is_exact(region, conv))}.squeeze(3)"
+
+
+def _is_exact(graph: Graph, conv: Convolution) -> bool:
+    """With groups, cuDNN often picks a plain float32 kernel though TF32 is on, and the gates ask for its accuracy."""
+    return conv.groups > 1 and graph.tensor(conv.x).dtype == "float32"
 
 
 def tiling(m: int, n: int, k: int, item_bytes: int, exact: bool = False) -> dict[str, int]:
@@ -47,7 +65,7 @@ def tiling(m: int, n: int, k: int, item_bytes: int, exact: bool = False) -> dict
     return {"BM": bm, "BN": bn, "BK": bk, "WARPS": 8 if bm * bn > 128 * 64 else 4, "STAGES": stages}
 
 
-def _can_win(graph: Graph, conv: Convolution, saves_a_pass: bool) -> bool:
+def _can_win(graph: Graph, conv: Convolution, saves_a_pass: bool, frozen: bool) -> bool:
     """Whether the pass that it saves outweighs the library's faster product. cuDNN has no fast one for groups."""
     x, y = graph.tensor(conv.x), graph.tensor(conv.node)
     if max(y.numel // y.shape[1], 2 * graph.tensor(conv.weight).numel) >= _MOST_SIZE:
@@ -56,22 +74,18 @@ def _can_win(graph: Graph, conv: Convolution, saves_a_pass: bool) -> bool:
         return _LEAST_GROUP <= min(conv.channels(graph)) < _WIDE_GROUP
     work, memory = conv.flops(graph) * (2 if x.dtype == "float32" else 1), (x.nbytes + y.nbytes) / HOPPER_BYTES
     theirs = max(work / _LIBRARY_FLOPS, memory) + 2 * y.nbytes / HOPPER_BYTES + _LAUNCH_US
-    return saves_a_pass and work / _OUR_FLOPS < theirs
+    rounding = 0 if frozen or x.dtype != "float32" else graph.tensor(conv.weight).nbytes / HOPPER_BYTES
+    return saves_a_pass and work / _OUR_FLOPS + rounding < theirs
 
 
 def _write(region: Graph, conv: Convolution) -> str:
     x, y, result = (region.tensor(i) for i in (conv.x, conv.node, region.outputs[0]))
     hook = emitter.emit(region, "epilogue", [conv.node], region.outputs[0], (*y.shape[:2], math.prod(y.shape[2:])))
-    # With groups, cuDNN often picks a plain float32 kernel though TF32 is on, and the gates then ask for its accuracy.
-    exact, (c_in, c_out) = conv.groups > 1 and x.dtype == "float32", conv.channels(region)
-    prepared = {"weight": f"one_tap_weight({variable(region, conv.weight)}, {exact})"}
-    if conv.bias is not None:
-        prepared["bias"] = f"{variable(region, conv.bias)}.contiguous()"
-    prepare = source.replay(region, [i for i in (conv.weight, conv.bias) if i is not None])
-    prepare += [f"{name} = {value}" for name, value in prepared.items()]
-    bias = "bias" if "bias" in prepared else None
-    operands = f"channels_last({variable(region, conv.x)}), weight, {bias}, {hook.arguments}"
-    run = [f"return one_tap({operands}, torch.{result.dtype}, **tiling)"]
+    exact, (c_in, c_out) = _is_exact(region, conv), conv.channels(region)
+    call = f"{variable(region, conv.weight)}.flatten(1).contiguous()[None]"
+    prepare, prepared, bias = operands.preparing(region, conv, ["weight"], call)
+    given = f"channels_last({variable(region, conv.x)}), weight, {bias}, {hook.arguments}"
+    run = [f"return one_tap({given}, torch.{result.dtype}, **tiling)"]
     config = tiling(y.numel // c_out, c_out, c_in, 4 if x.dtype == "float32" else 2, exact)
-    parts = source.entry_points(region, prepare, list(prepared), run, ["**tiling"], [hook])
+    parts = source.entry_points(region, prepare, prepared, run, ["**tiling"], [hook])
     return source.module("A 1x1 convolution.", [source.configs([config]), *parts], ["layout", "one_tap"], [hook])

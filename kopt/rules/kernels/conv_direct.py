@@ -45,16 +45,18 @@ def side_by_side(columns, BP: tl.constexpr, BC: tl.constexpr):
 
 
 @triton.jit
-def place_product(tile, qd, qh, qw, D, H, W, X, CP: tl.constexpr, C: tl.constexpr, PAIRS: tl.constexpr):
-    """An axis is (KERNEL, STRIDE, UP, GAP, SHIFT, PERIOD, SIZE, CELL). The weight is [taps, C, PAIRS] of int64."""
-    x, _, _, w, rows, columns, left = tile
+def place_product(tile, qd, qh, qw, D, H, W, X, FORM, EXACT: tl.constexpr):
+    """The weight is [taps, C, 2 * PAIRS]. Nothing is scaled, so nothing is in doubt."""
+    x, w, rows, columns, left, _ = tile
     kd, nd, xd = reach(qd, D[0], D[1], D[2], D[3], D[4], D[5])
     kh, nh, xh = reach(qh, H[0], H[1], H[2], H[3], H[4], H[5])
     kw, nw, xw = reach(qw, W[0], W[1], W[2], W[3], W[4], W[5])
+    C: tl.constexpr = FORM[2]
+    PAIRS: tl.constexpr = FORM[5]
     PIXELS: tl.constexpr = D[6] * H[6] * W[6]
     BC: tl.constexpr = columns.shape[0]
     x += (xd * H[6] + xh) * W[6] + xw + rows
-    w += ((kd * H[0] + kh) * W[0] + kw) * (C * PAIRS) + left // 2
+    w = w.to(tl.pointer_type(tl.int64)) + (((kd * H[0] + kh) * W[0] + kw) * (C * PAIRS) + left // 2)
     totals = ()
     for _ in tl.static_range(BC if X[11] > BC else X[11] + X[11] % 2):
         totals += (tl.zeros(rows.shape, tl.float32),)
@@ -69,24 +71,32 @@ def place_product(tile, qd, qh, qw, D, H, W, X, CP: tl.constexpr, C: tl.constexp
             for tw in range(nw):
                 step = tw * W[5]
                 totals = add_tap(totals, at + tw * (W[3] * W[5] // W[2]), taps + step * (C * PAIRS), C, PIXELS, PAIRS)
-    return side_by_side(totals, rows.shape[0], BC)
+    return side_by_side(totals, rows.shape[0], BC), 0
 
 
-def direct_weight(weight, bias, transposed):
-    """Pairs of filters as int64, with zeros to fill any tile; no scales; and the bias."""
-    if transposed:
-        weight = untransposed(weight, 1)
-    scales = weight.new_ones(len(weight))
-    weight = torch.nn.functional.pad(weight.flatten(2).permute(2, 1, 0), (0, -len(weight) % 64))
-    weight = weight.clone(memory_format=torch.contiguous_format)  # a view as int64 minds even the strides of size 1
-    return weight.view(torch.int64), scales, torch.zeros_like(scales) if bias is None else bias.contiguous()
+@triton.jit
+def scaled_back(total, tile, c, real, EXACT: tl.constexpr):
+    return total
 
 
-def convolve(x, weights, hooked, axes, lows, stages, groups, dtype, last, *, BP, BC, WARPS):
+@triton.jit
+def is_harmed(tile, qd, qh, qw, D, H, W, FORM):
+    return False
+
+
+def direct_weight(weight, transposed):
+    """[taps, C, filters], with zeros to fill any tile. It always gets some, so that it is a new and aligned tensor."""
+    weight = untransposed(weight, 1) if transposed else weight
+    return torch.nn.functional.pad(weight.flatten(2).permute(2, 1, 0), (0, -len(weight) % 64 or 32)).contiguous()
+
+
+def convolve(x, weights, bias, hooked, geometry, result, *, BP, BC, WARPS):
     """The input is copied only if it needs padding, or is not contiguous."""
-    x = x[(slice(None), slice(None), *[None] * (5 - x.dim()))]
+    (w,), x = weights, x[(slice(None), slice(None), *[None] * (5 - x.dim()))]
+    axes, lows, _, _ = geometry
     sides = [(low, axis[6] - low - size) for low, axis, size in zip(lows, axes, x.shape[2:], strict=True)]
     pads = [side for pair in sides[::-1] for side in pair]
     x = (torch.nn.functional.pad(x, pads) if any(pads) else x).contiguous()
-    form, tiling = (1, 1, x.shape[1]), (BP, BC, weights[0].shape[2], WARPS, 1)
-    return launch_cells(x, x, x, weights, hooked, axes, lows, stages, groups, dtype, last, form, tiling)
+    return launch_cells(
+        x, x, w, bias, (), hooked, geometry, result, (1, 1, x.shape[1], BP, BC, w.shape[2] // 2), WARPS, 1
+    )

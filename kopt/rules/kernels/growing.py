@@ -11,30 +11,35 @@ import torch
 import triton
 import triton.language as tl
 
-from kopt.rules.kernels.tf32 import rounded_weight, to_tf32
+from kopt.rules.kernels.tf32 import to_tf32
 
 
 @triton.jit
 def normed_taps(
-    x, norm, w, terms, M, ROW, K, SPAN, N: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr
-):
+    x, norm, w, terms, M, ROW, K, SPAN, PADDED: tl.constexpr, N: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
     """terms[part] = relu(x * norm[0] + norm[1]) @ w.T, over that part's SPAN steps of the first K channels."""
     ACROSS: tl.constexpr = (N + BN - 1) // BN
     part = tl.program_id(1)
-    m = tl.program_id(0) // ACROSS * BM + tl.arange(0, BM)[:, None]
+    top, end, read = tl.program_id(0) // ACROSS * BM, M, K
+    if PADDED:  # the last tile is one pixel of zeros
+        real = (top < M).to(tl.int32)
+        top, end, read = tl.minimum(top, M), M + 1 - real, K * real
+    m = top + tl.arange(0, BM)[:, None]
     n = tl.program_id(0) % ACROSS * BN + tl.arange(0, BN)
     rows = x + tl.minimum(m, M - 1).to(tl.int64) * ROW
     columns = w + tl.minimum(n, N - 1)[:, None] * K
     total = tl.zeros((BM, BN), tl.float32)
     for step in range(part * SPAN, tl.minimum(part * SPAN + SPAN, tl.cdiv(K, BK))):
         k = step * BK + tl.arange(0, BK)[None, :]
-        a = tl.load(rows + k, k < K, 0.0).to(tl.float32)
-        a = a * tl.load(norm + k, k < K, 0.0) + tl.load(norm + K + k, k < K, 0.0)
+        a = tl.load(rows + k, k < read, 0.0).to(tl.float32)
+        a = a * tl.load(norm + k, k < read, 0.0) + tl.load(norm + K + k, k < read, 0.0)
         a = tl.maximum(a, 0.0, tl.PropagateNan.ALL)
         b = tl.load(columns + k, k < K, 0.0)
         a = to_tf32(a) if b.dtype == tl.float32 else a.to(b.dtype)
         total = tl.dot(a, b.T, total, input_precision="tf32")
-    tl.store(terms + (part.to(tl.int64) * M + m) * N + n[None, :], total, (m < M) & (n[None, :] < N))
+    tl.store(terms + (part.to(tl.int64) * (M + PADDED) + m) * N + n[None, :], total, (m < end) & (n[None, :] < N))
 
 
 @triton.jit
@@ -43,7 +48,10 @@ def sum_taps(
     KERNEL_H: tl.constexpr, KERNEL_W: tl.constexpr, GAP_H: tl.constexpr, GAP_W: tl.constexpr,
     BM: tl.constexpr, BC: tl.constexpr,
 ):  # fmt: skip
-    """Writes C channels of y from FIRST on. Taps are centred on their pixel, and those outside the image drop out."""
+    """Writes C channels of y from FIRST on. Taps are centred on their pixel.
+
+    Those outside the image read the padding's terms, which are zero unless a weight is not finite.
+    """
     ACROSS: tl.constexpr = (C + BC - 1) // BC
     N: tl.constexpr = KERNEL_H * KERNEL_W * C
     m = tl.program_id(0) // ACROSS * BM + tl.arange(0, BM)[:, None]
@@ -54,29 +62,26 @@ def sum_taps(
     for tap in tl.static_range(KERNEL_H * KERNEL_W):
         down = tap // KERNEL_W * GAP_H - (KERNEL_H - 1) * GAP_H // 2
         right = tap % KERNEL_W * GAP_W - (KERNEL_W - 1) * GAP_W // 2
-        inside = live & (h >= -down) & (h < H - down) & (w >= -right) & (w < W - right)
         at = m + (down * W + right)
+        if N > C:
+            at = tl.where((h >= -down) & (h < H - down) & (w >= -right) & (w < W - right), at, M)
         for _ in tl.static_range(PARTS):
-            total += tl.load(terms + at * N + (tap * C + c), inside, 0.0).to(tl.float32)
-            at += M
+            total += tl.load(terms + at * N + (tap * C + c), live, 0.0).to(tl.float32)
+            at += M + (1 if N > C else 0)
     if bias is not None:
         total += tl.load(bias + c, c < C, 0.0).to(tl.float32)
     tl.store(y + m * ROW + (FIRST + c), total, live)
 
 
-def layer_weights(weight, gain, offset, mean, variance, eps):
-    """The norm as [scale, shift], and the weight as [taps * C_out, C_in]."""
-    scale = (torch.rsqrt(variance.double() + eps) * (1 if gain is None else gain)).float()
-    shift = (0 if offset is None else offset.double()) - mean.double() * scale  # so that the mean cancels
-    return torch.stack([scale, shift.float()]), rounded_weight(weight.permute(2, 3, 0, 1).flatten(0, 2))
+def tap_terms(x, norm, w, parts, padded, *, BM, BN, BK, WARPS, STAGES):
+    """float32 [parts, pixels, taps * C_out], from as many of x's channels as the weight [taps * C_out, C_in] takes.
 
-
-def tap_terms(x, norm, w, parts, *, BM, BN, BK, WARPS, STAGES):
-    """float32 [parts, N, H, W, taps * C_out], from as many of x's channels as the weight takes."""
-    pixels, (n, k) = x.numel() // x.shape[3], w.shape
-    terms = x.new_empty((parts, *x.shape[:3], n), dtype=torch.float32)
-    normed_taps[(triton.cdiv(pixels, BM) * triton.cdiv(n, BN), parts)](
-        x, norm, w, terms, pixels, x.shape[3], k, triton.cdiv(k, parts * BK), n, BM, BN, BK,
+    If `padded`, one more pixel stands for the padding.
+    """
+    pixels, (n, k) = x.numel() // x.shape[-1], w.shape
+    terms = x.new_empty((parts, pixels + padded, n), dtype=torch.float32)
+    normed_taps[((triton.cdiv(pixels, BM) + padded) * triton.cdiv(n, BN), parts)](
+        x, norm, w, terms, pixels, x.shape[-1], k, triton.cdiv(k, parts * BK), padded, n, BM, BN, BK,
         num_warps=WARPS, num_stages=STAGES,
     )  # fmt: skip
     return terms
@@ -84,7 +89,7 @@ def tap_terms(x, norm, w, parts, *, BM, BN, BK, WARPS, STAGES):
 
 def gather(terms, bias, y, first, kernel, dilation):
     """Sums the terms into y's channels from `first` on, and returns y."""
-    pixels, channels = y.numel() // y.shape[3], terms.shape[4] // (kernel[0] * kernel[1])
+    pixels, channels = y.numel() // y.shape[3], terms.shape[-1] // (kernel[0] * kernel[1])
     width = min(64, triton.next_power_of_2(channels))
     rows = 512 // width
     sum_taps[(triton.cdiv(pixels, rows) * triton.cdiv(channels, width),)](

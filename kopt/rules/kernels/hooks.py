@@ -8,4 +8,7 @@ from typing import Any
 
 prologue: Any = None
 epilogue: Any = None
-place_product: Any = None  # not generated: the kernel file that imports `conv_cells` defines it
+# These are not generated: the kernel file that imports `conv_cells` defines them.
+place_product: Any = None
+scaled_back: Any = None
+is_harmed: Any = None

@@ -18,16 +18,6 @@ def laid_out(weight):
     return moved.contiguous().view(-1).view(moved.shape).movedim(-1, 1)
 
 
-def scaled(weight, scale):
-    return (weight.movedim(0, -1) * scale).movedim(-1, 0).to(weight.dtype)
-
-
-def normalised(scale, shift, weight, bias, mean, variance, eps):
-    """The scale and shift of each channel, after a batch norm."""
-    factor = torch.rsqrt(variance.double() + eps) * (1 if weight is None else weight)
-    return scale * factor, (shift - mean) * factor + (0 if bias is None else bias)
-
-
 def windows(x, taps, stride, padding, channels):
     """The windows along the last len(taps) axes as channels, padded with zeros to `channels`."""
     dims = x.dim()

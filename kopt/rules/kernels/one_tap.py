@@ -9,22 +9,11 @@ N and K count the channels of one of G groups.
 # mypy: allow-untyped-defs
 import math
 
-import torch
 import triton
 import triton.language as tl
 
 from kopt.rules.kernels.hooks import epilogue
-from kopt.rules.kernels.tf32 import rounded_weight, to_tf32
-
-
-@triton.jit
-def three_products(a, b_high, b_low):
-    """The small ones first, since a tensor core truncates its sums. An infinity takes part in the large one alone."""
-    high = (a.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
-    finite = tl.abs(a) < float("inf")
-    small = tl.dot(tl.where(finite, to_tf32(a - high), 0.0), b_high.T, input_precision="tf32")
-    small = tl.dot(tl.where(finite, high, 0.0), b_low.T, small, input_precision="tf32")
-    return tl.dot(tl.where(finite, high, a), b_high.T, small, input_precision="tf32")
+from kopt.rules.kernels.tf32 import three_products, to_tf32
 
 
 @triton.jit
@@ -56,14 +45,11 @@ def one_tap_product(
     tl.store(y + m.to(tl.int64) * (G * N) + c, total, (m < SAMPLES * P) & real)
 
 
-def one_tap_weight(weight, exact):
-    """[halves, N, K]: in TF32, and if `exact`, then what that rounding left."""
-    w = rounded_weight(weight.flatten(1))
-    return torch.stack([w, rounded_weight(weight.flatten(1) - w).nan_to_num(0, 0, 0)]) if exact else w[None]
-
-
 def one_tap(x, w, bias, epilogue_args, dtype, *, BM, BN, BK, WARPS, STAGES):
-    """`x` is [samples, G * K, *size] and channels-last, and so is the result."""
+    """`x` is [samples, G * K, *size] and channels-last, and so is the result. `w` is [parts, G * N, K].
+
+    A float32 weight is in TF32 already. A second part holds what that rounding left.
+    """
     samples, (halves, n, k), pixels = x.shape[0], w.shape, math.prod(x.shape[2:])
     groups = x.shape[1] // k
     y = x.new_empty((samples, *x.shape[2:], n), dtype=dtype)
