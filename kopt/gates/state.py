@@ -120,6 +120,7 @@ class Snapshot:
         for name, tensor in self.tensors.items():
             names.setdefault(internals.storage_id(tensor), []).append(name)
         written: set[str] = set()
+        small = set(self.copies)
 
         def keep(tensor: Tensor) -> None:
             for name in names.get(internals.storage_id(tensor), ()):
@@ -143,7 +144,9 @@ class Snapshot:
         try:
             with self.same_randomness(), torch.no_grad(), _CopyOnWrite(save, keep), around_launches(launch):
                 (run or functools.partial(self.model, *self.call.args, **self.call.kwargs))()
-            return written | self.changed().keys()
+            written |= self.changed().keys()
+            self.copies = {name: x for name, x in self.copies.items() if name in small or name in written}
+            return written
         finally:
             self.restore()
 
