@@ -74,8 +74,9 @@ def _trace(program: Program, region: Graph, types: Types, frozen: bool) -> None:
 
 
 def compiled_kernels(program: Program, region: Graph, environment: Environment) -> list[Any]:
-    """Each Triton launch's kernel, compiled for the environment. Needs no device."""
-    return program.cross_compile(*_stand_ins(region), _arch(environment)) if program.uses_triton else []
+    """Each Triton launch's kernel, compiled for the environment, unless that is an AMD GPU. Needs no device."""
+    arch = _arch(environment)
+    return program.cross_compile(*_stand_ins(region), arch) if program.uses_triton and arch else []
 
 
 def compile_ahead(programs: Sequence[Program], region: Graph, environment: Environment) -> None:
@@ -87,7 +88,7 @@ def compile_ahead(programs: Sequence[Program], region: Graph, environment: Envir
 
 def lint(source: str, region: Graph, environment: Environment) -> str:
     """The part of this gate that can be done away from the GPU: an error that every config would meet there."""
-    if environment.triton != triton.__version__:
+    if environment.triton != triton.__version__ or not _arch(environment):
         return ""
     data, weights = _stand_ins(region)
     faults = []
@@ -107,7 +108,10 @@ def _stand_ins(region: Graph) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
 
 
 def _arch(environment: Environment) -> int:
-    return int(environment.arch.removeprefix("sm_")) if environment.device == "cuda" else _CROSS_ARCH
+    """0 for a GPU that is not NVIDIA's."""
+    if environment.device == "cpu":
+        return _CROSS_ARCH
+    return int(environment.arch.removeprefix("sm_")) if environment.arch.startswith("sm_") else 0
 
 
 def _cross_compile(program: Program, data: Sequence[torch.Tensor], weights: Sequence[torch.Tensor], arch: int) -> None:

@@ -15,6 +15,7 @@ from kopt.graph import internals
 from kopt.graph.generated import function_of
 from kopt.graph.interpreter import interpreting
 from kopt.graph.regions import Cutter
+from kopt.graph.interpreter import interpreting
 from kopt.graph.replacement import Program
 from kopt.rules.launches.configs import launch_configs
 
@@ -61,7 +62,8 @@ def test_its_bundle_serves_without_helion(bundle, tmp_path, monkeypatch):
     path = saved(bundle, tmp_path)
     fast = kopt.load(None, path, strict=True)
     assert_close(fast(*INPUTS), INPUTS[0] * INPUTS[1])
-    assert_close(kopt.load(None, path, disable=True)(*INPUTS), EXPECTED)
+    with interpreting(), torch.compiler.set_stance("force_eager"):  # torch.compile itself has no Triton on a CPU
+        assert_close(kopt.load(None, path, disable=True)(*INPUTS), EXPECTED)
     with pytest.warns(FallbackWarning), pytest.raises(kopt.IncompatibleBundle, match="holds no kernel for the call"):
         fast(randn(4, 24), INPUTS[1])
 
