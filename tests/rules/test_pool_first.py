@@ -6,6 +6,10 @@ from proposals import H100, Case, gate, scattered
 from torch.nn import functional as F
 
 from kopt.graph.replacement import Program
+from kopt.graph.trace import trace_function
+from kopt.rules import source
+
+SPOILERS = ("spoil_aten", "spoil_triton")
 
 
 def random_convolution(rng, dtype):
@@ -63,7 +67,7 @@ def result(made, proposal):
 
 
 @pytest.mark.parametrize("first", range(len(SUMS)))
-def test_random_convolutions_match_float64_and_spread_a_nan_alike(first):
+def test_random_convolutions_match_float64_and_spread_nans_and_infinities_alike(first):
     whole = 0
     for seed in range(first, 6 * len(SUMS), len(SUMS)):
         rng = random.Random(seed)
@@ -71,8 +75,8 @@ def test_random_convolutions_match_float64_and_spread_a_nan_alike(first):
         if min(op(*tensors[:3]).shape[2:]) < 3:
             continue
         tensors[0] = tensors[0].clone()
-        tensors[0][(-1, *(rng.choice([0, -1, rng.randrange(n)]) for n in tensors[0].shape[1:]))] = torch.nan
-        tensors[0].nan_to_num_() if rng.random() < 0.5 else None
+        place = (-1, *(rng.choice([0, -1, rng.randrange(n)]) for n in tensors[0].shape[1:]))
+        tensors[0][place] = rng.choice([0, 0, torch.nan, torch.inf, -torch.inf])
         made = Case("pool_first", lambda x, w, b, v: SUMS[first](step(op(x, w, b), v)), tensors, 3)  # noqa: B023
         if made.proposals and made.proposal.site.outputs == made.graph.outputs:
             whole += 1
@@ -143,7 +147,7 @@ def test_float16_sums_do_not_overflow_on_the_way_to_a_mean():
 def test_many_channels_are_multiplied_by_blas():
     tensors = weights((40, 512, 2), (512, 256, 1), dtype=torch.float64)
     made = Case("pool_first", lambda x, w, b: F.conv1d(x, w, b, groups=2).mean(2), tensors, 2)
-    assert "weight, 2, False)" in made.proposal.source
+    assert "y = a @ b.mT" in made.proposal.source
     torch.testing.assert_close(made.run(), made.exact())
 
 
@@ -172,3 +176,20 @@ def test_many_channels_are_multiplied_by_blas():
 def test_declines_what_is_not_linear_is_needed_whole_or_saves_nothing(fn):
     tensors = torch.ones(2, 4, 9, 9), torch.ones(4, 4, 3, 3)
     assert not Case("pool_first", lambda x, w: fn(F.conv2d(x, w, padding=1), x, w), tensors, 1).proposals
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_both_ways_to_spoil_a_convolution_mark_the_same_places(seed):
+    rng = random.Random(seed)
+    op, (x, w, bias, _) = random_convolution(rng, torch.float32)
+    x, w = x[(..., *[slice(10 if x.dim() < 5 else 7)] * (x.dim() - 2))].clone(), w.contiguous()
+    (settings,) = (node.args[3:] for node in trace_function(op, (x, w, bias)).nodes if node.name == "convolution")
+    x_marks, w_marks = (torch.arange(each.numel()).view(each.shape) % step == 0 for each, step in ((x, 7), (w, 5)))
+    operands = (
+        (x_marks, w.masked_fill(w_marks, torch.inf)) if seed % 2 else (x.masked_fill(x_marks, torch.inf), w_marks)
+    )
+    y = op(x, w, bias).fill_(torch.inf)
+    body = [source.function("run", ["y", "x", "w"], [f"return spoiled_convolution(y.clone(), x, w, {settings})"])]
+    found = [Program(source.module("", body, [file])).run([y, *operands], [])[0] for file in SPOILERS]
+    torch.testing.assert_close(*found, rtol=0, atol=0, equal_nan=True)
+    assert found[0].isnan().any() and found[0].isinf().any()

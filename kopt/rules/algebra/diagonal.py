@@ -55,6 +55,9 @@ def _write(region: Graph) -> str:
     run.append(f"y = d.unsqueeze({-1 if on_left else -2}) * {variable(region, other)}")
     run += [f"y = y * {linear.alpha!r}"] if linear.alpha != 1 else []
     run += [] if linear.bias is None else [f"y = y.add({variable(region, linear.bias)}, alpha={linear.beta!r})"]
+    # The graph multiplies the rest of a column or row by zeros, which make NaN of whatever there is not finite.
+    run.append(f"lost = (~{variable(region, other)}.isfinite()).int()")
+    run.append(f"y = y.masked_fill(lost.sum({-2 if on_left else -1}, True, dtype=torch.int32) > lost, torch.nan)")
     run.append(f"return y.to(torch.{dtype}).contiguous()")
     parts = source.entry_points(region, source.replay(region, prepared), [variable(region, i) for i in prepared], run)
     return source.module(f"The {_SUMMARY}.", parts)

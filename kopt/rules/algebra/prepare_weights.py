@@ -1,4 +1,7 @@
-"""Work on weights alone, which Inductor would redo on every call, done once in `prepare`."""
+"""Work on weights alone, which Inductor would redo on every call, done once in `prepare`.
+
+A live model reads its weights on every call, so there only masks and tables that need no weight are left to gain on.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,6 +13,7 @@ from kopt.graph.printing import op_names, statement, variable
 from kopt.graph.regions import Cutter, Site, extract
 from kopt.rules import source
 from kopt.rules.convolution import as_convolution
+from kopt.rules.lasting import lasting_nodes
 from kopt.rules.linear import LIBRARY_CALLS, as_linear
 from kopt.rules.proposal import Proposal
 
@@ -29,20 +33,20 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
     for number in readers:
         if _operands(graph, weight_only, number) and (site := cutter.cut([number])):
             region, reader = extract(graph, site), len(site.inputs) + site.nodes.index(number)
-            if cost := _saving(region, reader):
+            if cost := _saving(region, lasting_nodes(region, environment)):
                 key = fingerprint(region)
                 places[key].append((site, reader))
                 saved[key] += cost
     whole = sum(saved.values()) + sum(_cost(graph, i) for i in readers)
     for key in sorted(saved, key=lambda key: -saved[key])[:_MOST_REGIONS]:
         for site, reader in places[key] if saved[key] >= _LEAST_SHARE * whole else ():
-            text, summary = _write(extract(graph, site), reader)
+            text, summary = _write(extract(graph, site), reader, environment)
             yield Proposal("prepare_weights", site, text, summary, uses_triton=False, beats_floor=True)
 
 
-def _operands(graph: Graph, weight_only: set[int], reader: int) -> list[int]:
-    """The computed weight-only values whose memory a node reads."""
-    bases = (graph.base(i) for i in graph.nodes[reader].reads() if i in weight_only)
+def _operands(graph: Graph, among: set[int], reader: int) -> list[int]:
+    """The computed values `among` these whose memory a node reads."""
+    bases = (graph.base(i) for i in graph.nodes[reader].reads() if i in among)
     return [i for i in dict.fromkeys(bases) if not graph.nodes[i].is_input]
 
 
@@ -50,10 +54,10 @@ def _calls_library(node: Node) -> bool:
     return node.name in LIBRARY_CALLS or "scaled_dot_product" in node.name
 
 
-def _saving(region: Graph, reader: int) -> float:
-    weight_only = region.weight_only()
-    launches = {i for i in weight_only if region.nodes[i].name in _UNFUSED}
-    launches.update(_operands(region, weight_only, reader) if _calls_library(region.nodes[reader]) else ())
+def _saving(region: Graph, lasting: set[int]) -> float:
+    launches = {i for i in lasting if region.nodes[i].name in _UNFUSED}
+    for reader, node in enumerate(region.nodes):
+        launches.update(_operands(region, lasting, reader) if reader not in lasting and _calls_library(node) else ())
     return sum(_LAUNCH_BYTES + _cost(region, i) for i in launches)
 
 
@@ -67,11 +71,12 @@ def _cost(graph: Graph, number: int) -> float:
     return max(moved, conv.flops(graph) / _FLOPS_A_BYTE) if conv else moved
 
 
-def _write(region: Graph, reader: int) -> tuple[str, str]:
+def _write(region: Graph, reader: int, environment: Environment) -> tuple[str, str]:
     """Views are made in `run`, so that a broadcast operand is kept small and a library sees the same strides."""
-    weight_only, conv = region.weight_only(), as_convolution(region, reader)
+    lasting, conv = lasting_nodes(region, environment), as_convolution(region, reader)
+    repeated = {i for i, node in enumerate(region.nodes) if not node.is_input and i not in lasting}
     views, kept = set(), {}
-    for i in (read for read in region.nodes[reader].reads() if read in weight_only):
+    for i in (read for user in sorted(repeated) for read in region.nodes[user].reads() if read in lasting):
         while region.nodes[i].kind == "view":
             views.add(i)
             i = next(region.nodes[i].reads())
@@ -80,8 +85,8 @@ def _write(region: Graph, reader: int) -> tuple[str, str]:
     if conv and conv.rank == 2 and conv.groups == 1 and conv.weight in kept and not views:
         # Inductor runs these channels-last, and would copy a weight in any other layout on every call.
         prepare.append(f"{kept[conv.weight]} = {kept[conv.weight]}.contiguous(memory_format=torch.channels_last)")
-    rest = (i for i, node in enumerate(region.nodes) if i in views or not (node.is_input or i in weight_only))
-    run = [*(statement(region, i) for i in rest), f"return {', '.join(variable(region, i) for i in region.outputs)}"]
-    work = ", ".join(dict.fromkeys(op_names(region, sorted(weight_only))))
-    summary = f"{work} on weights done once, before the {region.nodes[reader].name}"
+    run = [statement(region, i) for i in sorted(views | repeated)]
+    run.append(f"return {', '.join(variable(region, i) for i in region.outputs)}")
+    work = ", ".join(dict.fromkeys(op_names(region, sorted(lasting))))
+    summary = f"{work}{' on weights' * environment.frozen} done once, before the {region.nodes[reader].name}"
     return source.module(f"{summary}.", source.entry_points(region, prepare, list(kept.values()), run)), summary

@@ -8,6 +8,7 @@ from kopt.graph.ir import Graph
 from kopt.graph.printing import variable
 from kopt.graph.regions import Cutter, extract
 from kopt.rules import source
+from kopt.rules.algebra import costs, infinities
 from kopt.rules.algebra.affine import Chain, Step, follow
 from kopt.rules.linear import Linear, as_linear
 from kopt.rules.proposal import Proposal
@@ -15,6 +16,8 @@ from kopt.rules.proposal import Proposal
 _BATCH, _ROWS, _COLUMNS = range(3)
 # Up to this many rows or columns, a product is bound by memory, and multiply-and-sum needs no widened copy.
 _THIN = 4
+# bfloat16 is summed in float32, which has no more range. Scaled by this, a column of fill values cannot overflow.
+_HEADROOM = 2.0**-20
 
 
 def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
@@ -24,15 +27,31 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
         if linear is None or number in cutter.weight_only or min(linear.sizes(graph)) == 0:
             continue
         chain = follow(cutter, linear)
-        if chain and _movable(graph, chain) and (site := cutter.cut(chain.nodes)):
-            text, summary = _write(extract(graph, site), len(site.inputs) + site.nodes.index(number))
-            yield Proposal("reduce_first", site, text, summary, uses_triton=False, beats_floor=True)
+        if chain is None or not _movable(graph, chain) or not _pays(cutter, linear, chain, environment):
+            continue
+        if site := cutter.cut(chain.nodes):
+            text, summary = _write(extract(graph, site), len(site.inputs) + site.nodes.index(number), environment)
+            uses_triton = environment.device == "cuda" and not _is_thin(graph, linear, chain)
+            yield Proposal("reduce_first", site, text, summary, uses_triton, beats_floor=True)
 
 
 def _movable(graph: Graph, chain: Chain) -> bool:
     """It saves work, and each scale belongs to one operand."""
     mixed = any(s.op != "+" and s.varies(graph, _ROWS) and s.varies(graph, _COLUMNS) for s in chain.steps)
     return chain.count(_ROWS) * chain.count(_COLUMNS) > 1 and not mixed
+
+
+def _is_thin(graph: Graph, linear: Linear, chain: Chain) -> bool:
+    return min(linear.sizes(graph)[group] // chain.count(group) for group in (_ROWS, _COLUMNS)) <= _THIN
+
+
+def _pays(cutter: Cutter, linear: Linear, chain: Chain, environment: Environment) -> bool:
+    """A weight is summed as it is read. What is left of it is written and read again, in a type twice as wide."""
+    graph, result = cutter.graph, cutter.graph.tensor(linear.node)
+    operands = ((linear.left, _ROWS), (linear.right, _COLUMNS))
+    left = sum(graph.tensor(i).nbytes / chain.count(group) for i, group in operands if i in cutter.weight_only)
+    saved = costs.product_bytes(environment, result.dtype, 2 * result.numel * linear.sizes(graph)[3])
+    return _is_thin(graph, linear, chain) or costs.pays(environment, saved + 2 * result.nbytes, 4 * left)
 
 
 class _Writer:
@@ -46,8 +65,7 @@ class _Writer:
         self.weight_only = region.weight_only()
         narrow = region.tensor(linear.node).dtype in ("float16", "bfloat16")
         self.wide = "torch.float32" if narrow else "torch.float64"
-        sizes = linear.sizes(region)
-        self.thin = min(sizes[group] // chain.count(group) for group in (_ROWS, _COLUMNS)) <= _THIN
+        self.thin = _is_thin(region, linear, chain)
         needed = [linear.left, linear.right, *(step.node for step in chain.steps if step.node is not None)]
         self.prepare = source.replay(region, [i for i in needed if i in self.weight_only])
         self.prepared: list[str] = []
@@ -100,25 +118,34 @@ class _Writer:
         return f"fold({value}, {axis}, {self.chain.groups[group]}, {self.chain.summed[group]}, {dtype})"
 
     def operand(self, name: str, number: int, group: int) -> None:
-        """Sets `name` to the operand as [batch, rows or columns, K], scaled and summed."""
+        """Sets `name` to the operand as [batch, rows or columns, K], scaled and summed, and flags its mixed sums."""
         value = variable(self.region, number) + ("" if group == _ROWS else ".mT")
         value += "[None]" if len(self.region.tensor(number).shape) == 2 else ""
         scale = " * ".join(self.scales[group])
+        mixed = f"{self.fold(f'limits({name})', group, 1, 'torch.float32')}.isnan()"
         if number in self.weight_only:
-            changed = self.fold(f"({value} * {scale})" if scale else value, group, 1, "torch.float64")
-            self._keep(name, value if self.thin and changed == value else f"{changed}.to({self.wide})")
+            self.prepare.append(f"{name} = {value} * {scale}" if scale else f"{name} = {value}")
+            if self.chain.summed[group]:
+                self._keep(f"{name}_mixed", mixed)
+            folded = self.fold(name, group, 1, "torch.float64")
+            self._keep(name, f"{folded}.to({self.wide})" if scale or folded != name or not self.thin else name)
             return
         if scale:
             self._keep(f"{name}_scale", f"({scale}).to({self.wide})")
-            value = f"{value} * {name}_scale"
-        self.run.append(f"{name} = {self.fold(value, group, 1, self.wide)}")
+        self.run.append(f"{name} = {value} * {name}_scale" if scale else f"{name} = {value}")
+        if self.chain.summed[group]:
+            room = _HEADROOM if self.region.tensor(number).dtype == "bfloat16" else 1
+            self.run.append(f"{name}_mixed = {mixed}")
+            self.run.append(f"{name} = {self.fold(name + f' * {room!r}' * (room != 1), group, 1, self.wide)}")
+            self.gain /= room
 
     def finish(self) -> None:
         last = self.chain.nodes[-1]
         count = math.prod(map(self.chain.count, range(3)))
         divisor = count if self.region.nodes[last].name == "mean" else 1
-        product = f"thin_product(a, b, {self.wide})" if self.thin else f"a.to({self.wide}) @ b.to({self.wide}).mT"
-        self.run.append(f"y = {self.fold(product, _BATCH, 0, self.wide)}")
+        summed = [name for name, group in (("a", _ROWS), ("b", _COLUMNS)) if self.chain.summed[group]]
+        self.run += infinities.product(self.thin, self.wide, summed)
+        self.run += [f"y = {self.fold('y', _BATCH, 0, self.wide)}"] if self.chain.summed[_BATCH] else []
         self.run += [f"y = y * {self.gain!r}"] if self.gain != 1 else []
         self.run += [f"y = y + {self.constant!r} * {count}"] if self.constant else []
         if self.has_offset:
@@ -137,11 +164,11 @@ class _Writer:
         self.run.append(f"return y.to(torch.{result.dtype}).contiguous().view({result.shape})")
 
     def _keep(self, name: str, value: str) -> None:
-        self.prepare.append(f"{name} = {value}")
+        self.prepare += [f"{name} = {value}"] if value != name else []
         self.prepared.append(name)
 
 
-def _write(region: Graph, number: int) -> tuple[str, str]:
+def _write(region: Graph, number: int, environment: Environment) -> tuple[str, str]:
     linear = as_linear(region, number)
     chain = follow(Cutter(region), linear) if linear else None
     assert linear is not None and chain is not None
@@ -155,4 +182,5 @@ def _write(region: Graph, number: int) -> tuple[str, str]:
     over = " and ".join(f"{chain.count(group)} {name}" for group, name in names if chain.summed[group])
     summary = f"{region.nodes[chain.nodes[-1]].name} over {over} taken before the {region.nodes[number].name}"
     parts = source.entry_points(region, writer.prepare, writer.prepared, writer.run)
-    return source.module(f"The {summary}.", parts, kernels=("sums",)), summary
+    files = ["sums", "signs", *[infinities.spoil_file(environment)] * (not writer.thin)]
+    return source.module(f"The {summary}.", parts, files), summary

@@ -19,7 +19,8 @@ class Rewrite(Struct, frozen=True):
     """`y = op(x, weight, bias)` is `inner`, the last node of a graph of its own. The statements lie around it.
 
     `prepare` sets `weight`, `bias` where `inner` has one, and the variables `kept`. `before` sets `x`, and `after`
-    returns the result. `x` and the weights have exactly the strides of `inner`'s inputs.
+    returns the result. `x` and the weights have exactly the strides of `inner`'s inputs. `spoils` names the kernel
+    file with which `after` puts NaN in `y`, if it does.
     """
 
     region: Graph
@@ -29,19 +30,26 @@ class Rewrite(Struct, frozen=True):
     before: Sequence[str]
     inner: Graph
     after: Sequence[str]
+    spoils: str | None
 
     @property
     def names(self) -> list[str]:
         return ["x", "weight", "bias"][: len(self.inner.inputs)]
 
-    def plain(self) -> str:
-        """The source in which ATen computes `inner`."""
+    @property
+    def uses_triton(self) -> bool:
+        """Apart from `inner`."""
+        return self.spoils == "spoil_triton"
+
+    def plain(self) -> tuple[str, bool]:
+        """The source in which ATen computes `inner`, and whether it uses Triton."""
         inner = self.inner
         body = [statement(inner, i) for i, node in enumerate(inner.nodes) if not node.is_input]
         body.append(f"return {variable(inner, inner.outputs[0])}")
         helper = source.function("remainder", [variable(inner, i) for i in inner.inputs], body)
         run = [*self.before, f"y = remainder({', '.join(self.names)})", *self.after]
-        return self._module([helper, *source.entry_points(self.region, self.prepare, self._prepared(), run)])
+        parts = [helper, *source.entry_points(self.region, self.prepare, self._prepared(), run)]
+        return self._module(parts), self.uses_triton
 
     def delegated(self, rules: Iterable[Rule], environment: Environment) -> Iterator[tuple[str, Proposal]]:
         """For each rule that can replace `inner`, a source built on its first proposal, and that proposal."""
@@ -71,7 +79,9 @@ class Rewrite(Struct, frozen=True):
         return [*self.kept, *self.names[1:]]
 
     def _module(self, parts: list[str]) -> str:
-        return source.module(f"The {self.summary}.", parts, kernels=("folding", "layout"))
+        return source.module(
+            f"The {self.summary}.", parts, ["folding", "layout", "signs", *filter(None, [self.spoils])]
+        )
 
 
 def dense(shape: Sequence[int], dtype: str, device: str, channels_last: bool = False) -> Tensor:

@@ -47,9 +47,6 @@ def axes_to_channels(x, axes):
     return x.movedim(axes, tuple(range(2, 2 + len(axes)))).flatten(1, 1 + len(axes))
 
 
-def grouped_product(x, weight, groups, thin):
-    """x[N, groups * K] and weight[C_out, K] give [N, C_out]. Inductor makes the thin form one kernel."""
-    x, weight = x.unflatten(1, (groups, -1)), weight.unflatten(0, (groups, -1))
-    if thin:
-        return (x[:, :, None] * weight).sum(-1).flatten(1)
-    return (x.transpose(0, 1) @ weight.mT).transpose(0, 1).flatten(1)
+def by_group(x, groups):
+    """x[N, groups * K] as [groups, N, K]."""
+    return x.unflatten(1, (groups, -1)).transpose(0, 1)

@@ -27,8 +27,3 @@ def fold(x, axis, sizes, summed, dtype):
         return x.to(dtype) * math.prod(sizes[i] for i in summed)
     x = x.unflatten(axis, sizes).sum([axis + i for i in summed], keepdim=True, dtype=dtype)
     return x.flatten(axis, axis + len(sizes) - 1)
-
-
-def thin_product(a, b, dtype):
-    """Inductor makes this one kernel, which widens each operand as it reads it."""
-    return (a.to(dtype)[:, :, None] * b.to(dtype)[:, None]).sum(-1)
