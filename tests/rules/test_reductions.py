@@ -2,6 +2,7 @@ import random
 
 import pytest
 import torch
+from infinities import PLANTED, assert_same, planted
 from proposals import H100, Case, assert_gated, scattered
 from torch.nn import functional
 
@@ -143,6 +144,7 @@ SCANS = {
     "reversed columns": (reversed_sum, [padded(2, 37, 33)]),
     "product": (lambda x: (1 + x / 9).cumprod(0), [padded(37, 35)]),
     "masked": (lambda x, mask: (x * mask).cumsum(1), [padded(3, 75), normal(3, 75) > 0]),
+    "past float32 in runs": (lambda x: x.cumprod(1), [torch.tensor([0, 1e30, 1e30, 2, 1e-30, 1e-30] * 12)[None]]),
     "infinite": (reversed_sum, [normal(2, 72).index_fill(1, torch.tensor([40]), INF)]),
 }
 
@@ -152,6 +154,39 @@ def test_a_scan_matches_float64_across_blocks(small, name):
     assert_exact(
         Case("scan", *SCANS[name]), {"LANES": 2 if SCANS[name][1][0].shape[-1] > 64 else 32, "BLOCK": 32, "WARPS": 4}
     )
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_product_that_vanishes_in_one_block_keeps_an_earlier_infinity(small, reverse):
+    x = torch.full((2, 72), -0.01)
+    x[0, 3], x[0, 68] = INF, -INF
+    fn = lambda x: (x.flip(1).cumprod(1).flip(1) if reverse else x.cumprod(1)) * 2  # noqa: E731
+    assert_same(Case("scan", fn, [x]).run({"LANES": 2, "BLOCK": 32, "WARPS": 4}), fn(x.double()))
+
+
+EXTREMES = [
+    ("pool", lambda x: functional.max_pool1d(x, 3, 2, 1), (1, 2, 9), None),
+    ("pool", lambda x: functional.avg_pool1d(x, 3, 2, 1), (1, 2, 9), None),
+    ("norm", lambda x: x.softmax(0), (3, 32), None),
+    ("norm", lambda x: x.log_softmax(1), (2, 4099), CHUNKED[0]),
+    ("norm", lambda x: functional.layer_norm(x, (4099,)), (2, 4099), CHUNKED[0]),
+    ("norm", lambda x: x - x.mean(0), (3, 32), None),
+    ("norm", lambda x: functional.normalize(x, dim=0), (3, 32), None),
+    ("scan", reversed_sum, (2, 40), {"LANES": 2, "BLOCK": 16, "WARPS": 4}),
+    ("scan", lambda x: x.cumprod(1), (2, 20), {"LANES": 2, "BLOCK": 16, "WARPS": 4}),
+    ("extreme", lambda x: x.amax(0), (16, 128), None),
+    ("cross_entropy", lambda x: functional.cross_entropy(x, torch.arange(2), reduction="none"), (2, 1030), None),
+]
+
+
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
+@pytest.mark.parametrize(("rule", "fn", "shape", "config"), EXTREMES)
+def test_infinities_and_nans_come_out_as_in_the_graph(small, rule, fn, shape, config):
+    x, rng = normal(*shape), random.Random(0)
+    case = Case(rule, fn, [x])
+    for given in [*(planted(rng, normal(*shape), values) for values in PLANTED), x * 0 - INF]:
+        x.copy_(given)
+        assert_same(case.run(config), case.exact())
 
 
 @pytest.mark.parametrize(
@@ -255,6 +290,7 @@ def test_passes_the_gates(small, rule, fn, shapes):
         ("norm", lambda x: x.softmax(1), [(64, 393216)]),
         ("norm", lambda x: x.softmax(1), [(8, 128, 96, 96)]),
         ("scan", reversed_sum, [(1024, 16384)]),
+        ("scan", lambda x: x.cumprod(0), [(32, 2**18)]),
         ("extreme", lambda x: x.max(1), [(32, 256, 4095)]),
         ("cross_entropy", functional.cross_entropy, [(2048, 32000)]),
     ],

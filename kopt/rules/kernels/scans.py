@@ -2,6 +2,9 @@
 
 A program scans its lanes a block at a time in float32, and carries each block's last value into the next. The error is
 that of a tree within a block, and of a running total over R / BLOCK blocks.
+
+A tree multiplies runs of neighbours, which can overflow or vanish where no prefix does, and then meet as 0 * inf. So a
+program whose products were not all finite takes them again, one by one in float64.
 """
 
 # ruff: noqa: ANN001, ANN201
@@ -39,9 +42,20 @@ def scan_rows(
         value = prologue(value, prologue_args, o, r, i, outer, R, INNER)
         value = flip_runs(tl.where(inside, value, nothing), LANES, BLOCK, RUN)
         value = carry * tl.cumprod(value, 1) if PRODUCT else carry + tl.cumsum(value, 1)
-        carry = tl.sum(tl.where(k == BLOCK - 1, value, 0.0), 1, keep_dims=True)
+        # For a product, any value that is not finite makes NaN of the carry, and so of every later carry.
+        carry = tl.sum(tl.where(k == BLOCK - 1, value, value * 0.0 if PRODUCT else 0.0), 1, keep_dims=True)
         value = epilogue(flip_runs(value, LANES, BLOCK, RUN), epilogue_args, o, r, i, outer, R, INNER)
         tl.store(out + o * YO + i * YI + r.to(tl.int64) * YR, value, inside)
+    if PRODUCT:  # noqa: SIM102 (one test is static, the other is not)
+        if tl.min((tl.abs(carry) < float("inf")).to(tl.int32)) == 0:
+            tl.debug_barrier()
+            product = tl.full((LANES, 1), 1.0, tl.float64)
+            for step in range(R):
+                at = tl.cast(R - 1 - step if REVERSE else step, tl.int64) + tl.zeros((1, 1), tl.int64)
+                factor = tl.load(x + o * XO + i * XI + at * XR, live).to(tl.float32)
+                product *= prologue(factor, prologue_args, o, at, i, outer, R, INNER).to(tl.float64)
+                result = epilogue(product.to(tl.float32), epilogue_args, o, at, i, outer, R, INNER)
+                tl.store(out + o * YO + i * YI + at * YR, result, live)
 
 
 def scan(x, out, product, reverse, prologue_args, epilogue_args, *, LANES, BLOCK, WARPS):
