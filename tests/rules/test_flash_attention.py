@@ -130,25 +130,19 @@ def test_a_mask_may_hold_anything_and_hide_whole_rows(name):
     check(made, SMALL)
 
 
-def test_hidden_blocks_are_not_read():
-    q, k, v = normal((1, 16, 8), (1, 96, 8), (1, 96, 8))
-    v[:, 64:] = math.nan
-    made = case(lambda q, k, v, keep: STEPS["relu"](q @ k.mT, keep) @ v, q, k, v, torch.arange(96) < 50, weights=1)
-    assert made.run(made.configs[0] | SMALL).isfinite().all()
-
-
-@pytest.mark.parametrize(("size", "skips"), [(1, True), (300, False)])
-def test_a_finite_fill_hides_only_the_scores_that_it_outweighs(size, skips):
-    q, k, v = normal((1, 17, 8), (1, 512, 8), (1, 512, 8))
-    made = case(
-        lambda q, k, v, keep: (q @ k.mT + torch.where(keep, 0.0, -65504.0)).softmax(-1) @ v,
-        *(q * size, k * size, v, torch.arange(512) < 70),
-    )
-    check(made, {"BN": 256})
-    v[:, -1] = math.nan
-    assert made.run(made.configs[0] | {"BN": 256}).isfinite().all() == skips
-    v[:, -1], made.tensors[1][:, -1, 0] = 0, math.nan
-    assert made.run(made.configs[0] | {"BN": 256}).isnan().all()
+@pytest.mark.parametrize(
+    ("fill", "size", "skips"), [(-65504.0, 1, True), (-65504.0, 300, False), (-1e30, 300, True), (-1e30, 1e15, False)]
+)
+def test_a_finite_fill_hides_only_the_scores_that_it_outweighs(fill, size, skips):
+    q, k, v = normal((1, 17, 8), (1, 256, 8), (1, 256, 8))
+    fn = lambda q, k, v, keep: (q @ k.mT + torch.where(keep, 0.0, fill)).softmax(-1) @ v  # noqa: E731
+    made = case(fn, q * size, k * size, v, torch.arange(256) < 70, weights=1)
+    check(made, {"BN": 128})
+    # The spans stay as they were prepared, so a key that is no longer hidden counts only if its block is read.
+    program = made.program(made.configs[0] | {"BN": 128})
+    mask, spans = program.prepare(made.weights)
+    before, after = (program.run(made.data, [x, spans])[0] for x in (mask, mask | (torch.arange(256) >= 128)))
+    assert torch.equal(before, after) == skips
 
 
 def test_the_math_form_keeps_float32_accuracy_for_grouped_16_bit_heads():

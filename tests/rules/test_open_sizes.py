@@ -39,3 +39,25 @@ def test_a_transformer_layers_kernels_assume_nothing_of_its_batch_and_length(dty
     for proposal in proposals:
         result = host.trace_open(0, proposal.source, (Program(proposal.source).config, {}), [proposal.site])
         assert result.status == "passed", result.detail
+
+
+class Padded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(16, 24)
+
+    def forward(self, x, padding):
+        mixed = (x @ x.mT).masked_fill(padding[:, None], -1e4).softmax(-1) @ x
+        return self.head(mixed).mean(1)
+
+
+def test_skipping_hidden_keys_and_summing_tokens_assume_nothing_of_the_batch_and_length():
+    sizes = {0: Dim("batch", min=2, max=16), 1: Dim("length", min=16, max=700)}
+    inputs = torch.ones(3, 20, 16), torch.ones(3, 20, dtype=torch.bool)
+    host = Host(Spec(Padded().eval(), inputs, dynamic_shapes=[sizes, sizes]), jobs.Settings({}, 0, None, None))
+    (call,) = host.trace().calls
+    found = {proposal.rule: proposal for proposal in general_proposals(call.probes, call.samples[0].sizes, H100)}
+    assert Program(found["flash_attention"].source).config["SKIP"]
+    for proposal in (found["flash_attention"], found["reduce_first"]):
+        result = host.trace_open(0, proposal.source, (Program(proposal.source).config, {}), [proposal.site])
+        assert result.status == "passed", result.detail

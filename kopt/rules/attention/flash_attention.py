@@ -14,6 +14,7 @@ from kopt.rules.attention import tilings
 from kopt.rules.attention.match import Attention, find, keeps_shifts
 from kopt.rules.attention.operands import Operand, own_axes
 from kopt.rules.hardware import architecture
+from kopt.rules.lasting import lasting_nodes
 from kopt.rules.linear import as_linear
 from kopt.rules.proposal import Proposal
 
@@ -21,16 +22,19 @@ from kopt.rules.proposal import Proposal
 WIDEST_IN_HALVES, _WIDEST = 128, 256
 # Offsets within a block are 32-bit, as are row and program numbers.
 _MOST_STEP, _MOST_ROWS = 2**22, 2**30
-# A mask that is data is read once more for its spans, in a launch of its own.
-_SPANS_FROM = 512
+# The keys from which a mask's spans pay: if they are found once, and else in a launch of their own on every call. Data
+# is less likely than a weight to hide anything.
+_SPANS_IF_LASTING, _SPANS_OF_WEIGHTS, _SPANS_OF_DATA = 65, 256, 512
+# Skipping takes a launch too, and a pass over the values.
+_SKIPS_FROM = 256
 
 
 def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
-    if (arch := architecture(environment)) < 80:
+    if architecture(environment) < 80:
         return
     for site, region, attention in find(cutter):
         if (axes := attention.axes) and _supported(region, attention, axes) and not _left_to_vendor(region, attention):
-            text, summary = _write(region, attention, axes, arch, environment.precision["matmul"] == "tf32")
+            text, summary = _write(region, attention, axes, environment)
             # Skipping what a mask hides is less work than the region states.
             skips = attention.mask is not None
             products = (i for i in site.nodes if i not in cutter.weight_only and as_linear(cutter.graph, i))
@@ -63,24 +67,24 @@ def _left_to_vendor(region: Graph, attention: Attention) -> bool:
     return is_cudnn and min(attention.sizes[:2]) > 1024 and not attention.mask and not copies
 
 
-def _skipping(region: Graph, attention: Attention, batch: int) -> str | None:
-    """When keys that the mask hides may be skipped; None if its spans are not worth finding."""
-    mask, n = attention.mask, attention.sizes[1]
-    if mask is None or attention.causal:
-        return None
-    tensor, constant = region.tensor(mask.operand.node), mask.operand.node in region.weight_only()
-    shared = any(not own for _, own in mask.operand.factors) or tensor.numel < batch * attention.sizes[0] * n
+def _worth_spans(region: Graph, attention: Attention, batch: int, lasting: set[int]) -> bool:
+    """Few queries are bound by reading the keys and values, which must be read even if they are hidden."""
+    mask, (m, n, _, _) = attention.mask, attention.sizes
+    if mask is None or attention.causal or m <= tilings.FEW_QUERIES:
+        return False
+    if mask.operand.node in lasting:
+        return n >= _SPANS_IF_LASTING
+    tensor = region.tensor(mask.operand.node)
+    shared = any(not own for _, own in mask.operand.factors) or tensor.numel < batch * m * n
     whole_rows = tensor.shape[-1] == n and tensor.stride[-1] != 0
-    if not (n > 64 if constant else n >= _SPANS_FROM and shared and whole_rows):
-        return None
-    if mask.kind in ("bias", "hide"):
-        return "always"
-    # Other steps may hold another mask, and leave no score that outweighs this one's fill.
-    if mask.fill <= -1e30 and not attention.steps:
-        return "always"
-    if attention.sizes[0] <= tilings.FEW_QUERIES:  # a bound would read the keys, which is half of all the work
-        return None
-    return "if small" if n >= _SPANS_FROM and not attention.steps else "never"
+    least = _SPANS_OF_WEIGHTS if mask.operand.node in region.weight_only() else _SPANS_OF_DATA
+    return n >= least and shared and whole_rows
+
+
+def _skips(attention: Attention) -> bool:
+    """Nothing bounds what other steps make of a score, so after them only a mask that drops it may be skipped."""
+    drops = attention.mask is not None and attention.mask.kind == "hide"
+    return attention.sizes[1] >= _SKIPS_FROM and (drops or not attention.steps)
 
 
 def _scales_late(attention: Attention) -> bool:
@@ -105,9 +109,10 @@ def _open(own: tuple[int, ...], axes: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(-1 if size > 1 and math.prod(axes[:i]) == 1 else size for i, size in enumerate(own))
 
 
-def _write(region: Graph, attention: Attention, axes: tuple[int, ...], arch: int, tf32: bool) -> tuple[str, str]:
+def _write(region: Graph, attention: Attention, axes: tuple[int, ...], environment: Environment) -> tuple[str, str]:
     (m, n, d, e), mask, batch = attention.sizes, attention.mask, math.prod(axes)
-    weight_only, scaled = region.weight_only(), _is_scaled(region, attention)
+    arch, tf32 = architecture(environment), environment.precision["matmul"] == "tf32"
+    lasting, scaled = lasting_nodes(region, environment), _is_scaled(region, attention)
     fused = "scaled_dot_product" in region.nodes[attention.node].name  # those kernels do not heed the TF32 flag
     low = (fused or not tf32) if scaled else attention.dtypes[1] == "float32"
     # With one product, the configs choose the precision, so that three can stand in where gate 2 rejects one.
@@ -116,15 +121,16 @@ def _write(region: Graph, attention: Attention, axes: tuple[int, ...], arch: int
     settings: dict[str, object] = {"FORM": attention.form, "SCALE": float(attention.scale), "SCALED": scaled}
     settings |= {} if coarse else {"LOW": low}
     settings |= {"CAUSAL": True} if attention.causal else {}
+    settings |= {"STEPS": True} if attention.steps else {}
     settings |= {"LATE": True} if _scales_late(attention) else {}
     settings |= {} if coarse else centred
 
     nodes = [x.node for x in attention.operands]
-    prepare = source.replay(region, [i for i in nodes if i in weight_only])
-    run, prepared = source.replay(region, [i for i in nodes if i not in weight_only]), []
+    prepare = source.replay(region, [i for i in nodes if i in lasting])
+    run, prepared = source.replay(region, [i for i in nodes if i not in lasting]), []
 
     def bind(name: str, node: int, expression: str) -> None:
-        if node in weight_only:
+        if node in lasting:
             prepare.append(f"{name} = {expression}.contiguous()")
             prepared.append(name)
         else:
@@ -132,16 +138,17 @@ def _write(region: Graph, attention: Attention, axes: tuple[int, ...], arch: int
 
     for name, operand in zip("qkv", attention.operands, strict=False):
         bind(name, operand.node, _heads(region, operand, axes))
-    skip = _skipping(region, attention, batch)
+    spans = _worth_spans(region, attention, batch, lasting)
     if mask:
         node = mask.operand.node
-        whole_rows = f".expand(-1, -1, -1, -1, {n})" * (node in weight_only)
+        whole_rows = f".expand(-1, -1, -1, -1, {n})" * (node in lasting)
         bind("mask", node, f"unexpanded({_heads(region, mask.operand, axes)}, 5){whole_rows}")
         settings |= {"MASK": mask.kind, "FILL": mask.fill, "KEEP": mask.keep}
-        if skip and mask.kind == "bias":
-            bind("spans", node, f"spans_of_bias(mask, finite={not attention.steps})")
-        elif skip:
-            bind("spans", node, f"spans_of_flags({'~' * (not mask.keep)}mask, finite={mask.kind != 'hide'})")
+        if spans and mask.kind == "bias":
+            bind("spans", node, "spans_of_bias(mask)")
+        elif spans:
+            finite = mask.kind in ("add", "replace")
+            bind("spans", node, f"spans_of_flags({'~' * (not mask.keep)}mask, finite={finite})")
 
     shares_keys = all(own_axes(x.factors, axes)[2] == 1 for x in (attention.k, attention.v))
     packs = m == 1 and axes[2] > 1 and shares_keys and not attention.steps and not attention.causal
@@ -154,14 +161,15 @@ def _write(region: Graph, attention: Attention, axes: tuple[int, ...], arch: int
     given = _open(own_axes(attention.q.factors, axes), axes)
     full = tuple(-1 if own < 0 else size for own, size in zip(given, axes, strict=True))
     arguments = ["q, k, v", full, result.batch[1:], order, f"torch.{tensor.dtype}", hook.arguments]
-    arguments += ["mask"] * bool(mask) + ["spans"] * bool(skip)
+    arguments += ["mask"] * bool(mask) + ["spans"] * spans
     arguments += [f"{name}={value!r}".replace("'", '"') for name, value in settings.items()]
     run.append(f"out = attend({', '.join(map(str, arguments))}, **tiling)")
     run.append(f"return out.permute{result.permutation}")
 
     heads, rows = (batch // axes[2], axes[2]) if packs else (batch, m)
     side_bytes = 4 * len(hook.operands) + (0 if mask is None else 4 if mask.kind == "bias" else 1)
-    work = tilings.Work(heads, rows, n, d, e, scaled, low, "softmax" in attention.form, skip, side_bytes)
+    skips = spans and _skips(attention)
+    work = tilings.Work(heads, rows, n, d, e, scaled, low, "softmax" in attention.form, skips, side_bytes)
     configs = tilings.configs(work, arch)
     if coarse:
         finer = tilings.configs(structs.replace(work, low=True), arch)[0] | {"LOW": True} | centred

@@ -17,11 +17,12 @@ _FLOAT32_MAX = 3.4028234663852886e38
 class Mask(Struct, frozen=True):
     """A `bias` is added to the scores. The others are flags, and leave a score alone where they equal `keep`.
 
-    Elsewhere `hide` makes it -inf, `add` adds `fill` to it, and `replace` makes it `fill`.
+    Elsewhere `hide` makes it -inf, `add` adds `fill` to it, and `replace` makes it `fill`. Unlike `hide`, `add -inf`
+    makes NaN of a score that is NaN or +inf.
     """
 
     operand: Operand
-    kind: Literal["bias", "hide", "add", "replace"]
+    kind: Literal["bias", "hide", "add -inf", "add", "replace"]
     fill: float = 0.0
     keep: bool = True
 
@@ -94,7 +95,7 @@ def _flags(
     if operand is None or fill is None or graph.tensor(number).dtype != "bool":
         return None
     if fill == -math.inf:
-        return Mask(operand, "hide", keep=keep)
+        return Mask(operand, "hide" if kind == "replace" else "add -inf", keep=keep)
     return Mask(operand, kind, fill, keep) if -_FLOAT32_MAX <= fill <= -1 else None
 
 

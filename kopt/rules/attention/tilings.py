@@ -14,7 +14,7 @@ Config = dict[str, int]
 
 
 class Work(Struct, frozen=True):
-    """`scaled` and `low` are the kernel's SCALED and LOW, and `skip` is None where the mask has no spans.
+    """`scaled` and `low` are the kernel's SCALED and LOW, and `skips` says whether hidden keys may be skipped.
 
     `side_bytes` is what masks and other steps load for each score, at most.
     """
@@ -27,7 +27,7 @@ class Work(Struct, frozen=True):
     scaled: bool
     low: bool
     softmax: bool
-    skip: str | None
+    skips: bool
     side_bytes: int
 
 
@@ -40,10 +40,10 @@ def configs(work: Work, arch: int) -> list[dict[str, object]]:
     else:
         chosen = _16_bit(work)
     chosen, room = (chosen, _HOPPER_SHARED) if like_hopper(arch) else (chosen[-1:], _LEAST_SHARED)
-    skip = {"SKIP": work.skip} if work.skip else {}
+    skip = {"SKIP": True} if work.skips else {}
     found: list[dict[str, object]] = [{**_fitted(work, config, room), **skip} for config in chosen]
-    if work.skip == "if small" and work.n <= 1024:  # the keys' peaks take a launch
-        found.insert(1, found[0] | {"SKIP": "never"})
+    if work.skips and work.n <= 1024:  # the keys' peaks take a launch
+        found.insert(1, found[0] | {"SKIP": False})
     return [config for i, config in enumerate(found) if config not in found[:i]]
 
 

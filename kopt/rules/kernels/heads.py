@@ -67,8 +67,13 @@ def in_halves(block):
 def head_operand(
     x, scales, start, count, row_step, column_step, ROWS: tl.constexpr, D: tl.constexpr, D0: tl.constexpr,
     D1: tl.constexpr, RAGGED: tl.constexpr, SCALED: tl.constexpr, LOW: tl.constexpr, AHEAD: tl.constexpr, centre,
+    VALUES: tl.constexpr,
 ):  # fmt: skip
-    """Rows from `start`, less any `centre`, as hi, lo and scales. With AHEAD, `halve_heads` has made them."""
+    """Rows from `start`, less any `centre`, as hi, lo and scales. With AHEAD, `halve_heads` has made them.
+
+    A row of VALUES that reaches 2**64 gets a scale of NaN, which leaves it to the exact path. Even a weight that the
+    GPU's exponential rounds to 0 could count for it.
+    """
     x += tl.cast(start, tl.int64) * row_step
     if AHEAD:
         hi = head_block(x, ROWS, row_step, 1, ROWS, D0 + D1, D0, D1, False)
@@ -80,6 +85,8 @@ def head_operand(
             common = head_block(centre, 1, 0, 1, 1, D, D0, D1, False)
             block = (block[0] - common[0], block[1] - common[1]) if D1 > 0 else (block[0] - common[0],)
         hi, lo, scale = in_halves(block)
+        if VALUES:
+            scale = tl.where(scale < 2.0**50, scale, float("nan"))
     else:
         hi = head_block(x, count - start, row_step, column_step, ROWS, D, D0, D1, RAGGED)
         lo, scale = hi, tl.full((ROWS,), 1.0, tl.float32)
@@ -100,7 +107,10 @@ def head_scores(q_hi, q_lo, k_hi, k_lo, LOW: tl.constexpr):
 
 @triton.jit
 def add_values(total, decay, weights, v_hi, v_lo, v_scale, SCALED: tl.constexpr, LOW: tl.constexpr):
-    """total * decay + weights @ v. float32 is added up outside the tensor cores."""
+    """total * decay + weights @ v. float32 is added up outside the tensor cores.
+
+    If SCALED, it also gives each row's largest weighted value, to a factor of 4 and in units of 2**28.
+    """
     if SCALED:
         his, los, scale = in_halves((weights * v_scale[None, :],))
         hi, lo = his[0], los[0]
@@ -108,7 +118,9 @@ def add_values(total, decay, weights, v_hi, v_lo, v_scale, SCALED: tl.constexpr,
         # Cutting off bits is quicker than a cast to bfloat16 and back.
         kept: tl.constexpr = -65536 if v_hi[0].dtype == tl.bfloat16 else -8192
         high = (weights.to(tl.int32, bitcast=True) & kept).to(tl.float32, bitcast=True) if LOW else weights
-        hi, lo = high.to(v_hi[0].dtype), (weights - high).to(v_hi[0].dtype)
+        # The low part stays above 0, which would make NaN of an infinite value.
+        low = tl.fma(high, -0.99999994, weights)
+        hi, lo, scale = high.to(v_hi[0].dtype), low.to(v_hi[0].dtype), tl.zeros_like(decay)
     added = ()
     for i in tl.static_range(len(total)):
         part = tl.zeros_like(total[i]) if SCALED else total[i] * decay[:, None]
@@ -120,13 +132,14 @@ def add_values(total, decay, weights, v_hi, v_lo, v_scale, SCALED: tl.constexpr,
         if SCALED:
             part = tl.fma(part, scale[:, None], total[i] * decay[:, None])
         added = added + (part,)
-    return added
+    return added, scale
 
 
 @triton.jit
 def halve_heads(
     x, centres, halves, scales, N, blocks, B1, B2, x0, x1, x2, row_step, column_step,
     UNIT: tl.constexpr, D: tl.constexpr, D0: tl.constexpr, D1: tl.constexpr, LOW: tl.constexpr, ROWS: tl.constexpr,
+    VALUES: tl.constexpr,
 ):  # fmt: skip
     """x[B0, B1, B2, N, D] as rows of hi, each followed by its lo if LOW. Rows of zeros fill the `blocks`."""
     batch, start = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * ROWS
@@ -134,7 +147,7 @@ def halve_heads(
     if centres is not None:
         centres += batch * D
     hi, lo, scale = head_operand(
-        x, x, start, N, row_step * UNIT, column_step, ROWS, D, D0, D1, True, True, LOW, False, centres
+        x, x, start, N, row_step * UNIT, column_step, ROWS, D, D0, D1, True, True, LOW, False, centres, VALUES
     )
     width: tl.constexpr = (D0 + D1) * (2 if LOW else 1)
     row = tl.program_id(0).to(tl.int64) * ROWS
@@ -151,9 +164,9 @@ def head_widths(d):
     return (d, 2 * first, 0) if second == first else (d, first, second)
 
 
-def head_steps(x):
-    """Strides, with 0 wherever `x` is broadcast."""
-    return [step if size > 1 else 0 for size, step in zip(x.shape, x.stride(), strict=True)]
+def head_steps(x, dims=5):
+    """Strides of the first `dims`, with 0 wherever `x` is broadcast."""
+    return [step if size > 1 else 0 for size, step in zip(x.shape[:dims], x.stride(), strict=False)]
 
 
 def in_units(*tensors):
@@ -168,7 +181,7 @@ def unexpanded(x, dims=3):
     return x[tuple(slice(None) if step else slice(1) for step in x.stride()[:dims])]
 
 
-def halved(x, centres, low, multiple):
+def halved(x, centres, low, multiple, values):
     """The halves and scales of `x`, with its rows padded to a `multiple` of 16 or more."""
     (b0, b1, b2, n, d), rows = x.shape, min(32, multiple)
     (_, d0, d1), padded = head_widths(d), triton.cdiv(n, multiple) * multiple
@@ -177,6 +190,6 @@ def halved(x, centres, low, multiple):
     steps, unit = in_units(x)
     blocks = padded // rows
     halve_heads[(b0 * b1 * b2 * blocks,)](
-        x, centres, halves, scales, n, blocks, b1, b2, *steps, unit, d, d0, d1, low, rows
+        x, centres, halves, scales, n, blocks, b1, b2, *steps, unit, d, d0, d1, low, rows, values
     )
     return halves, scales

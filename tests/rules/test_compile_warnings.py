@@ -1,0 +1,67 @@
+"""Triton has nothing to say of the attention, algebra and reduction rules' kernels, or of Inductor's around them."""
+
+import ast
+from unittest import mock
+
+import msgspec
+import pytest
+import torch
+from proposals import H100, Case
+from torch._inductor.codecache import PyCodeCache
+from torch._inductor.runtime import triton_helpers
+from torch.nn import functional as F
+
+from benchmarks.rehearsal import full
+from kopt.graph.convert import to_module
+from kopt.graph.ir import Graph
+from kopt.runtime.compiled import Placed, Source
+
+pytestmark = pytest.mark.filterwarnings("error:.*(tl.where|Logical operators|If conditional)")
+
+
+@pytest.fixture(autouse=True)
+def no_cache(monkeypatch):
+    monkeypatch.setenv("TRITON_ALWAYS_COMPILE", "1")
+
+
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def compile_inductors_own(code):
+    """Inductor has by now had Triton read each of the replacement's kernels, to learn what they write."""
+    compiled = []
+    for node in ast.walk(ast.parse(code)):
+        match node:
+            case ast.Call(args=[ast.Constant(str(name)), ast.Constant(str(text))]) if name.startswith("triton_"):
+                with mock.patch.object(triton_helpers, "set_driver_to_gpu"):
+                    getattr(PyCodeCache.load(text), name).precompile(warm_cache_only=True)
+                compiled.append(name)
+    return compiled
+
+
+def test_attention_with_the_spans_of_a_mask():
+    def fn(q, k, v, hidden):
+        return (q @ k.mT).masked_fill(hidden, -1e4).softmax(-1) @ v
+
+    case = Case("flash_attention", fn, [*[empty(2, 2048, 16)] * 3, empty(2048, 2048, dtype=torch.bool)], 0, H100)
+    region = msgspec.json.decode(msgspec.json.encode(case.region).replace(b'"meta"', b'"cuda"'), type=Graph)
+    module, placed = to_module(region), [Placed(case.program(), region.inputs, region.outputs)]
+    source = Source(module, region, list(module.graph.nodes), (), (), ())
+    assert any("amax" in name for name in full._stitched(source, placed, False, compile_inductors_own))
+
+
+@pytest.mark.parametrize(
+    ("rule", "fn", "shapes"),
+    [
+        ("reduce_first", lambda a, b: (a @ b).view(8, 2, 8, 2).sum((1, 3)), [(16, 4), (4, 16)]),
+        ("scan", lambda x: x.cumprod(1), [(2**17, 64)]),
+        ("norm", lambda x: x.softmax(1), [(2**8, 2**15)]),
+        ("pool", lambda x: F.max_pool1d(x, 2, 1), [(2**13, 1, 1024)]),
+        ("extreme", lambda x: x.argmax(0), [(128, 2**16)]),
+        ("cross_entropy", lambda x: F.cross_entropy(x, x[:, 0].long()), [(2**12, 2**11)]),
+    ],
+)
+def test_the_other_kernels(rule, fn, shapes):
+    case = Case(rule, fn, [empty(*shape) for shape in shapes], 0, H100)
+    assert case.program().cross_compile(case.data, case.weights)
