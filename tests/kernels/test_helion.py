@@ -15,7 +15,6 @@ from kopt.graph import internals
 from kopt.graph.generated import function_of
 from kopt.graph.interpreter import interpreting
 from kopt.graph.regions import Cutter
-from kopt.graph.interpreter import interpreting
 from kopt.graph.replacement import Program
 from kopt.rules.launches.configs import launch_configs
 
