@@ -17,9 +17,10 @@ from kopt.runtime.prepared import WeightStore
 from kopt.workers.device import using
 
 
-def environment(arch, matmul="ieee", frozen=True):
+def environment(arch, matmul="ieee", frozen=True, multiprocessors=0):
     device = "cuda" if arch.startswith("sm_") else "cpu"
-    return Environment(device, "test", arch, "2.11", "3.6", {"matmul": matmul, "conv": "tf32"}, frozen)
+    precision = {"matmul": matmul, "conv": "tf32"}
+    return Environment(device, "test", arch, "2.11", "3.6", precision, frozen, multiprocessors)
 
 
 H100 = environment("sm_90")

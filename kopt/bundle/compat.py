@@ -49,6 +49,12 @@ def _distance(reasons: dict[str, str]) -> tuple[bool, bool]:
     return "the device" in reasons, "the architecture" in reasons
 
 
+def kind(environment: Environment) -> str:
+    """The device, as far as workers and precompiled code must agree on it. A MIG slice has fewer multiprocessors."""
+    count = f", {environment.multiprocessors} multiprocessors" if environment.multiprocessors else ""
+    return f"{environment.name} ({environment.arch}{count})"
+
+
 def minor(version: str) -> str:
     """`2.11` for `2.11.0+cu128`."""
     return ".".join(version.split("+")[0].split(".")[:2])

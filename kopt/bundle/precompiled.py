@@ -5,6 +5,7 @@ import hashlib
 import msgspec
 from msgspec import Struct, structs
 
+from kopt.bundle.compat import kind
 from kopt.bundle.schema import Bundle, Environment
 
 
@@ -53,7 +54,7 @@ def differences(there: Machine, here: Machine) -> list[str]:
 def _facts(machine: Machine) -> dict[str, str]:
     environment = machine.environment
     return {
-        "the device": f"{environment.name} ({environment.arch})",
+        "the device": kind(environment),
         "torch": environment.torch,
         "Triton": environment.triton,
         "Python": machine.python,

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 FORMAT_VERSION = 1
+ASSUMED_MULTIPROCESSORS = 132  # an H100 SXM's, for where there is no GPU to ask
 
 Setting = bool | int | float | str | None
 
@@ -114,6 +115,7 @@ class Environment(Struct, frozen=True):
     """Where and how gates ran. `arch` is `sm_90` or the like for a GPU, and the machine type for a CPU.
 
     Unless `frozen`, each call prepared the weights again. Evidence that lacks the field was taken frozen.
+    `multiprocessors` is the GPU's count, and 0 for a CPU or where it is unknown.
     """
 
     device: Literal["cpu", "cuda"]
@@ -123,6 +125,7 @@ class Environment(Struct, frozen=True):
     triton: str
     precision: dict[str, str]
     frozen: bool = True
+    multiprocessors: int = 0
 
 
 class DrawResult(Struct, frozen=True, omit_defaults=True):

@@ -76,7 +76,9 @@ def _trace(program: Program, region: Graph, types: Types, frozen: bool) -> None:
 def compiled_kernels(program: Program, region: Graph, environment: Environment) -> list[Any]:
     """Each Triton launch's kernel, compiled for the environment, unless that is an AMD GPU. Needs no device."""
     arch = _arch(environment)
-    return program.cross_compile(*_stand_ins(region), arch) if program.uses_triton and arch else []
+    if not (program.uses_triton and arch):
+        return []
+    return program.cross_compile(*_stand_ins(region), arch, environment.multiprocessors)
 
 
 def compile_ahead(programs: Sequence[Program], region: Graph, environment: Environment) -> None:

@@ -26,7 +26,7 @@ def environment(device: torch.device, frozen: bool = False) -> Environment:
     precision = {"matmul": _float32(backends.cuda.matmul), "conv": _float32(backends.cudnn.conv)}
     precision |= {key: "on" if getattr(backends.cuda.matmul, flag) else "off" for key, flag in _CUDA_SWITCHES.items()}
     gpu = torch.cuda.get_device_properties(device)
-    return Environment("cuda", gpu.name, architecture_of(gpu), *versions, precision, frozen)
+    return Environment("cuda", gpu.name, architecture_of(gpu), *versions, precision, frozen, gpu.multi_processor_count)
 
 
 def architecture_of(gpu: Any) -> str:

@@ -13,7 +13,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from kopt.bundle.parsing import parsed
-from kopt.bundle.schema import Setting
+from kopt.bundle.schema import ASSUMED_MULTIPROCESSORS, Setting
 from kopt.bundle.sizes import SIZE_PREFIX
 from kopt.errors import ReplacementError
 from kopt.graph import internals, kernels
@@ -23,6 +23,7 @@ from kopt.graph.printing import describe
 from kopt.graph.traced_prepare import TracedPrepare, analyse
 
 FILE_PREFIX = kernels.FILE_PREFIX
+_MULTIPROCESSORS = "MULTIPROCESSORS"
 
 Tensors = tuple[torch.Tensor, ...]
 # From the open sizes to the types of the inputs and outputs, and the size of every named dimension.
@@ -42,6 +43,7 @@ class Program:
         self._kernels = {name: value for name, value in self._module.items() if kernels.is_kernel(value)}
         self.choices = {name: n for name, kernel in self._kernels.items() if (n := kernels.autotune_choices(kernel))}
         self.autotune = dict.fromkeys(self.choices, 0) | dict(autotune or {})
+        self._taken = inspect.signature(self._module["run"]).parameters
         self._eager = self._bound(kernels.launch_now)
         self._traced: dict[tuple[Tensor, ...], TracedPrepare] = {}
 
@@ -72,7 +74,7 @@ class Program:
     def run(self, data: Sequence[torch.Tensor], prepared: Sequence[torch.Tensor]) -> Tensors:
         """Runs it outside any compiler, as the gates do. Serving uses `trace`."""
         with torch.no_grad(), internals.autocast_off():
-            return _tensors(self._eager["run"](*data, *prepared, **self.config), "run")
+            return _tensors(self._eager["run"](*data, *prepared, **self._keywords([*data, *prepared])), "run")
 
     def traced_prepare(self, weights: tuple[Tensor, ...]) -> TracedPrepare:
         def prepare(*args: torch.Tensor) -> Tensors:
@@ -120,9 +122,7 @@ class Program:
 
         def run(*args: Any) -> Tensors:
             _, outputs, sizes = at(args)
-            taken = inspect.signature(self._module["run"]).parameters
-            keywords = {SIZE_PREFIX + name: size for name, size in sizes.items() if SIZE_PREFIX + name in taken}
-            return self._recorded(args[len(ranges) :], outputs, keywords, prepare)
+            return self._recorded(args[len(ranges) :], outputs, sizes, prepare)
 
         module, assumed = internals.trace_open(run, ranges, lambda *sizes: list(map(allocate, at(sizes)[0])))
         if assumed:
@@ -136,12 +136,12 @@ class Program:
         self,
         args: Sequence[torch.Tensor],
         outputs: Sequence[Tensor],
-        sizes: dict[str, Any],
+        sizes: Mapping[str, Any],
         prepare: TracedPrepare | None,
     ) -> Tensors:
         args = prepare.arguments(args) if prepare else args
         read_only, versions = set(map(internals.storage_id, args)), list(map(internals.version, args))
-        results = _tensors(self._recording(args)["run"](*args, **self.config | sizes), "run")
+        results = _tensors(self._recording(args)["run"](*args, **self._keywords(args, sizes)), "run")
         if versions != list(map(internals.version, args)):
             raise ReplacementError("`run` writes to one of its inputs. Write to a new tensor.")
         if any(internals.storage_id(result) in read_only for result in results):
@@ -150,8 +150,11 @@ class Program:
             raise ReplacementError(f"`run` returns {len(results)} tensors, and the region has {len(outputs)}.")
         return _apart([_conform(i, *pair) for i, pair in enumerate(zip(results, outputs, strict=True))])
 
-    def cross_compile(self, data: Sequence[torch.Tensor], weights: Sequence[torch.Tensor], arch: int = 90) -> list[Any]:
-        """Each launch's kernel, compiled for `arch` and not run."""
+    def cross_compile(
+        self, data: Sequence[torch.Tensor], weights: Sequence[torch.Tensor], arch: int = 90, multiprocessors: int = 0
+    ) -> list[Any]:
+        """Each launch's kernel, compiled for `arch` and not run. `multiprocessors` is for stand-ins on no GPU."""
+        keywords = self._keywords([*data, *weights], multiprocessors=multiprocessors)
         calls: list[kernels.KernelCall] = []
         module = self._bound(calls.append)
         data, weights = (
@@ -159,8 +162,17 @@ class Program:
             for group in (data, weights)
         )
         with _OnMeta():
-            module["run"](*data, *_prepare(module, weights), **self.config)
+            module["run"](*data, *_prepare(module, weights), **keywords)
         return [kernels.compile_for(call, arch) for call in calls]
+
+    def _keywords(
+        self, tensors: Sequence[torch.Tensor], sizes: Mapping[str, Any] = {}, multiprocessors: int = 0
+    ) -> dict[str, Any]:
+        """The config, with those of the sizes and of the GPU's facts that `run` names."""
+        given = {SIZE_PREFIX + name: size for name, size in sizes.items() if SIZE_PREFIX + name in self._taken}
+        if _MULTIPROCESSORS in self._taken:
+            given[_MULTIPROCESSORS] = multiprocessors or _multiprocessors(tensors)
+        return self.config | given
 
     def _recording(self, inputs: Sequence[torch.Tensor]) -> dict[str, Any]:
         """A copy of the module whose launches join the trace in progress."""
@@ -185,6 +197,11 @@ class _OnMeta(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         return fn(*args, **kwargs | {"device": "meta"} if kwargs.get("device") else kwargs)
+
+
+def _multiprocessors(tensors: Sequence[torch.Tensor]) -> int:
+    gpu = next((x.device for x in tensors if x.is_cuda), None)
+    return torch.cuda.get_device_properties(gpu).multi_processor_count if gpu else ASSUMED_MULTIPROCESSORS
 
 
 def _names(statement: ast.stmt) -> set[str]:

@@ -2,10 +2,26 @@
 
 from collections.abc import Sequence
 
-from kopt.bundle.schema import Environment
+from msgspec import Struct
+
+from kopt.bundle.schema import ASSUMED_MULTIPROCESSORS, Environment
 
 HOPPER_SMS = 132
 HOPPER_BYTES = 2.7e6  # that a kernel moves in a microsecond
+
+
+class Gpu(Struct, frozen=True):
+    arch: int
+    multiprocessors: int
+
+    @property
+    def like_hopper(self) -> bool:
+        """Whether it has TMA, and over 200 KB of shared memory."""
+        return 90 <= self.arch < 120
+
+
+def gpu_of(environment: Environment) -> Gpu:
+    return Gpu(architecture(environment), environment.multiprocessors or ASSUMED_MULTIPROCESSORS)
 
 
 def architecture(environment: Environment) -> int:

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 from msgspec import structs
 
+from kopt.bundle.compat import kind
 from kopt.bundle.schema import Environment
 from kopt.errors import ResourceError, UsageError
 from kopt.options import Options
@@ -17,7 +18,7 @@ from kopt.workers.jobs import DescribeDevice, Target
 from kopt.workers.link import Link, Offer
 from kopt.workers.node import Node, soon
 from kopt.workers.pool import workers_each
-from kopt.workers.spread import Lane, Lost, OnModel, Spread, kind
+from kopt.workers.spread import Lane, Lost, OnModel, Spread
 
 
 class Cluster(Spread):

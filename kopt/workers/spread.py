@@ -9,7 +9,6 @@ from typing import Any, Self
 
 from msgspec import structs
 
-from kopt.bundle.schema import Environment
 from kopt.errors import ResourceError
 from kopt.options import Options
 from kopt.workers.job import Job, R
@@ -97,7 +96,3 @@ def moved(job: Job[R], files: Sequence[str] | None = None) -> Job[R]:
     target = structs.replace(job.region.target, index=0)
     region = structs.replace(job.region, target=target, files=tuple(files or job.region.files))
     return structs.replace(job, region=region)  # type: ignore[arg-type]
-
-
-def kind(environment: Environment) -> str:
-    return f"{environment.name} ({environment.arch})"

@@ -106,9 +106,10 @@ def test_fused_products_match_float64_on_odd_shapes_and_strides(name, dtype):
         assert_close(case, rng.choice(case.configs))
 
 
-def test_programs_that_stay_cover_every_tile():
+def test_programs_that_stay_cover_every_tile(monkeypatch):
+    monkeypatch.setattr("kopt.graph.replacement.ASSUMED_MULTIPROCESSORS", 7)
     case = Case("fused_matmul", residual, normal((9 * 16 + 3, 24), (9 * 16 + 3, 40), (40, 24), (40,)), 2, H100)
-    assert_close(case, case.configs[0] | {"BM": 16, "BN": 16, "BK": 16, "PROGRAMS": 7})
+    assert_close(case, case.configs[0] | {"BM": 16, "BN": 16, "BK": 16, "STAY": 1})
 
 
 def test_narrowed_operands_keep_tf32s_bits_across_float32s_range():

@@ -12,6 +12,7 @@ from pretend import GPU, Device, build, matmul_then_scan
 
 from kopt import doctor
 from kopt.bundle.compat import mismatch
+from kopt.bundle.precompiled import Machine, differences
 from kopt.errors import ResourceError
 from kopt.graph.environment import environment
 from kopt.graph.regions import Cutter
@@ -48,6 +49,21 @@ def test_an_mi200_is_not_taken_for_hopper(install):
     assert doctor._gpu(0, gpu).status == "warning"
     cutter = Cutter(trace_function(torch.mm, [torch.empty(512, 512)] * 2, weights=1))
     assert [any(x.uses_triton for x in propose(cutter, where)) for where in (h100, mi200)] == [True, False]
+
+
+def test_the_multiprocessors_bind_precompiled_code_and_not_evidence(install):
+    gpu = install("NVIDIA H100", "")
+    there = environment(CUDA)
+    gpu.multi_processor_count = 60
+    here = environment(CUDA)
+    assert (there.multiprocessors, here.multiprocessors, environment(torch.device("cpu")).multiprocessors) == (
+        104,
+        60,
+        0,
+    )
+    assert mismatch([structs.replace(sample_bundle().evidence[0], environment=there)], here) is None
+    (difference,) = differences(Machine(there, "3.12", "1"), Machine(here, "3.12", "1"))
+    assert "60 multiprocessors) here" in difference and "104 multiprocessors) there" in difference
 
 
 @pytest.mark.parametrize(("mode", "status", "found"), [(3, 0, True), (0, 0, False), (3, 101, False)])

@@ -79,6 +79,12 @@ def test_an_absent_or_unlike_gpu_is_refused(tmp_path, monkeypatch, devices, mode
         on_gpus(tmp_path, devices, (GPU, OTHER), model)
 
 
+def test_a_slice_of_the_models_kind_of_gpu_is_refused(tmp_path):
+    whole, part = (structs.replace(GPU, multiprocessors=count) for count in (132, 60))
+    with pytest.raises(UsageError, match=r"GPU 1 is .*, 60 multiprocessors\), and the model's is .*, 132 mult"):
+        on_gpus(tmp_path, (0, 1), (whole, part), whole)
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [

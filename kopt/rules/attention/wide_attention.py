@@ -9,7 +9,7 @@ from kopt.graph.regions import Cutter, extract
 from kopt.rules import emitter, source
 from kopt.rules.attention.flash_attention import WIDEST_IN_HALVES
 from kopt.rules.attention.match import as_attention
-from kopt.rules.hardware import architecture
+from kopt.rules.hardware import gpu_of
 from kopt.rules.proposal import Proposal
 from kopt.rules.split import tilings
 
@@ -20,9 +20,9 @@ _FEWEST_QUERIES = 64
 
 
 def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
-    graph, arch = cutter.graph, architecture(environment)
+    graph, gpu = cutter.graph, gpu_of(environment)
     for number, node in enumerate(graph.nodes):
-        if "scaled_dot_product" not in node.name or number in cutter.weight_only or arch < 80:
+        if "scaled_dot_product" not in node.name or number in cutter.weight_only or gpu.arch < 80:
             continue
         attention = as_attention(cutter, number)
         if attention is None or attention.dtypes[0] != "float32":
@@ -32,7 +32,7 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
         if max(d, e) > WIDEST_IN_HALVES and m >= _FEWEST_QUERIES and fits and (site := cutter.cut([number])):
             sizes = tilings.Sizes(q[0] * q[1], m, n, d)
             # Both products take the config, so none that suits only the first.
-            configs = [x for x in tilings.for_halves(sizes, arch) if not x.keys() & {"PARTS", "STEPS"}]
+            configs = [x for x in tilings.for_halves(sizes, gpu) if not x.keys() & {"PARTS", "STEPS"}]
             summary = f"attention of {sizes.batch} heads, {m}x{n}x{d}, as two products on float16 tensor cores"
             text = _write(extract(graph, site), d, source.configs(configs), summary)
             yield Proposal("wide_attention", site, text, summary, uses_triton=True)

@@ -11,7 +11,7 @@ from kopt.rules import source
 from kopt.rules.conv import operands
 from kopt.rules.conv.blocks import Block, Unit, blocks
 from kopt.rules.conv.weight_launches import WeightLaunches, batch_norm
-from kopt.rules.hardware import HOPPER_SMS, architecture, power_of_two, tilings
+from kopt.rules.hardware import Gpu, gpu_of, power_of_two, tilings
 from kopt.rules.proposal import Proposal
 
 _MOST_PIXELS = 2**30
@@ -22,7 +22,8 @@ _MOSTLY = 0.9  # of a graph's convolutions. The others lose their stretch with t
 
 
 def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
-    graph, found = cutter.graph, list(blocks(cutter)) if architecture(environment) >= 80 else []
+    graph, gpu = cutter.graph, gpu_of(environment)
+    found = list(blocks(cutter)) if gpu.arch >= 80 else []
     held = sum(len(layer) for block in found for layer in block.layers)
     mostly_blocks = bool(found) and held >= _MOSTLY * len(list(operands.convolutions(cutter)))
     for block in found:
@@ -36,7 +37,7 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
         cached = all(4 * _pixels(graph, unit) * _terms(graph, unit) <= _CACHED_BYTES for unit in units)
         launch_bound = cached and len(block.layers) >= _LONG and result.dtype == "float32"
         outdone = [("channels_last", block.result)] * (launch_bound and mostly_blocks)
-        text = _write(region, next(blocks(Cutter(region))), summary)
+        text = _write(region, next(blocks(Cutter(region))), summary, gpu)
         yield Proposal("dense_block", site, text, summary, uses_triton=True, outdoes=frozenset(outdone))
 
 
@@ -49,17 +50,17 @@ def _terms(graph: Graph, unit: Unit) -> int:
     return unit.conv.taps * unit.conv.channels(graph)[1]
 
 
-def _parts(graph: Graph, unit: Unit) -> int:
+def _parts(graph: Graph, unit: Unit, gpu: Gpu) -> int:
     """Small images leave most of the GPU idle, unless the sum over the channels is shared out too."""
     batch, _, *image = graph.tensor(unit.conv.node).shape  # rounded, so that a range's probes mostly agree
     tiles, parts = math.ceil(power_of_two(batch) * math.prod(image) / 64) * math.ceil(_terms(graph, unit) / 64), 1
     most = min(_MOST_PARTS, unit.conv.channels(graph)[0] // _LEAST_CHANNELS)
-    while tiles * parts < 2 * HOPPER_SMS and 2 * parts <= most:
+    while tiles * parts < 2 * gpu.multiprocessors and 2 * parts <= most:
         parts *= 2
     return parts
 
 
-def _write(region: Graph, block: Block, summary: str) -> str:
+def _write(region: Graph, block: Block, summary: str, gpu: Gpu) -> str:
     result, units = region.tensor(block.result), [unit for layer in block.layers for unit in layer]
     launches, prepare, prepared = WeightLaunches(region), [], []
     for unit in units:
@@ -82,8 +83,8 @@ def _write(region: Graph, block: Block, summary: str) -> str:
         run.append(f"place({variable(region, piece)}, features, {filled})")
         filled += region.tensor(piece).shape[1]
     for *before, last in block.layers:
-        run += [f"inner = {_inner(region, unit)}" for unit in before]
-        run.append(_call(region, last, "inner" if before else "features", f"features, {filled}"))
+        run += [f"inner = {_inner(region, unit, gpu)}" for unit in before]
+        run.append(_call(region, last, gpu, "inner" if before else "features", f"features, {filled}"))
         filled += last.conv.channels(region)[1]
     run.append("return features.movedim(-1, 1)")
 
@@ -98,19 +99,19 @@ def _write(region: Graph, block: Block, summary: str) -> str:
     return source.module(f"{summary[0].upper()}{summary[1:]}.", parts, ["growing", *launches.kernels])
 
 
-def _inner(region: Graph, unit: Unit) -> str:
+def _inner(region: Graph, unit: Unit, gpu: Gpu) -> str:
     """The first of two units. One tap in one part leaves nothing to sum."""
-    if unit.conv.taps == _parts(region, unit) == 1 and unit.conv.bias is None:
-        return f"{_product(region, unit, 'features')}[0]"
-    return _call(region, unit, "features", f"features.new_empty((*image, {unit.conv.channels(region)[1]})), 0")
+    if unit.conv.taps == _parts(region, unit, gpu) == 1 and unit.conv.bias is None:
+        return f"{_product(region, unit, gpu, 'features')}[0]"
+    return _call(region, unit, gpu, "features", f"features.new_empty((*image, {unit.conv.channels(region)[1]})), 0")
 
 
-def _call(region: Graph, unit: Unit, x: str, target: str) -> str:
+def _call(region: Graph, unit: Unit, gpu: Gpu, x: str, target: str) -> str:
     conv = unit.conv
     bias = None if conv.bias is None else f"bias{conv.node}"
-    return f"gather({_product(region, unit, x)}, {bias}, {target}, {conv.kernel}, {conv.dilation})"
+    return f"gather({_product(region, unit, gpu, x)}, {bias}, {target}, {conv.kernel}, {conv.dilation})"
 
 
-def _product(region: Graph, unit: Unit, x: str) -> str:
+def _product(region: Graph, unit: Unit, gpu: Gpu, x: str) -> str:
     number, padded = unit.conv.node, int(unit.conv.taps > 1)
-    return f"tap_terms({x}, norm{number}, weight{number}, {_parts(region, unit)}, {padded}, **tiling)"
+    return f"tap_terms({x}, norm{number}, weight{number}, {_parts(region, unit, gpu)}, {padded}, **tiling)"

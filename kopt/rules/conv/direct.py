@@ -19,7 +19,7 @@ from kopt.rules.conv.plan import Axis, Plan
 from kopt.rules.conv.tails import Tail
 from kopt.rules.conv.writing import Method, write
 from kopt.rules.convolution import Convolution
-from kopt.rules.hardware import HOPPER_BYTES, HOPPER_SMS, power_of_two, tilings
+from kopt.rules.hardware import HOPPER_BYTES, Gpu, gpu_of, power_of_two, tilings
 from kopt.rules.proposal import Proposal
 
 _MOST_INPUTS, _FEW_INPUTS, _FEW_OUTPUTS = 8, 4, 32
@@ -52,7 +52,7 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
         for tail in sorted(costs, key=costs.__getitem__):
             wanted = best is None or (tail.pools != best.pools and costs[tail] < _CLOSE * costs[best])
             if wanted and costs[tail] < math.inf and (site := cutter.cut(tail.nodes)):
-                text, summary = _write(extract(graph, site), tail)
+                text, summary = _write(extract(graph, site), tail, gpu_of(environment))
                 yield Proposal("direct_conv", site, text, summary, uses_triton=True)
                 if best:
                     break
@@ -70,20 +70,20 @@ def _suits(graph: Graph, conv: Convolution, environment: Environment) -> bool:
     return c_in <= _MOST_INPUTS if c_out <= _FEW_OUTPUTS else c_in <= _FEW_INPUTS and precise
 
 
-def _plan(graph: Graph, conv: Convolution, tail: Tail) -> Plan:
+def _plan(graph: Graph, conv: Convolution, tail: Tail, gpu: Gpu) -> Plan:
     """With each axis at least as long as the input, which is then read where it lies unless it needs padding."""
 
     def fitted(axis: Axis, extent: int) -> Axis:
         return axis._replace(size=max(axis.reach, axis.low + extent))
 
-    planned = plan.make(graph, conv, tail)
+    planned = plan.make(graph, conv, tail, gpu)
     axes = tuple(map(fitted, planned.axes, in_3d(graph.tensor(conv.x).shape[2:])))
     return structs.replace(planned, axes=axes, padded=conv.channels(graph)[0])
 
 
 def _cost_us(graph: Graph, conv: Convolution, tail: Tail, longest: Tail, environment: Environment) -> float:
     """With a pass over its result, if Inductor gets the rest of the tail. A pool leaves fewer cells to share out."""
-    planned = _plan(graph, conv, tail)
+    planned = _plan(graph, conv, tail, gpu_of(environment))
     if not (tiles := _tiles(planned)):
         return math.inf
     left = 2 * graph.tensor(tail.nodes[-1]).nbytes / HOPPER_BYTES * (tail != longest)
@@ -117,13 +117,14 @@ def _product_us(planned: Plan, tile: Tile) -> float:
     per_sample = math.ceil(planned.cells / (32 * tile.warps * tile.cells)) * math.ceil(planned.width / tile.width)
     warps = planned.planes * per_sample * tile.warps
     # A program takes a pool's places in turn, and others each get their own.
-    rounds = max(warps / HOPPER_SMS, _BUSY_WARPS if planned.tail.pools else _BUSY_WARPS / planned.places)
+    least = _BUSY_WARPS if planned.tail.pools else _BUSY_WARPS / planned.places
+    rounds = max(warps / planned.gpu.multiprocessors, least)
     return rounds * planned.places * planned.depth * cycles * (1 + _APART / tile.warps) / _CYCLES
 
 
-def _write(region: Graph, found: Tail) -> tuple[str, str]:
+def _write(region: Graph, found: Tail, gpu: Gpu) -> tuple[str, str]:
     conv = operands.only_convolution(region)
-    planned = _plan(region, conv, tails.follow(Cutter(region), conv, found.pools))
+    planned = _plan(region, conv, tails.follow(Cutter(region), conv, found.pools), gpu)
     weights = f"direct_weight({variable(region, conv.weight)}, {conv.transposed})"
     configs = tilings("BP BC WARPS", *((32 * warps * cells, width, warps) for cells, width, warps in _tiles(planned)))
     return write(region, conv, planned, Method("plain multiply-adds", "conv_direct", weights, ("w",), configs))

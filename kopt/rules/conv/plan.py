@@ -9,7 +9,7 @@ from kopt.graph.ir import Graph
 from kopt.rules.conv.operands import MOST_IN_SAMPLE, channels_last, in_3d
 from kopt.rules.conv.tails import Tail
 from kopt.rules.convolution import Convolution
-from kopt.rules.hardware import HOPPER_BYTES, HOPPER_SMS, power_of_two, tilings
+from kopt.rules.hardware import HOPPER_BYTES, Gpu, power_of_two, tilings
 
 # Rough rates of an H100, per microsecond. They decide only what is worth a trial.
 _GATHERED_BYTES, _HALF_FLOPS, _TF32_FLOPS, _PLAIN_FLOPS = 6e6, 500e6, 330e6, 35e6
@@ -48,6 +48,7 @@ class Plan(Struct, frozen=True):
     padded: int
     width: int
     tail: Tail
+    gpu: Gpu
 
     @property
     def cells(self) -> int:
@@ -77,7 +78,7 @@ class Plan(Struct, frozen=True):
         return 2 * self.packed < MOST_IN_SAMPLE
 
 
-def make(graph: Graph, conv: Convolution, tail: Tail) -> Plan:
+def make(graph: Graph, conv: Convolution, tail: Tail, gpu: Gpu) -> Plan:
     y, (c_in, c_out) = graph.tensor(conv.node), conv.channels(graph)
     given = in_3d(conv.kernel), in_3d(conv.stride), in_3d(conv.padding, 0), in_3d(conv.dilation), in_3d(y.shape[2:])
     axes = []
@@ -90,7 +91,7 @@ def make(graph: Graph, conv: Convolution, tail: Tail) -> Plan:
     # With an odd width, Triton cannot tell that the pixels that it packs are neighbours.
     axes[2] = axes[2]._replace(size=axes[2].size + axes[2].size % 2)
     padded = 2 if c_in <= 2 else 4 if c_in <= 4 else math.ceil(c_in / 8) * 8
-    return Plan(tuple(axes), y.shape[0] * conv.groups, padded, c_out, tail)
+    return Plan(tuple(axes), y.shape[0] * conv.groups, padded, c_out, tail, gpu)
 
 
 def forms(graph: Graph, conv: Convolution, tf32: bool) -> list[int]:
@@ -134,7 +135,7 @@ def _tiling(plan: Plan, halves: int, registers: int) -> tuple[int, ...]:
 
 def _wasteful(plan: Plan, bp: int) -> bool:
     tiles = math.ceil(plan.cells / bp)
-    return tiles * bp > 1.25 * plan.cells or plan.planes * tiles < 2 * HOPPER_SMS
+    return tiles * bp > 1.25 * plan.cells or plan.planes * tiles < 2 * plan.gpu.multiprocessors
 
 
 def can_win(graph: Graph, conv: Convolution, plan: Plan, halves: int, frozen: bool) -> bool:
@@ -151,7 +152,7 @@ def can_win(graph: Graph, conv: Convolution, plan: Plan, halves: int, frozen: bo
         (packed + result.nbytes) / HOPPER_BYTES,
     )
     programs = tiles * math.ceil(c_out / 128) * (1 if plan.tail.pools else plan.places)
-    ours = _LAUNCHES_US + (x.nbytes + packed) / HOPPER_BYTES + product * max(1, HOPPER_SMS / programs)
+    ours = _LAUNCHES_US + (x.nbytes + packed) / HOPPER_BYTES + product * max(1, plan.gpu.multiprocessors / programs)
 
     rate = _TF32_FLOPS * (1 if wide else 2) * min(1, c_in / 32) * min(1, c_out / 64)
     rate = _PLAIN_FLOPS if halves == 2 else max(_PLAIN_FLOPS, rate / (2 if conv.transposed or conv.rank == 3 else 1))

@@ -12,7 +12,7 @@ from kopt.rules.conv import operands
 from kopt.rules.conv.weight_launches import WeightLaunches
 from kopt.rules.convolution import Convolution, as_convolution
 from kopt.rules.cudnn.forms import alignment, has_one_tap
-from kopt.rules.hardware import HOPPER_BYTES, HOPPER_SMS, architecture, power_of_two
+from kopt.rules.hardware import HOPPER_BYTES, Gpu, gpu_of, power_of_two
 from kopt.rules.proposal import Proposal
 
 # Rough rates of an H100, per microsecond, for 16-bit types. They decide only which kernel a layer gets.
@@ -27,8 +27,8 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
 
     In float32 it is not whole without `shared_weight`.
     """
-    graph = cutter.graph
-    for number in range(len(graph.nodes)) if architecture(environment) >= 80 else ():
+    graph, gpu = cutter.graph, gpu_of(environment)
+    for number in range(len(graph.nodes)) if gpu.arch >= 80 else ():
         conv = None if number in cutter.weight_only else as_convolution(graph, number)
         if conv is None or not has_one_tap(conv) or alignment(graph, conv, environment) == 1:
             continue
@@ -38,7 +38,7 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
         if same_shape and can_win and (site := cutter.cut([number, *chain])):
             inner = as_convolution(region := extract(graph, site), len(site.inputs) + site.nodes.index(number))
             assert inner is not None
-            yield Proposal("one_tap", site, _write(region, inner), "a 1x1 convolution", uses_triton=True)
+            yield Proposal("one_tap", site, _write(region, inner, gpu), "a 1x1 convolution", uses_triton=True)
 
 
 def shared_weight(region: Graph, conv: Convolution, launches: WeightLaunches) -> str | None:
@@ -53,12 +53,12 @@ def _is_exact(graph: Graph, conv: Convolution) -> bool:
     return conv.groups > 1 and graph.tensor(conv.x).dtype == "float32"
 
 
-def tiling(m: int, n: int, k: int, item_bytes: int, exact: bool = False) -> dict[str, int]:
+def tiling(m: int, n: int, k: int, item_bytes: int, exact: bool, gpu: Gpu) -> dict[str, int]:
     """The largest tile that fills the GPU. It takes at most 96 KB of shared memory."""
     # A short sum is bound by memory, and then several programs must share a multiprocessor to hide their epilogues.
     bm = 128 if k > 256 and not exact else 64
     bn = min((128, 64, 32, 16)[exact:], key=lambda size: math.ceil(n / size) * (size + 32))
-    while math.ceil(m / bm) * math.ceil(n / bn) < HOPPER_SMS and (bm > 64 or bn > 32):
+    while math.ceil(m / bm) * math.ceil(n / bn) < gpu.multiprocessors and (bm > 64 or bn > 32):
         bm, bn = (64, bn) if bm > 64 else (bm, bn // 2)
     bk = min(128 // item_bytes, max(16, power_of_two(k)))
     stages = min(4 if k > 256 and bm + bn * (1 + exact) <= 192 else 3, math.ceil(k / bk) + 1)
@@ -78,7 +78,7 @@ def _can_win(graph: Graph, conv: Convolution, saves_a_pass: bool, frozen: bool) 
     return saves_a_pass and work / _OUR_FLOPS + rounding < theirs
 
 
-def _write(region: Graph, conv: Convolution) -> str:
+def _write(region: Graph, conv: Convolution, gpu: Gpu) -> str:
     x, y, result = (region.tensor(i) for i in (conv.x, conv.node, region.outputs[0]))
     hook = emitter.emit(region, "epilogue", [conv.node], region.outputs[0], (*y.shape[:2], math.prod(y.shape[2:])))
     exact, (c_in, c_out) = _is_exact(region, conv), conv.channels(region)
@@ -86,6 +86,6 @@ def _write(region: Graph, conv: Convolution) -> str:
     prepare, prepared, bias = operands.preparing(region, conv, ["weight"], call)
     given = f"channels_last({variable(region, conv.x)}), weight, {bias}, {hook.arguments}"
     run = [f"return one_tap({given}, torch.{result.dtype}, **tiling)"]
-    config = tiling(y.numel // c_out, c_out, c_in, 4 if x.dtype == "float32" else 2, exact)
+    config = tiling(y.numel // c_out, c_out, c_in, 4 if x.dtype == "float32" else 2, exact, gpu)
     parts = source.entry_points(region, prepare, prepared, run, ["**tiling"], [hook])
     return source.module("A 1x1 convolution.", [source.configs([config]), *parts], ["layout", "one_tap"], [hook])

@@ -8,7 +8,7 @@ from kopt.graph.ir import Graph
 from kopt.graph.printing import variable
 from kopt.graph.regions import Cutter, extract
 from kopt.rules import source
-from kopt.rules.hardware import HOPPER_SMS, architecture, like_hopper, power_of_two, tilings
+from kopt.rules.hardware import Gpu, gpu_of, power_of_two, tilings
 from kopt.rules.matmul import groups
 from kopt.rules.matmul.groups import Group
 from kopt.rules.matmul.norms import norm_before
@@ -39,12 +39,12 @@ def _feeds_epilogue(cutter: Cutter, group: Group, inside: tuple[int, ...]) -> bo
     return not reads.intersection(inside) <= cutter.weight_only
 
 
-def configs(m: int, n: int, k: int, gated: bool, arch: int) -> list[dict[str, int]]:
+def configs(m: int, n: int, k: int, gated: bool, gpu: Gpu) -> list[dict[str, int]]:
     """Blocks to try, the likeliest first. A weight's rate depends on the bytes in flight on each multiprocessor."""
     bm, programs = max(8, power_of_two(m)), math.ceil(n / 16 / (1 + gated))
     deep, light, tall = (16, 512, 4, 4), (16, 256, 4, 4 - gated), (32, 256 // (1 + gated), 4, 4)
-    chosen = [deep, light] if programs <= 2 * HOPPER_SMS and not gated else [light, tall]
-    chosen = chosen if like_hopper(arch) and bm <= 16 else [(16, 256, 4, 3), (32, 128, 4, 4)]
+    chosen = [deep, light] if programs <= 2 * gpu.multiprocessors and not gated else [light, tall]
+    chosen = chosen if gpu.like_hopper and bm <= 16 else [(16, 256, 4, 3), (32, 128, 4, 4)]
     longest = max(64, power_of_two(k))
     return tilings(_KEYWORDS, *((bm, bn, min(bk, longest), warps, stages) for bn, bk, warps, stages in chosen))
 
@@ -74,7 +74,7 @@ def _write(region: Graph, group: Group, environment: Environment) -> tuple[str, 
     options += [f"{name}={name}" for name in affine]
     run = [*source.replay(region, [x]), f"outs = thin({', '.join([*arguments, *options])}, **blocks)"]
     run.append(groups.returned(region, group))
-    parts = [source.configs(configs(m, sum(widths), k, group.gated, architecture(environment)))]
+    parts = [source.configs(configs(m, sum(widths), k, group.gated, gpu_of(environment)))]
     parts += source.entry_points(region, prepare, [*weights, *vectors], run, ["**blocks"], [hook])
     summary = f"{group.describe(region)}{', after its norm' if norm else ''}, in one pass over the weights"
     return source.module(f"{summary}.", parts, ["thin"], [hook]), summary

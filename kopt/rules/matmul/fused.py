@@ -8,13 +8,13 @@ from kopt.graph.ir import Graph
 from kopt.graph.printing import variable
 from kopt.graph.regions import Cutter, extract
 from kopt.rules import source
-from kopt.rules.hardware import HOPPER_SMS, architecture, like_hopper, tilings
+from kopt.rules.hardware import Gpu, gpu_of, tilings
 from kopt.rules.linear import Linear
 from kopt.rules.matmul import groups
 from kopt.rules.matmul.groups import Group
 from kopt.rules.proposal import Proposal
 
-_KEYWORDS = "BM BN BK TMA PROGRAMS WARPS STAGES"
+_KEYWORDS = "BM BN BK TMA STAY WARPS STAGES"
 # Narrowing an operand is a pass over it, which only this many uses of each element repay.
 _LEAST_USES = 512
 # Inductor starts its kernel for these with the pointwise ops before them, which then cost no pass of their own.
@@ -22,16 +22,16 @@ _ABSORBING = ("native_layer_norm", "native_group_norm", "_fused_rms_norm", "_sof
 
 
 def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
-    graph = cutter.graph
+    graph, gpu = cutter.graph, gpu_of(environment)
 
     def merges(linear: Linear) -> bool:
         _, m, n, _ = linear.sizes(graph)
-        return graph.tensor(linear.node).dtype == "float32" or _tiles(m, n, 128, 128) < 2 * HOPPER_SMS
+        return graph.tensor(linear.node).dtype == "float32" or _tiles(m, n, 128, 128) < 2 * gpu.multiprocessors
 
     for group in groups.groups(cutter, list(groups.products(cutter, environment)), merges):
         if _can_win(cutter, group, environment.frozen) and (site := group.cut(cutter)):
             region = extract(graph, site)
-            text, summary = _write(region, groups.renumbered(group, site, region), architecture(environment))
+            text, summary = _write(region, groups.renumbered(group, site, region), gpu)
             # The floor of a float32 product assumes TF32's rate and 4 bytes a weight.
             narrowed = graph.tensor(group.values[0]).dtype == "float32"
             yield Proposal("fused_matmul", site, text, summary, uses_triton=True, beats_floor=narrowed)
@@ -68,26 +68,27 @@ def _tiles(m: int, n: int, bm: int, bn: int) -> int:
     return math.ceil(m / bm) * math.ceil(n / bn)
 
 
-def configs(m: int, n: int, k: int, gated: bool, stays: bool, sides: bool, arch: int) -> list[dict[str, int]]:
+def configs(m: int, n: int, k: int, gated: bool, stays: bool, sides: bool, gpu: Gpu) -> list[dict[str, int]]:
     """Tilings to try, the likeliest first. `n` counts both halves of a gated pair.
 
-    `stays` allows programs that take many tiles. `sides` is for an epilogue that reads data, which needs shared memory.
+    `stays` allows programs that take many tiles, STAY of them on each multiprocessor. `sides` is for an epilogue that
+    reads data, which needs shared memory.
     """
-    if not like_hopper(arch):
+    if not gpu.like_hopper:
         chosen = [(128, 128, 32, False, 0, 4, 4), (64, 128, 64, False, 0, 4, 3)]
-    elif m <= 64 or _tiles(m, n, 128, 128) <= HOPPER_SMS // 2:
+    elif m <= 64 or _tiles(m, n, 128, 128) <= gpu.multiprocessors // 2:
         chosen = [(64, 64, 128, True, 0, 4, 4), (64, 128, 64, True, 0, 4, 6)]
-    elif _tiles(m, n, 128, 128) <= HOPPER_SMS:
+    elif _tiles(m, n, 128, 128) <= gpu.multiprocessors:
         chosen = [(128, 128, 64, True, 0, 8, 5), (64, 128, 64, True, 0, 4, 4)]
     else:
         # Several programs to a multiprocessor can hide each other's epilogue, and one wide tile loads the least.
         paired = [(128, 128, 64, True, 0, 8, 3), (64, 128, 64, True, 0, 4, 3 if k > 128 else 2)]
-        wide = (128, 256, 64, True, HOPPER_SMS, 8, 4 - sides) if stays and k < 2048 else (128, 256, 64, True, 0, 8, 4)
+        wide = (128, 256, 64, True, 1, 8, 4 - sides) if stays and k < 2048 else (128, 256, 64, True, 0, 8, 4)
         chosen = paired[::-1] if k <= 256 or n <= 128 else [*paired, wide] if k < 2048 else [wide, paired[0]]
     return tilings(_KEYWORDS, *((bm, bn // (1 + gated), *rest) for bm, bn, *rest in chosen))
 
 
-def _write(region: Graph, group: Group, arch: int) -> tuple[str, str]:
+def _write(region: Graph, group: Group, gpu: Gpu) -> tuple[str, str]:
     m, widths, k = group.sizes(region)
     first, dtype = group.linears[0], region.tensor(group.results[0]).dtype
     narrowed = region.tensor(first.node).dtype == "float32"
@@ -117,10 +118,12 @@ def _write(region: Graph, group: Group, arch: int) -> tuple[str, str]:
         str(widths[:1] if group.gated else widths),
     ]
     arguments += [f"torch.{dtype}", hook.arguments, *["turned=True"] * turned]
+    arguments.append("PROGRAMS=STAY * MULTIPROCESSORS")
     run += [f"outs = dense({', '.join(arguments)}, **tiling)", groups.returned(region, group)]
     # With a gated pair or an exact path, the compiler would wait for each step of a program that stays.
     stays = not narrowed and dtype != "float32" and len(widths) == 1 and widths[0] % 8 == 0
-    parts = [source.configs(configs(m, sum(widths), k, group.gated, stays, bool(hook.run), arch))]
-    parts += source.entry_points(region, prepare, prepared, run, ["**tiling"], [hook])
+    parts = [source.configs(configs(m, sum(widths), k, group.gated, stays, bool(hook.run), gpu))]
+    # A release of kopt that does not give the count gets a program for each tile.
+    parts += source.entry_points(region, prepare, prepared, run, ["*", "STAY", "MULTIPROCESSORS=0", "**tiling"], [hook])
     summary = f"{group.describe(region)}, in one kernel" + " on row-scaled float16, which has TF32's 11 bits" * narrowed
     return source.module(f"{summary}.", parts, ["dense"], [hook]), summary

@@ -7,7 +7,7 @@ from kopt.graph.ir import Graph
 from kopt.graph.printing import variable
 from kopt.graph.regions import Cutter, extract
 from kopt.rules import source
-from kopt.rules.hardware import architecture, like_hopper, tilings
+from kopt.rules.hardware import Gpu, gpu_of, tilings
 from kopt.rules.matmul import groups, permuted
 from kopt.rules.matmul.groups import Group
 from kopt.rules.proposal import Proposal
@@ -31,7 +31,7 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
         if site := down.cut(cutter, [*up.values, *up.chain, *leads[: leads.index(up.results[0])]]):
             region = extract(graph, site)
             up, down = (groups.renumbered(layer, site, region) for layer in (up, down))
-            text, summary = _write(region, up, down, architecture(environment))
+            text, summary = _write(region, up, down, gpu_of(environment))
             yield Proposal("fused_mlp", site, text, summary, uses_triton=True)
 
 
@@ -41,9 +41,9 @@ def _suits(graph: Graph, up: Group, down: Group) -> bool:
     return same_type and m == rows and max(k, n) <= _MOST_WIDTH
 
 
-def configs(width: int, arch: int) -> list[dict[str, int]]:
+def configs(width: int, gpu: Gpu) -> list[dict[str, int]]:
     """Blocks to try, the likeliest first. Programs that share a multiprocessor hide each other's activations."""
-    if not like_hopper(arch):
+    if not gpu.like_hopper:
         chosen = [(64, 32, 4, 2)]
     elif width <= 128:
         chosen = [(64, 64, 4, 2), (128, 32, 4, 3), (128, 64, 8, 3)]
@@ -52,7 +52,7 @@ def configs(width: int, arch: int) -> list[dict[str, int]]:
     return tilings(_KEYWORDS, *chosen)
 
 
-def _write(region: Graph, up: Group, down: Group, arch: int) -> tuple[str, str]:
+def _write(region: Graph, up: Group, down: Group, gpu: Gpu) -> tuple[str, str]:
     (m, (h,), k), (_, (n,), _) = up.sizes(region), down.sizes(region)
     hooks = [groups.hook(region, up, "prologue"), groups.hook(region, down)]
     biases = groups.vectors(region, {"up_bias": (up.linears[0].bias, h), "down_bias": (down.linears[0].bias, n)})
@@ -64,7 +64,7 @@ def _write(region: Graph, up: Group, down: Group, arch: int) -> tuple[str, str]:
     arguments = [variable(region, up.linears[0].left), "up", "down", f"torch.{dtype}", *(x.arguments for x in hooks)]
     arguments += [f"{name}={name}" for name in biases]
     run = [f"outs = two_layers({', '.join(arguments)}, **blocks)", groups.returned(region, down)]
-    parts = [source.configs(configs(max(k, n), arch))]
+    parts = [source.configs(configs(max(k, n), gpu))]
     parts += source.entry_points(region, prepare, ["up", "down", *biases], run, ["**blocks"], hooks)
     summary = f"{region.tensor(up.values[0]).dtype} {m}x{k} @ {k}x{h} @ {h}x{n}, with the hidden values kept on chip"
     return source.module(f"{summary}.", parts, ["two_layers"], hooks), summary

@@ -5,11 +5,11 @@ import math
 from kopt.graph.ir import Tensor
 from kopt.rules import source
 from kopt.rules.formulas import FLOATS
-from kopt.rules.hardware import HOPPER_SMS, tilings
+from kopt.rules.hardware import Gpu, tilings
 
 FEWEST_STEPS = 4
 _WIDEST = 512  # a program holds whole rows of the state in registers
-_MOST_PROGRAMS = 4 * HOPPER_SMS  # beyond that, a step has work enough to hide cuDNN's launches
+_MOST_PROGRAMS = 4  # to a multiprocessor; beyond that, a step has work enough to hide cuDNN's launches
 _SAMPLES, _COLUMNS = 16, 64  # in a program
 _PATIENCE = 16  # times the steps and 1,024 more: how often a program looks for a state before it gives up
 
@@ -23,10 +23,10 @@ def programs(cell: str, batch: int, width: int, lanes: int = 1) -> int:
     return math.ceil(batch / _SAMPLES) * lanes * math.ceil(gates * width / _COLUMNS)
 
 
-def fits(cell: str, batch: int, width: int, lanes: int = 1) -> bool:
-    return width <= _WIDEST and programs(cell, batch, width, lanes) <= _MOST_PROGRAMS
+def fits(gpu: Gpu, cell: str, batch: int, width: int, lanes: int = 1) -> bool:
+    return width <= _WIDEST and programs(cell, batch, width, lanes) <= _MOST_PROGRAMS * gpu.multiprocessors
 
 
-def configs(gpu: bool) -> str:
-    patience = _PATIENCE if gpu else 0  # the interpreter runs one program at a time
+def configs(on_gpu: bool) -> str:
+    patience = _PATIENCE if on_gpu else 0  # the interpreter runs one program at a time
     return source.configs(tilings("BN WARPS PATIENCE", (_COLUMNS, 8, patience), (_COLUMNS // 2, 4, patience)))

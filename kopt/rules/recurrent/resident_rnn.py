@@ -9,7 +9,7 @@ from kopt.graph.ir import RECURRENT, Arg, Graph, Ref
 from kopt.graph.printing import literal, variable
 from kopt.graph.regions import Cutter, extract
 from kopt.rules import source
-from kopt.rules.hardware import HOPPER_SMS, architecture, like_hopper
+from kopt.rules.hardware import Gpu, gpu_of
 from kopt.rules.proposal import Proposal
 from kopt.rules.recurrent import residence
 
@@ -28,17 +28,17 @@ class _Layers(Struct, frozen=True):
 
 
 def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
-    graph, arch = cutter.graph, architecture(environment)
+    graph, gpu = cutter.graph, gpu_of(environment)
     for number, node in enumerate(graph.nodes):
-        if node.op not in RECURRENT or arch < 80:
+        if node.op not in RECURRENT or gpu.arch < 80:
             continue
         layers, x = _read(graph, number), graph.tensor(next(node.reads()))
         projects = graph.tensor(layers.states[0]).shape != graph.tensor(layers.states[-1]).shape
         usual = residence.takes(x) and not projects
-        fits = residence.fits(layers.cell, layers.batch, layers.width, layers.directions)
+        fits = residence.fits(gpu, layers.cell, layers.batch, layers.width, layers.directions)
         known = cutter.weight_only.issuperset(layers.weights)
         if usual and fits and known and layers.steps >= residence.FEWEST_STEPS and (site := cutter.cut([number])):
-            text, summary = _write(extract(graph, site), like_hopper(arch), environment.device == "cuda")
+            text, summary = _write(extract(graph, site), gpu, environment.device == "cuda")
             yield Proposal("resident_rnn", site, text, summary, uses_triton=True)
 
 
@@ -54,10 +54,10 @@ def _numbers(arg: Arg) -> tuple[int, ...]:
     return tuple(atom.node for atom in (arg if isinstance(arg, tuple) else (arg,)) if isinstance(atom, Ref))
 
 
-def _write(region: Graph, hopper: bool, gpu: bool) -> tuple[str, str]:
+def _write(region: Graph, gpu: Gpu, on_gpu: bool) -> tuple[str, str]:
     number = max(i for i, node in enumerate(region.nodes) if node.op in RECURRENT)  # others depend on weights alone
     layers, node = _read(region, number), region.nodes[number]
-    stacked = _stacks(layers, hopper)
+    stacked = _stacks(layers, gpu)
     packed = ["matrices", "hi", "lo", "scales", "biases", *(f"up{i}" for i in range(1 if stacked else layers.count))]
     settings = f'"{layers.cell}", {layers.count}, {layers.directions}, {stacked}'
     prepare = source.replay(region, layers.weights)
@@ -66,15 +66,15 @@ def _write(region: Graph, hopper: bool, gpu: bool) -> tuple[str, str]:
     given = f'{", ".join(variable(region, i) for i in data)}, ({", ".join(packed)}), "{layers.cell}"'
     run = [*source.replay(region, data), f"results = recur({given}, {layers.directions}, **tiling)"]
     run.append(f"return {', '.join(f'results[{region.nodes[i].args[1]}]' for i in region.outputs)}")
-    parts = [residence.configs(gpu), *source.entry_points(region, prepare, packed, run, ["**tiling"])]
+    parts = [residence.configs(on_gpu), *source.entry_points(region, prepare, packed, run, ["**tiling"])]
     kind = f"{'bidirectional ' * (layers.directions - 1)}{layers.cell.partition('_')[0].upper()}"
     launches = "one launch" if stacked or layers.count == 1 else "a launch for each layer"
     summary = f"{layers.count}-layer {kind} of {layers.width} units, with {layers.steps} steps in {launches}"
     return source.module(f"{summary}.", parts, ["recurrence"]), summary
 
 
-def _stacks(layers: _Layers, hopper: bool) -> bool:
+def _stacks(layers: _Layers, gpu: Gpu) -> bool:
     """Whether all layers can run at once. That takes two matrices a program, and a multiprocessor for each."""
-    widest, room = (_WIDEST_STACKED, HOPPER_SMS) if hopper else (_WIDEST_STACKED // 2, HOPPER_SMS // 2)
+    widest, room = (most if gpu.like_hopper else most // 2 for most in (_WIDEST_STACKED, gpu.multiprocessors))
     fits = layers.width <= widest and residence.programs(layers.cell, layers.batch, layers.width, layers.count) <= room
     return layers.count > 1 and layers.directions == 1 and fits

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from kopt.bundle.schema import Environment
 from kopt.graph.regions import Cutter
-from kopt.rules.hardware import HOPPER_SMS, architecture
+from kopt.rules.hardware import Gpu, gpu_of
 from kopt.rules.linear import as_linear
 from kopt.rules.proposal import Proposal
 from kopt.rules.recurrent import residence
@@ -20,8 +20,8 @@ _PRODUCT_RULES = ("split_matmul", "library_activation", "fused_matmul", "fused_m
 
 
 def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
-    graph, arch, sums = cutter.graph, architecture(environment), Sums(cutter)
-    found = [steps for steps in loops(graph, sums) if arch >= 80 and _suits(cutter, steps)]
+    graph, gpu, sums = cutter.graph, gpu_of(environment), Sums(cutter)
+    found = [steps for steps in loops(graph, sums) if gpu.arch >= 80 and _suits(cutter, steps, gpu)]
     collected = collections(graph, sums) if found else {}
     for steps in found:
         results = collected.get(tuple(step.result for step in steps), [])
@@ -32,8 +32,9 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
         products = [x for i in site.nodes if i not in cutter.weight_only and (x := as_linear(graph, i))]
         small = sum(graph.tensor(x.right).numel for x in products) * state.shape[0] <= _SMALL_STEP * len(steps)
         # cuBLAS tends to sum a small product in many parts, so one over all steps could round more than the original.
-        wide = small and state.dtype == "float32" and arch in _FAST_FLOAT64
-        launch_bound = small and len(steps) >= _LONG and residence.programs(steps[0].cell, *state.shape) <= HOPPER_SMS
+        wide = small and state.dtype == "float32" and gpu.arch in _FAST_FLOAT64
+        programs = residence.programs(steps[0].cell, *state.shape)
+        launch_bound = small and len(steps) >= _LONG and programs <= gpu.multiprocessors
         outdone = frozenset((rule, x.node) for rule in _PRODUCT_RULES for x in products if launch_bound)
         summary = f"a loop of {len(steps)} RNN steps of {state.shape[1]} units in one launch"
         summary += ", and its head as one product" * any(x.first.weight is not None for x in results)
@@ -42,8 +43,8 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
         yield Proposal("unrolled_rnn", site, text, summary, uses_triton=True, outdoes=outdone)
 
 
-def _suits(cutter: Cutter, steps: Sequence[Step]) -> bool:
+def _suits(cutter: Cutter, steps: Sequence[Step], gpu: Gpu) -> bool:
     first = steps[0]
     x, state = cutter.graph.tensor(first.place.sequence), cutter.graph.tensor(first.result)
     usual = residence.takes(x) and residence.takes(state) and first.place.sequence not in cutter.weight_only
-    return usual and len(steps) >= residence.FEWEST_STEPS and residence.fits(first.cell, *state.shape)
+    return usual and len(steps) >= residence.FEWEST_STEPS and residence.fits(gpu, first.cell, *state.shape)

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from kopt.graph.regions import Cutter
+from kopt.rules.hardware import Gpu
 from kopt.rules.linear import Linear
 from kopt.rules.split import tilings
 from kopt.rules.split.operands import before_copy, split_cost
@@ -30,10 +31,10 @@ def likeliest(cutter: Cutter, linear: Linear, frozen: bool) -> list[Method]:
     return [best, *(method for method in others[:1] if times[method] < margin * times[best])]
 
 
-def configs(method: Method, sizes: Sizes, arch: int) -> list[Config]:
+def configs(method: Method, sizes: Sizes, gpu: Gpu) -> list[Config]:
     if method == "direct":
-        return tilings.for_direct(sizes)
-    return tilings.for_halves(sizes, arch) if method == "halves" else tilings.for_stream(sizes, arch)
+        return tilings.for_direct(sizes, gpu)
+    return tilings.for_halves(sizes, gpu) if method == "halves" else tilings.for_stream(sizes, gpu)
 
 
 def _times(cutter: Cutter, linear: Linear, frozen: bool) -> dict[Method, float]:

@@ -10,7 +10,7 @@ from kopt.bundle.schema import Environment
 from kopt.graph.ir import Graph
 from kopt.graph.regions import Cutter, extract
 from kopt.rules.convolution import as_convolution
-from kopt.rules.hardware import architecture
+from kopt.rules.hardware import gpu_of
 from kopt.rules.linear import Linear, as_linear, reshapes
 from kopt.rules.proposal import Proposal
 from kopt.rules.split import methods, tails
@@ -27,8 +27,8 @@ _MINOR_SHARE = 0.1
 
 
 def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
-    arch = architecture(environment)
-    if environment.precision["matmul"] != "ieee" or arch < 80:
+    gpu = gpu_of(environment)
+    if environment.precision["matmul"] != "ieee" or gpu.arch < 80:
         return
     graph = cutter.graph
     found = (as_linear(graph, number) for number in range(len(graph.nodes)) if number not in cutter.weight_only)
@@ -37,7 +37,7 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
     for linear in linears:
         sizes = Sizes(*linear.sizes(graph))
         best, *close = methods.likeliest(cutter, linear, environment.frozen)
-        configs, tail = methods.configs(best, sizes, arch), tails.follow(cutter, linear.node)
+        configs, tail = methods.configs(best, sizes, gpu), tails.follow(cutter, linear.node)
         if best != "direct":
             presplit[best].append(linear)
         # Inductor fuses what follows into the sum of K's parts.
@@ -47,13 +47,13 @@ def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
             continue
         # A bare product stands in if the tail is slow, fails a gate, or goes to another region.
         if close:
-            yield from _proposal(cutter, [linear], None, close[0], methods.configs(close[0], sizes, arch))
+            yield from _proposal(cutter, [linear], None, close[0], methods.configs(close[0], sizes, gpu))
         elif fused:
             yield from _proposal(cutter, [linear], None, best, configs)
     for method, alike in presplit.items():
         for group in _siblings(cutter, alike):
             widest = max((Sizes(*linear.sizes(graph)) for linear in group), key=lambda sizes: sizes.n)
-            yield from _proposal(cutter, group, None, method, methods.configs(method, widest, arch))
+            yield from _proposal(cutter, group, None, method, methods.configs(method, widest, gpu))
 
 
 def _supported(graph: Graph, linear: Linear) -> bool:
