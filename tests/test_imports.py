@@ -24,7 +24,7 @@ LAYERS = {
     "results": {"bundle"},
     "inspection": {"bundle", "results"},
     "_torch": set(),
-    "graph": {"bundle"},
+    "graph": {"_torch", "bundle"},
     "runtime": {"_torch", "bundle", "graph", "spec"},
     "profile": {"bundle", "graph", "runtime", "spec"},
     "rules": {"bundle", "graph"},

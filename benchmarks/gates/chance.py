@@ -12,9 +12,9 @@ from benchmarks.gates.judging import Run
 from benchmarks.gates.paper import GAMMA
 from benchmarks.gates.problems import PROBLEMS, spec
 from benchmarks.gates.rows import Row
-from kopt.gates import tensors
 from kopt.gates.region import Compiled, RegionGate
 from kopt.gates.verdicts import judge_gain
+from kopt.graph import tensors
 from kopt.graph.convert import to_module
 from kopt.graph.replacement import Program
 from kopt.graph.trace import trace_function

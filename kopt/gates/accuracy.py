@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from kopt.bundle.schema import DrawResult, GateResult
-from kopt.gates import planted, slices, tensors
+from kopt.gates import planted, slices
 from kopt.gates.draws import derive
 from kopt.gates.float64 import Jitter, widen
 from kopt.gates.measure import RHO, Verdict, finiteness, measure
 from kopt.gates.planted import Excuse, Planted
 from kopt.gates.yardstick import Reference, Ties, Yardstick
+from kopt.graph import tensors
 
 JITTERS = 4
 # A ratio that rests on a few values is noisy, so a miss by less than NARROW times its bound is measured again.

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kopt.gates import tensors
-from kopt.graph import internals
+from kopt.gates.watcher import Watcher
+from kopt.graph import internals, tensors
 from kopt.graph.interpreter import around_launches
 
 _FLAGS = (torch.bool, torch.uint8)
@@ -21,7 +21,7 @@ _TRUSTED = {"index", "indices", "target", "targets", "offsets", "lengths", "repe
 _TRUSTING = ("assert", "one_hot")
 
 
-class Bounds(tensors.Watcher):
+class Bounds(Watcher):
     """Raises IndexError in place of an op that might index out of bounds.
 
     The first call is the user's own, so what it does is safe. In `later` ones, ATen's common indexing ops are checked.

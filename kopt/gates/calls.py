@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kopt.gates import tensors
 from kopt.gates.bounds import Bounds
-from kopt.gates.state import Reachable, Snapshot
-from kopt.graph import internals
+from kopt.gates.writes import probe
+from kopt.graph import internals, tensors
+from kopt.runtime.state import Reachable, Snapshot
 from kopt.spec import Call
 
 
@@ -83,7 +83,7 @@ def rehearse(model: Callable[..., Any], calls: Calls) -> tuple[Calls, set[str]]:
         with bounds.watching():
             done = completed(checked, calls)
 
-    written = calls.snapshot(model, calls.example, calls.inputs).probe(run)
+    written = probe(calls.snapshot(model, calls.example, calls.inputs), run)
     return calls.first(done), written
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from kopt.gates import tensors
+from kopt.graph import tensors
 from kopt.graph.ir import Graph, Node, Ref
 
 _MASKED = -1e4  # an additive mask's entries are at most this

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from kopt.gates import tensors
 from kopt.gates.domains import Domain, domains, takes_huge_values
 from kopt.gates.planted import Planted
+from kopt.graph import tensors
 from kopt.graph.ir import Graph
 
 REAL, RANDOM, UNEVEN, PLANTED = "real inputs", "random 2", "uneven rows", "planted NaN"

@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from kopt.gates import tensors
 from kopt.gates.convolution import convolve
-from kopt.graph import internals
+from kopt.graph import internals, tensors
 
 aten: Any = torch.ops.aten
 

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kopt.gates import slices, tensors
-from kopt.graph import internals
+from kopt.gates import slices
+from kopt.gates.watcher import Watcher
+from kopt.graph import internals, tensors
 from kopt.graph.replacement import Program
 
 _ALIGNMENT = 256
@@ -50,7 +51,7 @@ def _intact(buffers: Sequence[Banded]) -> bool:
     return all(bool((torch.cat(bands) == key[0]).all()) for key, bands in alike.items())
 
 
-class Allocator(tensors.Watcher):
+class Allocator(Watcher):
     """Hands out banded tensors in place of new ones. With `large`, unwritten memory is huge where it would be NaN."""
 
     def __init__(self, serial: int = 0, large: bool = False) -> None:

@@ -8,7 +8,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from kopt.gates import tensors
+from kopt.graph import tensors
 
 _PLAIN = (str, bytes, type(None), enum.Enum, torch.dtype, torch.device)
 _DEPTH = 12

@@ -12,17 +12,18 @@ from msgspec import structs
 from torch import Tensor
 
 from kopt.bundle.schema import GateResult
-from kopt.errors import SpecError
-from kopt.gates import slices, tensors
+from kopt.errors import InternalError, SpecError
+from kopt.gates import slices
 from kopt.gates.accuracy import Draw, Exam, Examiner
 from kopt.gates.calls import Calls, completed, rehearse
 from kopt.gates.draws import derive
 from kopt.gates.float64 import widen
 from kopt.gates.leaves import Leaves, leaves
 from kopt.gates.measure import Verdict
-from kopt.gates.state import Reachable, Snapshot
 from kopt.gates.twins import Float64Model
-from kopt.graph import internals
+from kopt.gates.writes import probe
+from kopt.graph import internals, tensors
+from kopt.runtime.state import Reachable, Snapshot
 from kopt.spec import Call
 
 _FRESH_DRAWS = 3  # so four calls in a row, of which the last sees what the third wrote
@@ -87,9 +88,16 @@ class _Runs:
         wide = self._gate.wide
         wide.start(promote)
         try:
-            return self.results(self.run(wide.run, inputs, wide.twin))
+            found = self.run(wide.run, inputs, wide.twin)
         finally:
             wide.start()
+        if fault := self.difference(found, self.names):
+            self.eager(inputs)  # which raises if the model itself gives another form
+            raise InternalError(
+                f"kopt's float64 run of the model differs in form from the model's own: {fault}. "
+                "This is a bug in kopt, so please report it."
+            )
+        return self.results(found)
 
     def label(self, output: int) -> str:
         return f"`{self.names[output]}`"
@@ -117,7 +125,7 @@ class ModelGate:
         self.wide = Float64Model(model, recurrent)
         self._call, self._tolerance, self._draw, self._whole = call, tolerance, draw, whole
         first = Calls.single(call)
-        self._own, written = first.inputs, Snapshot(model, call).probe()
+        self._own, written = first.inputs, probe(Snapshot(model, call))
         self._entangled, self._drawn = _entangled(model, call, self._own, written), self._user_draws()
         held = Reachable(model, call).tensors
         carried = self._entangled | {id(held[name]) for name in written & held.keys()}
@@ -238,7 +246,7 @@ class ModelGate:
 
     @functools.cached_property
     def _given(self) -> list[_Runs]:
-        written = ({*Snapshot(self.model, calls.example).probe(), *self._runs.written} for calls in self._drawn)
+        written = ({*probe(Snapshot(self.model, calls.example)), *self._runs.written} for calls in self._drawn)
         return [_Runs(self, *pair) for pair in zip(self._drawn, written, strict=True)]
 
     def _fresh(self, number: int) -> list[Tensor]:

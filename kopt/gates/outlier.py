@@ -16,9 +16,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kopt.gates import tensors
 from kopt.gates.domains import Domain
 from kopt.gates.draws import LINE, derive
+from kopt.graph import tensors
 
 Attempt = Callable[[Sequence[Tensor]], tuple[list[Tensor], str | None]]
 Eager = Callable[[Sequence[Tensor]], list[Tensor]]

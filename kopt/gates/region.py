@@ -9,12 +9,12 @@ from fractions import Fraction
 from torch import Tensor
 
 from kopt.bundle.schema import GateResult
-from kopt.gates import draws, outlier, slices, tensors
+from kopt.gates import draws, outlier, slices
 from kopt.gates.accuracy import Draw, Exam, Examiner
 from kopt.gates.float64 import Float64, widen
 from kopt.gates.guards import Guarded
 from kopt.gates.measure import AMONG_GROUPS, Verdict
-from kopt.graph import internals
+from kopt.graph import internals, tensors
 from kopt.graph.convert import allocate, to_module
 from kopt.graph.ir import Graph
 from kopt.graph.replacement import Program

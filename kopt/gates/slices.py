@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kopt.gates import tensors
 from kopt.gates.measure import RHO, where
+from kopt.gates.watcher import Watcher
 from kopt.gates.yardstick import Reference, flat
-from kopt.graph import internals
+from kopt.graph import internals, tensors
 from kopt.graph.ir import Graph
 from kopt.graph.printing import op_names
 
@@ -31,7 +31,7 @@ def device_memory(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else _CPU_MEMORY
 
 
-class Meter(tensors.Watcher):
+class Meter(Watcher):
     """Counts the work of an eager run, to estimate that of a float64 run."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:

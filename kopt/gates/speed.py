@@ -9,9 +9,9 @@ import torch
 from msgspec import structs
 
 from kopt.bundle.schema import GateResult
-from kopt.gates.state import Snapshot
 from kopt.graph import internals
 from kopt.profile.timing import Clock, compare, interleave
+from kopt.runtime.state import Snapshot
 
 _SECONDS = 0.75
 _LEAST_ROUNDS = 21

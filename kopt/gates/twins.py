@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from kopt.gates import tensors
 from kopt.gates.float64 import WIDER, Float64, conform, widen
-from kopt.graph import internals
+from kopt.graph import internals, tensors
 from kopt.graph.trace import Traced
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor
 
-from kopt.gates import tensors
+from kopt.graph import tensors
 
 GROUP_VALUES = 64
 _MEDIAN_SAMPLE = 2**16

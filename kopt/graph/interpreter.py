@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import threading
 import types
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -52,19 +53,26 @@ def interpret(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> 
         return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
 
     library = {name: functools.partial(math, name) for name in _MATH.split()}
-    helpers, quiet = mock.patch.object(JITFunction, "__call__", call_helper), np.errstate(all="ignore")
+    helpers = mock.patch.object(JITFunction, "__call__", call_helper)
     # Triton tests every int32 operation for overflow, and then drops the verdict unless it is debugging.
     builder = interpreter.interpreter_builder
     unchecked = mock.patch.object(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
     indices = mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensors)
     comparisons = mock.patch.object(builder, "binary_op", binary_op)
-    with _lock, helpers, mock.patch.dict(vars(libdevice), library), quiet, unchecked, indices, comparisons:
+    with _lock, helpers, mock.patch.dict(vars(libdevice), library), _quiet(), unchecked, indices, comparisons:
         # Triton patches the modules that a function sees, which is slow. Helpers may see either, so both go at once.
         scope = interpreter._patch_lang(types.FunctionType((lambda: None).__code__, {"tl": tl, "core": tl.core}))
         try:
             _interpreted(kernel.fn)[grid](**arguments)
         finally:
             scope.restore()
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """A GPU says nothing of overflows and NaNs. NumPy warns of some, as of an all-NaN row, whatever its error state."""
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        yield
 
 
 @contextlib.contextmanager

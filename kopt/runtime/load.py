@@ -1,5 +1,6 @@
 """`load`, `warmup`, `status` and `refresh`."""
 
+import itertools
 import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -16,6 +17,7 @@ from kopt.graph.generated import is_helion
 from kopt.runtime.choice import LoadOptions, OnMiss, Serving, device_of, is_disabled
 from kopt.runtime.generated import as_triton
 from kopt.runtime.loaded import Loaded, wrap
+from kopt.runtime.state import Snapshot
 from kopt.runtime.status import Status
 from kopt.spec import as_calls
 
@@ -73,14 +75,21 @@ def load(
 def warmup(fast: Loaded, inputs: Any) -> Status:
     """Compiles now, by calling the model on `inputs` without gradients. Under `strict`, a miss raises.
 
-    A call within the bundle's bounds is also made at other sizes, enough to compile for them all.
+    A call within the bundle's bounds is also made at other sizes, enough to compile for them all. What a call
+    writes to its arguments, such as a KV cache, is undone after it.
     """
     server = server_of(fast)
-    for call in (one for given in as_calls(inputs) for one in server.warm_up_calls(given)):
-        with torch.no_grad():
-            fast(*call.args, **call.kwargs)
-        if fast._kopt_options.strict and server.last_miss:
-            raise IncompatibleBundle(server.last_miss)
+    calls = (one for given in as_calls(inputs) for one in server.warm_up_calls(given))
+    for call, repeats in itertools.groupby(calls):
+        arguments = Snapshot(None, call, spill=True)
+        for _ in repeats:
+            try:
+                with torch.no_grad():
+                    fast(*call.args, **call.kwargs)
+            finally:
+                arguments.restore()
+            if fast._kopt_options.strict and server.last_miss:
+                raise IncompatibleBundle(server.last_miss)
     return server.status()
 
 

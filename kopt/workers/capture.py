@@ -12,7 +12,7 @@ from torch import fx
 from kopt.bundle.schema import Argument
 from kopt.bundle.sizes import Sizes, describe
 from kopt.errors import ResourceError, SpecError
-from kopt.gates.state import preserved
+from kopt.gates.writes import preserved
 from kopt.graph import internals
 from kopt.graph.interpreter import interpreting
 from kopt.runtime.compiled import Source

@@ -15,7 +15,6 @@ from torch import fx
 from kopt.bundle.schema import Argument, GateResult, Launch
 from kopt.errors import SpecError, UsageError
 from kopt.gates.errors import explain_error
-from kopt.gates.state import Reachable
 from kopt.graph import internals
 from kopt.graph.environment import environment
 from kopt.graph.generated import function_of, generate, helion_code, is_helion, signature
@@ -28,6 +27,7 @@ from kopt.profile.launches import profile_launches
 from kopt.runtime.compiled import Placed, Source, patches_for
 from kopt.runtime.prepared import WeightStore
 from kopt.runtime.signature import arguments_of
+from kopt.runtime.state import Reachable
 from kopt.spec import Call, Spec, as_calls, split_spec
 from kopt.workers import tensors
 from kopt.workers.blame import blame, own_work

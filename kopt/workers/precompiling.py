@@ -25,7 +25,7 @@ class Precompile(Job[Precompiled], frozen=True):
     bundle: Bundle
 
     def execute(self) -> Precompiled:
-        from kopt.gates.state import preserved
+        from kopt.gates.writes import preserved
         from kopt.graph import kernels
         from kopt.graph.internals import portable
         from kopt.runtime.precompiled import Part, Shelf, machine

@@ -18,7 +18,7 @@ from kopt.errors import FallbackWarning, IncompatibleBundle, ResourceError, Spec
 from kopt.gates.errors import explain_error
 from kopt.gates.model import ModelGate
 from kopt.gates.speed import Contender, time_models
-from kopt.gates.state import Reachable, Snapshot, preserved
+from kopt.gates.writes import preserved
 from kopt.graph import internals
 from kopt.graph.weights import owned_tensors
 from kopt.runtime.load import load, status
@@ -26,6 +26,7 @@ from kopt.runtime.loaded import Loaded
 from kopt.runtime.ranges import Opener
 from kopt.runtime.server import bundle_server
 from kopt.runtime.signature import arguments_of
+from kopt.runtime.state import Reachable, Snapshot
 from kopt.spec import Call, Spec, as_calls
 from kopt.workers.capture import Captured, own_kernels
 from kopt.workers.device import require_usable, using

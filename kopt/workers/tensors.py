@@ -8,8 +8,8 @@ import numpy
 import torch
 
 from kopt.errors import ResourceError
-from kopt.gates.tensors import parts
 from kopt.graph.ir import Tensor
+from kopt.graph.tensors import parts
 from kopt.workers.lock import DeviceLock
 
 _ROW = 4096

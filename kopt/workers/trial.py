@@ -16,11 +16,11 @@ from kopt.errors import ResourceError
 from kopt.gates.errors import explain_error
 from kopt.gates.region import RegionGate, is_imprecise, is_near_miss
 from kopt.gates.static import Types, check_static, compile_ahead, split_inputs, trace_ahead
-from kopt.gates.tensors import copy
 from kopt.graph import internals
 from kopt.graph.convert import to_module
 from kopt.graph.environment import set_precision
 from kopt.graph.replacement import FILE_PREFIX, Program
+from kopt.graph.tensors import copy
 from kopt.profile.timing import compare, device_times
 from kopt.runtime.compiled import Placed, Source, compile_stitched
 from kopt.runtime.prepared import WeightStore

@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import kopt
-from kopt.gates.state import preserved
+from kopt.gates.writes import preserved
 from kopt.graph import internals
 from kopt.spec import Call, Spec
 from kopt.workers.host import Host
@@ -103,7 +103,7 @@ def test_the_digest_follows_a_quantised_weight():
 
 
 def test_what_a_run_writes_in_a_subclass_is_restored_though_too_large_to_copy(monkeypatch):
-    monkeypatch.setattr("kopt.gates.state._COPIED_BYTES", 0)
+    monkeypatch.setattr("kopt.runtime.state._COPIED_BYTES", 0)
     x = Int8.of(torch.ones(2, 3))
     scales = x.scales.clone()
     with preserved(lambda x: x.mul_(2), Call(x)):

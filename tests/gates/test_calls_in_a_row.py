@@ -11,11 +11,13 @@ from stitching import bundle_for
 from torch import nn
 
 from kopt.gates import model as model_gate
-from kopt.gates import state, tensors
 from kopt.gates.bounds import Bounds
 from kopt.gates.model import ModelGate
+from kopt.gates.watcher import Watcher
+from kopt.gates.writes import preserved
 from kopt.graph import internals
 from kopt.graph.interpreter import interpreting
+from kopt.runtime import state
 from kopt.spec import Call, Spec
 from kopt.workers.host import Host
 from kopt.workers.jobs import Settings
@@ -95,7 +97,7 @@ class Decoder(nn.Module):
         return self.cache.sum(0)
 
 
-class Indices(tensors.Watcher):
+class Indices(Watcher):
     def __init__(self):
         super().__init__()
         self.seen = []
@@ -124,7 +126,7 @@ def put(cache, at):
 def test_stale_weights_fail_by_name_and_fresh_ones_pass(write, start, kind, room, monkeypatch):
     monkeypatch.setattr(state, "_COPIED_BYTES", room)
     model, x = Remembering(write, start, kind), randn(8, 16)
-    with state.preserved(model, Call(x)):
+    with preserved(model, Call(x)):
         gate = gate_of(model, Call(x))
         stale, fresh = gate.judge(model.frozen()), gate.judge(model.live)
     assert (stale.status, stale.draws[-1].name) == ("failed", "4 calls in a row")

@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 from stand_ins import judge, rand, randn
 
-from kopt.gates import draws, tensors
+from kopt.gates import draws
 from kopt.gates.guards import Banded
+from kopt.graph import tensors
 from kopt.graph.trace import trace_function
 
 LAYOUTS = {

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from stand_ins import rand, randn, split_matmul, tf32
 from torch import nn
 
-from kopt.errors import SpecError
+from kopt.errors import InternalError, SpecError
 from kopt.gates import model as model_gate
 from kopt.gates.model import ModelGate
 from kopt.gates.twins import Float64Model
@@ -179,3 +179,13 @@ def test_a_costly_model_is_checked_in_slices(monkeypatch):
     result = gate.judge(model)
     assert (result.status, result.sliced) == ("passed", True)
     assert gate.judge(lambda x: model(x) * torch.tensor([1.0] * 63 + [1.001])[:, None]).status == "failed"
+
+
+@pytest.mark.parametrize(("odd", "error"), [("float64", InternalError), ("model", SpecError)])
+def test_a_run_of_another_form_is_blamed_on_its_maker(odd, error):
+    forms = {"model": tuple, "float64": tuple}
+    gate = gate_of(lambda x: forms["model"]([x.sin()]), Call(rand(4, 4)))
+    gate.wide.run = lambda x: forms["float64"]([x.sin()])
+    forms["float64"] = forms[odd] = lambda _: ()
+    with pytest.raises(error, match="in form"):
+        gate._runs.exact(gate._runs.inputs)

@@ -317,3 +317,32 @@ def test_the_dry_run_has_guard_bands_so_that_a_stray_write_spoils_no_later_candi
     check_static(Program(DOUBLE), region, [x])
     with pytest.raises(ReplacementError, match=r"dry run wrote past the end of a tensor of shape \(100,\)"):
         check_static(Program(DOUBLE.replace("other=0), mask=at < n)", "other=0))")), region, [x])
+
+
+SOFTMAX = """
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def softmax(x, y):
+    at = tl.program_id(0) * 16 + tl.arange(0, 16)
+    row = tl.load(x + at)
+    shifted = row - tl.max(row, 0)
+    powers = tl.exp(shifted - tl.max(shifted, 0))
+    tl.store(y + at, powers / tl.sum(powers, 0))
+
+
+def run(x):
+    y = x.new_empty(x.shape)
+    softmax[(x.shape[0],)](x, y)
+    return y
+"""
+
+
+def test_an_interpreted_kernel_gives_no_warning_on_nans_and_infinities(recwarn):
+    program = Program(SOFTMAX)
+    gate = region_gate(lambda x: x.softmax(-1), [randn(8, 16)])
+    assert gate.judge(program, lambda x: program.run([x], ())).status == "passed"
+    assert program.run([torch.full((1, 16), math.nan)], ())[0].isnan().all()
+    assert [str(x.message) for x in recwarn if issubclass(x.category, RuntimeWarning)] == []

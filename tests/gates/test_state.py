@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 from kopt.errors import SpecError
-from kopt.gates import state
-from kopt.gates.state import preserved
+from kopt.gates.writes import preserved
+from kopt.runtime import state
 from kopt.spec import Call
 
 

@@ -11,14 +11,15 @@ from torch.testing import assert_close
 
 import kopt
 from kopt.errors import FallbackWarning
-from kopt.gates import state
 from kopt.gates.region import RegionGate
+from kopt.gates.writes import preserved
 from kopt.graph import internals
 from kopt.graph.convert import to_module
 from kopt.graph.interpreter import around_launches, interpreting
 from kopt.graph.printing import as_replacement
 from kopt.graph.regions import Cutter, extract
 from kopt.graph.replacement import Program
+from kopt.runtime import state
 from kopt.spec import Call, Spec
 from kopt.workers.host import Host
 from kopt.workers.jobs import Settings
@@ -130,7 +131,7 @@ def test_what_a_kernel_writes_is_restored_though_it_is_too_large_to_copy_in_adva
     x = X.clone()
     # As on a GPU, and unlike in the interpreter, torch sees nothing of the write.
     unseen = around_launches(lambda run, kernel, x, y, out, *args, **kwargs: out.numpy().fill(7))
-    with unseen, state.preserved(launchers.add_in_place, Call(x, Y)) as snapshot:
+    with unseen, preserved(launchers.add_in_place, Call(x, Y)) as snapshot:
         launchers.add_in_place(x, Y)
     assert torch.equal(x, X)
     assert list(snapshot.copies) == ["argument 0"]

@@ -16,13 +16,13 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicO
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _python_dispatch, _pytree
 
+from kopt._torch.tensors import storage_id, version
 from kopt.graph.internals.fast_path import fused_layers, spelling_out
 from kopt.graph.internals.frames import compile_apart, dynamic_axes, recompile_unless
 from kopt.graph.internals.hooks import around_compiler, recording_output
 from kopt.graph.internals.launches import analysing_once, kernel_table, launching_on_cpu, mutating_launch, own_launch
 from kopt.graph.internals.recurrent import RECURRENT_OPS, depends_on_values, recurrent_layers
 from kopt.graph.internals.rounds import tune
-from kopt.graph.internals.tensors import storage_id, version
 from kopt.graph.internals.tracing import (
     as_fakes,
     autocast_off,

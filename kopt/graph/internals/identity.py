@@ -9,8 +9,8 @@ import torch
 import torch._inductor.config
 from torch import fx
 
+from kopt._torch.tensors import storage_id
 from kopt.graph.environment import environment
-from kopt.graph.internals.tensors import storage_id
 
 _ALIGNMENT = 16
 _KNOWN_OPS = ("aten", "prims", "kopt")

@@ -1,35 +1,9 @@
-"""Copying and comparing tensors whatever their strides, and watching the ops that make them."""
-
-from collections.abc import Sequence
-from typing import Any
+"""Copying and comparing tensors whatever their strides."""
 
 import torch
 from torch import Tensor
 
-from kopt.graph import internals
-
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-class Watcher(internals.TorchDispatchMode):
-    """Sees each ATen op that runs inside its block."""
-
-    supports_higher_order_operators = True
-
-    def __enter__(self) -> Any:
-        # Code that compiles itself, as torch.cond does, would hide its ops or fail under the watch.
-        self._stance = torch.compiler.set_stance("force_eager")
-        return super().__enter__()
-
-    def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
-        self._stance.__exit__(*error)
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        return self.call(func, args, kwargs or {})
-
-    def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        raise NotImplementedError
 
 
 def is_opaque(tensor: Tensor) -> bool:

@@ -1,10 +1,9 @@
 """Leaves a model and a call's arguments as they were found, whatever a run writes or rebinds."""
 
 import contextlib
-import functools
 import logging
 import types
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -12,10 +11,9 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 from triton.runtime import KernelInterface
 
+from kopt._torch.tensors import version
 from kopt.errors import SpecError
-from kopt.gates import tensors
-from kopt.graph import internals
-from kopt.graph.interpreter import around_launches
+from kopt.graph import tensors
 from kopt.spec import Call
 
 _COPIED_BYTES = 2**28
@@ -74,30 +72,13 @@ def _closure(model: Any) -> dict[str, Any]:
     return found
 
 
-class _CopyOnWrite(tensors.Watcher):
-    """Calls `save` with each tensor that an op is about to write, and `keep` with each that NumPy may be handed."""
-
-    def __init__(self, save: Callable[[Tensor], None], keep: Callable[[Tensor], None]) -> None:
-        super().__init__()
-        self.save, self.keep = save, keep
-
-    def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if isinstance(op, internals.OpOverload) and internals.schema_of(op).is_mutable:
-            for i, formal in enumerate(internals.schema_of(op).arguments):
-                if formal.alias_info and formal.alias_info.is_write:
-                    for tensor in internals.tree_leaves(args[i] if i < len(args) else kwargs.get(formal.name)):
-                        for part in tensors.parts(tensor).values() if isinstance(tensor, Tensor) else ():
-                            if part.layout == torch.strided:
-                                self.save(part)
-        elif op is torch.ops.aten.detach.default and tensors.is_plain(args[0]) and args[0].is_cpu:
-            self.keep(args[0])
-        return op(*args, **kwargs)
-
-
 class Snapshot:
-    """The state of a model and a call. It copies small tensors, and large ones that `probe` once found `written`."""
+    """The state of a model and a call. It copies small tensors, and large ones that are known to be `written`.
 
-    def __init__(self, model: Any, call: Call, written: Collection[str] | None = None) -> None:
+    With `spill`, it copies the other large ones too, to the host: a cache may fill most of its GPU.
+    """
+
+    def __init__(self, model: Any, call: Call, written: Collection[str] | None = None, spill: bool = False) -> None:
         self.model, self.call, self.written = model, call, written
         found = Reachable(model, call)
         self.tensors = found.tensors
@@ -113,42 +94,8 @@ class Snapshot:
         ):
             if name in (written or ()) or (room := room - tensor.nbytes) >= 0:
                 self.copies[name] = tensor.detach().clone()
-
-    def probe(self, run: Callable[[], object] | None = None) -> set[str]:
-        """Runs the model once, or `run`, to learn which tensors it writes or rebinds, and copies those first."""
-        names: dict[int, list[str]] = {}
-        for name, tensor in self.tensors.items():
-            names.setdefault(internals.storage_id(tensor), []).append(name)
-        written: set[str] = set()
-        small = set(self.copies)
-
-        def keep(tensor: Tensor) -> None:
-            for name in names.get(internals.storage_id(tensor), ()):
-                if name not in self.copies:
-                    self.copies[name] = self.tensors[name].detach().clone()
-
-        def save(tensor: Tensor) -> None:
-            keep(tensor)
-            written.update(names.pop(internals.storage_id(tensor), ()))
-
-        def launch(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            """A Triton kernel's writes show only in the values."""
-            given = {internals.storage_id(x) for x in (*args, *kwargs.values()) if isinstance(x, Tensor)}
-            large = [name for storage in given for name in names.get(storage, ()) if name not in self.copies]
-            before = {name: self.tensors[name].detach().clone() for name in large}
-            try:
-                return run(*args, **kwargs)
-            finally:
-                self.copies |= {name: x for name, x in before.items() if not tensors.same_bits(x, self.tensors[name])}
-
-        try:
-            with self.same_randomness(), torch.no_grad(), _CopyOnWrite(save, keep), around_launches(launch):
-                (run or functools.partial(self.model, *self.call.args, **self.call.kwargs))()
-            written |= self.changed().keys()
-            self.copies = {name: x for name, x in self.copies.items() if name in small or name in written}
-            return written
-        finally:
-            self.restore()
+            elif spill:
+                self.copies[name] = tensor.detach().to("cpu", copy=True)
 
     def same_randomness(self) -> contextlib.AbstractContextManager[None]:
         return torch.random.fork_rng(self.gpus)
@@ -186,7 +133,7 @@ class Snapshot:
                 tensors.fill(tensor.detach(), self.copies[name])
         for name, tensor in self.tensors.items():
             if _version(tensor) != self.versions[name]:
-                _restored[tensor] = internals.version(tensor), self.versions[name]
+                _restored[tensor] = version(tensor), self.versions[name]
 
     def _differs(self, name: str) -> bool:
         tensor = self.tensors[name]
@@ -195,12 +142,12 @@ class Snapshot:
         trusted = self.written is not None and name not in self.written and isinstance(tensor, torch.nn.Parameter)
         if name not in self.copies or (trusted and not touched):
             return touched
-        return not tensors.same_bits(tensor.detach(), self.copies[name])
+        return not tensors.same_bits(tensor.detach().to(self.copies[name].device), self.copies[name])
 
 
 def _version(tensor: Tensor) -> int:
     """A write that one snapshot has undone does not count for another, which may have no copy of the tensor."""
-    now = internals.version(tensor)
+    now = version(tensor)
     after, before = _restored.get(tensor, (now, now))
     return before if after == now else now
 
@@ -226,21 +173,3 @@ def _refill(held: dict[Any, Any] | list[Any], items: list[Any]) -> None:
     for key, value in items:
         if key not in held or held[key] is not value:
             held[key] = value
-
-
-@contextlib.contextmanager
-def preserved(model: Any, call: Call) -> Iterator[Snapshot]:
-    """Restores the model, the arguments and the random generators on leaving; `restore()` does the first two sooner.
-
-    Where their tensors are too large to copy, the model first runs once, to learn which of them it writes.
-    """
-    snapshot = Snapshot(model, call)
-    if len(snapshot.copies) < len(snapshot.tensors):
-        # A model that raises will do so again inside the block, where the caller can explain it.
-        with contextlib.suppress(Exception):
-            snapshot.probe()
-    try:
-        with snapshot.same_randomness():
-            yield snapshot
-    finally:
-        snapshot.restore()
