@@ -6,7 +6,6 @@ from msgspec import Struct
 
 from kopt.bundle.schema import ASSUMED_MULTIPROCESSORS, Environment
 
-HOPPER_SMS = 132
 HOPPER_BYTES = 2.7e6  # that a kernel moves in a microsecond
 
 
@@ -29,11 +28,6 @@ def architecture(environment: Environment) -> int:
     if environment.arch.startswith("sm_"):
         return int(environment.arch.removeprefix("sm_"))
     return 90 if environment.device == "cpu" else 0
-
-
-def like_hopper(arch: int) -> bool:
-    """Whether it has TMA, and over 200 KB of shared memory."""
-    return 90 <= arch < 120
 
 
 def power_of_two(least: int) -> int:

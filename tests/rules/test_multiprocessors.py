@@ -26,8 +26,14 @@ def conv(x, w):
     return F.conv2d(x, w, padding=1).relu()
 
 
+def attention(q, k, v):
+    return (q @ k.mT).softmax(-1) @ v
+
+
 def proposed(rule, fn, dtype, shapes, count):
-    graph = trace_function(fn, [torch.empty(shape, dtype=dtype, device="meta") for shape in shapes], 1)
+    graph = trace_function(
+        fn, [torch.empty(shape, dtype=dtype, device="meta") for shape in shapes], int(fn is not attention)
+    )
     found = propose(Cutter(graph), environment("sm_90", multiprocessors=count))
     proposal = next(x for x in found if x.rule == rule)
     return proposal.source, extract(graph, proposal.site)
@@ -39,6 +45,7 @@ def proposed(rule, fn, dtype, shapes, count):
         ("fused_matmul", linear, HALF, [(1024, 512), (1024, 512)]),
         ("thin_matmul", linear, HALF, [(4, 2048), (2048, 2048)]),
         ("split_matmul", linear, FLOAT, [(512, 8192), (512, 8192)]),
+        ("flash_attention", attention, HALF, [(1, 8, 1024, 64)] * 3),
         ("gemm_conv", conv, FLOAT, [(32, 8, 48, 48), (64, 8, 7, 7)]),
     ],
 )

@@ -13,7 +13,7 @@ from kopt.rules import emitter, source
 from kopt.rules.attention import tilings
 from kopt.rules.attention.match import Attention, find, keeps_shifts
 from kopt.rules.attention.operands import Operand, own_axes
-from kopt.rules.hardware import architecture
+from kopt.rules.hardware import architecture, gpu_of
 from kopt.rules.lasting import lasting_nodes
 from kopt.rules.linear import as_linear
 from kopt.rules.proposal import Proposal
@@ -111,7 +111,7 @@ def _open(own: tuple[int, ...], axes: tuple[int, ...]) -> tuple[int, ...]:
 
 def _write(region: Graph, attention: Attention, axes: tuple[int, ...], environment: Environment) -> tuple[str, str]:
     (m, n, d, e), mask, batch = attention.sizes, attention.mask, math.prod(axes)
-    arch, tf32 = architecture(environment), environment.precision["matmul"] == "tf32"
+    gpu, tf32 = gpu_of(environment), environment.precision["matmul"] == "tf32"
     lasting, scaled = lasting_nodes(region, environment), _is_scaled(region, attention)
     fused = "scaled_dot_product" in region.nodes[attention.node].name  # those kernels do not heed the TF32 flag
     low = (fused or not tf32) if scaled else attention.dtypes[1] == "float32"
@@ -170,9 +170,9 @@ def _write(region: Graph, attention: Attention, axes: tuple[int, ...], environme
     side_bytes = 4 * len(hook.operands) + (0 if mask is None else 4 if mask.kind == "bias" else 1)
     skips = spans and _skips(attention)
     work = tilings.Work(heads, rows, n, d, e, scaled, low, "softmax" in attention.form, skips, side_bytes)
-    configs = tilings.configs(work, arch)
+    configs = tilings.configs(work, gpu)
     if coarse:
-        finer = tilings.configs(structs.replace(work, low=True), arch)[0] | {"LOW": True} | centred
+        finer = tilings.configs(structs.replace(work, low=True), gpu)[0] | {"LOW": True} | centred
         configs = [*(config | {"LOW": False} for config in configs), finer]
     parts = source.entry_points(region, prepare, prepared, run, ["**tiling"], [hook])
     summary = f"attention of {batch} heads, {m}x{n}x{d}, in one kernel" + " on float16 tensor cores" * scaled

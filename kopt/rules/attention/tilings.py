@@ -4,7 +4,7 @@ import math
 
 from msgspec import Struct
 
-from kopt.rules.hardware import HOPPER_SMS, like_hopper, power_of_two
+from kopt.rules.hardware import Gpu, power_of_two
 
 FEW_QUERIES = 16
 # Less what reductions and scales take.
@@ -31,15 +31,15 @@ class Work(Struct, frozen=True):
     side_bytes: int
 
 
-def configs(work: Work, arch: int) -> list[dict[str, object]]:
+def configs(work: Work, gpu: Gpu) -> list[dict[str, object]]:
     """The likeliest first. Other GPUs than Hopper get the last, fitted to 99 KB of shared memory."""
     if work.m <= FEW_QUERIES:
-        chosen = _few_queries(work)
+        chosen = _few_queries(work, gpu)
     elif work.scaled:
         chosen = _float32(work)
     else:
-        chosen = _16_bit(work)
-    chosen, room = (chosen, _HOPPER_SHARED) if like_hopper(arch) else (chosen[-1:], _LEAST_SHARED)
+        chosen = _16_bit(work, gpu)
+    chosen, room = (chosen, _HOPPER_SHARED) if gpu.like_hopper else (chosen[-1:], _LEAST_SHARED)
     skip = {"SKIP": True} if work.skips else {}
     found: list[dict[str, object]] = [{**_fitted(work, config, room), **skip} for config in chosen]
     if work.skips and work.n <= 1024:  # the keys' peaks take a launch
@@ -74,20 +74,20 @@ def _tiling(work: Work, bm: int, bn: int, warps: int, stages: int, **others: int
     return {"BM": bm, "BN": bn, "WARPS": warps, "STAGES": min(stages, math.ceil(work.n / bn) + 1), **others}
 
 
-def _few_queries(work: Work) -> list[Config]:
+def _few_queries(work: Work, gpu: Gpu) -> list[Config]:
     """Bound by reading the keys, so they are shared out until every multiprocessor has some."""
     bn = 64 if max(work.d, work.e) * (2 if work.scaled else 1) <= 128 else 32
-    wanted = min(2 * HOPPER_SMS // work.heads, work.n // 256, 32) if work.softmax else 1
+    wanted = min(2 * gpu.multiprocessors // work.heads, work.n // 256, 32) if work.softmax else 1
     whole = _tiling(work, 16, bn, 4, 2 if work.scaled else 3)
     if wanted < 2:
         return [whole]
     return [whole | {"SPLITS": 1 << (wanted.bit_length() - 1)}, *[whole] * (work.n <= 1024)]
 
 
-def _16_bit(work: Work) -> list[Config]:
+def _16_bit(work: Work, gpu: Gpu) -> list[Config]:
     width = max(work.d, work.e)
     portable = _tiling(work, 64, 64 if width <= 128 else 32, 4, 3 if width <= 64 else 2)
-    if work.m <= 64 or work.heads * math.ceil(work.m / 128) < HOPPER_SMS:
+    if work.m <= 64 or work.heads * math.ceil(work.m / 128) < gpu.multiprocessors:
         return [_tiling(work, 64, 128 if width <= 64 else 64, 4, 2), portable]
     tall = _tiling(work, 128, 64, 8, 3 if width <= 128 else 2)
     wide = _tiling(work, 128, 128, 8, 2) if work.n > 512 else _tiling(work, 64, 128, 4, 2)
