@@ -69,13 +69,16 @@ class Case:
         return self.fn(*(x.double() for x in self.tensors))
 
 
-def gate(rule, fn, tensors, weights=0, where=None):
+def gate(rule, fn, tensors, weights=0, where=None, frozen=False):
     """Takes the rule's proposals through gates 1 and 2 on the tensors' device, and gives each config's verdict.
 
-    On a GPU that is every config, through Inductor too. On a CPU it is the first, with eager as the only yardstick.
+    On a GPU that is every config, through Inductor too, and live unless `frozen`. On a CPU it is the first, with eager
+    as the only yardstick.
     """
     on_gpu = any(x.is_cuda for x in tensors)
-    case = Case(rule, fn, tensors, weights, where or (live_environment(torch.device("cuda")) if on_gpu else None))
+    case = Case(
+        rule, fn, tensors, weights, where or (live_environment(torch.device("cuda"), frozen) if on_gpu else None)
+    )
     assert case.proposals, f"{rule} declined"
     verdicts = []
     with using(torch.device("cuda", 0)) if on_gpu else torch.no_grad():
@@ -85,21 +88,21 @@ def gate(rule, fn, tensors, weights=0, where=None):
             judge = RegionGate(region, inputs, _compiled(region, inputs, None, on_gpu), 0, None).judge
             for config in Program(proposal.source).configs[: None if on_gpu else 1]:
                 program = Program(proposal.source, config)
-                check_static(program, region, inputs)
-                verdicts.append(judge(program, _compiled(region, inputs, program, on_gpu)))
+                check_static(program, region, inputs, frozen)
+                verdicts.append(judge(program, _compiled(region, inputs, program, on_gpu, frozen)))
     return verdicts
 
 
-def assert_gated(rule, fn, tensors, weights=0, where=None):
-    verdicts = gate(rule, fn, tensors, weights, where)
+def assert_gated(rule, fn, tensors, weights=0, where=None, frozen=False):
+    verdicts = gate(rule, fn, tensors, weights, where, frozen)
     assert all(v.status == "passed" for v in verdicts), [v.detail or v.status for v in verdicts]
 
 
-def _compiled(region, inputs, program, on_gpu):
+def _compiled(region, inputs, program, on_gpu, frozen=False):
     module, count = to_module(region), sum(node.kind == "data" for node in region.nodes)
     if not on_gpu:
         return (lambda *xs: program.run(xs[:count], program.prepare(xs[count:]))) if program else module
     placed = [Placed(program, region.inputs, region.outputs)] if program else []
     return compile_stitched(
-        Source(module, region, list(module.graph.nodes), inputs, inputs, ()), placed, WeightStore(), {}
+        Source(module, region, list(module.graph.nodes), inputs, inputs, ()), placed, WeightStore(frozen=frozen), {}
     )

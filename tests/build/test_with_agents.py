@@ -9,10 +9,12 @@ import threading
 from pathlib import Path
 
 import pytest
+from bundles import sample_bundle
 from pretend import role
 from scripted_server import call, fail, scripted_server
 
 import kopt
+from kopt.bundle.archive import write_bundle
 
 KEY = "sk-test-0123456789abcdef"
 # No rule merges two layers across a flip, so the agents have work whatever the timings are.
@@ -42,7 +44,7 @@ def prepare(up, bias, down):
     return (down.double() @ up.double().flip(0)).float().T, torch.zeros_like(down[:, 0])
 
 def run(x, weight, bias):
-    return torch.addmm(bias, x, weight)
+    return torch.where(x.isfinite().all(-1, keepdim=True), torch.addmm(bias, x, weight), float("nan"))
 """
 MEND = {"old": "torch.zeros_like(down[:, 0])", "new": "(down.double() @ bias.double().flip(0)).float()"}
 
@@ -97,7 +99,7 @@ def test_a_killed_build_resumes_mends_a_wrong_source_and_leaks_no_key(tmp_path):
 
 def test_ctrl_c_while_a_reply_is_awaited_ends_the_build_and_keeps_the_old_bundle(tmp_path):
     (tmp_path / "spec.py").write_text(SPEC)
-    (tmp_path / "model.kopt").write_text("old")
+    old = write_bundle(sample_bundle(), tmp_path / "model.kopt")
 
     def interrupts(request):
         if role(request) != "check":
@@ -109,7 +111,7 @@ def test_ctrl_c_while_a_reply_is_awaited_ends_the_build_and_keeps_the_old_bundle
         process = start(tmp_path, server.url, "build")
         _, err = process.communicate()
     assert process.returncode == 130 and "Traceback" not in err and "never" not in err, err
-    assert (tmp_path / "model.kopt").read_text() == "old" and not list(tmp_path.glob(".kopt/captured*"))
+    assert kopt.inspect(tmp_path / "model.kopt").sha256 == old and not list(tmp_path.glob(".kopt/captured*"))
 
 
 @pytest.mark.skipif("KOPT_TEST_GGUF" not in os.environ, reason="needs a model file; see docs/endpoints.md")

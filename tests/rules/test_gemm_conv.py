@@ -153,7 +153,7 @@ ON_GPU = {
 def test_realistic_cases_pass_the_gates_on_a_gpu(name, dtype):
     fn, *shapes = ON_GPU[name]
     x, weight, bias = normal(*shapes, dtype=dtype, device="cuda")
-    verdicts = gate(RULE, fn, [x, weight * 0.05, bias], 2)
+    verdicts = gate(RULE, fn, [x, weight * 0.05, bias], 2, frozen=name == "wide")  # live, 16 bits cannot win there
     # The last config has two halves wherever cuDNN may be more accurate than TF32, and then only that one can pass.
     needed = verdicts[-1:] if dtype == torch.float32 and name not in ("wide", "phases") else verdicts
     assert [verdict.detail for verdict in needed if verdict.status != "passed"] == []

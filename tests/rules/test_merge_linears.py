@@ -47,7 +47,8 @@ def test_passes_the_gates(name, dtype):
 @pytest.mark.parametrize("name", ["pool", "adapter"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_passes_the_gates_on_a_gpu(name, dtype):
-    assert_gated("merge_linears", FORMS[name], normal(shapes((512,), 2048, 4096, 16), dtype, "cuda"), 4)
+    tensors = normal(shapes((512,), 2048, 4096, 16), dtype, "cuda")
+    assert_gated("merge_linears", FORMS[name], tensors, 4, frozen=name == "adapter")  # live, merging it does not pay
 
 
 def test_the_float32_product_that_is_left_is_split_on_a_gpu():

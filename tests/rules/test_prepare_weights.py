@@ -41,7 +41,9 @@ def test_run_does_only_what_depends_on_data(name):
 def test_passes_the_gates(device):
     rng = random.Random(0)
     x, w = scattered(rng, 32, 256, dtype=torch.bfloat16), scattered(rng, 64, 256)
-    assert_gated("prepare_weights", lambda x, w: F.linear(x, w.bfloat16()), [x.to(device), w.to(device)], 1)
+    assert_gated(
+        "prepare_weights", lambda x, w: F.linear(x, w.bfloat16()), [x.to(device), w.to(device)], 1, frozen=True
+    )
 
 
 def test_equal_layers_share_a_source_and_only_a_few_kinds_are_tried():
