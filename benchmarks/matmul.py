@@ -8,6 +8,7 @@ python benchmarks/matmul.py 1024x8192x8192 1024x512x96x512 [--data] [--frozen] [
 
 import functools
 import re
+import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from kopt.graph.environment import environment
 from kopt.graph.regions import Cutter
 from kopt.graph.replacement import Program
 from kopt.graph.trace import trace_function
+from kopt.profile.timing import device_times
 from kopt.rules.split import split_matmul
 from kopt.workers.device import using
 
@@ -101,8 +103,11 @@ def compare(sizes: list[int], both_data: bool, frozen: bool, draws: Sequence[str
         for name in draws:
             drawn = DRAWS[name](*normal)
             call, plain = (one(drawn[:count], drawn[count:]) for one in (served, bare))
+            plain()
             largest, rms = (errors(call()[0], *drawn) / errors(product(*drawn), *drawn)).tolist()
-            ms, plain_ms, cublas_ms = map(milliseconds, (call, plain, functools.partial(product, *drawn)))
+            # In turn, since a GPU at its power limit drifts by more than the check costs.
+            ms, plain_ms = map(statistics.median, device_times(drawn[0].device, [call, plain], seconds=0.4, least=5))
+            cublas_ms = milliseconds(functools.partial(product, *drawn))
             times = f"{ms:8.3f} {cublas_ms:8.3f} {cublas_ms / ms:7.2f}x {plain_ms:9.3f} {ms / plain_ms - 1:+8.1%}"
             click.echo(f"  {name:10} {times}  {largest:.2f} max, {rms:.2f} RMS")
 
