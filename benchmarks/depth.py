@@ -29,12 +29,12 @@ from kopt.bundle.archive import write_bundle
 from kopt.bundle.precompiled import with_part
 from kopt.bundle.schema import BuildRecord, Bundle, CoveredCall, Evidence, Placement, Replacement, Stitch, StitchedGraph
 from kopt.graph.regions import Cutter
+from kopt.pipeline.device.host import Host
+from kopt.pipeline.device.jobs import Settings
 from kopt.profile.timing import interleave
 from kopt.runtime.precompiled import Part, Shelf, machine
 from kopt.runtime.server import serve_with
 from kopt.workers.device import lock_for
-from kopt.workers.host import Host
-from kopt.workers.jobs import Settings
 
 
 def ungated_bundle(model: torch.nn.Module, inputs: tuple[torch.Tensor]) -> Bundle:

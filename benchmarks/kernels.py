@@ -18,10 +18,10 @@ import torch
 import triton
 
 import kopt
+from kopt.capture.spec_loader import load_spec
 from kopt.profile.timing import Clock, compare, interleave
 from kopt.spec import SpecRef
 from kopt.workers.device import using
-from kopt.workers.loader import load_spec
 
 KERNELS = ("matmul", "softmax", "helion_norm")
 

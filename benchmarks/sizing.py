@@ -7,11 +7,12 @@ from msgspec import structs
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.schedule import Size
+from kopt._torch.serving.ops import TorchDispatchMode, tree_leaves
+from kopt._torch.serving.tensors import storage_id
+from kopt.capture.spec_loader import load_spec
 from kopt.errors import SpecError
-from kopt.graph import internals
 from kopt.graph.weights import owned_tensors
 from kopt.spec import SpecRef, as_calls
-from kopt.workers.loader import load_spec
 
 aten = torch.ops.aten
 _MOST_OPS = 4000  # a recurrent layer runs step by step on meta tensors, which would take a minute
@@ -19,7 +20,7 @@ _MOST_OPS = 4000  # a recurrent layer runs step by step on meta tensors, which w
 _UNKNOWN = Size(inputs=2**30, weights=2**30, outputs=2**30, largest=2**31, ops=200, distinct=100)
 
 
-class _Watch(internals.TorchDispatchMode):
+class _Watch(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[tuple[Any, ...]] = []
@@ -39,7 +40,7 @@ class _Watch(internals.TorchDispatchMode):
             self.largest = max([self.largest, *(x.nbytes for x in _tensors(result))])
             self.pointwise &= torch.Tag.pointwise in op.tags or all(x.numel() == 1 for x in _tensors(result))
             if op is not aten.embedding.default:  # which reads few of its rows
-                self.read.update(map(internals.storage_id, given))
+                self.read.update(map(storage_id, given))
         return result
 
 
@@ -60,7 +61,7 @@ def measure_size(ref: SpecRef) -> Size:
     else:
         conv = sum(count for op, count in counter.get_flop_counts().get("Global", {}).items() if "conv" in str(op))
         flops = {"conv": conv, "matmul": counter.get_total_flops() - conv}
-        weights = [x for x in weights if internals.storage_id(x) in watch.read]
+        weights = [x for x in weights if storage_id(x) in watch.read]
     return Size(
         inputs=sum(x.nbytes for x in inputs),
         weights=sum(x.nbytes for x in weights),
@@ -76,4 +77,4 @@ def measure_size(ref: SpecRef) -> Size:
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in internals.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]

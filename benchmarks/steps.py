@@ -21,7 +21,7 @@ from benchmarks.rows import NOISE, Machine, Row, Times, classify
 from benchmarks.schedule import Size, Task
 from benchmarks.sets import VARIANTS
 from kopt.bundle.schema import BuildRecord
-from kopt.search.mishaps import is_sudden
+from kopt.pipeline.transient_failures import is_sudden
 from kopt.spec import SpecRef
 
 _ROOT = Path(__file__).parents[1]

@@ -21,12 +21,12 @@ import kopt
 from kopt.bundle.archive import write_bundle
 from kopt.bundle.schema import Bundle
 from kopt.options import Options
+from kopt.pipeline.assemble import assemble
+from kopt.pipeline.candidates import try_source
+from kopt.pipeline.selection import choose
+from kopt.pipeline.session import Session
+from kopt.pipeline.session_setup import run_session
 from kopt.profile.timing import Clock, compare, interleave
-from kopt.search.assemble import assemble
-from kopt.search.candidates import try_source
-from kopt.search.opening import run_session
-from kopt.search.selection import choose
-from kopt.search.session import Session
 from kopt.workers.device import using
 
 SOURCES = {

@@ -18,6 +18,7 @@ import kopt
 from benchmarks.rows import NOISE, Times
 from benchmarks.schedule import Size
 from benchmarks.steps import Request
+from kopt.capture.spec_loader import load_spec
 from kopt.graph.environment import environment
 from kopt.profile.ceilings import measure_ceilings
 from kopt.profile.roofline import Ceilings
@@ -25,7 +26,6 @@ from kopt.profile.timing import Clock, compare, interleave
 from kopt.runtime.server import bundle_server
 from kopt.spec import as_calls
 from kopt.workers.device import using
-from kopt.workers.loader import load_spec
 
 _QUIET = 0.05
 _ATTEMPTS = 3

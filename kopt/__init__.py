@@ -4,8 +4,6 @@ The names in `__all__` are the public interface. Each is imported on first use, 
 """
 
 import importlib
-import sys
-import types
 from typing import TYPE_CHECKING, Any
 
 from kopt.errors import (
@@ -23,11 +21,11 @@ from kopt.errors import (
 from kopt.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from kopt.build import build
-    from kopt.inspection import inspect
+    from kopt.pipeline.build import build
+    from kopt.pipeline.inspection import inspect
+    from kopt.pipeline.verify import verify
     from kopt.runtime.load import load, refresh, status, warmup
     from kopt.spec import Call, Spec
-    from kopt.verify import verify
 
 __all__ = [
     "BatchPending",
@@ -52,23 +50,16 @@ __all__ = [
     "warmup",
 ]
 
-_HOMES = {"build": "build", "verify": "verify", "inspect": "inspection", "Call": "spec", "Spec": "spec"}
+_HOMES = {"build": "pipeline.build", "verify": "pipeline.verify", "inspect": "pipeline.inspection"}
+_HOMES |= dict.fromkeys(("Call", "Spec"), "spec")
 _HOMES |= dict.fromkeys(("load", "refresh", "status", "warmup"), "runtime.load")
 
 
-class _Package(types.ModuleType):
-    def __getattr__(self, name: str) -> Any:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'kopt' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"kopt.{_HOMES[name]}"), name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Importing the module kopt.build would otherwise hide the function of that name.
-        if not (name in _HOMES and isinstance(value, types.ModuleType)):
-            super().__setattr__(name, value)
-
-    def __dir__(self) -> list[str]:
-        return list(__all__)
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'kopt' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"kopt.{_HOMES[name]}"), name)
 
 
-sys.modules[__name__].__class__ = _Package
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -9,18 +9,19 @@ from typing import Any, NoReturn, TypeVar
 
 import click
 
-from kopt import inspection
 from kopt.bundle.archive import check_writable, sign_bundle
 from kopt.bundle.schema import GateResult
 from kopt.bundle.signing import Signer
 from kopt.bundle.stamp import stamp_for
-from kopt.doctor import diagnose
 from kopt.errors import KoptError, ResourceError, SpeedupNotReached, UsageError
-from kopt.results import Explanation, RegionProfile
+from kopt.pipeline import inspection
+from kopt.pipeline.doctor import diagnose
+from kopt.pipeline.results import Explanation, RegionProfile
 from kopt.version import VERSION
-from kopt_cli import bundles, flags, reports
-from kopt_cli.reporting import make_report, reported
-from kopt_cli.text import as_json_line, as_json_text, printable
+from kopt_cli import flags
+from kopt_cli.report.output import make_report, reported
+from kopt_cli.text import bundles, results
+from kopt_cli.text.formatting import as_json_line, as_json_text, printable
 
 INTERRUPTED = 130
 
@@ -49,7 +50,7 @@ def cli() -> None:
 def build(output: str, as_json: bool, **given: Any) -> int:
     """Optimise a model and write its bundle."""
     spec, options = flags.arguments(given)
-    from kopt.build import build_bundle
+    from kopt.pipeline.build import build_bundle
 
     _report(lambda: build_bundle(spec, output, options), bundles.built, as_json)
     return 0
@@ -71,9 +72,9 @@ def verify(bundle: str, accuracy_only: bool, stamp: bool, output: str | None, as
         raise UsageError("--stamp and -o NEW go together: --stamp writes a copy of the bundle to NEW.")
     copy = stamp_for(output, given.pop("key"), given.pop("drop_signature"))
     spec, options = flags.arguments(given)
-    from kopt.verify import verify_bundle
+    from kopt.pipeline.verify import verify_bundle
 
-    result = _report(lambda: verify_bundle(spec, bundle, options, accuracy_only, copy), reports.verified, as_json)
+    result = _report(lambda: verify_bundle(spec, bundle, options, accuracy_only, copy), results.verified, as_json)
     return _verdict(result.passed, result.evidence.gates)
 
 
@@ -121,10 +122,10 @@ def sign(bundle: str, key: str, output: str | None, as_json: bool) -> int:
 def explain(region: str | None, as_json: bool, **given: Any) -> int:
     """Show where a model's time goes, and what a build would try."""
     spec, options = flags.arguments(given)
-    from kopt.explain import explain
+    from kopt.pipeline.explain import explain
 
     if region is None:
-        _report(lambda: explain(spec, options), reports.explained, as_json)
+        _report(lambda: explain(spec, options), results.explained, as_json)
     else:
         _report(lambda: _region(explain(spec, options), region), lambda found: found.source.splitlines(), as_json)
     return 0
@@ -140,9 +141,9 @@ def explain(region: str | None, as_json: bool, **given: Any) -> int:
 def check(candidate: str, region: str | None, as_json: bool, **given: Any) -> int:
     """Run the gates on one replacement, the Python file CANDIDATE."""
     spec, options = flags.arguments(given)
-    from kopt.check import check
+    from kopt.pipeline.check import check
 
-    render = functools.partial(reports.checked, tolerance=options.tolerance)
+    render = functools.partial(results.checked, tolerance=options.tolerance)
     result = _report(lambda: check(spec, candidate, region, options), render, as_json)
     return _verdict(result.passed, result.gates)
 
@@ -151,7 +152,7 @@ def check(candidate: str, region: str | None, as_json: bool, **given: Any) -> in
 @flags.as_json
 def doctor(as_json: bool) -> int:
     """Check this machine's GPU, versions and tools."""
-    return 0 if _report(diagnose, reports.diagnosed, as_json).usable else ResourceError.exit_code
+    return 0 if _report(diagnose, results.diagnosed, as_json).usable else ResourceError.exit_code
 
 
 @cli.command()
@@ -159,7 +160,7 @@ def doctor(as_json: bool) -> int:
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON array instead.")
 def trajectories(work_dir: str, as_json: bool) -> int:
     """Print the agents' conversations with their gate results, as JSON Lines."""
-    from kopt.search.trajectories import trajectories
+    from kopt.agents.trajectories import trajectories
 
     _report(lambda: list(trajectories(work_dir)), lambda found: list(map(as_json_line, found)), as_json)
     return 0

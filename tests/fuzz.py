@@ -20,8 +20,8 @@ def bundle(data):
     from kopt.bundle.allowlist import check_source
     from kopt.bundle.archive import read_bundle
     from kopt.errors import ReplacementError
-    from kopt_cli.bundles import inspected
-    from kopt_cli.text import as_json_text, printable
+    from kopt_cli.text.bundles import inspected
+    from kopt_cli.text.formatting import as_json_text, printable
 
     with tempfile.NamedTemporaryFile() as file, contextlib.suppress(BundleError, ReplacementError):
         Path(file.name).write_bytes(data)
@@ -76,9 +76,9 @@ def ncu(data):
 
 
 def batch(data):
-    from kopt.agents.batch import RESULTS, Batch, taken_reply
-    from kopt.agents.replies import Question, normalise
-    from kopt.search.journal import Journal
+    from kopt.agents.endpoint.batch import RESULTS, Batch, taken_reply
+    from kopt.agents.endpoint.replies import Question, normalise
+    from kopt.pipeline.journal import Journal
 
     class Silent:
         def warn(self, words):

@@ -14,20 +14,20 @@ import torch
 from msgspec import structs
 from scripted_server import call, say
 
-from kopt.agents.replies import Completion, Question, normalise
-from kopt.build import _build
+from kopt.agents.endpoint.replies import Completion, Question, normalise
 from kopt.bundle.schema import Argument, Environment, GateResult, Launch, Timing
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.trace import trace_function
 from kopt.options import parse_options
+from kopt.pipeline.build import _build
+from kopt.pipeline.device import jobs
+from kopt.pipeline.journal import Journal
+from kopt.pipeline.session import Session
+from kopt.pipeline.workdir import JOURNAL
 from kopt.profile.counters import Advice, Counters, KernelCounters
 from kopt.profile.roofline import Ceilings
 from kopt.progress import Progress
-from kopt.search.journal import Journal
-from kopt.search.session import Session
-from kopt.search.workdir import JOURNAL
 from kopt.spec import SpecRef
-from kopt.workers import jobs
 from kopt.workers.job import JobFailed
 
 GPU = Environment("cuda", "Pretend GPU", "sm_90", "2.11.0", "3.6.0", {"matmul": "ieee", "conv": "tf32"})

@@ -7,9 +7,9 @@ from kopt.bundle.schema import BuildRecord, Bundle, CoveredCall, Evidence, Place
 from kopt.graph.environment import environment
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.regions import Cutter, extract
+from kopt.pipeline.device.host import Host
+from kopt.pipeline.device.jobs import Settings
 from kopt.spec import Spec
-from kopt.workers.host import Host
-from kopt.workers.jobs import Settings
 
 # It is wrong on purpose, by OFFSET, so that an output shows whether the replacement ran.
 OFFSET = 100.0

@@ -21,15 +21,13 @@ LAYERS = {
     "options": set(),
     "examples": set(),
     "spec": {"examples"},
-    "results": {"bundle"},
-    "inspection": {"bundle", "results"},
-    "_torch": set(),
+    "progress": set(),
+    "_torch": {"graph"},
     "graph": {"_torch", "bundle"},
     "runtime": {"_torch", "bundle", "graph", "spec"},
-    "profile": {"bundle", "graph", "runtime", "spec"},
+    "profile": {"_torch", "bundle", "graph", "runtime", "spec"},
     "rules": {"bundle", "graph"},
-    "gates": {"bundle", "graph", "runtime", "profile", "spec"},
-    "workers": {"bundle", "graph", "runtime", "profile", "gates", "rules", "spec", "options", "results"},
+    "gates": {"_torch", "bundle", "graph", "runtime", "profile", "spec"},
 }
 
 
@@ -68,9 +66,9 @@ def test_each_package_is_imported_only_where_it_belongs():
             return packages | {"torch", "triton", "helion"}
         if layer == "bundle":
             return packages | {"cryptography", "numpy"}
-        if layer in ("errors", "inspection", "options", "results", "spec"):
+        if layer in ("errors", "options", "spec"):
             return packages
-        own = {"agents": {"httpx"}, "graph": {"sympy"}, "workers": {"ray"}}
+        own = {"agents": {"httpx"}, "_torch": {"sympy"}, "graph": {"sympy"}, "workers": {"ray"}}
         return packages | {"torch", "triton", "numpy"} | own.get(layer, set())
 
     assert [edge for layer, name, edge in EDGES if name[0] not in allowed(layer)] == []
@@ -83,7 +81,10 @@ def test_private_torch_modules_are_used_in_one_package():
         names += [[node.value.id, node.attr] for node in attributes if isinstance(node.value, ast.Name)]
         return any(name[0] == "torch" and any(x[0] == "_" and x[1] != "_" for x in name) for name in names)
 
-    assert {path.parent for path in SOURCES if private(path)} == {ROOT / "kopt/graph/internals", ROOT / "kopt/_torch"}
+    assert {path.parent for path in SOURCES if private(path)} == {
+        ROOT / "kopt/_torch/serving",
+        ROOT / "kopt/_torch/building",
+    }
 
 
 def imported_by(*arguments):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
 
-from kopt.gates.draws import INFINITIES, INFINITY, OUTLIER
+from kopt.gates.numerics.draws import INFINITIES, INFINITY, OUTLIER
 
 # Each twin, with the problem that it solves.
 TWINS = {name: name for name in ("relu", "gelu", "softmax", "masked_softmax", "layer_norm", "row_max", "linear")}

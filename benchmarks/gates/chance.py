@@ -19,13 +19,13 @@ from kopt.graph.convert import to_module
 from kopt.graph.replacement import Program
 from kopt.graph.trace import trace_function
 from kopt.options import Options
+from kopt.pipeline.assemble import assemble
+from kopt.pipeline.candidates import try_source
+from kopt.pipeline.selection import choose
+from kopt.pipeline.session import Session
+from kopt.pipeline.session_setup import run_session
 from kopt.runtime.compiled import Placed, Source, compile_stitched
 from kopt.runtime.prepared import WeightStore
-from kopt.search.assemble import assemble
-from kopt.search.candidates import try_source
-from kopt.search.opening import run_session
-from kopt.search.selection import choose
-from kopt.search.session import Session
 
 _SEEDS_A_ROW = 50
 _UNCHANGED = "import torch\n\n\ndef run(x, w, bias):\n    return torch.addmm(bias, x, w.t())\n"

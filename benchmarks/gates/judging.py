@@ -20,14 +20,14 @@ from benchmarks.gates.audit import Audit, audit
 from benchmarks.gates.cases import KINDS, Case, Released, twin_source
 from benchmarks.gates.problems import PROBLEMS, spec
 from benchmarks.gates.rows import Part, Row
-from kopt.check import check_region
 from kopt.graph.regions import Cutter, Site
 from kopt.graph.replacement import Program
 from kopt.options import Options
-from kopt.results import CheckResult
-from kopt.search.mishaps import is_mishap
-from kopt.search.opening import run_session
-from kopt.search.session import Session
+from kopt.pipeline.check import check_region
+from kopt.pipeline.results import CheckResult
+from kopt.pipeline.session import Session
+from kopt.pipeline.session_setup import run_session
+from kopt.pipeline.transient_failures import is_mishap
 
 T = TypeVar("T")
 

@@ -22,7 +22,7 @@ from benchmarks.rehearsal.rows import Row, Tried, fault
 from benchmarks.rows import append_row, read_rows
 from benchmarks.sets import MODELS, SETS
 from kopt.bundle.schema import Environment
-from kopt.workers.loader import load_spec
+from kopt.capture.spec_loader import load_spec
 
 
 def main() -> None:

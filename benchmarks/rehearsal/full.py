@@ -9,10 +9,12 @@ from torch import fx
 
 from benchmarks.rehearsal import pretend
 from benchmarks.rehearsal.rows import Tried, fault
+from kopt._torch.serving import inductor
+from kopt._torch.serving.dynamo import compile_apart
+from kopt._torch.serving.recurrent import recurrent_layers
 from kopt.agents.prompting import count_tokens
 from kopt.bundle.schema import Environment
 from kopt.gates.static import compiled_kernels
-from kopt.graph import internals
 from kopt.graph.convert import allocate, from_module, to_module
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.ir import Graph
@@ -21,10 +23,10 @@ from kopt.graph.regions import Cutter, extract
 from kopt.graph.replacement import Program
 from kopt.graph.stitch import stitch
 from kopt.graph.trace import trace
+from kopt.pipeline.device.region_counters import resources
 from kopt.rules import Proposal, propose
 from kopt.runtime.compiled import Placed, Source, patches_for
 from kopt.spec import Spec, as_calls
-from kopt.workers.counting import resources
 
 
 def sources_of(spec: Spec) -> list[Source]:
@@ -43,8 +45,8 @@ def sources_of(spec: Spec) -> list[Source]:
         return run
 
     with pretend.h100(), torch.no_grad():
-        recurrent = bool(internals.recurrent_layers(spec.model))
-        internals.compile_apart(spec.model, backend, dynamic=False, recurrent=recurrent)(*args, **kwargs)
+        recurrent = bool(recurrent_layers(spec.model))
+        compile_apart(spec.model, backend, dynamic=False, recurrent=recurrent)(*args, **kwargs)
     return found
 
 
@@ -92,4 +94,4 @@ def _stitched(source: Source, placed: Sequence[Placed], frozen: bool, read: Call
             dataclasses.replace(source, inputs=inputs), placed, pretend.Store(mode, frozen)
         )
         module = stitch(source.module, patches)
-        return pretend.code_of(lambda: internals.inductor_for_aten(module, [*inputs, *stored], (), {}), read)
+        return pretend.code_of(lambda: inductor.compile_aten(module, [*inputs, *stored], (), {}), read)

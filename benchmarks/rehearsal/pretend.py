@@ -24,7 +24,8 @@ from torch._inductor.runtime.hints import DeviceProperties
 from torch._subclasses.fake_tensor import FakeTensorMode
 from triton.backends.compiler import GPUTarget
 
-from kopt.graph import internals, kernels
+from kopt._torch.serving.ops import tree_map_only
+from kopt.graph import kernels
 from kopt.graph.replacement import Program
 from kopt.runtime.prepared import WeightStore
 
@@ -120,7 +121,7 @@ def on_fake_gpu(model: Any, inputs: Any) -> tuple[FakeTensorMode, Any]:
         if isinstance(module, torch.nn.RNNBase):
             with mock.patch.object(module, "flatten_parameters"):
                 module._update_flat_weights()
-    return mode, internals.tree_map_only(torch.Tensor, move, inputs)
+    return mode, tree_map_only(torch.Tensor, move, inputs)
 
 
 def fake_mode() -> FakeTensorMode:

@@ -16,10 +16,12 @@ from torch import fx
 from benchmarks.gates.chance import Interpreted
 from benchmarks.rehearsal.rows import Tried, fault
 from benchmarks.sizing import measure_size
+from kopt._torch.serving.dynamo import compile_apart
+from kopt._torch.serving.recurrent import recurrent_layers
 from kopt.bundle.schema import Environment
+from kopt.capture.spec_loader import load_spec
 from kopt.gates.region import RegionGate
 from kopt.gates.static import split_inputs
-from kopt.graph import internals
 from kopt.graph.convert import to_module
 from kopt.graph.ir import Graph
 from kopt.graph.printing import op_names
@@ -30,7 +32,6 @@ from kopt.rules import propose
 from kopt.rules.conv import depthwise, direct, plan
 from kopt.rules.reductions import cross_entropy, extreme, fused, scan
 from kopt.spec import SpecRef, as_calls
-from kopt.workers.loader import load_spec
 
 # The most that a global may be, by its name.
 _MOST = {
@@ -105,8 +106,8 @@ def graphs_of(ref: SpecRef) -> list[tuple[Graph, list[Any]]]:
 
     call = as_calls(spec.inputs)[0]
     with torch.no_grad():
-        recurrent = bool(internals.recurrent_layers(spec.model))
-        internals.compile_apart(spec.model, backend, dynamic=False, recurrent=recurrent)(*call.args, **call.kwargs)
+        recurrent = bool(recurrent_layers(spec.model))
+        compile_apart(spec.model, backend, dynamic=False, recurrent=recurrent)(*call.args, **call.kwargs)
     return found
 
 

@@ -1,1 +1,1 @@
-"""Private names of torch that a model needs even when no bundle is in use. Importing these patches nothing."""
+"""Every use of a private API of torch, so that a new torch version is checked in one place."""

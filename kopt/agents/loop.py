@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 from msgspec import structs
 
-from kopt.agents.chat import ContextOverflow, Message, Reply, Slot, Stopped, Tool, ToolCall, Unanswered
-from kopt.agents.llm import Llm
+from kopt.agents.endpoint.chat import ContextOverflow, Message, Reply, Slot, Stopped, Tool, ToolCall, Unanswered
+from kopt.agents.endpoint.llm import Llm
 from kopt.agents.prompting import clip, count_tokens
 
 PROMPT_TOKENS = 11_000

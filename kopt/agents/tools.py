@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from kopt.agents.chat import Tool, ToolCall
+from kopt.agents.endpoint.chat import Tool, ToolCall
 from kopt.progress import printable
 
 T = TypeVar("T", bound=msgspec.Struct)

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kopt._torch.serving.ops import OpOverload, schema_of, tree_leaves
 from kopt.gates.watcher import Watcher
-from kopt.graph import internals, tensors
+from kopt.graph import tensors
 from kopt.graph.interpreter import around_launches
 
 _FLAGS = (torch.bool, torch.uint8)
@@ -43,19 +44,19 @@ class Bounds(Watcher):
             yield
 
     def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if not isinstance(op, internals.OpOverload) or op.namespace not in ("aten", "prims", "prim", "profiler"):
+        if not isinstance(op, OpOverload) or op.namespace not in ("aten", "prims", "prim", "profiler"):
             self._require_known(op, (args, kwargs))
             return op(*args, **kwargs)
-        name, formals = op.overloadpacket.__name__, (formal.name for formal in internals.schema_of(op).arguments)
+        name, formals = op.overloadpacket.__name__, (formal.name for formal in schema_of(op).arguments)
         given = dict(zip(formals, args, strict=False)) | kwargs
-        trusted = internals.tree_leaves([given[key] for key in given.keys() & _TRUSTED])
+        trusted = tree_leaves([given[key] for key in given.keys() & _TRUSTED])
         trusts = any(isinstance(x, Tensor) for x in trusted) or any(word in name for word in _TRUSTING)
         if trusts and not _is_within(name, given):
             self._require_known(op, given)
         return op(*args, **kwargs)
 
     def _require_known(self, op: object, arguments: Any) -> None:
-        leaves = internals.tree_leaves(arguments)
+        leaves = tree_leaves(arguments)
         key = repr([op, *((x.shape, _range(x)) if isinstance(x, Tensor) else isinstance(x, int) and x for x in leaves)])
         if self.later and key not in self._safe:
             raise IndexError(f"{op} might index out of bounds.")

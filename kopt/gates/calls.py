@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kopt._torch.serving.ops import tree_leaves, tree_map_only
 from kopt.gates.bounds import Bounds
 from kopt.gates.writes import probe
-from kopt.graph import internals, tensors
+from kopt.graph import tensors
 from kopt.runtime.state import Reachable, Snapshot
 from kopt.spec import Call
 
@@ -24,7 +25,7 @@ class Calls:
 
     @classmethod
     def single(cls, call: Call) -> "Calls":
-        arguments = internals.tree_leaves((call.args, call.kwargs))
+        arguments = tree_leaves((call.args, call.kwargs))
         return cls(call, [_distinct([x for x in arguments if isinstance(x, Tensor) and not tensors.is_opaque(x)])])
 
     def __len__(self) -> int:
@@ -55,7 +56,7 @@ class Calls:
         if not swaps:
             return self.example
         arguments = self.example.args, self.example.kwargs
-        args, kwargs = internals.tree_map_only(Tensor, lambda x: swaps.get(id(x), x), arguments)
+        args, kwargs = tree_map_only(Tensor, lambda x: swaps.get(id(x), x), arguments)
         return Call(*args, **kwargs)
 
 

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kopt.gates import slices
+from kopt._torch.serving.ops import OpOverload, tree_leaves
+from kopt._torch.serving.tensors import storage_id
+from kopt.gates.numerics import slices
 from kopt.gates.watcher import Watcher
-from kopt.graph import internals, tensors
+from kopt.graph import tensors
 from kopt.graph.replacement import Program
 
 _ALIGNMENT = 256
@@ -62,7 +64,7 @@ class Allocator(Watcher):
 
     def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         made = op(*args, **kwargs)
-        name = op.overloadpacket.__name__ if isinstance(op, internals.OpOverload) else None
+        name = op.overloadpacket.__name__ if isinstance(op, OpOverload) else None
         if name not in _UNWRITTEN | _WRITTEN:
             return self._result(made, (args, kwargs)) if name and type(made) is Tensor else made
         if "out" in kwargs or not made.numel() or made.is_meta:
@@ -95,10 +97,10 @@ class Allocator(Watcher):
 
     def _result(self, made: Tensor, arguments: Any) -> Tensor:
         """A kernel may be given any op's result, such as a copy or a product to finish in place."""
-        given = [x for x in internals.tree_leaves(arguments) if isinstance(x, Tensor)]
+        given = [x for x in tree_leaves(arguments) if isinstance(x, Tensor)]
         if made.is_meta or not made.numel() or any(x.layout != torch.strided for x in (made, *given)):
             return made
-        is_view = internals.storage_id(made) in map(internals.storage_id, given)
+        is_view = storage_id(made) in map(storage_id, given)
         if is_view or self._results_bytes + made.nbytes > slices.device_memory(made.device) * _RESULTS_SHARE:
             return made
         self._results_bytes += made.nbytes
@@ -132,11 +134,11 @@ class Guarded:
                 return outputs, f"`run` wrote to prepared tensor {i}"
         if breach := allocator.breach():
             return outputs, f"it {breach} that it allocated"
-        read_only = {internals.storage_id(x) for x in (*copies, *prepared)}
+        read_only = {storage_id(x) for x in (*copies, *prepared)}
         for i, output in enumerate(outputs):
             if type(output) is not Tensor:
                 return outputs, f"output {i} is a {type(output).__name__}, and must be a plain tensor"
-            if internals.storage_id(output) in read_only:
+            if storage_id(output) in read_only:
                 return outputs, f"output {i} shares memory with an input or a prepared tensor"
         return outputs, None
 

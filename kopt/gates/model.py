@@ -11,18 +11,19 @@ import torch
 from msgspec import structs
 from torch import Tensor
 
+from kopt._torch.serving.tensors import storage_id
 from kopt.bundle.schema import GateResult
 from kopt.errors import InternalError, SpecError
-from kopt.gates import slices
-from kopt.gates.accuracy import Draw, Exam, Examiner
 from kopt.gates.calls import Calls, completed, rehearse
-from kopt.gates.draws import derive
-from kopt.gates.float64 import widen
 from kopt.gates.leaves import Leaves, leaves
-from kopt.gates.measure import Verdict
-from kopt.gates.twins import Float64Model
+from kopt.gates.numerics import slices
+from kopt.gates.numerics.accuracy import Draw, Exam, Examiner
+from kopt.gates.numerics.draws import derive
+from kopt.gates.numerics.float64 import widen
+from kopt.gates.numerics.float64_model import Float64Model
+from kopt.gates.numerics.measure import Verdict
 from kopt.gates.writes import probe
-from kopt.graph import internals, tensors
+from kopt.graph import tensors
 from kopt.runtime.state import Reachable, Snapshot
 from kopt.spec import Call
 
@@ -183,7 +184,7 @@ class ModelGate:
         """What the model owns and writes, though a graph that has run in float64 takes it for a weight."""
         held = Reachable(self.model, Call()).tensors if self._runs.written else {}
         names = sorted(held.keys() & self._runs.written)
-        return {name: held[name] for name in names if internals.storage_id(held[name]) in self.wide.read_only}
+        return {name: held[name] for name in names if storage_id(held[name]) in self.wide.read_only}
 
     @functools.cached_property
     def _in_a_row(self) -> _Runs | None:
@@ -270,12 +271,12 @@ def _entangled(model: Any, call: Call, inputs: Sequence[Tensor], written: Collec
     """By id, the inputs that share memory with a written tensor. Compiled code takes that for granted, unguarded."""
     held = Reachable(model, call).tensors
     shared = {
-        internals.storage_id(x)
+        storage_id(x)
         for x in (held[name] for name in written if name in held)
-        if any(y is not x and internals.storage_id(y) == internals.storage_id(x) for y in held.values())
+        if any(y is not x and storage_id(y) == storage_id(x) for y in held.values())
     }
     known = {id(x) for x in held.values()}
-    return {id(x) for x in inputs if id(x) in known and internals.storage_id(x) in shared}
+    return {id(x) for x in inputs if id(x) in known and storage_id(x) in shared}
 
 
 def _then(first: GateResult, last: GateResult) -> GateResult:

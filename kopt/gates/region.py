@@ -8,13 +8,14 @@ from fractions import Fraction
 
 from torch import Tensor
 
+from kopt._torch.serving.tracing import autocast_off
 from kopt.bundle.schema import GateResult
-from kopt.gates import draws, outlier, slices
-from kopt.gates.accuracy import Draw, Exam, Examiner
-from kopt.gates.float64 import Float64, widen
 from kopt.gates.guards import Guarded
-from kopt.gates.measure import AMONG_GROUPS, Verdict
-from kopt.graph import internals, tensors
+from kopt.gates.numerics import draws, outlier, slices
+from kopt.gates.numerics.accuracy import Draw, Exam, Examiner
+from kopt.gates.numerics.float64 import Float64, widen
+from kopt.gates.numerics.measure import AMONG_GROUPS, Verdict
+from kopt.graph import tensors
 from kopt.graph.convert import allocate, to_module
 from kopt.graph.ir import Graph
 from kopt.graph.replacement import Program
@@ -37,7 +38,7 @@ class _Runs:
                 made.meta["val"] = allocate(node.tensor, "meta")
 
     def eager(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        with internals.autocast_off():
+        with autocast_off():
             return list(self._module(*inputs))
 
     def compiled(self, inputs: Sequence[Tensor]) -> list[Tensor]:

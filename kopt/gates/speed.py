@@ -8,8 +8,9 @@ from typing import Any, Self
 import torch
 from msgspec import structs
 
+from kopt._torch.building.parallel_tuning import tune
+from kopt._torch.serving.tensors import storage_id
 from kopt.bundle.schema import GateResult
-from kopt.graph import internals
 from kopt.profile.timing import Clock, compare, interleave
 from kopt.runtime.state import Snapshot
 
@@ -33,7 +34,7 @@ class Contender:
             state.restore()
             return peak
 
-        internals.tune(run)
+        tune(run)
         if device.type != "cuda":
             return cls(fn, None)
         run()
@@ -42,7 +43,7 @@ class Contender:
         torch.cuda.reset_peak_memory_stats(device)
         working = run() - before
         run()
-        given = {internals.storage_id(x): x.nbytes for x in state.tensors.values() if x.is_cuda}
+        given = {storage_id(x): x.nbytes for x in state.tensors.values() if x.is_cuda}
         return cls(fn, working + sum(given.values()))
 
 

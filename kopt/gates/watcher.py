@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from kopt.graph import internals
+from kopt._torch.serving.ops import TorchDispatchMode
 
 
-class Watcher(internals.TorchDispatchMode):
+class Watcher(TorchDispatchMode):
     """Sees each ATen op that runs inside its block."""
 
     supports_higher_order_operators = True

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kopt._torch.serving.ops import OpOverload, schema_of, tree_leaves
+from kopt._torch.serving.tensors import storage_id
 from kopt.gates.watcher import Watcher
-from kopt.graph import internals, tensors
+from kopt.graph import tensors
 from kopt.graph.interpreter import around_launches
 from kopt.runtime.state import Snapshot
 from kopt.spec import Call
@@ -23,10 +25,10 @@ class _CopyOnWrite(Watcher):
         self.save, self.keep = save, keep
 
     def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if isinstance(op, internals.OpOverload) and internals.schema_of(op).is_mutable:
-            for i, formal in enumerate(internals.schema_of(op).arguments):
+        if isinstance(op, OpOverload) and schema_of(op).is_mutable:
+            for i, formal in enumerate(schema_of(op).arguments):
                 if formal.alias_info and formal.alias_info.is_write:
-                    for tensor in internals.tree_leaves(args[i] if i < len(args) else kwargs.get(formal.name)):
+                    for tensor in tree_leaves(args[i] if i < len(args) else kwargs.get(formal.name)):
                         for part in tensors.parts(tensor).values() if isinstance(tensor, Tensor) else ():
                             if part.layout == torch.strided:
                                 self.save(part)
@@ -39,22 +41,22 @@ def probe(snapshot: Snapshot, run: Callable[[], object] | None = None) -> set[st
     """Runs the model once, or `run`, to learn which tensors it writes or rebinds, and copies those first."""
     names: dict[int, list[str]] = {}
     for name, tensor in snapshot.tensors.items():
-        names.setdefault(internals.storage_id(tensor), []).append(name)
+        names.setdefault(storage_id(tensor), []).append(name)
     written: set[str] = set()
     small = set(snapshot.copies)
 
     def keep(tensor: Tensor) -> None:
-        for name in names.get(internals.storage_id(tensor), ()):
+        for name in names.get(storage_id(tensor), ()):
             if name not in snapshot.copies:
                 snapshot.copies[name] = snapshot.tensors[name].detach().clone()
 
     def save(tensor: Tensor) -> None:
         keep(tensor)
-        written.update(names.pop(internals.storage_id(tensor), ()))
+        written.update(names.pop(storage_id(tensor), ()))
 
     def launch(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A Triton kernel's writes show only in the values."""
-        given = {internals.storage_id(x) for x in (*args, *kwargs.values()) if isinstance(x, Tensor)}
+        given = {storage_id(x) for x in (*args, *kwargs.values()) if isinstance(x, Tensor)}
         large = [name for storage in given for name in names.get(storage, ()) if name not in snapshot.copies]
         before = {name: snapshot.tensors[name].detach().clone() for name in large}
         try:

@@ -10,7 +10,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from kopt.graph import internals, own_kernels
+from kopt._torch.serving.ops import OpOverload, schema_of, tree_leaves
+from kopt._torch.serving.recurrent import RECURRENT_OPS
+from kopt._torch.serving.triton_launches import own_launch
+from kopt.graph import own_kernels
 from kopt.graph.ir import LAUNCH, Arg, Atom, Const, Graph, Kind, Node, Ref, Tensor
 
 Evaluate = Callable[[Any], Any]
@@ -18,7 +21,7 @@ Evaluate = Callable[[Any], Any]
 aten = torch.ops.aten
 _COPIES = (aten.clone.default, aten.detach.default, aten.alias.default)
 _UNDECLARED_VIEWS = (aten._unsafe_view.default,)
-_RECURRENT = {name: op for op, name in internals.RECURRENT_OPS.items()}
+_RECURRENT = {name: op for op, name in RECURRENT_OPS.items()}
 _UNREPEATABLE = (torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 
 
@@ -72,7 +75,7 @@ def from_module(
         else:
             continue
         origins.append(node)
-    results = [atoms[x] for x in internals.tree_leaves(module.graph.output_node().args[0]) if isinstance(x, fx.Node)]
+    results = [atoms[x] for x in tree_leaves(module.graph.output_node().args[0]) if isinstance(x, fx.Node)]
     return Graph(tuple(nodes), tuple(x.node for x in results if isinstance(x, Ref))), origins
 
 
@@ -94,7 +97,7 @@ def to_module(graph: Graph) -> fx.GraphModule:
             made.append(built.placeholder(f"input{number}"))
             continue
         if node.op == LAUNCH:
-            made.append(built.call_function(internals.own_launch, (), own_kernels.rebuilt(graph, node, made)))
+            made.append(built.call_function(own_launch, (), own_kernels.rebuilt(graph, node, made)))
             continue
         target: Any = operator.getitem if node.op == "getitem" else operator.attrgetter(node.op)(torch.ops)
         kwargs = {name: value(arg) for name, arg in node.kwargs.items()}
@@ -111,7 +114,7 @@ def _layout(node: fx.Node) -> list[str] | None:
 
 
 def _writes(node: fx.Node) -> bool:
-    return isinstance(node.target, internals.OpOverload) and internals.schema_of(node.target).is_mutable
+    return isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable
 
 
 def _node(
@@ -129,15 +132,15 @@ def _node(
         source = nodes[known[node.all_input_nodes[0]].node]
         kind: Kind = source.kind if tensor and not source.is_input else "fixed"
         return Node("getitem", kind, tensor, tuple(_arg(arg, known) for arg in node.args))
-    if target is internals.own_launch:
+    if target is own_launch:
         return own_kernels.read(node.kwargs, lambda value: _atom(value, known), nodes)
-    if not isinstance(target, internals.OpOverload):
+    if not isinstance(target, OpOverload):
         # A higher-order op's other arguments hold table indices, which differ from process to process.
         return Node(target.__name__, "fixed", tensor, tuple(known[x] for x in node.all_input_nodes))
     args, kwargs = _by_schema(node, known)
     made = Node(_op_name(node), "compute", tensor, args, kwargs)
     atoms = [atom for arg in (*args, *kwargs.values()) for atom in (arg if isinstance(arg, tuple) else (arg,))]
-    results = internals.tree_leaves(node.meta.get("val"))
+    results = tree_leaves(node.meta.get("val"))
     movable = (
         made.op.startswith("aten.")
         and not _writes(node)
@@ -156,7 +159,7 @@ def _op_name(node: fx.Node) -> str:
     # Newer torch versions reshape a linear layer's result so. One name keeps a bundle's graphs across an upgrade.
     if target is aten._unsafe_view.default and node.all_input_nodes[0].target is aten.addmm.default:
         return str(aten.view.default)
-    return internals.RECURRENT_OPS.get(target, str(target))
+    return RECURRENT_OPS.get(target, str(target))
 
 
 def _unrepeatable(target: Any, node: Node) -> bool:
@@ -171,7 +174,7 @@ def _by_schema(node: fx.Node, known: dict[fx.Node, Any]) -> tuple[tuple[Arg, ...
     """One spelling for a call, however its caller mixed positions, keywords and defaults."""
     args: list[Arg] = []
     kwargs: dict[str, Arg] = {}
-    for position, formal in enumerate(internals.schema_of(node.target).arguments):
+    for position, formal in enumerate(schema_of(node.target).arguments):
         if position >= len(node.args) and formal.name not in node.kwargs:
             continue
         value = _arg(node.args[position] if position < len(node.args) else node.kwargs[formal.name], known)
@@ -205,7 +208,7 @@ def _atom(value: Any, known: dict[fx.Node, Any]) -> Atom:
 def _digest(constant: Any) -> Const:
     content = type(constant).__name__.encode()
     if isinstance(constant, fx.GraphModule):
-        ops = [str(n.target) for n in constant.graph.nodes if isinstance(n.target, internals.OpOverload)]
+        ops = [str(n.target) for n in constant.graph.nodes if isinstance(n.target, OpOverload)]
         content = " ".join(ops).encode()
     elif type(constant) is torch.Tensor and constant.layout == torch.strided:
         content = constant.detach().cpu().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy().tobytes()

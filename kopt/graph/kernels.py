@@ -15,9 +15,10 @@ from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITFunction, create_function_from_signature
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from kopt._torch.serving.tensors import storage_id
+from kopt._torch.serving.tracing import record_launch
 from kopt.bundle.allowlist import check_source
 from kopt.errors import ReplacementError
-from kopt.graph import internals
 from kopt.graph.interpreter import interpret
 
 FILE_PREFIX = "<replacement "
@@ -126,10 +127,10 @@ def record(call: KernelCall, source: str, read_only: Collection[int]) -> None:
             )  # which the trace notes as an assumption
     if any(tensor.is_cuda for tensor in tensors.values()):
         kernel = triton.autotune([triton.Config({}, **call.options)], key=[])(call.kernel)
-        internals.record_launch(kernel, call.grid, call.arguments | tensors, descriptors)
+        record_launch(kernel, call.grid, call.arguments | tensors, descriptors)
         return
     # The interpreter cannot be traced, so a custom op calls it. Inductor's caches see the source through the key.
-    written = [name for name, tensor in tensors.items() if internals.storage_id(tensor) not in read_only]
+    written = [name for name, tensor in tensors.items() if storage_id(tensor) not in read_only]
     read = [name for name in tensors if name not in written]
     scalars = {name: value for name, value in call.arguments.items() if name not in tensors}
     varying = [name for name, value in scalars.items() if isinstance(value, torch.SymInt)]

@@ -11,9 +11,9 @@ from torch import fx
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
+from kopt._torch.serving.triton_launches import kernel_table
 from kopt.bundle.allowlist import check_source
 from kopt.errors import ReplacementError
-from kopt.graph.internals.launches import kernel_table
 from kopt.graph.interpreter import run_on_cpu
 from kopt.graph.ir import LAUNCH, Arg, Atom, Const, Graph, Node, Ref
 from kopt.graph.kernels import OPTIONS, execute

@@ -12,11 +12,15 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from kopt._torch.serving import tracing
+from kopt._torch.serving.ops import NEEDS_VALUES
+from kopt._torch.serving.tensors import storage_id, version
+from kopt._torch.serving.tracing import autocast_off
 from kopt.bundle.parsing import parsed
 from kopt.bundle.schema import ASSUMED_MULTIPROCESSORS, Setting
 from kopt.bundle.sizes import SIZE_PREFIX
 from kopt.errors import ReplacementError
-from kopt.graph import internals, kernels
+from kopt.graph import kernels
 from kopt.graph.convert import allocate, tensor_type
 from kopt.graph.ir import Tensor
 from kopt.graph.printing import describe
@@ -68,25 +72,25 @@ class Program:
         return bool(self._kernels)
 
     def prepare(self, weights: Sequence[torch.Tensor]) -> Tensors:
-        with torch.inference_mode(False), torch.no_grad(), internals.autocast_off():
+        with torch.inference_mode(False), torch.no_grad(), autocast_off():
             return _prepare(self._eager, [weight.detach() for weight in weights])
 
     def run(self, data: Sequence[torch.Tensor], prepared: Sequence[torch.Tensor]) -> Tensors:
         """Runs it outside any compiler, as the gates do. Serving uses `trace`."""
-        with torch.no_grad(), internals.autocast_off():
+        with torch.no_grad(), autocast_off():
             return _tensors(self._eager["run"](*data, *prepared, **self._keywords([*data, *prepared])), "run")
 
     def traced_prepare(self, weights: tuple[Tensor, ...]) -> TracedPrepare:
         def prepare(*args: torch.Tensor) -> Tensors:
             results = _prepare(self._recording(args), args)
-            if any(map(internals.version, args)):
+            if any(map(version, args)):
                 raise ReplacementError("`prepare` writes to a weight. Write to a new tensor.")
             return results
 
         if weights not in self._traced:
             try:
-                module = internals.trace_ops(prepare, [functools.partial(allocate, tensor) for tensor in weights])
-            except internals.NEEDS_VALUES as error:
+                module = tracing.trace_ops(prepare, [functools.partial(allocate, tensor) for tensor in weights])
+            except NEEDS_VALUES as error:
                 raise ReplacementError(
                     "`prepare` depends on the weights' values in its shapes or its Python, so it cannot run inside a "
                     "live model's graph. Use only tensor ops of fixed shapes there, or build and load frozen."
@@ -109,7 +113,7 @@ class Program:
         """
         prepare = None if weights is None else self.traced_prepare(weights)
         likes = [functools.partial(allocate, tensor) for tensor in inputs]
-        return internals.trace_ops(lambda *args: self._recorded(args, outputs, {}, prepare), likes)
+        return tracing.trace_ops(lambda *args: self._recorded(args, outputs, {}, prepare), likes)
 
     def trace_open(
         self, ranges: Mapping[str, tuple[int, int, int]], types: Types, weights: tuple[Tensor, ...] | None = None
@@ -124,7 +128,7 @@ class Program:
             _, outputs, sizes = at(args)
             return self._recorded(args[len(ranges) :], outputs, sizes, prepare)
 
-        module, assumed = internals.trace_open(run, ranges, lambda *sizes: list(map(allocate, at(sizes)[0])))
+        module, assumed = tracing.trace_open(run, ranges, lambda *sizes: list(map(allocate, at(sizes)[0])))
         if assumed:
             raise ReplacementError(
                 f"`run` holds only where {' and '.join(assumed[:3])}, and must serve every size in the bounds. Do not "
@@ -140,11 +144,11 @@ class Program:
         prepare: TracedPrepare | None,
     ) -> Tensors:
         args = prepare.arguments(args) if prepare else args
-        read_only, versions = set(map(internals.storage_id, args)), list(map(internals.version, args))
+        read_only, versions = set(map(storage_id, args)), list(map(version, args))
         results = _tensors(self._recording(args)["run"](*args, **self._keywords(args, sizes)), "run")
-        if versions != list(map(internals.version, args)):
+        if versions != list(map(version, args)):
             raise ReplacementError("`run` writes to one of its inputs. Write to a new tensor.")
-        if any(internals.storage_id(result) in read_only for result in results):
+        if any(storage_id(result) in read_only for result in results):
             raise ReplacementError("`run` returns an input or a view of one. Return a new tensor.")
         if len(results) != len(outputs):
             raise ReplacementError(f"`run` returns {len(results)} tensors, and the region has {len(outputs)}.")
@@ -176,7 +180,7 @@ class Program:
 
     def _recording(self, inputs: Sequence[torch.Tensor]) -> dict[str, Any]:
         """A copy of the module whose launches join the trace in progress."""
-        read_only = set(map(internals.storage_id, inputs))
+        read_only = set(map(storage_id, inputs))
         return self._bound(functools.partial(kernels.record, source=self.source, read_only=read_only))
 
     def _bound(self, launch: Callable[[kernels.KernelCall], None]) -> dict[str, Any]:
@@ -237,7 +241,7 @@ def _tensors(result: Any, name: str) -> Tensors:
 
 def _apart(results: Sequence[torch.Tensor]) -> Tensors:
     """A write to one output must not show in another. Inductor drops these copies unless the model returns both."""
-    storages = [internals.storage_id(result) for result in results]
+    storages = [storage_id(result) for result in results]
     return tuple(
         result.clone() if storages[i] in storages[:i] and _is_dense(result) else result
         for i, result in enumerate(results)

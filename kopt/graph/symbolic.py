@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import fx
 
+from kopt._torch.serving.tracing import evaluator, state_bound, symbol_of
 from kopt.bundle.schema import Bound, TensorType
 from kopt.bundle.sizes import Sizes, evaluate
-from kopt.graph import internals
 from kopt.graph.convert import from_module, is_size, tensor_type
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.ir import Graph, Tensor
@@ -38,9 +38,9 @@ class Symbolic:
         for position, wanted in given.items():
             fake = inputs[position].meta["val"]
             for size, meaning in zip((*fake.stride(), *fake.shape), (*wanted.stride, *wanted.shape), strict=True):
-                if (symbol := internals.symbol_of(size)) is not None:
+                if (symbol := symbol_of(size)) is not None:
                     self._meanings[symbol] = meaning
-        held = {self._meanings.get(internals.symbol_of(node.meta.get("val"))): node for node in inputs}
+        held = {self._meanings.get(symbol_of(node.meta.get("val"))): node for node in inputs}
         # A dimension is absent where torch has fixed it for this graph, or the graph never reads its tensors.
         self.dimensions = {bound.name: held[bound.name] for bound in bounds if bound.name in held and bound.max > 2}
         self.graph, self.origins = self._read(sizes)
@@ -80,7 +80,7 @@ class Symbolic:
         """Tells the trace in progress, so that Inductor can choose 32-bit indices with no guard of its own."""
         for bound in self._bounds:
             if bound.name in self.dimensions:
-                internals.state_bound(self.dimensions[bound.name].meta["val"], bound.max)
+                state_bound(self.dimensions[bound.name].meta["val"], bound.max)
 
     def trace(
         self,
@@ -116,4 +116,4 @@ class Symbolic:
         return from_module(self.module, self._weights, self._evaluator(sizes))
 
     def _evaluator(self, sizes: Mapping[str, Any]) -> Any:
-        return internals.evaluator({symbol: evaluate(meaning, sizes) for symbol, meaning in self._meanings.items()})
+        return evaluator({symbol: evaluate(meaning, sizes) for symbol, meaning in self._meanings.items()})

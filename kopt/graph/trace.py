@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from kopt.graph import internals
+from kopt._torch.serving import tracing
+from kopt._torch.serving.encoder_layer import spelling_out
+from kopt._torch.serving.tracing import autocast_off, autocast_on, functionalize
 from kopt.graph.convert import from_module
 from kopt.graph.ir import Graph
 from kopt.graph.weights import owned_tensors
@@ -19,7 +21,7 @@ class Traced:
     """One graph of a model. Writes to its inputs are `copy_` nodes at the end of `module`."""
 
     def __init__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
-        self._aot = internals.functionalize(module, inputs)
+        self._aot = functionalize(module, inputs)
         self.module = self._aot.module
         self.fakes = self._aot.fakes
         self.static = self._aot.static
@@ -44,11 +46,11 @@ class Traced:
 
 def bind_directly(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn` comes from Inductor with a wrapper of its own, and a second one would cost time on every call."""
-    if not internals.autocast_on():
+    if not autocast_on():
         return fn
 
     def without_autocast(*args: Any) -> Any:
-        with internals.autocast_off():
+        with autocast_off():
             return fn(*args)
 
     return without_autocast
@@ -56,7 +58,7 @@ def bind_directly(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 def trace(module: fx.GraphModule, inputs: Sequence[Any]) -> Traced:
     """With torch's fused encoder layers spelled out. `Traced` itself leaves them whole."""
-    with internals.spelling_out(module):
+    with spelling_out(module):
         return Traced(module, inputs)
 
 
@@ -66,6 +68,6 @@ def needs_gradients(inputs: Sequence[Any]) -> bool:
 
 def trace_function(fn: Callable[..., Any], tensors: Sequence[torch.Tensor], weights: int = 0) -> Graph:
     """The graph of a function without side effects, whose last `weights` arguments are weights."""
-    module = internals.trace_ops(fn, tensors)
+    module = tracing.trace_ops(fn, tensors)
     module.graph.eliminate_dead_code()
     return from_module(module, range(len(tensors) - weights, len(tensors)))[0]

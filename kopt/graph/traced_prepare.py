@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from kopt.graph import internals
+from kopt._torch.serving.ops import OpOverload, schema_of, tree_leaves
+from kopt._torch.serving.tensors import storage_id
+from kopt._torch.serving.triton_launches import mutating_launch
 
 _NARROW = (torch.float16, torch.bfloat16)
 _WIDE = (torch.float32, torch.float64)
@@ -49,14 +51,14 @@ def analyse(module: fx.GraphModule) -> TracedPrepare:
 
 def _storages(*nodes: fx.Node) -> dict[int, int]:
     """The memory behind these nodes' values, with its size."""
-    values = internals.tree_leaves([node.meta.get("val") for node in nodes])
-    return {internals.storage_id(x): x.untyped_storage().nbytes() for x in values if isinstance(x, torch.Tensor)}
+    values = tree_leaves([node.meta.get("val") for node in nodes])
+    return {storage_id(x): x.untyped_storage().nbytes() for x in values if isinstance(x, torch.Tensor)}
 
 
 def _may_write(node: fx.Node) -> bool:
-    if isinstance(node.target, internals.OpOverload):
-        return internals.schema_of(node.target).is_mutable
-    return node.target is internals.mutating_launch
+    if isinstance(node.target, OpOverload):
+        return schema_of(node.target).is_mutable
+    return node.target is mutating_launch
 
 
 def _keep_roundings(module: fx.GraphModule, weights: set[int]) -> None:

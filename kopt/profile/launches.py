@@ -9,8 +9,10 @@ from unittest import mock
 
 import torch
 
+from kopt._torch.building.compiler_hooks import recording_output
+from kopt._torch.building.parallel_tuning import tune
+from kopt._torch.serving import inductor
 from kopt.bundle.schema import Launch
-from kopt.graph import internals
 from kopt.graph.ir import Graph
 from kopt.graph.printing import op_names
 from kopt.graph.stitch import stitch
@@ -33,9 +35,9 @@ def profile_launches(
         node.meta["stack_trace"] = ""
     for number, node in enumerate(source.origins):
         node.meta["stack_trace"] = f"{_TAG}{number}"
-    with internals.recording_output() as outputs:
+    with recording_output() as outputs:
         settings = {**config, "triton.cudagraphs": False, "graph_partition": False}
-        compiled = internals.inductor_for_aten(stitch(source.module, []), source.examples, source.static, settings)
+        compiled = inductor.compile_aten(stitch(source.module, []), source.examples, source.static, settings)
     if not outputs:  # Inductor generates nothing for a graph that calls no op
         return (), {}
     output = outputs[-1]
@@ -66,7 +68,7 @@ def _own(graph: Graph, name: str, nodes: tuple[int, ...], left: Sequence[int]) -
 
 
 def _time(module: types.ModuleType, code: types.CodeType, run: Callable[[], object], clock: Clock) -> list[float]:
-    internals.tune(run)
+    tune(run)
     marks: list[Any] = []
     runs = []
     call = module.call.__func__ if isinstance(module.call, types.MethodType) else module.call

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from kopt._torch.building.sleep import keep_gpu_busy
 from kopt.bundle.schema import Timing
-from kopt.graph import internals
 
 _CYCLES_PER_MS = 2_000_000
 _MAX_ROUNDS = 300
@@ -49,7 +49,7 @@ class Clock:
     def get_ahead(self, host_ms: float) -> None:
         """Stalls the GPU while the host queues work, so that marks leave out the host's time."""
         if self.gpu:
-            internals.keep_gpu_busy(int(min(1.5 * host_ms + 0.05, 200) * _CYCLES_PER_MS))
+            keep_gpu_busy(int(min(1.5 * host_ms + 0.05, 200) * _CYCLES_PER_MS))
 
     def host_ms(self, fn: Callable[[], object]) -> float:
         self.wait()

@@ -8,7 +8,9 @@ import torch
 from msgspec import Struct, structs
 from torch import fx
 
-from kopt.graph import internals
+from kopt._torch.serving import inductor
+from kopt._torch.serving.call_overhead import trusting_last_inputs
+from kopt._torch.serving.tracing import as_fakes
 from kopt.graph.convert import tensor_type
 from kopt.graph.ir import Graph, Node, Tensor
 from kopt.graph.replacement import Program
@@ -79,16 +81,16 @@ def compile_code(
     source: Source, placed: Sequence[Placed], store: WeightStore, config: Mapping[str, Any]
 ) -> tuple[Callable[..., Any], Wiring]:
     patches, prepared, wiring = patches_for(source, placed, store)
-    examples = [*source.examples, *internals.as_fakes(prepared)]
+    examples = [*source.examples, *as_fakes(prepared)]
     static: Collection[int] = {*source.static, *range(len(source.examples), len(examples))}
     module = stitch(source.module, patches)
     if not prepared:
-        return internals.inductor_for_aten(module, examples, static, config), wiring
+        return inductor.compile_aten(module, examples, static, config), wiring
     # Weights that only a frozen `prepare` reads are left out, because every input costs time on every call.
     kept = drop_inputs(module, {position for positions in wiring.weights for position in positions or ()})
     static = [new for new, old in enumerate(kept) if old in static]
-    with internals.trusting_last_inputs(len(prepared)):  # `Feed` checks them when it makes them
-        code = internals.inductor_for_aten(module, [examples[i] for i in kept], static, config)
+    with trusting_last_inputs(len(prepared)):  # `Feed` checks them when it makes them
+        code = inductor.compile_aten(module, [examples[i] for i in kept], static, config)
     return code, structs.replace(wiring, kept=tuple(kept[: -len(prepared)]), layouts=tuple(map(layout_of, prepared)))
 
 

@@ -7,8 +7,10 @@ from typing import Any
 from msgspec import structs
 from torch import Tensor, fx
 
+from kopt._torch.serving import inductor
+from kopt._torch.serving.call_overhead import without_idle_wrapper
+from kopt._torch.serving.tensors import storage_id
 from kopt.bundle.schema import Placement
-from kopt.graph import internals
 from kopt.graph.ir import Node
 from kopt.graph.replacement import Program
 from kopt.graph.trace import bind_directly
@@ -38,8 +40,8 @@ class Compiler:
         if code:
             self.shelf.loaded(request, _PLAIN)
             return code
-        with self.shelf.compiling(), internals.without_idle_wrapper():  # which pays for routing the call
-            code = internals.inductor(request.module, request.inputs, self._config)
+        with self.shelf.compiling(), without_idle_wrapper():  # which pays for routing the call
+            code = inductor.compile_graph(request.module, request.inputs, self._config)
         self.shelf.compiled(request, _PLAIN, code)
         return code
 
@@ -110,8 +112,8 @@ def with_own_outputs(backend: Callable[..., Compiled]) -> Callable[..., Compiled
 
         def run(*args: Any) -> list[Any]:
             outputs = compiled(*args)
-            given = {internals.storage_id(x) for x in args if isinstance(x, Tensor)}
-            return [x.clone() if isinstance(x, Tensor) and internals.storage_id(x) not in given else x for x in outputs]
+            given = {storage_id(x) for x in args if isinstance(x, Tensor)}
+            return [x.clone() if isinstance(x, Tensor) and storage_id(x) not in given else x for x in outputs]
 
         return run
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kopt._torch.compiled_module import OptimizedModule, has_global_hooks
+from kopt._torch.serving.compiled_module import OptimizedModule, has_global_hooks
 from kopt.runtime.choice import LoadOptions, Serving, server_for
 
 _untraced: Callable[[Any], Callable[..., Any]] = torch.compiler.disable

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from kopt._torch.compiled_module import unusual_stance
+from kopt._torch.serving.compiled_module import unusual_stance
 from kopt.runtime.status import Status, Tally
 from kopt.spec import Call
 

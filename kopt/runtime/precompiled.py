@@ -17,12 +17,12 @@ import torch
 from msgspec import Struct
 from torch import fx
 
+from kopt._torch.serving import compiled_code, graph_identity
+from kopt._torch.serving.graph_identity import NotPortable
+from kopt._torch.serving.tracing import autocast_off
 from kopt.bundle.precompiled import Machine, differences, parts
 from kopt.bundle.schema import Bundle
-from kopt.graph import internals
 from kopt.graph.environment import environment
-from kopt.graph.internals import identity, portable
-from kopt.graph.internals.identity import NotPortable
 from kopt.graph.weights import owned_tensors
 from kopt.runtime.compiled import Plan
 from kopt.version import VERSION
@@ -49,7 +49,7 @@ class Part(Struct, frozen=True):
     """precompiled/<id>.bin, which only the release that wrote it reads."""
 
     graphs: tuple[Saved, ...] = ()
-    binaries: portable.Binaries = portable.Binaries()
+    binaries: compiled_code.Binaries = compiled_code.Binaries()
 
     def encode(self) -> bytes:
         return zlib.compress(msgspec.msgpack.encode(self))
@@ -74,7 +74,7 @@ class Shelf:
         self.graphs = list(part.graphs) if part else []
         self.counts = {"precompiled": 0, "from_source": 0}
         self.reasons: dict[str, None] = {}
-        self._binaries = part.binaries if part else portable.Binaries()
+        self._binaries = part.binaries if part else compiled_code.Binaries()
         self._saving = saving
 
     def request(self, module: fx.GraphModule, inputs: list[Any], model: Any, config: Mapping[str, Any]) -> Request:
@@ -82,8 +82,8 @@ class Shelf:
         request = Request(module, inputs)
         if self.graphs or self._saving:
             try:
-                request.settings = identity.settings(inputs, config)
-                request.key = identity.graph_key(module, inputs, set(map(id, owned_tensors(model))))
+                request.settings = graph_identity.settings(inputs, config)
+                request.key = graph_identity.graph_key(module, inputs, set(map(id, owned_tensors(model))))
             except NotPortable as error:
                 request.why = str(error)
             except Exception as error:  # noqa: BLE001 - whatever it is, the source still works
@@ -105,7 +105,7 @@ class Shelf:
                 request.why = "its code has other replacements than those in use, or was built with another `frozen`"
             else:
                 try:
-                    if identity.guards_hold(saved.guards, request.inputs):
+                    if graph_identity.guards_hold(saved.guards, request.inputs):
                         code, request.why = self._restore(saved, config), ""
                         return saved, code
                     request.why = "its code is for other sizes"
@@ -115,11 +115,11 @@ class Shelf:
 
     def _restore(self, saved: Saved, config: Mapping[str, Any]) -> Compiled | None:
         # A stitched graph has its casts written out.
-        with internals.autocast_off() if saved.plan else contextlib.nullcontext():
-            return portable.restore(saved.code, config, self._binaries) if saved.code else None
+        with autocast_off() if saved.plan else contextlib.nullcontext():
+            return compiled_code.restore(saved.code, config, self._binaries) if saved.code else None
 
     def compiling(self) -> contextlib.AbstractContextManager[Any]:
-        return portable.saving() if self._saving else contextlib.nullcontext()
+        return compiled_code.saving() if self._saving else contextlib.nullcontext()
 
     def loaded(self, request: Request, what: str) -> None:
         self.counts["precompiled"] += 1
@@ -128,9 +128,9 @@ class Shelf:
     def compiled(self, request: Request, what: str, compiled: Compiled | None, plan: Plan | None = None) -> None:
         if self._saving and not request.why:
             try:
-                code = portable.save(compiled) if compiled else None
+                code = compiled_code.save(compiled) if compiled else None
                 self.graphs.append(
-                    Saved(request.key, request.settings, identity.size_guards(request.inputs), plan, code)
+                    Saved(request.key, request.settings, graph_identity.size_guards(request.inputs), plan, code)
                 )
             except NotPortable as error:
                 request.why = str(error)
@@ -164,7 +164,7 @@ def shelf_for(bundle: Bundle, trusted: bool, device: torch.device) -> Shelf:
     except (zlib.error, msgspec.DecodeError) as error:
         return _empty(f"kopt {VERSION} cannot read it ({error}). {_RENEW}")
     try:
-        portable.install(part.binaries, device)
+        compiled_code.install(part.binaries, device)
     except OSError as error:
         return _empty(f"it cannot be unpacked ({error}). Point TORCHINDUCTOR_CACHE_DIR to a folder that is writable.")
     except Exception as error:  # noqa: BLE001 - whatever it is, the source still works

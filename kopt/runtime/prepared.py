@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from kopt._torch.serving.tensors import storage_id
 from kopt.errors import IncompatibleBundle
-from kopt.graph import internals
 from kopt.graph.convert import tensor_type
 from kopt.graph.replacement import Program
 from kopt.graph.weights import Home, homes, owned_tensors
@@ -43,8 +43,8 @@ class WeightStore:
     def nbytes(self) -> int:
         """The most memory that prepared tensors take, beyond the weights themselves."""
         slots = list(self._slots.values())
-        weights = {internals.storage_id(weight) for slot in slots for weight in slot.weights}
-        sizes = {internals.storage_id(x): x.untyped_storage().nbytes() for slot in slots for x in slot.tensors}
+        weights = {storage_id(weight) for slot in slots for weight in slot.weights}
+        sizes = {storage_id(x): x.untyped_storage().nbytes() for slot in slots for x in slot.tensors}
         return self.temporary_bytes + sum(size for storage, size in sizes.items() if storage not in weights)
 
     def get(self, program: Program, weights: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
@@ -63,10 +63,8 @@ class WeightStore:
     def drop_unused(self, in_use: Sequence[torch.Tensor] = ()) -> None:
         """Frees what was prepared from weights that the model has let go of."""
         held = (*owned_tensors(self._model), *in_use)
-        live = {internals.storage_id(tensor) for tensor in held if tensor.layout == torch.strided}
-        dead = [
-            key for key, slot in self._slots.items() if not live.issuperset(map(internals.storage_id, slot.weights))
-        ]
+        live = {storage_id(tensor) for tensor in held if tensor.layout == torch.strided}
+        dead = [key for key, slot in self._slots.items() if not live.issuperset(map(storage_id, slot.weights))]
         for key in dead:
             del self._slots[key]
         if dead:
@@ -173,7 +171,7 @@ def _overwrite(old: Sequence[torch.Tensor], new: Sequence[torch.Tensor]) -> None
     """Keeps addresses, so that recorded CUDA graphs stay valid."""
     _check_layouts(list(map(layout_of, new)), list(map(layout_of, old)))
     for target, source in zip(old, new, strict=True):
-        if internals.storage_id(target) != internals.storage_id(source):
+        if storage_id(target) != storage_id(source):
             target.untyped_storage().copy_(source.untyped_storage())
 
 

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from kopt._torch.serving.dynamo import dynamic_axes
+from kopt._torch.serving.encoder_layer import fused_layers
+from kopt._torch.serving.ops import tree_map_only
 from kopt.bundle.schema import Argument, Bound, TensorType
 from kopt.bundle.sizes import Sizes, evaluate, samples, sizes_of, within
-from kopt.graph import internals
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.symbolic import Symbolic
 from kopt.graph.trace import Traced, trace
@@ -48,7 +50,7 @@ class Opener:
                     places = torch.arange(shape[axis], device=tensor.device) % tensor.shape[axis]
                     values = values.index_select(axis, places)
                 swaps[id(tensor)] = values.new_empty_strided(shape, stride).copy_(values)
-        args, kwargs = internals.tree_map_only(torch.Tensor, lambda x: swaps.get(id(x), x), (call.args, call.kwargs))
+        args, kwargs = tree_map_only(torch.Tensor, lambda x: swaps.get(id(x), x), (call.args, call.kwargs))
         return Call(*args, **kwargs)
 
     @contextlib.contextmanager
@@ -57,7 +59,7 @@ class Opener:
             self._compiling = Call(*args, **kwargs)
             stack.callback(setattr, self, "_compiling", None)
             for tensor, wanted in self._open(self._compiling):
-                stack.enter_context(internals.dynamic_axes(tensor, _axes(wanted)))
+                stack.enter_context(dynamic_axes(tensor, _axes(wanted)))
             yield
 
     def symbolic(self, traced: Traced, model: Any) -> Symbolic | None:
@@ -86,7 +88,7 @@ def read(
     A bundle may hold a graph with its fused layers whole. If that form is among the `known` ones, it is the answer.
     """
     found = _read(trace(module, inputs), model, opener)
-    if known and found[2] not in known and internals.fused_layers(module):
+    if known and found[2] not in known and fused_layers(module):
         whole = _read(Traced(module, inputs), model, opener)
         return whole if whole[2] in known else found
     return found

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from kopt._torch.compiled_module import unusual_stance
+from kopt._torch.serving import inductor
+from kopt._torch.serving.compiled_module import unusual_stance
+from kopt._torch.serving.dynamo import compile_apart, recompile_unless
 from kopt.bundle.archive import Opened
 from kopt.bundle.calls import describe_call
 from kopt.bundle.compat import mismatch
 from kopt.bundle.schema import Argument, Bound, Bundle, CoveredCall
 from kopt.errors import BundleError, IncompatibleBundle, ReplacementError
-from kopt.graph import internals
 from kopt.graph.environment import environment, unguarded_flags
 from kopt.graph.replacement import Program
 from kopt.graph.trace import needs_gradients
@@ -97,7 +98,7 @@ class Server:
         self._given_up: dict[Arguments, str] = {}
         self._routes: dict[Any, _Route] = {}
         fullgraph = bool(arguments.get("fullgraph"))
-        apart = functools.partial(internals.compile_apart, model, fullgraph=fullgraph, guard_hooks=True)
+        apart = functools.partial(compile_apart, model, fullgraph=fullgraph, guard_hooks=True)
         self._plain = apart(self._compile_plain, arguments.get("dynamic"))
         grouped: dict[tuple[Arguments, tuple[Bound, ...]], list[CoveredCall]] = defaultdict(list)
         for call in bundle.stitch.calls:
@@ -293,7 +294,7 @@ class Server:
 
 def _inductor_config(arguments: dict[str, Any]) -> dict[str, Any]:
     try:
-        return internals.inductor_config(arguments)
+        return inductor.config_for(arguments)
     except RuntimeError as error:
         cause = str(error).split(", known options")[0]
         raise IncompatibleBundle(f"This torch refuses the bundle's compile arguments: {cause}. Build again.") from None
@@ -314,4 +315,4 @@ def _guard(read: Callable[[], object] | None) -> None:
     """Has Dynamo compile the frame again once `read` gives something else."""
     if read:
         now = read()
-        internals.recompile_unless(lambda: read() == now, f"precision flags == {now}")
+        recompile_unless(lambda: read() == now, f"precision flags == {now}")

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 from triton.runtime import KernelInterface
 
-from kopt._torch.tensors import version
+from kopt._torch.serving.tensors import version
 from kopt.errors import SpecError
 from kopt.graph import tensors
 from kopt.spec import Call

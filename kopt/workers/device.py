@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import torch
 from triton.runtime.cache import triton_key
 
+from kopt._torch.building.compiler_hooks import around_compiler
 from kopt.errors import ResourceError
-from kopt.graph import internals
 from kopt.workers.exclusive import busy_gpu
 from kopt.workers.lock import DeviceLock, device_lock
 
@@ -70,5 +70,5 @@ def using(device: torch.device) -> Iterator[None]:
     current = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
     if device.type == "cuda":
         start(device)
-    with current, torch.no_grad(), internals.around_compiler(lock.released, lock.held), lock.held():
+    with current, torch.no_grad(), around_compiler(lock.released, lock.held), lock.held():
         yield

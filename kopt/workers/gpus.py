@@ -9,8 +9,8 @@ from typing import Any
 from kopt.bundle.compat import kind
 from kopt.bundle.schema import Environment
 from kopt.errors import UsageError
+from kopt.pipeline.device.jobs import ListGpus, Target
 from kopt.workers.job import Job
-from kopt.workers.jobs import ListGpus, Target
 from kopt.workers.pool import Pool, region_pool, workers_each
 from kopt.workers.spread import Lane, OnModel, Spread, moved
 

@@ -11,8 +11,8 @@ from msgspec import structs
 
 from kopt.errors import ResourceError
 from kopt.options import Options
+from kopt.pipeline.device.jobs import CountRegion, Target, TryCandidate
 from kopt.workers.job import Job, R
-from kopt.workers.jobs import CountRegion, Target, TryCandidate
 
 RegionJob = TryCandidate | CountRegion
 OnModel = Callable[[Job[Any]], Awaitable[Any]]

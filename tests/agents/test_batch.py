@@ -5,12 +5,12 @@ import re
 import pytest
 from scripted_server import OVERFLOWS, call, fail, in_turn, say, scripted_server
 
-from kopt.agents.batch import PLAIN, custom_id
-from kopt.agents.chat import ContextOverflow, Reply, Slot, Stopped, Tool, Unanswered
-from kopt.agents.llm import Llm
+from kopt.agents.endpoint.batch import PLAIN, custom_id
+from kopt.agents.endpoint.chat import ContextOverflow, Reply, Slot, Stopped, Tool, Unanswered
+from kopt.agents.endpoint.llm import Llm
 from kopt.errors import BatchPending, ResourceError
+from kopt.pipeline.journal import Journal
 from kopt.progress import Progress
-from kopt.search.journal import Journal
 
 SUBMIT = Tool("submit", "Submit.", {"type": "object"})
 START = [{"role": "user", "content": "Go."}]

@@ -9,11 +9,11 @@ import time
 import pytest
 from scripted_server import OVERFLOWS, QUIRKS, fail, hang_up, in_turn, say, scripted_server
 
-from kopt.agents import client, llm
-from kopt.agents.chat import Tool
-from kopt.agents.client import Client, Dialect, Endpoint, Patience
-from kopt.agents.llm import check_endpoint
-from kopt.agents.replies import Completion, Question
+from kopt.agents.endpoint import client, llm
+from kopt.agents.endpoint.chat import Tool
+from kopt.agents.endpoint.client import Client, Dialect, Endpoint, Patience
+from kopt.agents.endpoint.llm import check_endpoint
+from kopt.agents.endpoint.replies import Completion, Question
 from kopt.errors import ResourceError, UsageError
 
 KEY = "sk-test-0123456789"

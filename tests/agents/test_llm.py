@@ -15,11 +15,11 @@ from scripted_server import (
     scripted_server,
 )
 
-from kopt.agents.chat import ContextOverflow, Reply, Slot, Stopped, Tool, Unanswered
-from kopt.agents.llm import Llm
+from kopt.agents.budget import Budget, Usage
+from kopt.agents.endpoint.chat import ContextOverflow, Reply, Slot, Stopped, Tool, Unanswered
+from kopt.agents.endpoint.llm import Llm
+from kopt.pipeline.journal import Journal
 from kopt.progress import Progress
-from kopt.search.budget import Budget, Usage
-from kopt.search.journal import Journal
 
 KEY = "sk-test-0123456789"
 SLOT = Slot("planner", "abc")

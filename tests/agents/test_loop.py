@@ -5,10 +5,10 @@ import asyncio
 import pytest
 from pretend import ScriptedLlm
 
-from kopt.agents.chat import ContextOverflow, Slot, Unanswered
+from kopt.agents.endpoint.chat import ContextOverflow, Slot, Unanswered
 from kopt.agents.loop import PROMPT_TOKENS, Conversation
 from kopt.agents.prompting import count_tokens
-from kopt.agents.writer import SUBMIT
+from kopt.agents.roles.writer import SUBMIT
 
 CODE = "CONFIGS = [{}]\ndef run(x):\n    return f({})\n"
 

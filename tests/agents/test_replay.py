@@ -11,14 +11,14 @@ from pathlib import Path
 import torch
 from scripted_server import in_turn, reply, scripted_server
 
-from kopt.agents.chat import Slot
-from kopt.agents.llm import Llm
-from kopt.agents.writer import Writer
+from kopt.agents.endpoint.chat import Slot
+from kopt.agents.endpoint.llm import Llm
+from kopt.agents.roles.writer import Writer
 from kopt.bundle.schema import GateResult
 from kopt.graph.replacement import Program
+from kopt.pipeline.device.jobs import Trial
+from kopt.pipeline.journal import Journal
 from kopt.progress import Progress
-from kopt.search.journal import Journal
-from kopt.workers.jobs import Trial
 
 RECORD = json.loads(Path(__file__).with_name("model_written.json").read_text())
 TASK = RECORD["messages"][1]["content"]

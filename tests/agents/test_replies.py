@@ -4,9 +4,9 @@ import random
 import pytest
 from scripted_server import history_fault
 
-from kopt.agents.chat import Tool
-from kopt.agents.replies import Completion, Failure, Question, normalise, read_response
-from kopt.search.journal import journal_key
+from kopt.agents.endpoint.chat import Tool
+from kopt.agents.endpoint.replies import Completion, Failure, Question, normalise, read_response
+from kopt.pipeline.journal import journal_key
 
 SUBMIT = Tool("submit", "Submit a module.", {"type": "object"})
 USER = {"role": "user", "content": "Go."}

@@ -5,10 +5,10 @@ import asyncio
 import pytest
 from pretend import ScriptedLlm
 
-from kopt.agents.chat import Slot
-from kopt.agents.writer import Writer
+from kopt.agents.endpoint.chat import Slot
+from kopt.agents.roles.writer import Writer
 from kopt.bundle.schema import GateResult
-from kopt.workers.jobs import Trial
+from kopt.pipeline.device.jobs import Trial
 
 
 def write(*replies, start=""):

@@ -13,7 +13,7 @@ from benchmarks.sets import RESIZED, SETS, VARIANTS
 from benchmarks.sizing import measure_size
 from benchmarks.steps import Request
 from benchmarks.timing import time_bundle
-from kopt.workers.loader import load_spec
+from kopt.capture.spec_loader import load_spec
 
 PROBLEM = """
 import torch

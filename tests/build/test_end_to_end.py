@@ -133,7 +133,7 @@ def test_a_script_without_a_main_guard_builds_triton_under_the_interpreter(tmp_p
                 self.layers = torch.nn.ModuleList(torch.nn.Linear(24, 24) for _ in range(3))
 
             def forward(self, x, *, shift):
-                x = self.layers[1](self.layers[0](x).relu())
+                x = self.layers[1](self.layers[0](x).flip(0))
                 torch._dynamo.graph_break()
                 return self.layers[2](x + shift)
 

@@ -7,7 +7,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import kopt
-from kopt.graph import internals
+from kopt._torch.serving import inductor
 from kopt.rules.proposal import Proposal
 
 HEAD = "def run(x, weight):\n    return x @ weight.T\n"
@@ -42,7 +42,9 @@ def test_every_step_is_optimised_and_gives_eager_s_token(tmp_path, monkeypatch):
         yield Proposal("head", cutter.cut([last]), HEAD, "the same product", uses_triton=False)
 
     monkeypatch.setattr("kopt.rules.RULES", (head,))
-    monkeypatch.setattr(internals, "inductor", lambda module, inputs, config: module.forward)  # it would take a minute
+    monkeypatch.setattr(
+        inductor, "compile_graph", lambda module, inputs, config: module.forward
+    )  # it would take a minute
     # With one token, the prompt's call differs from the others only in that its cache is empty.
     eager, tokens, status = recipe(llama(16, 32), torch.tensor([[5]]), 4, tmp_path, speed_gate=False, workers=1)
     assert torch.equal(tokens, eager.sequences)

@@ -8,11 +8,11 @@ from torch import nn
 from torch.testing import assert_close
 
 import kopt
+from kopt._torch.serving import inductor
 from kopt.gates.writes import preserved
-from kopt.graph import internals
+from kopt.pipeline.device.host import Host
+from kopt.pipeline.device.jobs import Settings
 from kopt.spec import Call, Spec
-from kopt.workers.host import Host
-from kopt.workers.jobs import Settings
 
 aten = torch.ops.aten
 LINEAR = "import torch\ndef run(x, weight, bias):\n    return torch.addmm(bias, x, weight.T)"
@@ -83,7 +83,7 @@ def test_a_quantised_model_is_built_verified_and_served(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("frozen", [False, True])
 def test_the_other_weights_are_prepared_and_the_subclass_is_read_on_every_call(tmp_path, monkeypatch, frozen):
-    monkeypatch.setattr(internals, "inductor", lambda module, inputs, config: module.forward)
+    monkeypatch.setattr(inductor, "compile_graph", lambda module, inputs, config: module.forward)
     model, inputs = quantised()
     graph = trace_of(model, inputs).calls[0].graphs[0].graph
     weights = [node.tensor.shape for node in graph.nodes if node.kind == "weight"]
@@ -112,7 +112,7 @@ def test_what_a_run_writes_in_a_subclass_is_restored_though_too_large_to_copy(mo
 
 
 def test_a_subclass_may_be_an_argument_and_a_result(monkeypatch):
-    monkeypatch.setattr(internals, "inductor", lambda module, inputs, config: module.forward)
+    monkeypatch.setattr(inductor, "compile_graph", lambda module, inputs, config: module.forward)
 
     class Passing(nn.Sequential):
         def forward(self, x):

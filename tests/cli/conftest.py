@@ -34,7 +34,7 @@ def library(monkeypatch):
             return outcome
 
         name = f"{command}_bundle" if command in ("build", "verify") else command
-        monkeypatch.setitem(sys.modules, f"kopt.{command}", types.SimpleNamespace(**{name: function}))
+        monkeypatch.setitem(sys.modules, f"kopt.pipeline.{command}", types.SimpleNamespace(**{name: function}))
         return calls
 
     return stand_in

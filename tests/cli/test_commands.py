@@ -14,7 +14,7 @@ from kopt.bundle.archive import write_bundle
 from kopt.bundle.schema import DrawResult, Evidence, GateResult
 from kopt.bundle.stamp import Stamp
 from kopt.options import Options
-from kopt.results import CheckResult, Explanation, GraphLaunches, Inspection, RegionProfile, Verification
+from kopt.pipeline.results import CheckResult, Explanation, GraphLaunches, Inspection, RegionProfile, Verification
 from kopt.spec import SpecRef
 from kopt_cli.main import cli
 

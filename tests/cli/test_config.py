@@ -6,9 +6,10 @@ import os
 import pytest
 from scripted_server import fail, in_turn, say, scripted_server
 
-from kopt import SpecError, UsageError, doctor
+from kopt import SpecError, UsageError
 from kopt.config import configure
 from kopt.options import Options
+from kopt.pipeline import doctor
 from kopt.spec import split_spec
 
 LINES = {"build": "m.py", "verify": "m.kopt m.py", "check": "m.py new.py", "explain": "m.py"}

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from kopt import doctor
+from kopt.pipeline import doctor
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from kopt.bundle.archive import write_bundle
 from kopt.bundle.schema import BuildRecord, Bundle, Evidence, GateResult, Stitch, StitchedGraph
-from kopt.inspection import inspect
+from kopt.pipeline.inspection import inspect
 
 
 @pytest.fixture

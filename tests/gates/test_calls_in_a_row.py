@@ -10,17 +10,17 @@ from stand_ins import randn
 from stitching import bundle_for
 from torch import nn
 
+from kopt._torch.serving import inductor
 from kopt.gates import model as model_gate
 from kopt.gates.bounds import Bounds
 from kopt.gates.model import ModelGate
 from kopt.gates.watcher import Watcher
 from kopt.gates.writes import preserved
-from kopt.graph import internals
 from kopt.graph.interpreter import interpreting
+from kopt.pipeline.device.host import Host
+from kopt.pipeline.device.jobs import Settings
 from kopt.runtime import state
 from kopt.spec import Call, Spec
-from kopt.workers.host import Host
-from kopt.workers.jobs import Settings
 
 TRANSPOSED = "def prepare(w):\n    return w.T.contiguous()\n\n\ndef run(x, w):\n    return x @ w\n"
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -216,7 +216,7 @@ def test_a_call_with_other_graphs_is_left_out_and_what_it_writes_is_still_moved(
 
 @pytest.mark.parametrize("frozen", [True, False])
 def test_through_the_real_load_such_a_model_passes_only_live(frozen, monkeypatch):
-    monkeypatch.setattr(internals, "inductor", lambda module, inputs, config: module.forward)
+    monkeypatch.setattr(inductor, "compile_graph", lambda module, inputs, config: module.forward)
     model, inputs = Remembering().eval(), (randn(8, 16),)
     bundle = bundle_for(model, inputs, "mm", TRANSPOSED, frozen=frozen)
     result = Host(Spec(model, inputs), Settings({}, 0, None, frozen=frozen)).prover(0).accuracy(bundle)

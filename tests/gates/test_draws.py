@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from stand_ins import judge, rand, randn
 
-from kopt.gates import draws
 from kopt.gates.guards import Banded
+from kopt.gates.numerics import draws
 from kopt.graph import tensors
 from kopt.graph.trace import trace_function
 

@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 from stand_ins import randn
 
-from kopt.gates.float64 import Float64, Jitter
-from kopt.graph import internals
+from kopt._torch.serving import tracing
+from kopt.gates.numerics.float64 import Float64, Jitter
 
 
 @torch.library.custom_op("kopt_tests::first_in_memory", mutates_args=())
@@ -17,7 +17,7 @@ first_in_memory.register_fake(lambda x: x.new_empty(4))
 
 
 def in_float64(fn, *inputs, **options):
-    return Float64(internals.trace_ops(lambda *args: (fn(*args),), inputs), **options)(*inputs)[0]
+    return Float64(tracing.trace_ops(lambda *args: (fn(*args),), inputs), **options)(*inputs)[0]
 
 
 def assert_exact(found, expected):
@@ -34,7 +34,7 @@ def test_casts_factories_and_integer_arithmetic_are_promoted():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("form", ["causal", "masked", "grouped"])
 def test_attention_takes_its_math_form(form, device, monkeypatch):
-    monkeypatch.setattr("kopt.gates.float64._SCORES_AT_ONCE", 3 * 16 * 16)
+    monkeypatch.setattr("kopt.gates.numerics.float64._SCORES_AT_ONCE", 3 * 16 * 16)
     shapes = [(2, 16, 4, 8), *[(2, 16, 2 if form == "grouped" else 4, 8)] * 2, (16, 16)]
     inputs = [randn(*shape, seed=i).to(device, torch.bfloat16) for i, shape in enumerate(shapes)]
     inputs[3][5] = -torch.inf

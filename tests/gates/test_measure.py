@@ -4,9 +4,9 @@ import pytest
 import torch
 from stand_ins import randn
 
-from kopt.gates import yardstick
-from kopt.gates.measure import measure, where
-from kopt.gates.yardstick import Yardstick
+from kopt.gates.numerics import yardstick
+from kopt.gates.numerics.measure import measure, where
+from kopt.gates.numerics.yardstick import Yardstick
 
 ROUNDING = 2.0**-24
 

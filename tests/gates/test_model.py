@@ -11,7 +11,7 @@ from torch import nn
 from kopt.errors import InternalError, SpecError
 from kopt.gates import model as model_gate
 from kopt.gates.model import ModelGate
-from kopt.gates.twins import Float64Model
+from kopt.gates.numerics.float64_model import Float64Model
 from kopt.spec import Call
 
 

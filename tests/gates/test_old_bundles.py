@@ -1,6 +1,5 @@
 """`verify` on a bundle whose kernels passed the gates of their day."""
 
-import importlib
 from pathlib import Path
 
 import pytest
@@ -28,7 +27,7 @@ def test_the_faulty_kernels_fail_with_the_advice_to_rebuild_and_the_sound_one_pa
 
 
 def test_the_command_prints_that_advice_and_exits_with_1(result, monkeypatch, capsys):
-    monkeypatch.setattr(importlib.import_module("kopt.verify"), "verify_bundle", lambda *_: result)
+    monkeypatch.setattr("kopt.pipeline.verify.verify_bundle", lambda *_: result)
     with pytest.raises(SystemExit) as caught:
         main(["verify", str(BUNDLE), "released:spec"])
     assert (caught.value.code, capsys.readouterr().out.count("Rebuild it with `kopt build`.")) == (1, 2)

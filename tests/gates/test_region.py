@@ -9,7 +9,8 @@ from stand_ins import Plain, judge, rand, randn, region_gate, sit
 
 from kopt.bundle.schema import GateResult
 from kopt.errors import ReplacementError
-from kopt.gates import region, slices
+from kopt.gates import region
+from kopt.gates.numerics import slices
 from kopt.gates.static import check_static
 from kopt.graph.replacement import Program
 from kopt.graph.trace import trace_function

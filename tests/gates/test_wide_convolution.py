@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kopt.gates import convolution
+from kopt.gates.numerics import convolution
 
 
 @pytest.mark.gpu

@@ -12,7 +12,7 @@ from benchmarks.gates.audit import audit
 from benchmarks.gates.cases import CASES, KINDS, RELEASED, TWINS, twin_source
 from benchmarks.gates.problems import PROBLEMS
 from kopt.errors import ReplacementError
-from kopt.gates import draws
+from kopt.gates.numerics import draws
 from kopt.graph.regions import Cutter
 from kopt.graph.replacement import Program
 from kopt.graph.trace import trace_function

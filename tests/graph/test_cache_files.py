@@ -13,8 +13,8 @@ from bundles import sample_bundle
 from torch._inductor import cpp_builder
 from torch._inductor.runtime.static_triton_launcher import StaticallyLaunchedCudaKernel
 
+from kopt._torch.building.compiler_hooks import around_compiler
 from kopt.bundle.archive import write_bundle
-from kopt.graph import internals
 from kopt.graph.replacement import Program
 from kopt.workers.device import using
 
@@ -85,7 +85,7 @@ def test_a_binary_has_one_key_whichever_assembler_the_process_met_first():
 def test_the_device_is_given_up_to_compile_a_kernel_and_not_to_fetch_one(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     turns = []
-    with internals.around_compiler(lambda: contextlib.nullcontext(turns.append(1)), contextlib.nullcontext):
+    with around_compiler(lambda: contextlib.nullcontext(turns.append(1)), contextlib.nullcontext):
         for _ in range(3):
             Program(SOFTMAX.read_text()).cross_compile([torch.empty(4, 8)], [])
     assert turns == [1]

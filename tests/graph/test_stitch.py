@@ -5,7 +5,8 @@ import torch
 from graphs import graph_of, numbers, random_function, squares
 from torch.testing import assert_close
 
-from kopt.graph import internals
+from kopt._torch.serving import inductor, tracing
+from kopt._torch.serving.tensors import storage_id
 from kopt.graph.convert import from_module, to_module
 from kopt.graph.printing import as_replacement
 from kopt.graph.regions import Cutter, extract
@@ -17,11 +18,11 @@ from kopt.runtime.prepared import WeightStore
 
 @pytest.fixture(autouse=True)
 def without_code_generation(monkeypatch):
-    monkeypatch.setattr(internals, "inductor", lambda module, inputs, config: module.forward)
+    monkeypatch.setattr(inductor, "compile_graph", lambda module, inputs, config: module.forward)
 
 
 def source_of(fn, inputs, weights=0):
-    module = internals.trace_ops(fn, inputs)
+    module = tracing.trace_ops(fn, inputs)
     module.graph.eliminate_dead_code()
     graph, origins = from_module(module, range(len(inputs) - weights, len(inputs)))
     return Source(module, graph, origins, inputs, inputs, ())
@@ -35,7 +36,7 @@ def stitched(source, sites, text=None):
 
 
 def sharing(tensors):
-    storages = [internals.storage_id(tensor) for tensor in tensors]
+    storages = [storage_id(tensor) for tensor in tensors]
     return [storages.index(storage) for storage in storages]
 
 

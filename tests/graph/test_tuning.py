@@ -13,8 +13,9 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.utils import fresh_cache
 
 from benchmarks.rehearsal import pretend
-from kopt.graph import internals
-from kopt.graph.internals.tuning import quick_tuning
+from kopt._torch.building import parallel_tuning
+from kopt._torch.building.tuning import quick_tuning
+from kopt._torch.serving import inductor
 from kopt.workers.device import using
 
 TUNED = {"coordinate_descent_tuning": True, "max_autotune_pointwise": True}
@@ -24,7 +25,7 @@ def kernel_text(options, fn=lambda x: (x.sin(),), shape=(2**20,)):
     with pretend.fake_mode():
         x = torch.empty(shape, device="cuda:0")
     module = torch.fx.symbolic_trace(fn)
-    code = pretend.code_of(lambda: internals.inductor(module, [x], options))
+    code = pretend.code_of(lambda: inductor.compile_graph(module, [x], options))
     texts = (node.value for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Constant))
     return next(text for text in texts if "@triton.jit" in str(text))
 
@@ -64,7 +65,7 @@ def test_in_rounds_the_search_is_the_same_and_the_kernels_share_their_waits():
             text = kernel_text(TUNED)
             return tune_all([text.replace("xnumel = 1048576", f"xnumel = 104857{i}") for i in range(5)], 32, **how)
 
-    (*alone, waits), (*together, shared_waits) = search(), search(drive=internals.tune)
+    (*alone, waits), (*together, shared_waits) = search(), search(drive=parallel_tuning.tune)
     assert together == alone and all(config.kwargs["XBLOCK"] == 32 for config in alone[0])
     assert waits == 5 * shared_waits > 5
 
@@ -132,7 +133,7 @@ def test_a_model_is_tuned_in_rounds_before_its_cuda_graph_is_recorded(offset):
     with fresh_cache(), using(x.device):
         compiled = torch.compile(model, options=TUNED | {"triton.cudagraphs": True}, dynamic=False)
         before = counters["inductor"]["coordesc_tuning_bench"]
-        internals.tune(lambda: compiled(x))
+        parallel_tuning.tune(lambda: compiled(x))
         tuned = counters["inductor"]["coordesc_tuning_bench"]
         for _ in range(3):
             torch.testing.assert_close(compiled(x), model(x), rtol=1e-3, atol=1e-5)

@@ -9,8 +9,9 @@ import triton.language as tl
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from benchmarks.rehearsal.pretend import Done, code_of
+from kopt._torch.serving import inductor
+from kopt._torch.serving.dynamo import compile_apart
 from kopt.examples.matmul import matmul
-from kopt.graph import internals
 from kopt.graph.convert import to_module
 from kopt.graph.regions import Cutter, extract
 from kopt.graph.replacement import Program
@@ -31,13 +32,13 @@ def test_the_matmul_is_one_launch_with_no_copy_as_a_region_and_once_retuned():
         source = Source(traced.module, graph, origins, traced.fakes, traced.fakes, ())
         placed = Placed(Program(proposal.source), proposal.site.inputs, proposal.site.outputs)
         region = to_module(extract(graph, proposal.site))
-        before = code_of(lambda: internals.inductor_for_aten(region, traced.fakes, (), {}), quoted=False)
+        before = code_of(lambda: inductor.compile_aten(region, traced.fakes, (), {}), quoted=False)
         raise Done(graph, before, code_of(lambda: compile_stitched(source, [placed], WeightStore(), {})))
 
     with FakeTensorMode():
         operands = [torch.empty(2048, 2048, dtype=torch.float16, device="cuda") for _ in range(2)]
     with pytest.raises(Done) as done, torch.no_grad():
-        internals.compile_apart(matmul, backend, dynamic=False)(*operands)
+        compile_apart(matmul, backend, dynamic=False)(*operands)
     graph, before, after = done.value.args
     for code, grid in (before, "128, 128, 1"), (after, "16, 16, 1"):
         (statement,), _ = wrapper.instrument(code)
@@ -60,12 +61,12 @@ def test_a_float_reaches_the_models_own_kernel_as_float32_as_in_eager_mode():
     def backend(module, inputs):
         traced = trace(module, inputs)
         region = to_module(traced.convert(None)[0])
-        raise Done(*(code_of(functools.partial(internals.inductor, x, traced.fakes, {})) for x in (region, module)))
+        raise Done(*(code_of(functools.partial(inductor.compile_graph, x, traced.fakes, {})) for x in (region, module)))
 
     with FakeTensorMode():
         x = torch.empty(1, device="cuda")
     with pytest.raises(Done) as done, torch.no_grad():
-        internals.compile_apart(root, backend, dynamic=False)(x)
+        compile_apart(root, backend, dynamic=False)(x)
     assert all("'offset': 'fp32'" in code for code in done.value.args)
 
 
@@ -73,7 +74,7 @@ def test_inductor_s_own_kernels_are_told_from_library_calls_and_read_with_their_
     with FakeTensorMode():
         x = torch.empty(64, 64, device="cuda:0")
     module = torch.fx.symbolic_trace(lambda x: ((x.sin() @ x).cumsum(1),))
-    statements, _ = wrapper.instrument(code_of(lambda: internals.inductor(module, [x], {}), quoted=False))
+    statements, _ = wrapper.instrument(code_of(lambda: inductor.compile_graph(module, [x], {}), quoted=False))
     assert [(one.kind, one.source.count("def ")) for one in statements] == [("triton", 1), ("vendor", 0), ("triton", 2)]
     assert not any("@" in one.source for one in statements)
 
@@ -105,5 +106,5 @@ def test_a_replacement_s_descriptors_reach_inductor():
     with FakeTensorMode():
         x = torch.empty(4, 8, device="cuda")
     with pytest.raises(Done) as done, torch.no_grad():
-        internals.compile_apart(lambda x: x * 2, backend, dynamic=False)(x)
+        compile_apart(lambda x: x * 2, backend, dynamic=False)(x)
     assert done.value.args[0].count(".from_tensor(") == 2

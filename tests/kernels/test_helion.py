@@ -10,8 +10,8 @@ from stitching import bundle_for, saved, trace_of
 from torch.testing import assert_close
 
 import kopt
+from kopt._torch.serving import inductor
 from kopt.errors import FallbackWarning
-from kopt.graph import internals
 from kopt.graph.generated import function_of
 from kopt.graph.interpreter import interpreting
 from kopt.graph.regions import Cutter
@@ -29,7 +29,7 @@ MARKED = "def run(x, scale):\n    return x * scale"
 
 @pytest.fixture(autouse=True)
 def without_code_generation(monkeypatch):
-    monkeypatch.setattr(internals, "inductor", lambda module, inputs, config: interpreting()(module.forward))
+    monkeypatch.setattr(inductor, "compile_graph", lambda module, inputs, config: interpreting()(module.forward))
 
 
 @pytest.fixture(scope="module")

@@ -8,8 +8,8 @@ from stand_ins import randn
 from torch.testing import assert_close
 
 import kopt
+from kopt.capture.spec_loader import load_spec
 from kopt.spec import SpecRef
-from kopt.workers.loader import load_spec
 
 # A library call, which Inductor runs with no C++ to compile.
 PRODUCT = "import torch\n\ndef run(a, b):\n    return a @ b\n"

@@ -10,19 +10,20 @@ from stitching import bundle_for, saved, trace_of
 from torch.testing import assert_close
 
 import kopt
+from kopt._torch.serving import inductor
+from kopt._torch.serving.dynamo import compile_apart
 from kopt.errors import FallbackWarning
 from kopt.gates.region import RegionGate
 from kopt.gates.writes import preserved
-from kopt.graph import internals
 from kopt.graph.convert import to_module
 from kopt.graph.interpreter import around_launches, interpreting
 from kopt.graph.printing import as_replacement
 from kopt.graph.regions import Cutter, extract
 from kopt.graph.replacement import Program
+from kopt.pipeline.device.host import Host
+from kopt.pipeline.device.jobs import Settings
 from kopt.runtime import state
 from kopt.spec import Call, Spec
-from kopt.workers.host import Host
-from kopt.workers.jobs import Settings
 
 X, Y = randn(3, 8), randn(3, 8, seed=1)
 ATEN_ADD = "import torch\ndef run(x, y):\n    return x + y"
@@ -30,7 +31,7 @@ ATEN_ADD = "import torch\ndef run(x, y):\n    return x + y"
 
 @pytest.fixture(autouse=True)
 def without_code_generation(monkeypatch):
-    monkeypatch.setattr(internals, "inductor", lambda module, inputs, config: interpreting()(module.forward))
+    monkeypatch.setattr(inductor, "compile_graph", lambda module, inputs, config: interpreting()(module.forward))
 
 
 def graph_of(fn, *inputs):
@@ -157,6 +158,6 @@ def test_launches_that_write_views_compile(monkeypatch):
         return out
 
     monkeypatch.undo()
-    compiled = internals.compile_apart(stacked, lambda module, inputs: internals.inductor(module, inputs, {}))
+    compiled = compile_apart(stacked, lambda module, inputs: inductor.compile_graph(module, inputs, {}))
     with torch.no_grad():
         assert_close(compiled(X), torch.stack([0 * X, 2 * X, 2 * X]))

@@ -15,9 +15,9 @@ from kopt import Spec
 from kopt.graph import interpreter, kernels
 from kopt.graph.convert import tensor_type
 from kopt.graph.replacement import Program
-from kopt.search.general import general_proposals
-from kopt.workers import jobs
-from kopt.workers.host import Host
+from kopt.pipeline.device import jobs
+from kopt.pipeline.device.host import Host
+from kopt.pipeline.range_proposals import general_proposals
 
 LIVE = environment("x86_64", frozen=False)
 LIVE_H100 = environment("sm_90", frozen=False)

@@ -9,9 +9,9 @@ from torch.export import Dim
 
 from kopt import Spec
 from kopt.graph.replacement import Program
-from kopt.search.general import general_proposals
-from kopt.workers import jobs
-from kopt.workers.host import Host
+from kopt.pipeline.device import jobs
+from kopt.pipeline.device.host import Host
+from kopt.pipeline.range_proposals import general_proposals
 
 
 class Layer(nn.Module):

@@ -12,10 +12,10 @@ from kopt import Spec
 from kopt.graph.regions import Cutter
 from kopt.graph.replacement import Program
 from kopt.graph.trace import trace_function
+from kopt.pipeline.device import jobs
+from kopt.pipeline.device.host import Host
+from kopt.pipeline.range_proposals import general_proposals
 from kopt.rules import Proposal, propose
-from kopt.search.general import general_proposals
-from kopt.workers import jobs
-from kopt.workers.host import Host
 
 # Each gives the activation's argument. The weight has a column for each input, and then one for each unit.
 SUMS = {

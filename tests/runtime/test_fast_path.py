@@ -12,13 +12,14 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 import kopt
-from kopt.graph import internals
-from kopt.graph.internals import fast_path
+from kopt._torch.serving import encoder_layer
+from kopt._torch.serving.dynamo import compile_apart
+from kopt._torch.serving.encoder_layer import fused_layers
 from kopt.graph.regions import Cutter
 from kopt.graph.trace import trace
+from kopt.pipeline.device.host import Host
+from kopt.pipeline.device.jobs import Settings
 from kopt.rules import propose
-from kopt.workers.host import Host
-from kopt.workers.jobs import Settings
 
 pytestmark = pytest.mark.filterwarnings("error::kopt.FallbackWarning")
 on_cpu = pytest.mark.usefixtures("without_code_generation")
@@ -59,13 +60,13 @@ def test_it_computes_what_the_op_does(device):
 
     def backend(module, inputs):
         traced = trace(module, inputs)
-        assert FUSED not in traced.module.code and len(internals.fused_layers(module)) == 1
+        assert FUSED not in traced.module.code and len(fused_layers(module)) == 1
         return traced.bind(traced.module)
 
     for given, (activation, norm_first) in zip(masks(device), options, strict=False):
         layer = Encoder(activation=activation, norm_first=norm_first, layer_norm_eps=0.01).layer.double().to(device)
         x = torch.randn(5, 3, 16, dtype=torch.float64, device=device).transpose(0, 1)
-        found = internals.compile_apart(layer, backend, dynamic=False, fullgraph=True)(x, *given)
+        found = compile_apart(layer, backend, dynamic=False, fullgraph=True)(x, *given)
         assert_close(found, layer(x, *given), rtol=1e-6, atol=1e-6, equal_nan=True, check_stride=True)
 
 
@@ -90,9 +91,9 @@ def test_one_bundle_serves_a_range(tmp_path):
 
 @on_cpu
 def test_gate_3_holds_it_to_the_op_itself():
-    model, x, right = Encoder(), torch.randn(3, 5, 16), fast_path._encoder_layer
+    model, x, right = Encoder(), torch.randn(3, 5, 16), encoder_layer._encoder_layer
     for factor, status in ((1, "passed"), (1.001, "failed")):
-        with mock.patch.object(fast_path, "_encoder_layer", lambda *args, by=factor: by * right(*args)):
+        with mock.patch.object(encoder_layer, "_encoder_layer", lambda *args, by=factor: by * right(*args)):
             prover = Host(kopt.Spec(model, (x,)), Settings({}, 0, None)).prover(0)
             assert prover.accuracy(bundle_for(model, (x,), source=LINEAR)).status == status
 
@@ -100,7 +101,7 @@ def test_gate_3_holds_it_to_the_op_itself():
 @on_cpu
 def test_a_bundle_that_holds_the_op_whole_still_serves_and_verifies(tmp_path):
     model, x = Encoder(), torch.randn(3, 5, 16)
-    with mock.patch.object(fast_path, "fused_layers", lambda module: []):
+    with mock.patch.object(encoder_layer, "fused_layers", lambda module: []):
         assert FUSED in names(model, x)
         path = saved(bundle_for(model, (x,), source=LINEAR), tmp_path)
     assert FUSED not in names(model, x)

@@ -273,7 +273,8 @@ for fast in [*loaded, kopt.load(model, "absent.kopt"), copy.deepcopy(loaded[1])]
     assert kopt.warmup(fast, (x,)).calls["compiled"] == 1
     kopt.refresh(fast)
 assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
-assert not [name for name in sys.modules if name.startswith("kopt.graph.internals")]
+private = {name.rpartition(".")[2] for name in sys.modules if name.startswith("kopt._torch.")}
+assert private <= {"serving", "compiled_module", "tensors"}, private
 """
 
 

@@ -20,18 +20,18 @@ from stitching import OFFSET, bundle_for, saved
 from torch import nn
 
 import kopt
+from kopt._torch.serving import compiled_code, graph_identity, inductor
+from kopt._torch.serving.dynamo import compile_apart
 from kopt.bundle.archive import read_bundle, write_bundle
 from kopt.bundle.precompiled import parts, with_part
 from kopt.bundle.signing import Signer
 from kopt.errors import FallbackWarning
-from kopt.graph import internals
-from kopt.graph.internals import identity, portable
+from kopt.pipeline.device.host import hosting
+from kopt.pipeline.device.jobs import Settings
+from kopt.pipeline.device.precompiling import Precompile
 from kopt.runtime import compiler
 from kopt.spec import Spec
-from kopt.workers.host import hosting
-from kopt.workers.jobs import Settings
-from kopt.workers.precompiling import Precompile
-from kopt_cli.bundles import inspected
+from kopt_cli.text.bundles import inspected
 
 X = torch.randn(4, 8, generator=torch.Generator().manual_seed(0))
 
@@ -91,7 +91,7 @@ def test_a_checkpoint_that_prepares_into_other_shapes_than_the_codes_is_refused(
 
 @contextlib.contextmanager
 def no_compiler():
-    with mock.patch.object(internals, "inductor", None), mock.patch.object(compiler, "read", None):
+    with mock.patch.object(inductor, "compile_graph", None), mock.patch.object(compiler, "read", None):
         yield
 
 
@@ -118,7 +118,7 @@ def test_precompiled_code_follows_the_weights(bundle, tmp_path):
 
 def test_no_pickle_is_read_without_a_pin_or_a_trusted_key(bundle, tmp_path, without_code_generation):
     model = nn.Linear(8, 6).eval()
-    with mock.patch.object(portable, "pickle") as pickle, mock.patch.object(portable, "install") as install:
+    with mock.patch.object(compiled_code, "pickle") as pickle, mock.patch.object(compiled_code, "install") as install:
         fast = kopt.load(model, saved(bundle, tmp_path))
         torch.testing.assert_close(fast(X), model(X) + OFFSET)
     assert pickle.mock_calls == install.mock_calls == []
@@ -186,12 +186,12 @@ def key_of(fn, *args, dynamic=False):
 
     def backend(module, inputs):
         try:
-            keys.append(identity.graph_key(module, inputs, ()))
-        except identity.NotPortable as error:
+            keys.append(graph_identity.graph_key(module, inputs, ()))
+        except graph_identity.NotPortable as error:
             keys.append(str(error))
         return module.forward
 
-    internals.compile_apart(fn, backend, dynamic)(*args)
+    compile_apart(fn, backend, dynamic)(*args)
     return keys[-1]
 
 
@@ -216,7 +216,7 @@ def test_kernels_are_loaded_under_the_launch_settings_that_they_were_gated_with(
     from torch._inductor.output_code import CompiledFxGraph
 
     model, name, seen = nn.Linear(8, 6).eval(), "static_launch_user_defined_triton_kernels", []
-    with mock.patch.object(internals, "_launch_settings", return_value={name: True}):
+    with mock.patch.object(inductor, "_launch_settings", return_value={name: True}):
         fast = pinned(model, precompiled(model, (X,), bundle_for(model, (X,))), tmp_path)
     load = CompiledFxGraph.after_deserialization
 
@@ -235,9 +235,9 @@ def test_kernels_are_loaded_under_the_launch_settings_that_they_were_gated_with(
     [
         (lambda: torch.autocast("cpu"), "autocast"),
         (lambda: torch._inductor.config.patch(epilogue_fusion=False), "Inductor's epilogue_fusion"),
-        (lambda: mock.patch.object(portable, "restore", side_effect=OSError("no room")), "no room"),
-        (lambda: mock.patch.object(identity, "graph_key", side_effect=KeyError("moved")), "moved"),
-        (lambda: mock.patch.object(identity, "guards_hold", side_effect=NameError("t3")), "t3"),
+        (lambda: mock.patch.object(compiled_code, "restore", side_effect=OSError("no room")), "no room"),
+        (lambda: mock.patch.object(graph_identity, "graph_key", side_effect=KeyError("moved")), "moved"),
+        (lambda: mock.patch.object(graph_identity, "guards_hold", side_effect=NameError("t3")), "t3"),
     ],
 )
 def test_status_names_what_kept_a_graph_from_its_code(bundle, tmp_path, without_code_generation, context, words):
@@ -340,13 +340,13 @@ def test_triton_s_files_are_found_again_in_another_cache(tmp_path, monkeypatch):
     key, cpu = "ab" * 32, torch.device("cpu")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "build"))
     get_cache_manager("cd" * 32).put(b"a config that lost", "other.cubin")
-    with portable.collecting(cpu) as binaries:
+    with compiled_code.collecting(cpu) as binaries:
         cache = get_cache_manager(key)
         cache.put_group("kernel.json", {"kernel.cubin": cache.put(b"binary", "kernel.cubin")})
     assert len(binaries.triton) == 2
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "server"))
-    with mock.patch.object(portable, "threading"):
-        portable.install(binaries, cpu)
+    with mock.patch.object(compiled_code, "threading"):
+        compiled_code.install(binaries, cpu)
     [found] = (tmp_path / "server").glob("*/kernel.cubin")
     assert get_cache_manager(key).get_group("kernel.json") == {"kernel.cubin": str(found)}
     assert found.read_bytes() == b"binary"
@@ -385,7 +385,7 @@ def test_a_stamp_adds_this_machine_s_part_to_the_others(stamped):
     ],
 )
 def test_code_that_is_wrong_or_cannot_be_saved_is_left_out_and_nothing_else_is_lost(stamped, capfd, name, fault, words):
-    with mock.patch.object(portable, name, **fault):
+    with mock.patch.object(compiled_code, name, **fault):
         assert len(stamped().precompiled) == 1
     assert words in capfd.readouterr().err
 

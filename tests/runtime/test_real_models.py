@@ -9,8 +9,8 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 import kopt
-from kopt.workers.host import Host
-from kopt.workers.jobs import Settings
+from kopt.pipeline.device.host import Host
+from kopt.pipeline.device.jobs import Settings
 
 transformers, timm = pytest.importorskip("transformers"), pytest.importorskip("timm")
 pytestmark = [

@@ -12,10 +12,10 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing import assert_close
 
 import kopt
-from kopt.gates.twins import Float64Model
-from kopt.graph import internals
-from kopt.workers.host import Host
-from kopt.workers.jobs import Settings
+from kopt._torch.serving import inductor
+from kopt.gates.numerics.float64_model import Float64Model
+from kopt.pipeline.device.host import Host
+from kopt.pipeline.device.jobs import Settings
 
 on_cpu = pytest.mark.usefixtures("without_code_generation")
 LINEAR = MARKED_LINEAR.replace(str(OFFSET), "0")
@@ -96,7 +96,7 @@ def test_a_call_with_gradients_falls_back_and_gets_them(tmp_path):
 @torch.no_grad()
 def test_a_bundle_whose_graph_breaks_there_is_still_served_and_traced_so(tmp_path):
     model, x = Tagger(), torch.randn(6, 2, 3)
-    with mock.patch.object(internals, "recurrent_layers", lambda model: []):
+    with mock.patch("kopt.capture.graphs.recurrent_layers", lambda model: []):
         bundle = bundle_for(model, (x,), source=LINEAR)
     assert not bundle.stitch.calls[0].recurrent
     fast = kopt.load(model, saved(bundle, tmp_path), on_miss="raise")
@@ -136,7 +136,7 @@ def test_a_cuda_graph_does_not_overwrite_the_last_outputs(tmp_path):
 
     model, x = Tagger(), torch.randn(6, 2, 3)
     bundle = bundle_for(model, (x,), source=LINEAR, compile={"mode": "reduce-overhead"})
-    with mock.patch.object(internals, "inductor", replaying):
+    with mock.patch.object(inductor, "compile_graph", replaying):
         fast = kopt.load(model, saved(bundle, tmp_path), on_miss="raise")
         assert_close([fast(x), fast(-x)], [model(x), model(-x)])
 

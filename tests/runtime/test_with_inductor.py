@@ -16,7 +16,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import kopt
-from kopt.graph import internals
+from kopt._torch.building.compiler_hooks import recording_output
+from kopt._torch.serving import inductor, tracing
+from kopt._torch.serving.ops import tree_leaves
 from kopt.runtime.precompiled import Shelf
 from kopt.runtime.server import serve_with
 
@@ -60,7 +62,7 @@ def test_a_cache_written_in_place_an_unaligned_input_and_a_replaced_bundle(tmp_p
 def test_weights_prepared_weights_and_caches_stay_static_for_cuda_graphs(tmp_path, monkeypatch, frozen, weight):
     seen = []
 
-    def inductor(module, inputs, config):
+    def record(module, inputs, config):
         marks = (node.meta.get("tensor_dict", {}) for node in module.graph.find_nodes(op="placeholder"))
         seen.extend(
             (tuple(x.shape), "_dynamo_static_input_type" in mark) for x, mark in zip(inputs, marks, strict=True)
@@ -69,7 +71,7 @@ def test_weights_prepared_weights_and_caches_stay_static_for_cuda_graphs(tmp_pat
 
     model, call = Decoder().eval(), (torch.randn(1, 6), torch.tensor([0]))
     fast = kopt.load(model, saved(bundle_for(model, call), tmp_path), frozen=frozen)
-    monkeypatch.setattr(internals, "inductor", inductor)
+    monkeypatch.setattr(inductor, "compile_graph", record)
     fast(*call)
     assert dict(seen) == {(1, 6): False, (1,): False, (5, 4): True, weight: True, (4,): True}
 
@@ -111,9 +113,9 @@ def test_the_wrapper_around_compiled_code_stays_where_it_has_writes_or_aliases_t
     made = mock.Mock(wraps=runtime_wrappers._create_runtime_wrapper)
     monkeypatch.setattr(runtime_wrappers, "_create_runtime_wrapper", made)
     x = torch.randn(4)
-    module = internals.trace_ops(lambda x: internals.tree_leaves(fn(x)), [x])
-    expected = internals.tree_leaves(fn(x.clone()))
-    assert_close(list(internals.inductor_for_aten(module, [x], (), {})(x)), expected)
+    module = tracing.trace_ops(lambda x: tree_leaves(fn(x)), [x])
+    expected = tree_leaves(fn(x.clone()))
+    assert_close(list(inductor.compile_aten(module, [x], (), {})(x)), expected)
     assert made.called == wrapped
     bundle = bundle_for(lambda x: fn(x), (x,))
     made.reset_mock()
@@ -138,7 +140,7 @@ def test_prepared_weights_are_checked_when_they_change_and_not_on_each_call(tmp_
     model, x = nn.Linear(8, 6).eval(), torch.randn(4, 8)
     model.bias.fill_(1)
     fast = kopt.load(model, saved(bundle_for(model, (x,), source=SHRINKING), tmp_path), on_miss="raise", frozen=True)
-    with internals.recording_output() as outputs:
+    with recording_output() as outputs:
         fast(x)
     assert len(re.findall(r"assert_size_stride\w*\(\(?arg", Path(outputs[-1].module.__file__).read_text())) == 1
     model.bias.data = -model.bias

@@ -6,9 +6,9 @@ from stitching import trace_of
 from torch import nn
 
 from kopt.errors import InternalError, ResourceError, SpecError
+from kopt.pipeline.device.host import Host
+from kopt.pipeline.device.jobs import Settings
 from kopt.spec import Spec
-from kopt.workers.host import Host
-from kopt.workers.jobs import Settings
 
 INPUTS = (torch.ones(3, 6),)
 
@@ -27,9 +27,9 @@ def profile(model, **arguments):
 @pytest.mark.parametrize(
     ("step", "doing"),
     [
-        ("kopt.workers.capture.read", "tracing"),  # inside Dynamo
+        ("kopt.capture.graphs.read", "tracing"),  # inside Dynamo
         ("kopt.profile.launches._time", "profiling"),
-        ("kopt.workers.host.measure_ceilings", "profiling"),
+        ("kopt.pipeline.device.host.measure_ceilings", "profiling"),
     ],
 )
 def test_a_fault_in_kopt_s_own_step_is_reported_as_kopt_s(monkeypatch, step, doing):
@@ -54,8 +54,8 @@ def test_torch_compile_is_blamed_for_what_it_fails_at_without_kopt():
 
 
 def test_torch_compile_is_not_tried_on_a_device_that_kopt_has_broken(monkeypatch):
-    monkeypatch.setattr("kopt.workers.capture.read", failing(RuntimeError("device-side assert")))
-    monkeypatch.setattr("kopt.workers.blame.is_usable", lambda device: False)
+    monkeypatch.setattr("kopt.capture.graphs.read", failing(RuntimeError("device-side assert")))
+    monkeypatch.setattr("kopt.capture.blame.is_usable", lambda device: False)
     monkeypatch.setattr(torch, "compile", failing(RuntimeError("device-side assert")))
     with pytest.raises(InternalError, match="left the GPU unusable"):
         trace_of(nn.Linear(6, 6).eval(), INPUTS)

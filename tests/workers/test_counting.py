@@ -12,11 +12,13 @@ import pytest
 import torch
 from ncu_report import REPORT
 
+from kopt.capture import tensor_files
 from kopt.graph.environment import environment
 from kopt.graph.trace import trace_function
+from kopt.pipeline.device import region_counters
+from kopt.pipeline.device.jobs import CountRegion, RegionInputs, Settings, Target
 from kopt.profile import ncu
-from kopt.workers import counting, job, tensors
-from kopt.workers.jobs import CountRegion, RegionInputs, Settings, Target
+from kopt.workers import job
 from kopt.workers.pool import Pool
 
 SOURCE = """
@@ -65,7 +67,7 @@ else:
 
 def request(folder, source=SOURCE, columns=64, use_ncu=True, device="cpu"):
     x = torch.randn(4, columns, device=device)
-    tensors.write(tensors.raw_bytes(x).cpu(), str(folder / "x"))
+    tensor_files.write(tensor_files.raw_bytes(x).cpu(), str(folder / "x"))
     graph = trace_function(lambda x: x - x.amax(1, keepdim=True), [x])
     region = RegionInputs(Target(environment(x.device), 0), Settings({}, 0, None), graph, (str(folder / "x"),))
     return CountRegion(region, source, source and ({"WARPS": 2}, {}), use_ncu)
@@ -90,8 +92,8 @@ def install(tmp_path, monkeypatch):
     """Puts a script named ncu first on PATH, and lets a CPU region reach it."""
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("KOPT_LOCK_DIR", str(tmp_path))
-    monkeypatch.setattr(counting, "_on_gpu", lambda job: True)
-    monkeypatch.setattr(counting, "_refusal", "")
+    monkeypatch.setattr(region_counters, "_on_gpu", lambda job: True)
+    monkeypatch.setattr(region_counters, "_refusal", "")
 
     def install(script, interpreter="/bin/sh"):
         (tmp_path / "ncu").write_text(f"#!{interpreter}\n{script}\n")
@@ -103,7 +105,7 @@ def install(tmp_path, monkeypatch):
 def test_the_target_runs_a_candidate_under_ncu_and_takes_the_lock_itself(tmp_path, install):
     install(FAKE_NCU, sys.executable)
     asked = request(tmp_path)
-    (compiled,) = counting.count_region(request(tmp_path, use_ncu=False)).kernels
+    (compiled,) = region_counters.count_region(request(tmp_path, use_ncu=False)).kernels
     report = REPORT.read_text().replace('"register/thread","18"', f'"register/thread","{compiled.registers}"')
     (tmp_path / "report.csv").write_text(report)
     counters = asked.execute()
@@ -152,7 +154,7 @@ def test_ncu_has_its_own_limit_and_the_job_s_clock_stops_meanwhile(tmp_path, ins
     install("exec sleep 60")
     waits, depths, profile = Waits(), [], ncu.profile
     monkeypatch.setattr(job, "_reporter", waits)
-    monkeypatch.setattr(counting, "_NCU_SECONDS", 0.05)
+    monkeypatch.setattr(region_counters, "_NCU_SECONDS", 0.05)
     monkeypatch.setattr(ncu, "profile", lambda *args: depths.append(waits.depth) or profile(*args))
     assert "did not finish" in request(tmp_path, source=None).execute().note
     assert (depths, waits) == ([1], Waits(0, retired=True))
@@ -160,7 +162,8 @@ def test_ncu_has_its_own_limit_and_the_job_s_clock_stops_meanwhile(tmp_path, ins
 
 def test_the_target_s_alarm_ends_it_but_not_while_it_waits_for_the_device():
     script = (
-        "import signal, time; from kopt.workers.counted import Alarm; alarm = Alarm(0.5); alarm.waiting(+1); "
+        "import signal, time; from kopt.pipeline.device.ncu_target import Alarm; "
+        "alarm = Alarm(0.5); alarm.waiting(+1); "
         "print(signal.getitimer(signal.ITIMER_REAL)[0], flush=True); alarm.waiting(-1); time.sleep(60)"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=Path(__file__).parents[2])
@@ -172,7 +175,7 @@ def test_each_reason_not_to_run_ncu_is_named(tmp_path):
     assert "needs a GPU" in request(tmp_path, None).execute().note
     asked = request(tmp_path, None)
     nowhere = {"PATH": str(tmp_path), "CUDA_HOME": str(tmp_path)}
-    with mock.patch.object(counting, "_on_gpu", lambda job: True), mock.patch.dict(os.environ, nowhere):
+    with mock.patch.object(region_counters, "_on_gpu", lambda job: True), mock.patch.dict(os.environ, nowhere):
         assert "not found" in asked.execute().note
 
 

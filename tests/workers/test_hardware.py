@@ -10,15 +10,16 @@ from bundles import sample_bundle
 from msgspec import structs
 from pretend import GPU, Device, build, matmul_then_scan
 
-from kopt import doctor
 from kopt.bundle.compat import mismatch
 from kopt.bundle.precompiled import Machine, differences
 from kopt.errors import ResourceError
 from kopt.graph.environment import environment
 from kopt.graph.regions import Cutter
 from kopt.graph.trace import trace_function
+from kopt.pipeline import doctor
+from kopt.pipeline.device import jobs
 from kopt.rules import propose
-from kopt.workers import exclusive, jobs
+from kopt.workers import exclusive
 from kopt.workers.device import start
 
 CUDA = torch.device("cuda", 0)
@@ -100,7 +101,7 @@ def test_a_gpu_that_admits_no_worker_stops_the_build_and_fails_no_candidate(tmp_
         raise torch.AcceleratorError(BUSY)
 
     install(GPU.name, "")
-    monkeypatch.setattr("kopt.workers.trial.set_precision", lambda *_: None)
+    monkeypatch.setattr("kopt.pipeline.device.trial.set_precision", lambda *_: None)
     monkeypatch.setattr("kopt.workers.device.start", start.__wrapped__)  # which forgets a GPU that it has opened
     monkeypatch.setattr(torch.cuda, "device", lambda device: contextlib.nullcontext())
     monkeypatch.setattr(torch.cuda, "synchronize", refuse)

@@ -3,19 +3,19 @@ import torch
 from stitching import bundle_for, trace_of
 from torch import nn
 
+from kopt._torch.serving import inductor
+from kopt.capture import tensor_files
 from kopt.errors import SpecError
-from kopt.graph import internals
+from kopt.pipeline.device.host import Host
+from kopt.pipeline.device.jobs import Settings
 from kopt.spec import Spec
-from kopt.workers import tensors
-from kopt.workers.host import Host
-from kopt.workers.jobs import Settings
 
 LINEAR = "import torch\ndef run(x, weight, bias):\n    return torch.addmm(bias, x, weight.T)"
 
 
 @pytest.fixture(autouse=True)
 def without_code_generation(monkeypatch):
-    monkeypatch.setattr(internals, "inductor", lambda module, inputs, config: module.forward)
+    monkeypatch.setattr(inductor, "compile_graph", lambda module, inputs, config: module.forward)
     torch.manual_seed(0)
 
 
@@ -45,7 +45,7 @@ def test_tracing_and_exporting_leave_written_inputs_as_they_were(tmp_path):
     doubled = next(i for i, node in enumerate(graph.nodes) if node.name == "mul")
     for _ in range(2):
         host.export(0, 0, {doubled: tmp_path / "x"})
-        assert tensors.restore(tensors.read(tmp_path / "x"), graph.tensor(doubled), x.device).eq(2).all()
+        assert tensor_files.restore(tensor_files.read(tmp_path / "x"), graph.tensor(doubled), x.device).eq(2).all()
     assert x.eq(1).all()
 
 

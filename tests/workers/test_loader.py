@@ -3,9 +3,9 @@ import sys
 import pytest
 import torch
 
+from kopt.capture.spec_loader import load_spec
 from kopt.errors import ResourceError, SpecError
 from kopt.spec import SpecRef, as_calls
-from kopt.workers.loader import load_spec
 
 CONVENTION = """import torch
 

@@ -10,11 +10,12 @@ import torch
 from worker_jobs import Script, Surroundings, is_dead, until
 
 from benchmarks.loopback import ENV, loopback
+from kopt.capture import tensor_files
 from kopt.graph.environment import environment
 from kopt.graph.trace import trace_function
 from kopt.options import Options
-from kopt.workers import jobs, tensors
-from kopt.workers.cluster import Cluster
+from kopt.pipeline.device import jobs
+from kopt.workers.ray.cluster import Cluster
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
 
@@ -30,7 +31,7 @@ def test_jobs_run_on_the_nodes_without_credentials_and_outlive_one(tmp_path, mon
     for name, value in (ENV | {"KOPT_API_KEY": "the-llm-key", "KOPT_LOCK_DIR": str(tmp_path)}).items():
         monkeypatch.setenv(name, value)
     x, target = torch.arange(8.0), jobs.Target(environment(torch.device("cpu")), 0)
-    tensors.write(tensors.raw_bytes(x), file := str(tmp_path / "x"))
+    tensor_files.write(tensor_files.raw_bytes(x), file := str(tmp_path / "x"))
     region = jobs.RegionInputs(target, jobs.Settings({}, 0, None), trace_function(torch.neg, [x]), (file,))
     said, warned, hung = [], [], tmp_path / "hung"
 

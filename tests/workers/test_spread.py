@@ -16,14 +16,16 @@ from pretend import GPU
 from worker_jobs import Pid, Script, Surroundings, is_dead
 
 import kopt
-from kopt.build import _build
 from kopt.errors import ResourceError, UsageError
 from kopt.options import Options
-from kopt.search.session import Session
-from kopt.workers import cluster, jobs, node, pool, station
+from kopt.pipeline.build import _build
+from kopt.pipeline.device import jobs
+from kopt.pipeline.session import Session
+from kopt.workers import pool
 from kopt.workers.gpus import Gpus
 from kopt.workers.job import JobFailed
-from kopt.workers.link import Link, Offer
+from kopt.workers.ray import actor, cluster, node
+from kopt.workers.ray.link import Link, Offer
 from kopt.workers.spread import Lost, moved
 
 OTHER = structs.replace(GPU, name="Other GPU")
@@ -33,7 +35,7 @@ CPU = structs.replace(GPU, device="cpu", name="CPU", arch="x86_64")
 @pytest.fixture(autouse=True)
 def quick_workers(monkeypatch):
     monkeypatch.setattr(pool, "_REGION_MODULES", ())
-    monkeypatch.setattr(station, "_GRACE_SECONDS", 0)
+    monkeypatch.setattr(actor, "_GRACE_SECONDS", 0)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
 
@@ -116,7 +118,7 @@ def test_a_missing_extra_and_a_closed_port_are_named(tmp_path, monkeypatch):
             asyncio.run(link.connect())
 
 
-class Machine(station.Station):
+class Machine(actor.Station):
     """A real station with pretend GPUs. `fate` is what happens to it during its first trial."""
 
     def __init__(self, *gpus, fate=None, variables=None):
@@ -125,11 +127,11 @@ class Machine(station.Station):
         self.state, self.sent, self.tried = "up", 0, []
 
     async def _obey(self, order):
-        if isinstance(order, station.Open):
+        if isinstance(order, actor.Open):
             return await super()._obey(order) | self.variables
-        if isinstance(order, station.Append):
+        if isinstance(order, actor.Append):
             self.sent += len(order.content)
-        if not isinstance(order, station.Run) or order.name.startswith("worker_jobs"):
+        if not isinstance(order, actor.Run) or order.name.startswith("worker_jobs"):
             return await super()._obey(order)
         job = msgspec.msgpack.decode(order.fields, type=pkgutil.resolve_name(order.name))
         if isinstance(job, jobs.DescribeDevice):

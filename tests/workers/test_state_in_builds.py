@@ -7,11 +7,11 @@ import torch
 from stitching import bundle_for
 from torch import nn
 
-from kopt.graph import internals
+from kopt._torch.serving import inductor
+from kopt.pipeline.device import jobs
+from kopt.pipeline.device.host import Host, hosting
+from kopt.pipeline.device.precompiling import Precompile
 from kopt.spec import Spec
-from kopt.workers import jobs
-from kopt.workers.host import Host, hosting
-from kopt.workers.precompiling import Precompile
 
 LINEAR = "import torch\ndef run(x, weight, bias):\n    return torch.addmm(bias, x, weight.T)"
 
@@ -51,7 +51,7 @@ def host_of(model, inputs, draw=None):
 
 @pytest.fixture
 def without_code_generation(monkeypatch):
-    monkeypatch.setattr(internals, "inductor", lambda module, inputs, config: module.forward)
+    monkeypatch.setattr(inductor, "compile_graph", lambda module, inputs, config: module.forward)
 
 
 def test_calls_that_differ_only_in_a_cache_s_state_are_both_kept_and_repeats_are_not():

@@ -1,0 +1,246 @@
+"""Dynamo: compiling a model's frames apart from every other caller's."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import itertools
+import sys
+import threading
+import traceback
+import types
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._dynamo
+from torch import fx
+from torch._dynamo import convert_frame, eval_frame
+from torch._dynamo.source import GlobalStateSource
+from torch._dynamo.types import ConvertFrameReturn
+from torch.fx import _symbolic_trace
+
+from kopt._torch.serving.recurrent import tracing_recurrent_layers
+from kopt._torch.serving.triton_launches import tracing_kernels
+
+Backend = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
+Around = Callable[[Any, Any], contextlib.AbstractContextManager[Any]]
+
+# Static compilation needs one entry for each shape that a shared frame meets, so Dynamo's 8 would be too few.
+_STATIC_COMPILE_LIMIT = 64
+# From torch 2.13, Dynamo can keep one caller's graphs where no other finds them.
+_ISOLATION = {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
+_serial = itertools.count()
+
+
+class _Running(threading.local):
+    backend: "_WeakBackend | None" = None  # of the innermost call that is in progress
+
+
+_running = _Running()
+
+
+def compile_apart(
+    model: Callable[..., Any],
+    backend: Backend,
+    dynamic: bool | None = None,
+    fullgraph: bool = False,
+    around: Around | None = None,
+    recurrent: bool = False,
+    guard_hooks: bool = False,
+) -> Callable[..., Any]:
+    """Like torch.compile, with a limit on recompilation and a history of shapes that no other caller shares.
+
+    A call's first graph is compiled inside `around(args, kwargs)`. With `recurrent`, such layers stay in the graph.
+    With `guard_hooks`, a hook that is added later has the model compiled again. That is needed for the model's own
+    hooks too, since they are traced here, where torch.compile runs them before it starts.
+    """
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return model(*args, **kwargs)
+
+    _patch_dynamo()
+    code = forward.__code__.replace(co_name=f"forward_{next(_serial)}")
+    own = types.FunctionType(code, forward.__globals__, closure=forward.__closure__)
+    turn, kept = _Turn() if around else None, _Kept(backend)
+    weak = _WeakBackend(weakref.ref(kept), code, turn, guard_hooks)
+    context: Any = torch._dynamo.optimize(weak, nopython=fullgraph, dynamic=dynamic or None, **_ISOLATION)
+    if hasattr(context, "callback"):  # absent under TORCHDYNAMO_DISABLE
+        settings: dict[str, Any] = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
+        if dynamic is False:
+            settings |= {"automatic_dynamic_shapes": False, "assume_static_by_default": True}
+        if guard_hooks:
+            settings["skip_nnmodule_hook_guards"] = False
+        layers = _whole_layers(weakref.ref(model)) if recurrent else contextlib.nullcontext
+        least = _STATIC_COMPILE_LIMIT if dynamic is False else 0
+        usual = context.callback._torchdynamo_orig_backend
+        context.callback._torchdynamo_orig_backend = _FrameCompiler(usual, settings, least, code, around, layers)
+    compiled = context(own)
+    compiled._kopt_kept = kept
+    call = functools.partial(_call, compiled, weak)
+    return functools.partial(turn.take, call) if turn else call
+
+
+def _whole_layers(model: Callable[[], object]) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    return lambda: tracing_recurrent_layers(model())
+
+
+def _call(compiled: Callable[..., Any], backend: "_WeakBackend", /, *args: Any, **kwargs: Any) -> Any:
+    """Torch 2.11 refuses a call while any thread traces a graph. None of the model has run then, so it can wait."""
+    while True:
+        outer, _running.backend = _running.backend, backend
+        try:
+            return compiled(*args, **kwargs)
+        except RuntimeError as error:
+            at_entry = len(list(traceback.walk_tb(error.__traceback__))) == 2
+            if not (at_entry and "FX to symbolically trace" in str(error)):
+                raise
+            with convert_frame.compile_lock:
+                if _symbolic_trace.is_fx_symbolic_tracing():  # so it was no compilation that traced
+                    raise
+        finally:
+            _running.backend = outer
+
+
+@functools.cache
+def _patch_dynamo() -> None:
+    """Two changes for the whole process. Neither touches what torch.compile does where kopt has compiled nothing."""
+    count, delay = convert_frame.compute_cache_size, eval_frame._create_delayed_compile_callback
+
+    def count_others(frame: Any, *args: Any) -> Any:
+        """kopt's graphs for a function, after a graph break, would use up the limit of any torch.compile of it."""
+        size = count(frame, *args)
+        entries = eval_frame._debug_get_cache_entry_list(frame.f_code)
+        others = sum(not _is_ours(entry.backend) for entry in entries)
+        if others == len(entries):
+            return size
+        return dataclasses.replace(size, **{name: min(n, others) for name, n in vars(size).items()})
+
+    def delay_others(callback: Any, stance: Any) -> Any:
+        """`eager_then_compile` waits for a second call to learn which sizes vary. A bundle says so itself."""
+        return callback if _is_ours(callback) else delay(callback, stance)
+
+    convert_frame.compute_cache_size = count_others  # type: ignore[assignment]
+    eval_frame._create_delayed_compile_callback = delay_others
+
+
+def _is_ours(backend: Any) -> bool:
+    return isinstance(eval_frame.innermost_backend(backend), _WeakBackend)
+
+
+def _global_hooks() -> tuple[int, ...]:
+    """Their handles' ids."""
+    hooks = torch.nn.modules.module
+    return (
+        *hooks._global_forward_pre_hooks,
+        *hooks._global_forward_hooks,
+        *hooks._global_backward_pre_hooks,
+        *hooks._global_backward_hooks,
+    )
+
+
+class _Kept:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.graphs: list[Callable[..., Any]] = []
+
+
+class _WeakBackend:
+    """Dynamo's caches are never collected, and would keep a dropped model's weights alive through its backend."""
+
+    __name__ = "kopt"
+
+    def __init__(self, kept: Callable[[], Any], root: types.CodeType, turn: "_Turn | None", guard_hooks: bool) -> None:
+        self._kept, self._root, self._turn, self._guard_hooks = kept, root, turn, guard_hooks
+
+    def __call__(self, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        kept, turn = self._kept(), self._turn
+        kept.graphs.append(compiled := kept.backend(module, inputs))
+        graph: Any = weakref.ref(compiled)
+        # Past a function's recompile limit, Dynamo runs any of its graphs whose guards pass, whoever made it.
+        if not _ISOLATION and torch._guards.TracingContext.get().traced_code[0] is not self._root:
+            recompile_unless(lambda: _running.backend is self, "the same loaded model is running")
+        if self._guard_hooks:  # Dynamo's own guards leave out the global ones
+            hooks = _global_hooks()
+            recompile_unless(lambda: _global_hooks() == hooks, "the same global module hooks")
+
+        def run(*args: Any) -> Any:
+            if turn:
+                turn.end()
+            return graph()(*args)
+
+        return run
+
+
+class _Turn:
+    """One thread at a time looks for its graph. Dynamo reorders a frame's graphs on every hit, so a thread that is
+    searching them meanwhile can miss its own, and compile it again."""
+
+    def __init__(self) -> None:
+        self._lock, self._holder = threading.Lock(), 0
+
+    def take(self, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.end()  # a model may call itself
+        self._lock.acquire()
+        self._holder = threading.get_ident()
+        try:
+            return compiled(*args, **kwargs)
+        finally:
+            self.end()
+
+    def end(self) -> None:
+        if self._holder == threading.get_ident():
+            self._holder = 0
+            self._lock.release()
+
+
+class _FrameCompiler:
+    """Stands in for Dynamo's, where patching its config costs nothing on a cache hit.
+
+    It counts each function's compilations itself, up to Dynamo's limit or `least`, since Dynamo counts across models.
+    """
+
+    def __init__(
+        self, usual: Any, settings: dict[str, Any], least: int, root: types.CodeType, around: Around | None, layers: Any
+    ) -> None:
+        # torch expects to find the backend just below this.
+        self._usual, self._torchdynamo_orig_backend = usual, usual._torchdynamo_orig_backend
+        self._settings, self._least, self._root, self._around, self._layers = settings, least, root, around, layers
+        self._states: weakref.WeakKeyDictionary[types.CodeType, dict[str, int]] = weakref.WeakKeyDictionary()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._usual, name)
+
+    def _clone_with_backend(self, splitter: Backend) -> "_FrameCompiler":
+        """Inside DDP, torch would cut each graph at the gradients' buckets, and no piece would be in the bundle."""
+        return self
+
+    def __call__(self, frame: Any, entry: Any, hooks: Any, shared_state: Any, **kwargs: Any) -> Any:
+        state = self._states.setdefault(frame.f_code, {"compilations": 0})
+        if state["compilations"] >= max(torch._dynamo.config.recompile_limit, self._least):
+            return ConvertFrameReturn(apply_to_code=False)
+        around = self._around if frame.f_code is self._root else None
+        inside = around(frame.f_locals["args"], frame.f_locals["kwargs"]) if around else contextlib.nullcontext()
+        with torch._dynamo.config.patch(self._settings), inside, tracing_kernels(), self._layers():
+            result = self._usual(frame, entry, hooks, state, **kwargs)
+        state["compilations"] += 1
+        return result
+
+
+@contextlib.contextmanager
+def dynamic_axes(tensor: torch.Tensor, axes: Sequence[int]) -> Iterator[None]:
+    """What Dynamo compiles inside the block leaves these sizes open. The tensor keeps no mark."""
+    with mock.patch.dict(vars(tensor), _dynamo_weak_dynamic_indices=set()):
+        torch._dynamo.maybe_mark_dynamic(tensor, list(axes))
+        yield
+
+
+def recompile_unless(holds: Callable[[], bool], description: str) -> None:
+    """Inside a backend: adds a guard to the frame that is being compiled."""
+
+    def install(builder: Any, guard: Any) -> None:
+        builder.guard_manager.root.add_lambda_guard(lambda _: holds(), [description], None)
+
+    torch._guards.TracingContext.get().guards_context.dynamo_guards.add(GlobalStateSource().make_guard(install))

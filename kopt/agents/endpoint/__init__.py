@@ -1,0 +1,1 @@
+"""Asking an LLM, through an endpoint or batch files."""

@@ -1,0 +1,131 @@
+"""Questions and answers exchanged as files in OpenAI's batch format, for a machine that reaches no endpoint."""
+
+import codecs
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from kopt.agents.endpoint.chat import Slot
+from kopt.agents.endpoint.client import Dialect
+from kopt.agents.endpoint.replies import Completion, Failure, Question, parse_json, read_response
+from kopt.errors import BatchPending, ResourceError
+from kopt.pipeline.journal import Journal, journal_key
+from kopt.progress import Progress
+
+REQUESTS, RESULTS = "requests.jsonl", "results.jsonl"
+# Ends the id of a request sent without `tools` or `response_format`, so that the refusal of one sent with them, which
+# may still be in the results, is not taken for its answer.
+PLAIN = "-p"
+
+
+def custom_id(slot: Slot, key: str) -> str:
+    role, region = (re.sub("[^A-Za-z0-9_]", "_", text) for text in (slot.role[:14], slot.region[:8]))
+    return f"{role}-{region}-i{slot.iteration}-c{slot.chain}-p{slot.plan}"[:45] + f"-{key[:16]}"
+
+
+def taken_reply(journal: Journal, name: str) -> Completion | None:
+    """A reply that some earlier reading of a results file put into the journal."""
+    return journal.get(_key(name), Completion) or journal.get(_key(name + PLAIN), Completion)
+
+
+def _key(name: str, what: str = "reply") -> str:
+    return journal_key("llm-batch", what, name)
+
+
+class Batch:
+    def __init__(self, folder: str, model: str, journal: Journal, secrets: Sequence[str], progress: Progress) -> None:
+        self._folder = Path(folder)
+        self._model, self._journal, self._secrets, self._progress = model, journal, secrets, progress
+        self._dialect_key = _key(model, "dialect")
+        self._pending: dict[str, dict[str, Any]] = {}
+        self._final: dict[str, Failure] = {}
+
+    def take_results(self) -> None:
+        """Journals every answer in the file, asked for yet or not, so that the file may then be overwritten."""
+        again: dict[str, Failure] = {}
+        for number, line in enumerate(self._lines(), 1):
+            if not line.strip():
+                continue
+            try:
+                name, outcome = self._read(line)
+            except (ValueError, RecursionError) as error:
+                cause = error.msg if isinstance(error, json.JSONDecodeError) else error
+                self._progress.warn(f"Line {number} of {self._folder / RESULTS} is malformed and was skipped: {cause}.")
+                continue
+            if isinstance(outcome, Completion) or outcome.kind in ("overflow", "refused"):
+                key = _key(name, "reply" if isinstance(outcome, Completion) else "refusal")
+                if self._journal.get(key, type(outcome)) is None:
+                    self._journal.put(key, "llm-batch", outcome)
+            else:
+                (self._final if outcome.kind == "final" else again)[name] = outcome
+        if failed := [name for name in again if not taken_reply(self._journal, name)]:
+            self._progress.warn(
+                f"{len(failed)} of the batch's requests failed and will be asked again. The first: {again[failed[0]]}"
+            )
+
+    def refusal(self, name: str, question: Question) -> Failure | None:
+        """Why this question gets no answer, unless a plainer request may still get one."""
+        if failure := self._journal.get(_key(name + PLAIN, "refusal"), Failure):
+            return failure
+        failure = self._journal.get(_key(name, "refusal"), Failure)
+        return None if failure is None or Dialect(limit=None).adapted(failure, question) else failure
+
+    def defer(self, name: str, question: Question) -> Exception:
+        """Remembers the question for `flush`, and returns what to raise."""
+        full = Dialect(limit=None)
+        dialect = self._journal.get(self._dialect_key, Dialect) or full
+        failure = self._journal.get(_key(name, "refusal"), Failure) or self._final.get(name)
+        if failure and (adapted := dialect.adapted(failure, question)):
+            self._journal.put(self._dialect_key, "llm-batch", dialect := adapted)
+        body = dialect.body(self._model, question)
+        name += "" if body == full.body(self._model, question) else PLAIN
+        self._pending[name] = {"custom_id": name, "method": "POST", "url": "/v1/chat/completions", "body": body}
+        if name in self._final:
+            return ResourceError(
+                f"The batch's provider turned down {name} with {self._final[name]}. Check the key and --llm-model, "
+                f"submit {self._folder / REQUESTS} again, and replace or delete {RESULTS}."
+            )
+        return BatchPending(f"Waiting for the replies to {self._folder / REQUESTS} in {self._folder / RESULTS}.")
+
+    def flush(self) -> int:
+        target = self._folder / REQUESTS
+        temporary = self._folder / f".{REQUESTS}.{os.getpid()}"
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            try:
+                temporary.write_text("".join(json.dumps(self._pending[name]) + "\n" for name in sorted(self._pending)))
+                os.replace(temporary, target)
+            finally:
+                temporary.unlink(missing_ok=True)
+        except OSError as error:
+            raise ResourceError(
+                f"Could not write {target}: {error.strerror}. Give --llm-batch a writable folder."
+            ) from None
+        return len(self._pending)
+
+    def _lines(self) -> list[str]:
+        try:
+            data = (self._folder / RESULTS).read_bytes()
+        except FileNotFoundError:
+            return []
+        except OSError as error:
+            raise ResourceError(
+                f"Could not read {self._folder / RESULTS}: {error.strerror}. Give --llm-batch a readable folder."
+            ) from None
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # As PowerShell redirects.
+        # Not splitlines, which also splits at characters that JSON allows inside a string.
+        return data.decode("utf-16" if wide else "utf-8-sig", errors="replace").split("\n")
+
+    def _read(self, line: str) -> tuple[str, Completion | Failure]:
+        result = parse_json(line)
+        name = result.get("custom_id") if isinstance(result, dict) else None
+        if not isinstance(name, str) or not re.fullmatch("[ -~]+", name):
+            raise ValueError("expected an object with a custom_id")
+        response, error = result.get("response") or {}, result.get("error")
+        status = response.get("status_code") or 200 if isinstance(response, dict) else None
+        if not isinstance(status, int) or not 100 <= status < 600 or not (response or error):
+            raise ValueError("expected an error, or a response with a status_code and a body")
+        return name, read_response(status, response.get("body") or {"error": error}, self._secrets)

@@ -1,0 +1,1 @@
+"""What a planner can recall of this build and of earlier ones."""

@@ -1,0 +1,55 @@
+"""The gates for one replacement that a person wrote."""
+
+import functools
+from pathlib import Path
+
+from kopt.errors import UsageError
+from kopt.gates.verdicts import judge_gain
+from kopt.options import Options
+from kopt.pipeline.assemble import assemble
+from kopt.pipeline.candidates import try_source
+from kopt.pipeline.results import CheckResult
+from kopt.pipeline.selection import choose
+from kopt.pipeline.session import Session
+from kopt.pipeline.session_setup import run_session
+from kopt.pipeline.survey import Region, Survey
+from kopt.spec import Spec, SpecRef
+
+
+def check(spec: Spec | SpecRef, candidate_path: str, region: str | None, options: Options) -> CheckResult:
+    path = Path(candidate_path)
+    try:
+        source = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
+        raise UsageError(f"Cannot read the candidate {path}: {cause}. Give a Python file that defines `run`.") from None
+    return run_session(spec, options, functools.partial(_check, source, path.stem, region))
+
+
+async def _check(source: str, name: str, wanted: str | None, session: Session) -> CheckResult:
+    survey = await session.survey()
+    return await check_region(session, survey, _find(survey, wanted), source, name)
+
+
+async def check_region(session: Session, survey: Survey, region: Region, source: str, name: str) -> CheckResult:
+    candidate = await try_source(session, region, source, f"file:{name}", "from a file")
+    gates = list(candidate.trial.gates)
+    for call in dict.fromkeys(place.call for place in region.occurrences):
+        if gates[-1].status == "failed":
+            break
+        staged = assemble(session, {call: choose(survey, call, [candidate])})
+        gates.append(await session.gate_model(call, staged))
+        if gates[-1].status != "failed" and session.options.speed_gate:
+            gates.append(judge_gain(await session.gate_speed(call, staged)))
+    environment = session.trace.target.environment
+    return CheckResult(gates[-1].status != "failed", region.id, candidate.trial.config, environment, tuple(gates))
+
+
+def _find(survey: Survey, wanted: str | None) -> Region:
+    whole = survey.whole_graph()
+    found = [whole] if wanted is None else [r for r in survey.regions if r.fingerprint.startswith(wanted)]
+    if len(found) == 1 and found[0]:
+        return found[0]
+    problem = f"{len(found)} regions have the id {wanted!r}" if wanted else "The model is not one region"
+    known = ", ".join(region.label for region in survey.regions[:12]) or "none"
+    raise UsageError(f"{problem}. Give --region one of the ids from `kopt explain`: {known}.")

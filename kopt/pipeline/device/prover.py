@@ -1,0 +1,168 @@
+"""Running gates 3 and 4 on staged bundles, through the real `kopt.load`."""
+
+import contextlib
+import functools
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from msgspec import structs
+
+from kopt._torch.serving import inductor
+from kopt._torch.serving.dynamo import compile_apart
+from kopt.bundle.archive import write_bundle
+from kopt.bundle.calls import describe_call
+from kopt.bundle.schema import Bundle, GateResult
+from kopt.capture.graphs import Captured, own_kernels
+from kopt.errors import FallbackWarning, IncompatibleBundle, ResourceError, SpecError
+from kopt.gates.errors import explain_error
+from kopt.gates.model import ModelGate
+from kopt.gates.speed import Contender, time_models
+from kopt.gates.writes import preserved
+from kopt.graph.weights import owned_tensors
+from kopt.pipeline.device.jobs import Settings
+from kopt.runtime.load import load, status
+from kopt.runtime.loaded import Loaded
+from kopt.runtime.ranges import Opener
+from kopt.runtime.server import bundle_server
+from kopt.runtime.signature import arguments_of
+from kopt.runtime.state import Reachable, Snapshot
+from kopt.spec import Call, Spec, as_calls
+from kopt.workers.device import require_usable, using
+from kopt.workers.job import retire, stage
+
+
+class Prover:
+    """For one example call, or the samples of one graph of a range.
+
+    It keeps the baseline, the last few stitched models, and the references of the last sample.
+    """
+
+    _state: Snapshot  # while a job runs
+
+    def __init__(self, spec: Spec, captured: Captured, settings: Settings, device: torch.device) -> None:
+        self._spec, self._captured, self._settings, self._device = spec, captured, settings, device
+        self._sample = 0
+        self._stitched: dict[str, tuple[Loaded, dict[int, Contender]]] = {}
+        self._baselines: dict[int, Contender] = {}
+
+    def warm(self) -> None:
+        with self._running(0):
+            _ = self._baseline
+
+    def accuracy(self, staged: Bundle, sample: int = 0) -> GateResult:
+        def judge() -> GateResult:
+            fast, _ = self._load(staged)
+            applied, wanted = set(status(fast).applied), set(staged.sources)
+            if applied != wanted:
+                return GateResult("model", "failed", f"The model never ran {', '.join(sorted(wanted - applied))}.")
+            verdict = self._gate.judge(fast)
+            # One more graph is a branch not taken, which falls back. With more, live traffic would seldom be covered.
+            if verdict.status == "passed" and (others := len(bundle_server(fast).unknown_graphs)) > 1:
+                detail = (
+                    f"Fresh inputs gave {others} graphs that the example does not, so a bundle would seldom apply. "
+                    "The model's graphs depend on values, as after .item() or a boolean mask."
+                )
+                return structs.replace(verdict, status="failed", detail=detail)
+            return verdict
+
+        return self._guarded(GateResult("model", "failed"), judge, sample)
+
+    def speed(self, staged: Bundle, against: Bundle | None, sample: int = 0) -> GateResult:
+        def measure() -> GateResult:
+            other = self._load(against)[1] if against else self._baseline
+            fast, ours = self._load(staged)
+            gate = self._gate
+            result = time_models(other, ours, self._state, self._device, gate.check_output)
+            store = bundle_server(fast).store
+            memory = {"prepared_bytes": store.nbytes, "temporary_bytes": store.temporary_bytes}
+            timing = result.timing and structs.replace(result.timing, **memory)
+            return structs.replace(result, timing=timing)
+
+        return self._guarded(GateResult("speed", "failed"), measure, sample)
+
+    @property
+    def _call(self) -> Call:
+        return self._captured.runs[self._sample].call
+
+    @property
+    def _baseline(self) -> Contender:
+        if self._sample not in self._baselines:
+            self._baselines[self._sample] = Contender.warmed(self._compiled, self._state, self._device)
+        return self._baselines[self._sample]
+
+    @functools.cached_property
+    def _compiled(self) -> Callable[..., Any]:
+        """For this call's shapes alone, or with its range's dimensions open, as the stitched model is."""
+        arguments = self._settings.compile
+        backend = functools.partial(inductor.compile_graph, config=inductor.config_for(arguments))
+        opener = self._captured.opener
+        fullgraph = bool(arguments.get("fullgraph"))
+        return compile_apart(self._spec.model, backend, False, fullgraph, opener.compiling if opener else None)
+
+    @functools.cached_property
+    def _gate(self) -> ModelGate:
+        draw = self._spec.draw
+        fresh = (lambda: _matching(draw(), self._call, self._captured.opener)) if draw else None
+        model, settings = self._spec.model, self._settings
+        # A launcher may have its sizes written in, and would then reach past the end of fewer rows.
+        whole = not owned_tensors(model) and any(seen.source.graph.launches for seen in self._captured.runs[0].graphs)
+        baseline, recurrent = self._baseline.fn, self._captured.recurrent
+        return ModelGate(model, self._call, baseline, settings.seed, settings.tolerance, fresh, whole, recurrent)
+
+    def _load(self, staged: Bundle) -> tuple[Loaded, Contender]:
+        with tempfile.TemporaryDirectory(prefix="kopt-") as folder:
+            path = Path(folder, "staged.kopt")
+            digest = write_bundle(staged, path)
+            known = self._stitched.pop(digest, None)
+            options: dict[str, Any] = {"frozen": self._settings.frozen, "strict": True, "on_miss": "eager"}
+            fast, warmed = known or (load(self._spec.model, path, sha256=digest, **options), {})
+        if self._sample not in warmed:
+            warmed[self._sample] = Contender.warmed(fast, self._state, self._device)
+            if miss := bundle_server(fast).last_miss:  # only fresh inputs may take a branch that the bundle lacks
+                raise IncompatibleBundle(miss)
+        self._stitched = dict(list(self._stitched.items())[-1:]) | {digest: (fast, warmed)}
+        return fast, warmed[self._sample]
+
+    def _guarded(self, failed: GateResult, gate: Callable[[], GateResult], sample: int) -> GateResult:
+        stage(failed.gate)
+        require_usable(self._device)
+        try:
+            with self._running(sample):
+                return gate()
+        except (ResourceError, SpecError):
+            raise
+        except Exception as error:  # noqa: BLE001 - a gate that throws has failed
+            retire()
+            return structs.replace(failed, detail=explain_error(error))
+
+    @contextlib.contextmanager
+    def _running(self, sample: int) -> Iterator[None]:
+        if sample != self._sample:
+            self._sample = sample
+            vars(self).pop("_gate", None)
+        context = self._spec.context or contextlib.nullcontext
+        quiet = warnings.catch_warnings(action="ignore", category=FallbackWarning)
+        device, model = self._device, self._spec.model
+        with using(device), own_kernels(device), quiet, context(), preserved(model, self._call) as self._state:
+            warnings.filterwarnings("ignore", "RNN module weights")  # in float64, they are not in cuDNN's one buffer
+            yield
+
+
+def _matching(drawn: Any, example: Call, opener: Opener | None) -> Call:
+    """Of the calls that `draw` made, the one with the example's shapes, or one that can be given them."""
+    wanted = arguments_of(example.args, example.kwargs)
+    # Calls that differ only in the state of a cache have the same arguments.
+    for call in sorted(as_calls(drawn), key=lambda call: _contents(call) != _contents(example)):
+        if arguments_of(call.args, call.kwargs) == wanted:
+            return call
+        if opener and opener.sizes(call.args, call.kwargs):
+            return opener.resized(call, opener.sizes(example.args, example.kwargs) or {})
+    raise SpecError(f"`draw` made no call like {describe_call(wanted)}. Have it return inputs shaped as the examples.")
+
+
+def _contents(call: Call) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in Reachable(None, call).tensors.items()}

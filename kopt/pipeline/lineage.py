@@ -1,0 +1,108 @@
+"""The search as a tree, for `kopt report`: every candidate with its parent, its plan and what became of it."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from msgspec import structs
+
+from kopt.agents.endpoint.chat import Slot
+from kopt.agents.roles.planner import Plan
+from kopt.bundle.schema import GateResult, Tried
+from kopt.gates.errors import shorten
+from kopt.pipeline.baseline import MAX_PART_BYTES, fitting
+from kopt.pipeline.candidates import Candidate
+from kopt.pipeline.proof import Proof, why_dropped
+from kopt.pipeline.survey import Region, Survey
+from kopt.progress import printable
+
+
+@dataclass(frozen=True)
+class Branch:
+    """One agent's work on one plan. `candidate` is None if no attempt passed; `stopped` means a budget ended it."""
+
+    region: Region
+    slot: Slot
+    parent: Candidate | None
+    plan: Plan
+    candidate: Candidate | None
+    rejected: tuple[GateResult, ...]
+    stopped: bool
+
+
+def lineage(
+    survey: Survey, candidates: Sequence[Candidate], branches: Sequence[Branch], proofs: Sequence[Proof]
+) -> tuple[tuple[Tried, ...], int]:
+    """Parents before their children, whatever the order of the replies; and how many did not fit."""
+    written = {branch.candidate for branch in branches}
+    by_region = defaultdict[Region, list[Candidate | Branch]](list)
+    for candidate in candidates:
+        if candidate not in written:
+            by_region[candidate.region].append(candidate)
+    for branch in sorted(branches, key=lambda b: (b.slot.role == "repair", b.slot.iteration, b.slot.plan)):
+        by_region[branch.region].append(branch)
+    tree = _Tree(proofs)
+    for region in survey.regions:
+        for entry in by_region[region]:
+            tree.add(entry)
+    count = fitting(tree.tried, MAX_PART_BYTES)
+    return tuple(tree.tried[:count]), len(tree.tried) - count
+
+
+class _Tree:
+    """It goes by ids: two agents may write the same source, and which copy went on to the model is chance."""
+
+    def __init__(self, proofs: Sequence[Proof]) -> None:
+        self.tried: list[Tried] = []
+        self._first: dict[str, int] = {}
+        self._kept = {choice.candidate.id for proof in proofs for choice in proof.kept}
+        self._dropped = {candidate.id: gate for proof in proofs for candidate, gate in proof.dropped.items()}
+
+    def add(self, entry: Candidate | Branch) -> None:
+        tried = self._judged(entry) if isinstance(entry, Candidate) else self._grown(entry)
+        if tried.id:
+            self._first.setdefault(tried.id, len(self.tried))
+        self.tried.append(tried)
+
+    def _grown(self, branch: Branch) -> Tried:
+        region, origin = branch.region.fingerprint, f"agent:{branch.slot.role}"
+        if branch.candidate:
+            tried = self._judged(branch.candidate)
+        elif branch.stopped:
+            tried = Tried(region, origin, "unfinished", detail="The agents stopped early.")
+        else:
+            detail = "No attempt passed." if branch.rejected else "It submitted no replacement."
+            tried = Tried(region, origin, "failed", detail=detail)
+        return structs.replace(
+            tried,
+            parent=self._first.get(branch.parent.id) if branch.parent else None,
+            iteration=branch.slot.iteration if branch.slot.role == "executor" else 0,
+            direction=_text(branch.plan.direction),
+            plan=_text(branch.plan.plan),
+            rejected=tuple(map(_failure, branch.rejected)),
+        )
+
+    def _judged(self, candidate: Candidate) -> Tried:
+        failure = candidate.trial.failure
+        timing = failure.timing if failure else candidate.trial.timing
+        speedup = round(timing.speedup, 4) if timing else None
+        region, summary = candidate.region.fingerprint, _text(candidate.summary)
+        tried = Tried(region, candidate.origin, "unused", candidate.id, summary, speedup=speedup)
+        if candidate.id in self._first:
+            return structs.replace(tried, detail="The same source as an earlier candidate.")
+        if candidate.id in self._kept:
+            return structs.replace(tried, outcome="kept")
+        if candidate.id in self._dropped:
+            return structs.replace(tried, outcome="dropped", detail=_failure(self._dropped[candidate.id]))
+        if failure and failure.gate != "speed":
+            return structs.replace(tried, outcome="failed", detail=_failure(failure))
+        return structs.replace(tried, outcome="slower") if failure or (timing and timing.low <= 1) else tried
+
+
+def _failure(gate: GateResult) -> str:
+    why = why_dropped(gate)
+    return _text(why[0].upper() + why[1:])
+
+
+def _text(text: str) -> str:
+    return shorten("\n".join(map(printable, text.strip().splitlines())))

@@ -1,0 +1,154 @@
+"""Running a bundle's gates again, on this machine and these weights. No journal is read."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import structs
+
+from kopt.bundle.archive import read_bundle
+from kopt.bundle.schema import Bundle, Evidence, GateResult
+from kopt.bundle.signing import Key
+from kopt.bundle.stamp import Stamp, stamp_for
+from kopt.config import configure
+from kopt.errors import IncompatibleBundle, UsageError
+from kopt.gates.verdicts import judge_no_loss
+from kopt.graph.fingerprint import fingerprint
+from kopt.graph.regions import Site, extract
+from kopt.options import Options
+from kopt.pipeline import range_gates
+from kopt.pipeline.assemble import evidence
+from kopt.pipeline.concurrency import together
+from kopt.pipeline.device.jobs import Range
+from kopt.pipeline.precompile import precompile
+from kopt.pipeline.results import Verification
+from kopt.pipeline.session import Session
+from kopt.pipeline.session_setup import run_session
+from kopt.pipeline.staging import match_calls, stage_call
+from kopt.pipeline.survey import Occurrence, Region
+from kopt.pipeline.transient_failures import is_mishap
+from kopt.spec import Spec, SpecRef
+
+_OPTIONS = ("seed", "work_dir", "workers", "job_timeout", "quiet", "precompile")
+
+
+def verify(
+    model: Callable[..., Any],
+    inputs: Any,
+    path: str | os.PathLike[str],
+    *,
+    context: Callable[[], contextlib.AbstractContextManager[Any]] | None = None,
+    draw: Callable[[], Any] | None = None,
+    accuracy_only: bool = False,
+    stamp_to: str | os.PathLike[str] | None = None,
+    key: Key | None = None,
+    drop_signature: bool = False,
+    **options: Any,
+) -> Verification:
+    """All gates again. If they pass, `stamp_to` gets a copy of the bundle with the new evidence added."""
+    if refused := sorted(options.keys() - set(_OPTIONS)):
+        raise UsageError(
+            f"verify has no option {refused[0]!r}; the bundle's own are used. Known: {', '.join(_OPTIONS)}."
+        )
+    stamp = stamp_for(stamp_to, key, drop_signature)
+    spec = Spec(model, inputs, context, draw)
+    configurable = [name for name in _OPTIONS if stamp or name != "precompile"]
+    return verify_bundle(spec, os.fspath(path), configure(options, configurable), accuracy_only, stamp)
+
+
+def verify_bundle(
+    spec: Spec | SpecRef, path: str, options: Options, accuracy_only: bool, stamp: Stamp | None
+) -> Verification:
+    if options.precompile and not stamp:
+        raise UsageError("--precompile puts code in the stamped copy. Add --stamp -o NEW (stamp_to=), or leave it out.")
+    bundle = (stamp.open(path) if stamp else read_bundle(path)).bundle
+    tolerance = bundle.evidence[0].tolerance if bundle.evidence else None
+    own = {"compile": bundle.stitch.compile, "tolerance": tolerance, "frozen": bundle.frozen}
+    options = structs.replace(options, **own, speed_gate=not accuracy_only)
+    ranges = tuple(Range(call.arguments, call.bounds) for call in bundle.stitch.calls if call.bounds)
+    graphs = tuple(graph.fingerprint for call in bundle.stitch.calls for graph in call.graphs)
+
+    async def work(session: Session) -> tuple[Verification, Bundle]:
+        found = await _verify(bundle, session)
+        passed = all(gate.status != "failed" for gate in found.gates)
+        renews = passed and options.precompile
+        return Verification(passed, found), await precompile(session, bundle) if renews else bundle
+
+    result, copy = run_session(spec, options, work, ranges=ranges, graphs=graphs)
+    if result.passed and stamp:
+        stamp.write(copy, result.evidence)
+    return result
+
+
+async def _verify(bundle: Bundle, session: Session) -> Evidence:
+    matches = match_calls(bundle, session)
+    regions = _regions(bundle, session, matches)
+    session.progress.say(f"Checking {len(regions)} replacements on their regions")
+    replacements = [one for one in bundle.stitch.replacements if one.id in regions]
+    trials = await together(
+        session.trial(regions[one.id], bundle.sources[one.id], (one.config, one.autotune)) for one in replacements
+    )
+    gates = [
+        structs.replace(gate, replacement=one.id, timing=trial.timing if gate.gate == "region" else None)
+        for one, trial in zip(replacements, trials, strict=True)
+        for gate in trial.gates
+    ]
+    staged = {index: stage_call(session, bundle, bundle.stitch.calls[index]) for index in matches}
+    for index, call in matches.items():
+        found = await range_gates.gate_regions(session, call, staged[index], first=0)
+        gates += [structs.replace(gate, call=index) for gate in found]
+    # A replacement that failed in a worker may crash whatever runs it, so the model never does.
+    blocked = "A replacement failed an earlier gate." if any(gate.status == "failed" for gate in gates) else None
+    for index in range(len(bundle.stitch.calls)):
+        if skip := blocked or (None if index in matches else "The baseline is kept, so there is nothing to check."):
+            found = [GateResult("model", "skipped", skip), GateResult("speed", "skipped", skip)]
+        else:
+            found = await _model_gates(session, matches[index], staged[index])
+        gates += [structs.replace(gate, call=index) for gate in found]
+    return evidence(session, [_with_remedy(gate) for gate in gates])
+
+
+def _with_remedy(gate: GateResult) -> GateResult:
+    """A build keeps only what passes today's gates, which may be stricter than those that this bundle passed."""
+    if gate.status != "failed" or gate.gate == "speed" or is_mishap(gate):
+        return gate
+    return structs.replace(gate, detail=f"{gate.detail}\nDo not serve this bundle. Rebuild it with `kopt build`.")
+
+
+async def _model_gates(session: Session, call: int, staged: Bundle) -> list[GateResult]:
+    session.progress.say(f"Call {call}: checking the whole model")
+    gates = await range_gates.gate_model(session, call, staged)
+    if gates[-1].status == "failed" or not session.options.speed_gate:
+        why = "The model gate failed." if session.options.speed_gate else "Only accuracy was asked for."
+        return [*gates, GateResult("speed", "skipped", why)]
+    for sample, work in enumerate(range_gates.work(session, call)):
+        if work >= staged.stitch.calls[0].least:
+            speed = await session.gate_speed(call, staged, sample=sample)
+            range_gates.report(session, call, speed)
+            gates.append(judge_no_loss(speed))
+    return gates
+
+
+def _regions(bundle: Bundle, session: Session, matches: dict[int, int]) -> dict[str, Region]:
+    """Each replacement's region, cut from the model as it is now. In a range, it is cut anew at each sample."""
+    claimed = {one.id: one.region for one in bundle.stitch.replacements}
+    regions: dict[str, Region] = {}
+    for index, call in matches.items():
+        stitched = {graph.fingerprint: graph for graph in bundle.stitch.calls[index].graphs}
+        for number, traced in enumerate(session.trace.calls[call].graphs):
+            for placement in stitched[traced.fingerprint].placements:
+                site = Site(placement.nodes, placement.inputs, placement.outputs)
+                try:
+                    content = extract(traced.graph, site)
+                except (LookupError, ValueError):
+                    content = None
+                ranged = bundle.stitch.calls[index].bounds
+                if content is None or not (ranged or fingerprint(content) == claimed[placement.replacement]):
+                    raise IncompatibleBundle(
+                        f"The stitch map puts {placement.replacement} where its region is not. Build the bundle again."
+                    )
+                region = Region(claimed[placement.replacement], content, [Occurrence(call, number, site)])
+                if not ranged:
+                    regions.setdefault(placement.replacement, region)
+    return regions

@@ -1,1 +1,0 @@
-"""Choosing regions and candidates, and the journal that lets a build resume."""

@@ -1,0 +1,1 @@
+"""`kopt report`: a bundle as a page or as Markdown."""

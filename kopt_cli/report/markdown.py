@@ -1,0 +1,85 @@
+"""A bundle's summary for a pull request."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from kopt.bundle.schema import Bundle
+from kopt_cli.report.verdict import Report, Speed, region_timings
+from kopt_cli.text import evidence
+from kopt_cli.text.formatting import counted, mebibytes, milliseconds, ops, printable
+
+# Together these keep a summary within the 65,536 characters of a comment on GitHub.
+_MOST_ROWS = 25
+_MOST_CHARACTERS = 200
+
+
+def summary(bundle: Bundle, report: Report) -> str:
+    count = counted(len(bundle.stitch.replacements), "replacement")
+    blocks = [
+        f"### kopt: {report.headline}",
+        f"{_code(report.model)}: {count}." + "".join(f" Built on {_code(name)}." for name in report.machines[:1]),
+        "\n".join(_first([f"- **Warning:** {_code(text)}" for text in report.warnings])),
+        _speeds(report),
+        _gates(bundle),
+        _replacements(bundle),
+        "\n".join(_first([f"- {_code(note)}" for note in bundle.build.notes])),
+        f"Bundle SHA-256: `{report.sha256}`",
+    ]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _code(text: str) -> str:
+    """Only in a code span are mentions, links and HTML all inert. A backtick would end it, and a pipe its cell."""
+    text = printable(text).replace("`", r"\x60").replace("|", r"\x7c").strip()
+    return f"`{text[:_MOST_CHARACTERS]}{'...' * (len(text) > _MOST_CHARACTERS)}`" if text else ""
+
+
+def _first(lines: list[str]) -> list[str]:
+    return lines[:_MOST_ROWS] + ["", f"And {len(lines) - _MOST_ROWS} more."] * (len(lines) > _MOST_ROWS)
+
+
+def _table(caption: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
+    return "\n".join([caption, "", *lines[:2], *_first(lines[2:])]) if rows else ""
+
+
+def _speeds(report: Report) -> str:
+    def row(speed: Speed) -> list[str]:
+        times = ["-" if ms is None else milliseconds(ms) for ms in (speed.baseline_ms, speed.kopt_ms)]
+        figure = "" if speed.speedup is None else f"**{speed.speedup:.2f}x** ({speed.low:.2f} to {speed.high:.2f})"
+        where = [_code(report.machines[speed.evidence])] * several
+        return [*where, f"{speed.call}: {_code(speed.inputs)}", *times, f"{figure} {speed.note}".strip()]
+
+    several = len(report.machines) > 1
+    header = [*["Machine"] * several, "Call", "torch.compile", "kopt", "Speedup (95% interval)"]
+    rows = [row(speed) for speed in report.speeds if report.verdict != "baseline"]
+    return _table("The whole model, as the median time of a call:", header, rows)
+
+
+def _gates(bundle: Bundle) -> str:
+    gates = [gate for each in bundle.evidence for gate in each.gates]
+    if not gates or not bundle.stitch.replacements:
+        return ""
+    counts = Counter(gate.status for gate in gates)
+    text = f"Gates: {', '.join(f'{count} {status}' for status, count in sorted(counts.items()))}."
+    if prepared := max((g.timing.prepared_bytes for g in gates if g.gate == "speed" and g.timing), default=0):
+        text += f" Prepared weights take {mebibytes(prepared)}."
+    return text
+
+
+def _replacements(bundle: Bundle) -> str:
+    timings, decisions = region_timings(bundle), {one.region: one for one in bundle.build.decisions}
+    if not bundle.stitch.replacements:
+        rows = [(_code(ops(d.ops)), milliseconds(d.ms), _code(d.reason)) for d in bundle.build.decisions]
+        return _table("The regions, by the time of their launches:", ("Ops", "torch.compile", "Why it stays"), rows)
+    places = Counter(p.replacement for call in bundle.stitch.calls for g in call.graphs for p in g.placements)
+    order = {region: i for i, region in enumerate(decisions)}
+    replaced = []
+    for one in sorted(bundle.stitch.replacements, key=lambda one: order.get(one.region, len(order))):
+        alone = "not measured"
+        if timing := timings.get(one.id):
+            alone = f"{evidence.median(timing.baseline_ms)} to {evidence.median(timing.kopt_ms)}, {timing.speedup:.2f}x"
+        names = ops(decisions[one.region].ops) if one.region in decisions else ""
+        replaced.append((_code(one.id), _code(names), str(places[one.id]), alone, _code(one.summary)))
+    header = ("Replacement", "Ops", "Places", "Time alone", "Method")
+    return _table("Each replacement, timed on its region alone:", header, replaced)

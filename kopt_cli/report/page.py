@@ -1,0 +1,159 @@
+"""`kopt report`'s page. It has no script, and fetches nothing."""
+
+import os
+from collections import Counter
+
+from kopt.bundle.archive import Opened
+from kopt.bundle.schema import Bundle, Displaced, Launch, Replacement, Timing
+from kopt_cli.report.markup import Content, Html, bar, code, facts, section, table, tag
+from kopt_cli.report.page_gates import gates
+from kopt_cli.report.page_launches import launches
+from kopt_cli.report.page_search import search
+from kopt_cli.report.page_style import STYLE
+from kopt_cli.report.verdict import Report, Speed, region_timings
+from kopt_cli.text import evidence
+from kopt_cli.text.bundles import call_in_words
+from kopt_cli.text.formatting import counted, mebibytes, milliseconds, ops, settings
+
+_HEAD = Html(f"""<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<style>{STYLE}</style>""")
+_MOST_OPEN = 3
+_MOST_REASONS = 3
+
+
+def page(opened: Opened, report: Report) -> str:
+    bundle = opened.bundle
+    parts = {
+        "launches": ("Time by launch", launches(bundle)),
+        "replacements": ("Replacements", _replacements(bundle)),
+        "gates": ("Gates", gates(bundle)),
+        "search": ("Search", search(bundle)),
+        "bundle": ("Bundle", _bundle(opened)),
+    }
+    parts = {anchor: part for anchor, part in parts.items() if part[1]}
+    body = tag(
+        "main",
+        _verdict(bundle, report),
+        tag("nav", (tag("a", title, href=f"#{anchor}") for anchor, (title, _) in parts.items())),
+        (section(anchor, *part) for anchor, part in parts.items()),
+    )
+    head = tag("head", _HEAD, tag("title", f"kopt: {report.model}"))
+    return f"<!doctype html>\n{tag('html', head, tag('body', body), lang='en')}\n"
+
+
+def _verdict(bundle: Bundle, report: Report) -> Html:
+    machines = []
+    for index, name in enumerate(report.machines):
+        speeds = [speed for speed in report.speeds if speed.evidence == index]
+        machines.append(
+            (tag("h3", "Verified on " if index else "Built on ", name), tag("div.speeds", map(_speed, speeds)))
+        )
+    measured = any(speed.speedup is not None for speed in report.speeds)
+    method = "The whole model: the median time of a call, host time included, with the two timed in turn."
+    return tag(
+        f"header.{report.verdict}",
+        tag("p.dim", "kopt report for ", tag("code", report.model)),
+        tag("h1", report.headline),
+        (tag("p.warning", text) for text in report.warnings),
+        machines,
+        tag("p.dim", method) if measured else None,
+        _figures(bundle) if bundle.stitch.replacements else _reasons(bundle),
+    )
+
+
+def _speed(speed: Speed) -> Html:
+    label = tag("div", f"Call {speed.call} ", tag("code.dim", speed.inputs))
+    if speed.speedup is None:
+        return tag("div.speed", label, tag("div.dim", speed.note))
+    sides = ("torch.compile", "before", speed.baseline_ms), ("kopt", "after", speed.kopt_ms)
+    most = max(ms or 0 for *_, ms in sides)
+    bars = (
+        (tag("span", name), bar(kind, ms, most), tag("span.number", "-" if ms is None else milliseconds(ms)))
+        for name, kind, ms in sides
+    )
+    interval = tag("span.dim", f" 95% interval {speed.low:.2f} to {speed.high:.2f} {speed.note}")
+    return tag("div.speed", label, tag("div", tag("b", f"{speed.speedup:.2f}x"), interval), tag("div.pair", bars))
+
+
+def _reasons(bundle: Bundle) -> Html:
+    slowest = sorted(bundle.build.decisions, key=lambda one: -one.ms)[:_MOST_REASONS]
+    rows = [(ops(one.ops), one.reason, milliseconds(one.ms)) for one in slowest]
+    return table(("Slowest regions", "Why each stays", "Time"), rows, [2])
+
+
+def _figures(bundle: Bundle) -> Html:
+    found = [gate for each in bundle.evidence[:1] for gate in each.gates]
+    places = sum(len(graph.placements) for call in bundle.stitch.calls for graph in call.graphs)
+    figures = [("Replacements", f"{len(bundle.stitch.replacements)}, in {counted(places, 'place')}")]
+    if counts := Counter(gate.status for gate in found):
+        figures.append(("Gates", ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))))
+    if ratios := [x.rho for gate in found if gate.gate == "model" for x in gate.draws if x.rho is not None]:
+        figures.append(("Model's worst error", f"{max(ratios):.3g} x the yardstick"))
+    timings = [gate.timing for gate in found if gate.gate == "speed" and gate.timing]
+    if peaks := [
+        (t.kopt_peak_bytes, t.baseline_peak_bytes) for t in timings if t.kopt_peak_bytes and t.baseline_peak_bytes
+    ]:
+        ours, theirs = max(peaks)
+        figures.append(("Peak memory", f"{mebibytes(theirs)} \u2192 {mebibytes(ours)}"))
+    if prepared := max((timing.prepared_bytes for timing in timings), default=0):
+        figures.append(("Prepared weights", mebibytes(prepared)))
+    return tag("div.figures", (tag("div", tag("div.dim", name), tag("b", value)) for name, value in figures))
+
+
+def _replacements(bundle: Bundle) -> list[Html]:
+    timings, decisions = region_timings(bundle), {one.region: one for one in bundle.build.decisions}
+    placements = [placement for call in bundle.stitch.calls for graph in call.graphs for placement in graph.placements]
+    first = {placement.replacement: placement.displaces for placement in reversed(placements)}
+    places = Counter(placement.replacement for placement in placements)
+    order = {region: i for i, region in enumerate(decisions)}
+    cards: list[Html] = []
+    for one in sorted(bundle.stitch.replacements, key=lambda one: order.get(one.region, len(order))):
+        names = ops(decisions[one.region].ops, 12) if one.region in decisions else ""
+        region = f"{one.region[:8]}{f' ({names})' if names else ''}, in {counted(places[one.id], 'place')}"
+        before = _displaced(first.get(one.id, ()), bundle.build.displaced.get(one.id))
+        after = tag("h4", "kopt: ", tag("code", f"kernels/{one.id}.py")), code(bundle.sources[one.id])
+        sources = (
+            tag("summary", "Source, beside what it displaced"),
+            tag("div.beside", tag("div", before), tag("div", after)),
+        )
+        shown = tag("details", sources, **{"open": ""} if len(cards) < _MOST_OPEN else {})
+        cards.append(tag("article", _about(one, region, timings.get(one.id)), shown, id=f"r-{one.id}"))
+    return cards
+
+
+def _about(one: Replacement, region: str, timing: Timing | None) -> Content:
+    alone = None
+    if timing:
+        times = " \u2192 ".join(map(evidence.median, (timing.baseline_ms, timing.kopt_ms)))
+        alone = f"{times}, {evidence.speedup(timing)}"
+    rows = [("Origin", one.origin), ("Region", region), ("Timed alone", alone)]
+    rows += [("Config", settings(one.config)), ("Autotune", settings(one.autotune))]
+    return tag("h3", tag("code", one.id)), tag("p", one.summary), facts(rows)
+
+
+def _displaced(found: tuple[Launch, ...], sources: Displaced | None) -> Content:
+    rows = [(tag("code", launch.name), launch.kind, milliseconds(launch.ms)) for launch in found]
+    parts = [
+        tag("h4", "torch.compile: the launches of one place"),
+        table(("Launch", "Kind", "In the model"), rows, [2]),
+    ]
+    if sources is None:
+        return parts, tag("p.dim", "This bundle does not record the displaced source.")
+    parts += [tag("h4", "The region's ops"), code(sources.region)]
+    return parts, ((tag("h4", "Inductor: ", tag("code", name)), code(text)) for name, text in sources.kernels.items())
+
+
+def _bundle(opened: Opened) -> Html:
+    stitch = opened.bundle.stitch
+    signer = opened.signed_by and f"Names the key {opened.signed_by}. This report does not check the signature."
+    return facts(
+        [
+            ("File", f"{os.path.basename(opened.path)}, format {opened.format}"),
+            ("SHA-256", tag("code", opened.sha256)),
+            ("Signature", signer or "None"),
+            ("torch.compile arguments", settings(stitch.compile) or "The defaults"),
+            *((f"Call {i}", tag("code", call_in_words(call))) for i, call in enumerate(stitch.calls)),
+        ]
+    )

@@ -1,0 +1,141 @@
+"""A bundle as text: a build's closing table, and `kopt inspect`."""
+
+import statistics
+from collections import defaultdict
+from typing import Any
+
+from kopt.bundle.calls import describe_bounds
+from kopt.bundle.schema import CoveredCall, Evidence, LlmUse, Placement, Stitch
+from kopt.bundle.sizes import describe
+from kopt.pipeline.results import Inspection
+from kopt_cli.text import evidence
+from kopt_cli.text.formatting import counted, indented, mebibytes, milliseconds, ops, section, settings, table
+
+
+def built(bundle: Inspection) -> list[str]:
+    lines = _outcome(bundle)
+    for each in bundle.evidence:
+        lines += section(
+            f"Speed against torch.compile on {evidence.conditions(each.environment)}", _speed(bundle, each)
+        )
+        warnings = evidence.caveats(each.gates, each.tolerance, bool(bundle.stitch.replacements))
+        lines += ["", *warnings] if warnings else []
+    return [*lines, *_precompiled(bundle), "", f"Wrote {bundle.path} (sha256 {bundle.sha256})"]
+
+
+def signed(bundle: Inspection) -> list[str]:
+    return [f"Signed {bundle.path} with the key {bundle.signed_by} (sha256 {bundle.sha256})"]
+
+
+def inspected(bundle: Inspection) -> list[str]:
+    stitch = bundle.stitch
+    claim = [f"Names the signer {bundle.signed_by}, which inspect does not check"] if bundle.signed_by else []
+    lines = [f"{bundle.path}: format {bundle.format}, sha256 {bundle.sha256}", *claim, *_outcome(bundle)]
+    lines += section("Covered calls", [f"{i}: {call_in_words(call)}" for i, call in enumerate(stitch.calls)])
+    lines += section("Stitch map", _stitch_map(stitch))
+    lines += _precompiled(bundle)
+    for each in bundle.evidence:
+        title = f"Evidence on {evidence.conditions(each.environment)}"
+        lines += section(title, evidence.in_full(each, bool(stitch.replacements)))
+    return lines if bundle.evidence else [*lines, "", "Warning: The bundle holds no evidence."]
+
+
+def _outcome(bundle: Inspection) -> list[str]:
+    stitch, decisions = bundle.stitch, bundle.build.decisions
+    count = len(stitch.replacements)
+    verdict = counted(count, "replacement") if count else "no replacements, so it loads as plain torch.compile"
+    summaries = {replacement.id: replacement.summary for replacement in stitch.replacements}
+    header = ("region", "ops", "places", "time", "floor")
+    replaced, kept = [], []
+    for decision in decisions:
+        times = (milliseconds(decision.ms), milliseconds(decision.floor_ms))
+        row = (decision.region[:8], ops(decision.ops), decision.count, *times)
+        if decision.replacement:
+            why = "; ".join(dict.fromkeys(filter(None, (summaries.get(decision.replacement), decision.reason))))
+            replaced.append((*row, decision.replacement, why))
+        else:
+            kept.append((*row, decision.reason))
+    return [
+        f"{stitch.model}: {verdict}",
+        f"torch.compile arguments: {settings(stitch.compile) or 'the defaults'}",
+        *section("Replaced", table((*header, "by", "why"), replaced)),
+        *section("Not replaced", table((*header, "why"), kept)),
+        *section("Notes", [*bundle.build.notes, *llm_use(bundle.build.llm)]),
+    ]
+
+
+def _precompiled(bundle: Inspection) -> list[str]:
+    machines = [f"{evidence.machine(x.environment)}, Python {x.python}, kopt {x.kopt}" for x in bundle.precompiled]
+    return section("Precompiled for", machines)
+
+
+def llm_use(used: LlmUse | None) -> list[str]:
+    if used is None:
+        return []
+    tokens = f"{used.prompt_tokens:,} prompt tokens (the largest prompt had {used.largest_prompt_tokens:,})"
+    return [f"{counted(used.calls, 'call')} to {used.model}: {tokens}, {used.completion_tokens:,} in replies."]
+
+
+def _speed(bundle: Inspection, each: Evidence) -> list[str]:
+    rows = []
+    for i, call in enumerate(bundle.stitch.calls):
+        timed = [(gate.sizes, gate.timing) for gate in each.gates if (gate.gate, gate.call) == ("speed", i)]
+        for sizes, timing in timed or [({}, None)]:
+            times = (evidence.median(timing.baseline_ms), evidence.median(timing.kopt_ms)) if timing else ("-", "-")
+            figure = evidence.speedup(timing) if timing else "not measured"
+            note = "" if any(graph.placements for graph in call.graphs) else "baseline kept"
+            if timing and timing.prepared_bytes:
+                note = f"{mebibytes(timing.prepared_bytes)} of prepared weights"
+            rows.append((f"{i}: {describe(sizes) or call_in_words(call, most=2)}", *times, figure, note))
+        if call.least:
+            rows.append((f"{i}: {small_sizes(call)}", "-", "-", "", "baseline kept"))
+    return table(("call", "baseline", "kopt", "speedup", ""), rows)
+
+
+def small_sizes(call: CoveredCall) -> str:
+    return f"{' x '.join(bound.name for bound in call.bounds)} < {call.least}"
+
+
+def call_in_words(call: CoveredCall, most: int | None = None) -> str:
+    shown = []
+    for argument in call.arguments[:most]:
+        tensor, path = argument.tensor, argument.path
+        value = f"{tensor.dtype}[{', '.join(map(str, tensor.shape))}]" if tensor else str(argument.value)
+        if tensor and most is None:
+            value += f" stride [{', '.join(map(str, tensor.stride))}]"
+        shown.append(value if path.isdigit() else f"{path}={value}")
+    shown += ["..."] * (len(call.arguments) > len(shown))
+    bounds = f", {describe_bounds(call.bounds)}" if call.bounds else ""
+    if call.least:
+        bounds += f"; the baseline serves {small_sizes(call)}"
+    return f"({', '.join(shown)}){bounds}"
+
+
+def _stitch_map(stitch: Stitch) -> list[str]:
+    # Equal layers displace launches of the same kinds and ops, though Inductor may number their names apart.
+    places: dict[str, dict[tuple[int, str, object], list[Placement]]] = defaultdict(lambda: defaultdict(list))
+    for i, call in enumerate(stitch.calls):
+        for graph in call.graphs:
+            for placement in graph.placements:
+                kinds = tuple((launch.kind, launch.ops) for launch in placement.displaces)
+                places[placement.replacement][i, graph.fingerprint, kinds].append(placement)
+    lines = []
+    for replacement in stitch.replacements:
+        lines.append(f"{replacement.id} ({replacement.origin}), region {replacement.region[:8]}: {replacement.summary}")
+        chosen: dict[str, dict[str, Any]] = {"config": replacement.config, "autotune": replacement.autotune}
+        lines += indented(f"{name}: {settings(values)}" for name, values in chosen.items() if values)
+        for (i, graph_id, _), equal in places[replacement.id].items():
+            title = f"call {i}, graph {graph_id[:8]}, {counted(len(equal), 'place')}"
+            launches = _displaced(equal)
+            verb = "each displaces" if len(equal) > 1 else "displaces"
+            lines += indented([f"{title}; {verb}{':' if launches else ' no launch'}", *indented(launches)])
+    return lines
+
+
+def _displaced(equal: list[Placement]) -> list[str]:
+    rows = []
+    for launches in zip(*(placement.displaces for placement in equal), strict=True):
+        first, others = launches[0], len({launch.name for launch in launches}) - 1
+        name = first.name + (f" (and {others} like it)" if others else "")
+        rows.append((name, first.kind, milliseconds(statistics.median(x.ms for x in launches)), ops(first.ops)))
+    return table(("launch", "kind", "time", "ops"), rows)
