@@ -30,7 +30,7 @@ def render(root: Path) -> dict[Path, str]:
         "paper": paper_section(runs),
         "modes": tables.modes_section(runs),
         "spot": tables.spot_section(runs),
-        "runs": tables.runs_section(runs),
+        "machines": tables.machines_section(runs),
         "stitching": tables.stitching_section(stitching),
     }
     text = page.read_text()

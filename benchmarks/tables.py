@@ -13,7 +13,6 @@ from benchmarks.sets import CONSTANT, LEVELS, MODELS, PANELS, SETS, VARIANTS
 Runs = Mapping[str, Sequence[Row]]
 
 _PAPER = {1: "1.40x", 2: "1.15x", 3: "1.07x"}
-_FOLD = 12
 # Each set's title, problems and variant, and the paper's figure for it.
 _HEADLINES = [
     *(
@@ -95,19 +94,12 @@ def spot_section(runs: Runs) -> str:
     return table(head, lines) if lines else "The spot check has not been run."
 
 
-def runs_section(runs: Runs) -> str:
-    head = ["Problem", "Variant", "torch.compile", "kopt", "Speedup (95% interval)", "Queued", "Over floor"]
-    head += ["Prepared weights", "Build", "Outcome"]
-    parts = []
-    for name, rows in sorted(runs.items()):
-        listed = table(head, map(_line, sorted(rows, key=lambda row: (row.variant, *order(row)))))
-        if len(rows) > _FOLD:
-            listed = f"<details><summary>{len(rows)} rows</summary>\n\n{listed}\n\n</details>"
-        verified = sum(row.verified for row in rows)
-        about = f"{provenance(rows)}. Up to {max(row.side_by_side for row in rows)} builds ran side by side."
-        about += f"\n`kopt verify` passed on {verified} of {len(rows)} bundles." if verified else ""
-        parts.append(f"### {_text(name)}\n\n{about}\n\n{listed}")
-    return "\n\n".join(parts)
+def machines_section(runs: Runs) -> str:
+    lines = [
+        [_text(name), len(rows), provenance(rows), max(row.side_by_side for row in rows)]
+        for name, rows in sorted(runs.items())
+    ]
+    return table(["Run", "Cases", "Machine and commit", "Most builds at once"], lines)
 
 
 def stitching_section(rows: Sequence[Mapping[str, Any]]) -> str:
@@ -131,28 +123,6 @@ def provenance(rows: Sequence[Row]) -> str:
         return f"commit {' and '.join(ids)}" if len(ids) <= 2 else f"{len(ids)} commits, which the data file names"
 
     return "; ".join(f"{machine}, {named(ids)}" for machine, ids in commits.items())
-
-
-def order(row: Row) -> tuple[list[int], str]:
-    return ([] if row.problem in MODELS else [int(n) for n in re.findall(r"\d+", row.problem)]), row.problem
-
-
-def _line(row: Row) -> list[str]:
-    cells, times = [""] * 6, row.times
-    if times:
-        low, high = times.interval
-        floor = times.floor_ms
-        cells = [
-            _ms(times.baseline_ms),
-            _ms(times.kopt_ms),
-            f"{_times(times.speedup)} ({_digits(low)} to {_digits(high)})",
-            _times(times.queued_speedup),
-            f"{_times(times.baseline_ms / floor)} to {_times(times.kopt_ms / floor)}" if floor else "",
-            f"{times.prepared_bytes / 2**20:.1f} MiB" if times.prepared_bytes else "",
-        ]
-    build = f"{row.build_s:.0f} s{'' if row.cold else ', warm'}" if row.build_s else ""
-    variant = VARIANTS[row.variant].title + (", CUDA graphs" if row.cuda_graphs else "")
-    return [row.problem, variant, *cells, build, f"{row.outcome}: {_text(row.cause or ', '.join(row.rules))}"]
 
 
 def _geomean(values: Sequence[float]) -> float | None:
