@@ -11,7 +11,7 @@ from benchmarks.gates import chance, judging, rows
 from benchmarks.gates.cases import CASES, TWINS
 from benchmarks.gates.mutants import SUBJECTS
 from benchmarks.gates.problems import PROBLEMS
-from benchmarks.rows import append_row
+from benchmarks.jsonl import append_row, read_rows
 from kopt.graph.environment import environment
 
 _PARTS = ("wrong", "command", "mutants", "seeds", "speed")
@@ -34,7 +34,7 @@ def main(
     machine, parts, problems = _machine(device), parts or _PARTS, only or tuple(PROBLEMS)
     if gpu_cases and device != "cuda":
         raise click.UsageError("--gpu-cases was given, and torch finds no GPU. Run `kopt doctor` to see why.")
-    found = [row for row in rows.read(output) if row.machine == machine]
+    found = [row for row in read_rows(output, rows.Row) if row.machine == machine]
 
     def record(row: rows.Row) -> None:
         append_row(output, row)

@@ -9,8 +9,7 @@ from msgspec import Struct
 from benchmarks.gates.audit import Audit
 from benchmarks.gates.cases import KINDS, TWINS
 from benchmarks.gates.mutants import OPERATORS
-from benchmarks.rows import read_rows
-from benchmarks.tables import table
+from benchmarks.report.tables import table
 
 RESULTS = Path(__file__).parents[1] / "results" / "gates.jsonl"
 
@@ -42,10 +41,6 @@ class Row(Struct, frozen=True, omit_defaults=True):
         if self.part == "correct":
             return self.gate is None and self.paper is None
         return self.gate is not None or (self.audit is not None and self.audit.within_bounds)
-
-
-def read(path: Path) -> list[Row]:
-    return read_rows(path, Row) if path.exists() else []
 
 
 def tables(rows: Sequence[Row]) -> list[str]:

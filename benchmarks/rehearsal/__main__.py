@@ -16,11 +16,11 @@ import torch
 import triton
 
 from benchmarks import models
-from benchmarks.kernelbench import make_case
+from benchmarks.jsonl import append_row, read_rows
 from benchmarks.rehearsal import full, small
 from benchmarks.rehearsal.rows import Row, Tried, fault
-from benchmarks.rows import append_row, read_rows
-from benchmarks.sets import MODELS, SETS
+from benchmarks.speed.cases import problem_case
+from benchmarks.speed.sets import MODELS, SETS
 from kopt.bundle.schema import Environment
 from kopt.capture.spec_loader import load_spec
 
@@ -34,7 +34,7 @@ def main() -> None:
     parser.add_argument("--variant", choices=["float32", "tf32"], default="float32")
     parser.add_argument("--frozen", action="store_true", help="for frozen weights; give it its own results file")
     args = parser.parse_args()
-    rows = read_rows(args.results, Row) if args.results.exists() else []
+    rows = read_rows(args.results, Row)
     for problem in dict.fromkeys(problem for name in args.problems for problem in SETS.get(name, [name])):
         if all((row.problem, row.variant) != (problem, args.variant) for row in rows):
             with multiprocessing.get_context("fork").Pool(1) as pool:  # Dynamo remembers a SPEC's module by name
@@ -61,10 +61,13 @@ def _set_up(args: argparse.Namespace, problem: str) -> list[Iterator[Tried]]:
     precision = {"matmul": "tf32" if args.variant == "tf32" else "ieee", "conv": "tf32"}
     environment = Environment("cuda", "H100", "sm_90", torch.__version__, triton.__version__, precision, args.frozen)
     with tempfile.TemporaryDirectory() as folder:
-        case = None if problem in MODELS else make_case(args.kernelbench, problem, args.variant, "meta", Path(folder))
-        if case and args.size == "small":
-            return [small.rehearse(*graph, environment) for graph in small.graphs_of(case.spec)]
-        spec = load_spec(case.spec, seed=0) if case else getattr(models, problem)("meta")
+        if problem in MODELS:
+            spec = getattr(models, problem)("meta")
+        else:
+            ref = problem_case(args.kernelbench, problem, args.variant, "meta", Path(folder)).spec
+            if args.size == "small":
+                return [small.rehearse(*graph, environment) for graph in small.graphs_of(ref)]
+            spec = load_spec(ref, seed=0)
     return [full.rehearse(source, environment) for source in full.sources_of(spec)]
 
 

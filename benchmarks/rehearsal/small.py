@@ -15,7 +15,7 @@ from torch import fx
 
 from benchmarks.gates.chance import Interpreted
 from benchmarks.rehearsal.rows import Tried, fault
-from benchmarks.sizing import measure_size
+from benchmarks.speed.sizing import measure_size
 from kopt._torch.serving.dynamo import compile_apart
 from kopt._torch.serving.recurrent import recurrent_layers
 from kopt.bundle.schema import Environment

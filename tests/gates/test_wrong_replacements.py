@@ -11,6 +11,7 @@ from benchmarks.gates import judging, mutants, paper, rows
 from benchmarks.gates.audit import audit
 from benchmarks.gates.cases import CASES, KINDS, RELEASED, TWINS, twin_source
 from benchmarks.gates.problems import PROBLEMS
+from benchmarks.jsonl import read_rows
 from kopt.errors import ReplacementError
 from kopt.gates.numerics import draws
 from kopt.graph.regions import Cutter
@@ -116,7 +117,10 @@ def test_the_audit_tells_a_harmless_change_from_a_harmful_one(old, new, within, 
 
 
 def test_the_docs_show_the_results_of_every_case():
-    found, page = rows.read(rows.RESULTS), (Path(__file__).parents[2] / "docs" / "gates-measured.md").read_text()
+    found, page = (
+        read_rows(rows.RESULTS, rows.Row),
+        (Path(__file__).parents[2] / "docs" / "gates-measured.md").read_text(),
+    )
     assert [row for row in found if not row.is_as_required] == []
     assert {row.name for row in found if row.part == "wrong"} >= {x.name for x in CASES.values() if not x.gpu}
     assert [text for text in (found[0].machine, *rows.tables(found)) if text not in page] == []

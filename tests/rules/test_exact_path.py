@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from msgspec import structs
 from proposals import Case, environment, scattered
 
-from benchmarks.matmul import unchecked
+from benchmarks.speed.matmul import unchecked
 from kopt.rules.matmul import fused
 from kopt.rules.split import methods, tilings
 

@@ -1,4 +1,4 @@
-"""A real Ray cluster on loopback. `python -m benchmarks.scale` runs whole builds on one."""
+"""A real Ray cluster on loopback. `python -m benchmarks.reliability.scale` runs whole builds on one."""
 
 import asyncio
 import importlib.util
@@ -9,7 +9,7 @@ import pytest
 import torch
 from worker_jobs import Script, Surroundings, is_dead, until
 
-from benchmarks.loopback import ENV, loopback
+from benchmarks.reliability.loopback import ENV, loopback
 from kopt.capture import tensor_files
 from kopt.graph.environment import environment
 from kopt.graph.trace import trace_function

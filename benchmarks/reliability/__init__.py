@@ -1,0 +1,1 @@
+"""Whole builds in conditions that the tests cannot set up."""

@@ -1,0 +1,116 @@
+"""One BERT bundle under traffic of every size, from four threads, with a weight swap midway.
+
+python -m benchmarks.serving.traffic [--calls 10000] [--layers 12] [--bundle bert.kopt]
+"""
+
+import argparse
+import concurrent.futures
+import itertools
+import json
+import os
+import random
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+import kopt
+from kopt.workers.device import lock_for, using
+
+THREADS, PHASES = 4, 10
+TOLERANCE = 1e-3  # of outputs near 1. The gates judge rounding; this finds stale weights, wrong sizes and races.
+
+
+def inputs(batch: int, length: int, device: torch.device) -> dict[str, torch.Tensor]:
+    mask = torch.arange(length, device=device) < torch.randint(1, length + 1, (batch, 1), device=device)
+    return {"input_ids": torch.randint(1000, (batch, length), device=device), "attention_mask": mask.long()}
+
+
+def request_sizes(count: int, batch: int, length: int) -> list[tuple[int, int]]:
+    """The four corners, then sizes that are as often doubled as halved."""
+    rng = random.Random(0)
+    drawn = [(round(batch ** rng.random()), round(16 * (length / 16) ** rng.random())) for _ in range(count - 4)]
+    return [*itertools.product((1, batch), (16, length)), *drawn]
+
+
+def memory_mb(device: torch.device) -> dict[str, float]:
+    host = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    gpu = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+    return {"host": round(host / 1e6, 1), "gpu": round(gpu / 1e6, 1)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, default in {"calls": 10_000, "layers": 12, "width": 768, "batch": 64, "length": 512}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--requests", type=int, default=400, help="distinct ones, each with eager's answer")
+    parser.add_argument("--work-dir", help="the build's")
+    parser.add_argument("--bundle", default="bert.kopt", help="built if it does not exist")
+    parser.add_argument("--no-speed-gate", action="store_true", help="so that replacements serve every size")
+    args = parser.parse_args()
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    shape = {"hidden_size": args.width, "intermediate_size": 4 * args.width, "num_attention_heads": args.width // 64}
+    torch.manual_seed(0)
+    with device:
+        model = transformers.BertModel(transformers.BertConfig(num_hidden_layers=args.layers, **shape)).eval()
+    sizes = {
+        0: torch.export.Dim("batch", min=1, max=args.batch),
+        1: torch.export.Dim("length", min=16, max=args.length),
+    }
+    example = inputs(max(2, args.batch // 4), max(16, args.length // 4), device)
+    if not os.path.exists(args.bundle):
+        options = {"work_dir": args.work_dir, "speed_gate": not args.no_speed_gate}
+        kopt.build(model, example, args.bundle, dynamic_shapes=[sizes, sizes], **options)
+    fast = kopt.load(model, args.bundle, strict=True, on_miss="raise")
+    with using(device):
+        before = kopt.warmup(fast, example).calls
+    requests = [inputs(*size, device) for size in request_sizes(args.requests, args.batch, args.length)]
+    answers: list[torch.Tensor] = []
+
+    @torch.no_grad()
+    def error(number: int) -> float:
+        at = random.Random(number).randrange(len(requests)) if number >= len(requests) else number
+        return float((fast(**requests[at]).last_hidden_state - answers[at]).abs().nan_to_num(torch.inf).max())
+
+    errors: list[float] = []
+    memory, swap_changes = [], 0.0
+    with (
+        lock_for(device).held(),
+        torch.no_grad(),
+        torch.compiler.set_stance("fail_on_recompile"),
+        concurrent.futures.ThreadPoolExecutor(THREADS) as threads,
+    ):
+        start = time.monotonic()
+        for phase in range(PHASES):
+            if phase == PHASES // 2:  # between phases, calls are drained
+                tuned = {name: x + 0.01 * torch.randn_like(x) for name, x in model.state_dict().items()}
+                model.load_state_dict(tuned, assign=True)
+                del tuned
+                kopt.refresh(fast)
+                swap_changes = float((model(**requests[0]).last_hidden_state - answers[0]).abs().max())
+            if phase in (0, PHASES // 2):
+                answers[:] = [model(**request).last_hidden_state for request in requests]
+            errors += threads.map(error, range(phase, args.calls, PHASES))
+            memory.append(memory_mb(device))
+            so_far = f"{len(errors)} calls in {time.monotonic() - start:.0f} s, largest error {max(errors):.2g}"
+            print(f"{so_far}, MB in use {memory[-1]}", file=sys.stderr, flush=True)
+    status = kopt.status(fast)
+    row: dict[str, Any] = {
+        "device": torch.cuda.get_device_name() if device.type == "cuda" else "CPU",
+        "replacements": len(status.applied),
+        "calls": {path: count - before[path] for path, count in status.calls.items()},
+        "shapes": len({request["input_ids"].shape for request in requests}),
+        "swap_changes": swap_changes,
+        "wrong": sum(one > TOLERANCE for one in errors),
+        "largest_error": max(errors),
+        "memory_mb": memory,
+        "seconds": round(time.monotonic() - start, 1),
+    }
+    print(json.dumps(row))
+
+
+if __name__ == "__main__":
+    main()

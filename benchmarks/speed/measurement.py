@@ -1,0 +1,184 @@
+"""One case from start to row: build, time, and build again if the other choice of CUDA graphs is faster."""
+
+import asyncio
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+import kopt
+from benchmarks.speed.rows import NOISE, Machine, Row, Times, classify
+from benchmarks.speed.schedule import Size, Task
+from benchmarks.speed.sets import VARIANTS
+from kopt.bundle.schema import BuildRecord
+from kopt.pipeline.transient_failures import is_sudden
+from kopt.spec import SpecRef
+
+_ROOT = Path(__file__).parents[2]
+LEAST_LIMIT = 540  # seconds
+_MANY_OPS = 30  # distinct ones: from here on, compiling in parallel repays the processes that it starts
+_FOLDERS = re.compile(r"(?<![\w.])(/[\w.+@~-]+)+/")
+
+
+class Request(Struct, frozen=True):
+    """What `benchmarks.speed.timing` is asked. It times on `cores`."""
+
+    spec: SpecRef
+    bundle: str
+    size: Size
+    cores: tuple[int, ...]
+    try_other: bool
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What all cases of a run share. Caches go in `scratch`, and bundles and logs in `keep`."""
+
+    machine: Machine
+    scratch: Path
+    keep: Path
+    limit: float | None
+    quiet_cores: tuple[int, ...] = ()
+    verify: bool = False
+    jobs: int = 1
+
+
+class _StepFailed(Exception):
+    pass
+
+
+class Measurement:
+    """Runs each step of a case in a process of its own. `usual` is the problem's float32 row, if it has been timed."""
+
+    def __init__(self, task: Task, setup: Setup, usual: Row | None = None) -> None:
+        self._case, self._size, self._setup, self._usual = task.case, task.size, setup, usual
+        self._caches = setup.scratch / "caches" / task.caches
+        self._work = setup.scratch / "work" / task.case.name
+        self._bundle, self._log = (setup.keep / f"{task.case.name}.{suffix}" for suffix in ("kopt", "log"))
+        self._large = task.size.distinct > _MANY_OPS
+        self._found: dict[str, Any] = {"cold": not self._caches.exists()}
+        # Each of its turns on the device waits for a turn of every other case.
+        self._limit = setup.limit or max(LEAST_LIMIT, round(max(4, setup.jobs) * task.seconds))
+        self._step = ""
+        self.short_of_memory = False
+
+    async def measure(self) -> Row:
+        start = time.monotonic()
+        try:
+            async with asyncio.timeout(self._limit):
+                await self._measure()
+        except TimeoutError:
+            self._found |= {"outcome": "timeout", "cause": f"{self._step}: past the limit of {self._limit:g} s"}
+        except _StepFailed as failed:
+            self.short_of_memory |= is_sudden(failed)
+            self._found |= {"outcome": "failed", "cause": _brief(str(failed))}
+        case, wall_s = self._case, round(time.monotonic() - start, 1)
+        return Row(
+            problem=case.problem, variant=case.variant, machine=self._setup.machine, wall_s=wall_s, **self._found
+        )
+
+    async def _measure(self) -> None:
+        guess = self._usual.cuda_graphs if self._usual else self._size.likes_cuda_graphs
+        graphs = guess if self._case.cuda_graphs is None else self._case.cuda_graphs
+        known = self._usual is not None and VARIANTS[self._case.variant].has_usual_baseline
+        await self._build(graphs)
+        if known and not self._found["rules"]:
+            self._found["outcome"] = "fallback"
+        else:
+            await self._compare(graphs, try_other=self._case.cuda_graphs is None and not known)
+        if self._setup.verify:
+            await self._kopt("verify", str(self._bundle))
+            self._found["verified"] = True
+
+    async def _compare(self, graphs: bool, try_other: bool) -> None:
+        times = await self._time(try_other)
+        if times.other_baseline_ms and times.other_baseline_ms < times.baseline_ms * (1 - NOISE):
+            await self._build(not graphs)
+            times = msgspec.structs.replace(await self._time(try_other=False), other_baseline_ms=times.baseline_ms)
+        self._found |= {"times": times, "outcome": classify(bool(self._found["rules"]), times.speedup)}
+
+    async def _build(self, graphs: bool) -> None:
+        variant = VARIANTS[self._case.variant]
+        options = variant.options | ({"triton.cudagraphs": True} if graphs else {})
+        flags = [f"--compile-option={key}={json.dumps(value)}" for key, value in options.items()]
+        flags.append("--live" if variant.live else "--frozen")
+        self._found["cuda_graphs"] = graphs
+        shutil.rmtree(self._work, ignore_errors=True)  # a journal would replay old timings
+        start = time.monotonic()
+        await self._kopt("build", f"--vendor={variant.vendor}", "-o", str(self._bundle), *flags)
+        self._found.setdefault("build_s", round(time.monotonic() - start, 1))
+        bundle = kopt.inspect(self._bundle)
+        rules = sorted({one.origin.removeprefix("rule:") for one in bundle.stitch.replacements})
+        blind = any(gate.blind for gate in bundle.evidence[0].gates if gate.gate == "model")
+        self._found |= {"rules": tuple(rules), "blind": blind, "cause": "" if rules else _why_kept(bundle.build)}
+        library = any(launch.kind == "vendor" for graph in bundle.build.profiles for launch in graph.launches)
+        self._found["invariant"] = bool(self._size.flops) and not (library or any(self._size.flops.values()))
+        # A candidate that ran out of memory is dropped, and the build goes on to a result that is too low.
+        self.short_of_memory |= any(is_sudden(Exception(decision.reason)) for decision in bundle.build.decisions)
+
+    async def _time(self, try_other: bool) -> Times:
+        request = Request(self._case.spec, str(self._bundle), self._size, self._setup.quiet_cores, try_other)
+        printed = await self._python("timing", "benchmarks.speed.timing", msgspec.json.encode(request).decode())
+        return msgspec.json.decode(printed.splitlines()[-1], type=Times)
+
+    async def _kopt(self, command: str, *arguments: str) -> None:
+        spec = self._case.spec
+        flags = [f"--device={spec.device}", f"--work-dir={self._work}", f"--workers={4 if self._large else 2}"]
+        flags += [f"--arg={key}={json.dumps(value)}" for key, value in spec.args.items()]
+        await self._python(command, "kopt_cli", command, *arguments, spec.text, *flags)
+
+    async def _python(self, step: str, module: str, *arguments: str) -> bytes:
+        self._step = step
+        self._caches.mkdir(parents=True, exist_ok=True)
+        # The user's own settings would change what is measured, or call an LLM.
+        env = {key: value for key, value in os.environ.items() if key == "KOPT_LOCK_DIR" or not key.startswith("KOPT_")}
+        env |= {"TORCHINDUCTOR_CACHE_DIR": f"{self._caches}/inductor", "TRITON_CACHE_DIR": f"{self._caches}/kernels"}
+        env |= {"TORCHINDUCTOR_COMPILE_THREADS": "4" if self._large else "1", "OMP_NUM_THREADS": "1"}
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_ROOT), env.get("PYTHONPATH")]))
+        with self._log.open("ab+", buffering=0) as log:
+            start = log.tell()
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-m", module, *arguments),
+                stdout=asyncio.subprocess.PIPE,
+                stderr=log,
+                env=env,
+                cwd=self._caches,
+                start_new_session=True,
+            )
+            try:
+                printed, _ = await process.communicate()
+            finally:
+                if process.returncode is None:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.killpg(process.pid, signal.SIGKILL)  # kopt's workers die with it
+                    await process.wait()
+            log.seek(start)
+            said = log.read().decode(errors="replace").strip().splitlines()
+            log.write(printed)
+        if process.returncode:
+            last = next((line for line in reversed(said) if line.startswith("kopt: ") or "Error" in line), "")
+            raise _StepFailed(f"{step} exited with {process.returncode}: {last or 'see its log'}")
+        return printed
+
+
+def _why_kept(record: BuildRecord) -> str:
+    """What became of the region with the most time above its floor."""
+    if not record.decisions:
+        return _brief(" ".join(record.notes))
+    worst = max(record.decisions, key=lambda decision: decision.ms - decision.floor_ms)
+    return _brief(f"{', '.join(list(dict.fromkeys(worst.ops))[:4])}: {worst.reason}")
+
+
+def _brief(text: str) -> str:
+    """Fit for publishing: one short line, without this machine's folders."""
+    return _FOLDERS.sub("", " ".join(text.split()))[:200]
