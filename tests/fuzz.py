@@ -20,13 +20,13 @@ def bundle(data):
     from kopt.bundle.allowlist import check_source
     from kopt.bundle.archive import read_bundle
     from kopt.errors import ReplacementError
+    from kopt_cli.formatting import json_text, printable
     from kopt_cli.text.bundles import inspected
-    from kopt_cli.text.formatting import as_json_text, printable
 
     with tempfile.NamedTemporaryFile() as file, contextlib.suppress(BundleError, ReplacementError):
         Path(file.name).write_bytes(data)
         found = inspect(file.name)
-        "".join([*map(printable, inspected(found)), as_json_text(found)]).encode()
+        "".join([*map(printable, inspected(found)), json_text(found)]).encode()
         for source in read_bundle(file.name).bundle.sources.values():
             check_source(source)
 

@@ -1,19 +1,18 @@
 """A bundle's summary for a pull request."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from kopt.bundle.schema import Bundle
-from kopt_cli.report.verdict import Report, Speed, region_timings
-from kopt_cli.text import evidence
-from kopt_cli.text.formatting import counted, mebibytes, milliseconds, ops, printable
+from kopt_cli import phrases
+from kopt_cli.formatting import counted, mebibytes, median, milliseconds, ops, printable
+from kopt_cli.report.summary import Report, Speed, prepared_bytes, replacements
 
 # Together these keep a summary within the 65,536 characters of a comment on GitHub.
 _MOST_ROWS = 25
 _MOST_CHARACTERS = 200
 
 
-def summary(bundle: Bundle, report: Report) -> str:
+def markdown(bundle: Bundle, report: Report) -> str:
     count = counted(len(bundle.stitch.replacements), "replacement")
     blocks = [
         f"### kopt: {report.headline}",
@@ -21,7 +20,7 @@ def summary(bundle: Bundle, report: Report) -> str:
         "\n".join(_first([f"- **Warning:** {_code(text)}" for text in report.warnings])),
         _speeds(report),
         _gates(bundle),
-        _replacements(bundle),
+        _replacements(bundle) if bundle.stitch.replacements else _kept_regions(bundle),
         "\n".join(_first([f"- {_code(note)}" for note in bundle.build.notes])),
         f"Bundle SHA-256: `{report.sha256}`",
     ]
@@ -60,26 +59,22 @@ def _gates(bundle: Bundle) -> str:
     gates = [gate for each in bundle.evidence for gate in each.gates]
     if not gates or not bundle.stitch.replacements:
         return ""
-    counts = Counter(gate.status for gate in gates)
-    text = f"Gates: {', '.join(f'{count} {status}' for status, count in sorted(counts.items()))}."
-    if prepared := max((g.timing.prepared_bytes for g in gates if g.gate == "speed" and g.timing), default=0):
-        text += f" Prepared weights take {mebibytes(prepared)}."
-    return text
+    prepared = prepared_bytes(gates)
+    return f"Gates: {phrases.tally(gates)}." + (f" Prepared weights take {mebibytes(prepared)}." if prepared else "")
+
+
+def _kept_regions(bundle: Bundle) -> str:
+    rows = [(_code(ops(one.ops)), milliseconds(one.ms), _code(one.reason)) for one in bundle.build.decisions]
+    return _table("The regions, by the time of their launches:", ("Ops", "torch.compile", "Why it stays"), rows)
 
 
 def _replacements(bundle: Bundle) -> str:
-    timings, decisions = region_timings(bundle), {one.region: one for one in bundle.build.decisions}
-    if not bundle.stitch.replacements:
-        rows = [(_code(ops(d.ops)), milliseconds(d.ms), _code(d.reason)) for d in bundle.build.decisions]
-        return _table("The regions, by the time of their launches:", ("Ops", "torch.compile", "Why it stays"), rows)
-    places = Counter(p.replacement for call in bundle.stitch.calls for g in call.graphs for p in g.placements)
-    order = {region: i for i, region in enumerate(decisions)}
-    replaced = []
-    for one in sorted(bundle.stitch.replacements, key=lambda one: order.get(one.region, len(order))):
+    rows = []
+    for one in replacements(bundle):
         alone = "not measured"
-        if timing := timings.get(one.id):
-            alone = f"{evidence.median(timing.baseline_ms)} to {evidence.median(timing.kopt_ms)}, {timing.speedup:.2f}x"
-        names = ops(decisions[one.region].ops) if one.region in decisions else ""
-        replaced.append((_code(one.id), _code(names), str(places[one.id]), alone, _code(one.summary)))
+        if timing := one.alone:
+            alone = f"{median(timing.baseline_ms)} to {median(timing.kopt_ms)}, {timing.speedup:.2f}x"
+        name, method = _code(one.replacement.id), _code(one.replacement.summary)
+        rows.append((name, _code(ops(one.ops)), str(len(one.places)), alone, method))
     header = ("Replacement", "Ops", "Places", "Time alone", "Method")
-    return _table("Each replacement, timed on its region alone:", header, replaced)
+    return _table("Each replacement, timed on its region alone:", header, rows)

@@ -8,9 +8,9 @@ from msgspec import structs
 
 from kopt.bundle.archive import read_bundle
 from kopt.errors import UsageError
-from kopt_cli.report.markdown import summary
-from kopt_cli.report.page import page
-from kopt_cli.report.verdict import Report, judge
+from kopt_cli.report.html.page import page
+from kopt_cli.report.markdown import markdown
+from kopt_cli.report.summary import Report, summarise
 
 _REPORT = re.compile(rb"### kopt: |<!doctype html>.*<title>kopt: ", re.DOTALL)
 _HEAD_BYTES = 1 << 16
@@ -18,11 +18,11 @@ _HEAD_BYTES = 1 << 16
 
 def make_report(path: str, output: str | None, as_markdown: bool) -> Report:
     opened = read_bundle(path)
-    report = judge(opened)
-    markdown = summary(opened.bundle, report) if as_markdown else None
+    report = summarise(opened)
+    text = markdown(opened.bundle, report) if as_markdown else None
     if output is not None:
-        _write(output, markdown or page(opened, report))
-    return structs.replace(report, markdown=markdown, written=output)
+        _write(output, text or page(opened, report))
+    return structs.replace(report, markdown=text, written=output)
 
 
 def reported(report: Report) -> list[str]:

@@ -4,22 +4,22 @@ import statistics
 from collections import defaultdict
 from typing import Any
 
-from kopt.bundle.calls import describe_bounds
-from kopt.bundle.schema import CoveredCall, Evidence, LlmUse, Placement, Stitch
+from kopt.bundle.schema import Evidence, Placement, Stitch
 from kopt.bundle.sizes import describe
 from kopt.pipeline.results import Inspection
-from kopt_cli.text import evidence
-from kopt_cli.text.formatting import counted, indented, mebibytes, milliseconds, ops, section, settings, table
+from kopt_cli import phrases
+from kopt_cli.formatting import counted, mebibytes, median, milliseconds, ops, settings
+from kopt_cli.text.gates import evidence_lines, warnings
+from kopt_cli.text.layout import indented, section, table
 
 
 def built(bundle: Inspection) -> list[str]:
     lines = _outcome(bundle)
     for each in bundle.evidence:
-        lines += section(
-            f"Speed against torch.compile on {evidence.conditions(each.environment)}", _speed(bundle, each)
-        )
-        warnings = evidence.caveats(each.gates, each.tolerance, bool(bundle.stitch.replacements))
-        lines += ["", *warnings] if warnings else []
+        title = f"Speed against torch.compile on {phrases.conditions(each.environment)}"
+        lines += section(title, _speed(bundle, each))
+        if found := warnings(each.gates, each.tolerance, bool(bundle.stitch.replacements)):
+            lines += ["", *found]
     return [*lines, *_precompiled(bundle), "", f"Wrote {bundle.path} (sha256 {bundle.sha256})"]
 
 
@@ -31,12 +31,12 @@ def inspected(bundle: Inspection) -> list[str]:
     stitch = bundle.stitch
     claim = [f"Names the signer {bundle.signed_by}, which inspect does not check"] if bundle.signed_by else []
     lines = [f"{bundle.path}: format {bundle.format}, sha256 {bundle.sha256}", *claim, *_outcome(bundle)]
-    lines += section("Covered calls", [f"{i}: {call_in_words(call)}" for i, call in enumerate(stitch.calls)])
+    lines += section("Covered calls", [f"{i}: {phrases.call_in_words(call)}" for i, call in enumerate(stitch.calls)])
     lines += section("Stitch map", _stitch_map(stitch))
     lines += _precompiled(bundle)
     for each in bundle.evidence:
-        title = f"Evidence on {evidence.conditions(each.environment)}"
-        lines += section(title, evidence.in_full(each, bool(stitch.replacements)))
+        title = f"Evidence on {phrases.conditions(each.environment)}"
+        lines += section(title, evidence_lines(each, bool(stitch.replacements)))
     return lines if bundle.evidence else [*lines, "", "Warning: The bundle holds no evidence."]
 
 
@@ -60,20 +60,13 @@ def _outcome(bundle: Inspection) -> list[str]:
         f"torch.compile arguments: {settings(stitch.compile) or 'the defaults'}",
         *section("Replaced", table((*header, "by", "why"), replaced)),
         *section("Not replaced", table((*header, "why"), kept)),
-        *section("Notes", [*bundle.build.notes, *llm_use(bundle.build.llm)]),
+        *section("Notes", [*bundle.build.notes, *phrases.llm_use(bundle.build.llm)]),
     ]
 
 
 def _precompiled(bundle: Inspection) -> list[str]:
-    machines = [f"{evidence.machine(x.environment)}, Python {x.python}, kopt {x.kopt}" for x in bundle.precompiled]
+    machines = [f"{phrases.machine(x.environment)}, Python {x.python}, kopt {x.kopt}" for x in bundle.precompiled]
     return section("Precompiled for", machines)
-
-
-def llm_use(used: LlmUse | None) -> list[str]:
-    if used is None:
-        return []
-    tokens = f"{used.prompt_tokens:,} prompt tokens (the largest prompt had {used.largest_prompt_tokens:,})"
-    return [f"{counted(used.calls, 'call')} to {used.model}: {tokens}, {used.completion_tokens:,} in replies."]
 
 
 def _speed(bundle: Inspection, each: Evidence) -> list[str]:
@@ -81,34 +74,15 @@ def _speed(bundle: Inspection, each: Evidence) -> list[str]:
     for i, call in enumerate(bundle.stitch.calls):
         timed = [(gate.sizes, gate.timing) for gate in each.gates if (gate.gate, gate.call) == ("speed", i)]
         for sizes, timing in timed or [({}, None)]:
-            times = (evidence.median(timing.baseline_ms), evidence.median(timing.kopt_ms)) if timing else ("-", "-")
-            figure = evidence.speedup(timing) if timing else "not measured"
+            times = (median(timing.baseline_ms), median(timing.kopt_ms)) if timing else ("-", "-")
+            figure = phrases.speedup(timing) if timing else "not measured"
             note = "" if any(graph.placements for graph in call.graphs) else "baseline kept"
             if timing and timing.prepared_bytes:
                 note = f"{mebibytes(timing.prepared_bytes)} of prepared weights"
-            rows.append((f"{i}: {describe(sizes) or call_in_words(call, most=2)}", *times, figure, note))
+            rows.append((f"{i}: {describe(sizes) or phrases.call_in_words(call, most=2)}", *times, figure, note))
         if call.least:
-            rows.append((f"{i}: {small_sizes(call)}", "-", "-", "", "baseline kept"))
+            rows.append((f"{i}: {phrases.small_sizes(call)}", "-", "-", "", "baseline kept"))
     return table(("call", "baseline", "kopt", "speedup", ""), rows)
-
-
-def small_sizes(call: CoveredCall) -> str:
-    return f"{' x '.join(bound.name for bound in call.bounds)} < {call.least}"
-
-
-def call_in_words(call: CoveredCall, most: int | None = None) -> str:
-    shown = []
-    for argument in call.arguments[:most]:
-        tensor, path = argument.tensor, argument.path
-        value = f"{tensor.dtype}[{', '.join(map(str, tensor.shape))}]" if tensor else str(argument.value)
-        if tensor and most is None:
-            value += f" stride [{', '.join(map(str, tensor.stride))}]"
-        shown.append(value if path.isdigit() else f"{path}={value}")
-    shown += ["..."] * (len(call.arguments) > len(shown))
-    bounds = f", {describe_bounds(call.bounds)}" if call.bounds else ""
-    if call.least:
-        bounds += f"; the baseline serves {small_sizes(call)}"
-    return f"({', '.join(shown)}){bounds}"
 
 
 def _stitch_map(stitch: Stitch) -> list[str]:

@@ -16,7 +16,7 @@ from kopt.bundle.stamp import Stamp
 from kopt.options import Options
 from kopt.pipeline.results import CheckResult, Explanation, GraphLaunches, Inspection, RegionProfile, Verification
 from kopt.spec import SpecRef
-from kopt_cli.main import cli
+from kopt_cli.commands import cli
 
 ROOT = Path(__file__).parents[2]
 BUNDLE = sample_bundle()

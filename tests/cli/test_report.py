@@ -277,4 +277,6 @@ def test_a_report_takes_the_place_of_an_empty_file_or_another_report(kopt, tmp_p
 def test_a_report_needs_no_torch(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "kopt_cli", "report", "artifacts/linear-v1.kopt", "-o"]
     done = subprocess.run([*command, tmp_path / "r.html"], cwd=ROOT, capture_output=True, text=True, check=True)
-    assert "kopt_cli.report.page" in done.stderr and not re.search(r"\| +(torch|triton)$", done.stderr, re.MULTILINE)
+    assert "kopt_cli.report.html.page" in done.stderr and not re.search(
+        r"\| +(torch|triton)$", done.stderr, re.MULTILINE
+    )

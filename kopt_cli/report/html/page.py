@@ -1,24 +1,24 @@
 """`kopt report`'s page. It has no script, and fetches nothing."""
 
 import os
-from collections import Counter
+from importlib import resources
 
 from kopt.bundle.archive import Opened
-from kopt.bundle.schema import Bundle, Displaced, Launch, Replacement, Timing
-from kopt_cli.report.markup import Content, Html, bar, code, facts, section, table, tag
-from kopt_cli.report.page_gates import gates
-from kopt_cli.report.page_launches import launches
-from kopt_cli.report.page_search import search
-from kopt_cli.report.page_style import STYLE
-from kopt_cli.report.verdict import Report, Speed, region_timings
-from kopt_cli.text import evidence
-from kopt_cli.text.bundles import call_in_words
-from kopt_cli.text.formatting import counted, mebibytes, milliseconds, ops, settings
+from kopt.bundle.schema import Bundle, Displaced, Launch
+from kopt_cli import phrases
+from kopt_cli.formatting import counted, mebibytes, median, milliseconds, ops, settings
+from kopt_cli.report.html.gates import gates
+from kopt_cli.report.html.launches import launches
+from kopt_cli.report.html.markup import Content, Html, bar, code, facts, section, table, tag
+from kopt_cli.report.html.search import search
+from kopt_cli.report.summary import Replaced, Report, Speed, prepared_bytes, replacements
 
+_STYLE = resources.files(__package__).joinpath("style.css").read_text(encoding="utf-8")
 _HEAD = Html(f"""<meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<style>{STYLE}</style>""")
+<style>
+{_STYLE}</style>""")
 _MOST_OPEN = 3
 _MOST_REASONS = 3
 
@@ -87,8 +87,8 @@ def _figures(bundle: Bundle) -> Html:
     found = [gate for each in bundle.evidence[:1] for gate in each.gates]
     places = sum(len(graph.placements) for call in bundle.stitch.calls for graph in call.graphs)
     figures = [("Replacements", f"{len(bundle.stitch.replacements)}, in {counted(places, 'place')}")]
-    if counts := Counter(gate.status for gate in found):
-        figures.append(("Gates", ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))))
+    if found:
+        figures.append(("Gates", phrases.tally(found)))
     if ratios := [x.rho for gate in found if gate.gate == "model" for x in gate.draws if x.rho is not None]:
         figures.append(("Model's worst error", f"{max(ratios):.3g} x the yardstick"))
     timings = [gate.timing for gate in found if gate.gate == "speed" and gate.timing]
@@ -97,37 +97,32 @@ def _figures(bundle: Bundle) -> Html:
     ]:
         ours, theirs = max(peaks)
         figures.append(("Peak memory", f"{mebibytes(theirs)} \u2192 {mebibytes(ours)}"))
-    if prepared := max((timing.prepared_bytes for timing in timings), default=0):
+    if prepared := prepared_bytes(found):
         figures.append(("Prepared weights", mebibytes(prepared)))
     return tag("div.figures", (tag("div", tag("div.dim", name), tag("b", value)) for name, value in figures))
 
 
 def _replacements(bundle: Bundle) -> list[Html]:
-    timings, decisions = region_timings(bundle), {one.region: one for one in bundle.build.decisions}
-    placements = [placement for call in bundle.stitch.calls for graph in call.graphs for placement in graph.placements]
-    first = {placement.replacement: placement.displaces for placement in reversed(placements)}
-    places = Counter(placement.replacement for placement in placements)
-    order = {region: i for i, region in enumerate(decisions)}
     cards: list[Html] = []
-    for one in sorted(bundle.stitch.replacements, key=lambda one: order.get(one.region, len(order))):
-        names = ops(decisions[one.region].ops, 12) if one.region in decisions else ""
-        region = f"{one.region[:8]}{f' ({names})' if names else ''}, in {counted(places[one.id], 'place')}"
-        before = _displaced(first.get(one.id, ()), bundle.build.displaced.get(one.id))
-        after = tag("h4", "kopt: ", tag("code", f"kernels/{one.id}.py")), code(bundle.sources[one.id])
+    for one in replacements(bundle):
+        name = one.replacement.id
+        before = _displaced(one.places[0].displaces if one.places else (), bundle.build.displaced.get(name))
+        after = tag("h4", "kopt: ", tag("code", f"kernels/{name}.py")), code(bundle.sources[name])
         sources = (
             tag("summary", "Source, beside what it displaced"),
             tag("div.beside", tag("div", before), tag("div", after)),
         )
         shown = tag("details", sources, **{"open": ""} if len(cards) < _MOST_OPEN else {})
-        cards.append(tag("article", _about(one, region, timings.get(one.id)), shown, id=f"r-{one.id}"))
+        cards.append(tag("article", _about(one), shown, id=f"r-{name}"))
     return cards
 
 
-def _about(one: Replacement, region: str, timing: Timing | None) -> Content:
+def _about(replaced: Replaced) -> Content:
+    one, timing, names = replaced.replacement, replaced.alone, ops(replaced.ops, 12)
+    region = f"{one.region[:8]}{f' ({names})' if names else ''}, in {counted(len(replaced.places), 'place')}"
     alone = None
     if timing:
-        times = " \u2192 ".join(map(evidence.median, (timing.baseline_ms, timing.kopt_ms)))
-        alone = f"{times}, {evidence.speedup(timing)}"
+        alone = f"{median(timing.baseline_ms)} \u2192 {median(timing.kopt_ms)}, {phrases.speedup(timing)}"
     rows = [("Origin", one.origin), ("Region", region), ("Timed alone", alone)]
     rows += [("Config", settings(one.config)), ("Autotune", settings(one.autotune))]
     return tag("h3", tag("code", one.id)), tag("p", one.summary), facts(rows)
@@ -154,6 +149,6 @@ def _bundle(opened: Opened) -> Html:
             ("SHA-256", tag("code", opened.sha256)),
             ("Signature", signer or "None"),
             ("torch.compile arguments", settings(stitch.compile) or "The defaults"),
-            *((f"Call {i}", tag("code", call_in_words(call))) for i, call in enumerate(stitch.calls)),
+            *((f"Call {i}", tag("code", phrases.call_in_words(call))) for i, call in enumerate(stitch.calls)),
         ]
     )

@@ -5,7 +5,7 @@ import keyword
 import re
 from collections.abc import Iterable, Sequence
 
-from kopt_cli.text.formatting import printable
+from kopt_cli.formatting import printable
 
 _TOKEN = re.compile(
     r'(?P<comment>#.*)|(?P<string>"""[\s\S]*?(?:"""|\Z)|"[^"\n]*"?|\'[^\'\n]*\'?)|(?P<number>\d[\w.]*)|(?P<word>@?\w+)'

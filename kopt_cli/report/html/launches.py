@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 from kopt.bundle.schema import Bundle, GraphProfile, Launch, Placement, Timing
 from kopt.bundle.sizes import describe
-from kopt_cli.report.markup import Content, Html, bar, replacement_link, tag
-from kopt_cli.report.verdict import middle, region_timings
-from kopt_cli.text import evidence
-from kopt_cli.text.bundles import call_in_words
-from kopt_cli.text.formatting import counted, milliseconds, ops
+from kopt_cli import phrases
+from kopt_cli.formatting import counted, median, milliseconds, ops
+from kopt_cli.report.html.markup import Content, Html, bar, replacement_link, tag
+from kopt_cli.report.summary import median_ms, region_timings
 
 _MOST_ROWS = 12
 _IN_PART, _STAYS = "Replaced in part", "Not replaced"  # no replacement's id has a capital
@@ -59,7 +58,7 @@ def _call(bundle: Bundle, index: int) -> Html | None:
         after = (_line(row, most) for row in groups[name] if row.kind == "after")
         parts.append(tag("div.group", tag("h4", title), lines, after))
     sizes = next((describe(profile.sizes) for profile in bundle.build.profiles if profile.call == index), "")
-    inputs = f"at {sizes}" if sizes else call_in_words(bundle.stitch.calls[index], 2)
+    inputs = f"at {sizes}" if sizes else phrases.call_in_words(bundle.stitch.calls[index], 2)
     return tag("article", tag("h3", f"Call {index} ", tag("code.dim", inputs)), parts)
 
 
@@ -90,9 +89,8 @@ def _groups(bundle: Bundle, index: int) -> dict[str, list[_Row]]:
         listed = list((Counter(profile.launches) | Counter(takers.keys())).elements())
         for launch in listed:
             group, note = _fate(launch, takers.get(launch, []), replaced_ops)
-            add(
-                group, (launch.name, note), _Row(tag("code", launch.name), note), profile.runs, launch.ms * profile.runs
-            )
+            blank = _Row(tag("code", launch.name), note)
+            add(group, (launch.name, note), blank, profile.runs, launch.ms * profile.runs)
         if (unlisted := profile.count - len(listed)) > 0:
             blank = _Row("Smaller launches", "too many for the bundle to list")
             add(_STAYS, None, blank, unlisted * profile.runs, (profile.ms - sum(x.ms for x in listed)) * profile.runs)
@@ -114,7 +112,7 @@ def _fate(launch: Launch, takers: list[Placement], replaced_ops: dict[str | None
 
 def _after(places: Counter[str], timings: dict[str, Timing]) -> Iterator[tuple[str, _Row]]:
     for name, count in places.items():
-        if (timing := timings.get(name)) and (ms := middle(timing.kopt_ms)) is not None:
+        if (timing := timings.get(name)) and (ms := median_ms(timing.kopt_ms)) is not None:
             each = " each" * (count > 1)
-            note = f"{milliseconds(ms)}{each}, against {evidence.median(timing.baseline_ms)} for Inductor's code alone"
+            note = f"{milliseconds(ms)}{each}, against {median(timing.baseline_ms)} for Inductor's code alone"
             yield name, _Row("The replacement, alone", note, "after", count, ms * count)

@@ -1,11 +1,38 @@
-"""Gate results as text."""
+"""The words for calls, machines and gate results, which the terminal, the page and the Markdown share."""
 
-import statistics
+from collections import Counter
 from collections.abc import Sequence
 
-from kopt.bundle.schema import Environment, Evidence, GateResult, Timing
+from kopt.bundle.calls import describe_bounds
+from kopt.bundle.schema import CoveredCall, Environment, GateResult, LlmUse, Timing
 from kopt.bundle.sizes import describe
-from kopt_cli.text.formatting import counted, indented, mebibytes, milliseconds, settings, table
+from kopt_cli.formatting import counted, mebibytes, median, settings
+
+
+def call_in_words(call: CoveredCall, most: int | None = None) -> str:
+    shown = []
+    for argument in call.arguments[:most]:
+        tensor, path = argument.tensor, argument.path
+        value = f"{tensor.dtype}[{', '.join(map(str, tensor.shape))}]" if tensor else str(argument.value)
+        if tensor and most is None:
+            value += f" stride [{', '.join(map(str, tensor.stride))}]"
+        shown.append(value if path.isdigit() else f"{path}={value}")
+    shown += ["..."] * (len(call.arguments) > len(shown))
+    bounds = f", {describe_bounds(call.bounds)}" if call.bounds else ""
+    if call.least:
+        bounds += f"; the baseline serves {small_sizes(call)}"
+    return f"({', '.join(shown)}){bounds}"
+
+
+def small_sizes(call: CoveredCall) -> str:
+    return f"{' x '.join(bound.name for bound in call.bounds)} < {call.least}"
+
+
+def llm_use(used: LlmUse | None) -> list[str]:
+    if used is None:
+        return []
+    tokens = f"{used.prompt_tokens:,} prompt tokens (the largest prompt had {used.largest_prompt_tokens:,})"
+    return [f"{counted(used.calls, 'call')} to {used.model}: {tokens}, {used.completion_tokens:,} in replies."]
 
 
 def machine(environment: Environment) -> str:
@@ -17,27 +44,17 @@ def conditions(environment: Environment) -> str:
     return f"{machine(environment)}, {'frozen' if environment.frozen else 'live'} weights"
 
 
+def precision(environment: Environment) -> str:
+    return f"precision: {settings(environment.precision) or 'no flags'}"
+
+
+def tally(gates: Sequence[GateResult]) -> str:
+    """Such as `7 passed, 1 skipped`."""
+    return ", ".join(f"{count} {status}" for status, count in sorted(Counter(gate.status for gate in gates).items()))
+
+
 def speedup(timing: Timing) -> str:
     return f"{timing.speedup:.2f}x (95% interval {timing.low:.2f} to {timing.high:.2f})"
-
-
-def median(samples: Sequence[float]) -> str:
-    return milliseconds(statistics.median(samples)) if samples else "-"
-
-
-def in_full(evidence: Evidence, replaces: bool = True) -> list[str]:
-    settled = f"seed {evidence.seed}; precision: {settings(evidence.environment.precision) or 'no flags'}"
-    return [settled, *gate_table(evidence.gates), *caveats(evidence.gates, evidence.tolerance, replaces)]
-
-
-def gate_table(gates: Sequence[GateResult]) -> list[str]:
-    """A failure's detail may run to many lines, so it follows the table."""
-    rows = [(gate.gate, subject_of(gate), gate.status, gate_summary(gate)) for gate in gates]
-    lines = table(("gate", "of", "result", ""), rows)
-    for gate in gates:
-        if gate.status == "failed" and gate.detail:
-            lines += ["", f"{_name(gate)} failed:", *indented(gate.detail.split("\n"))]
-    return lines
 
 
 def caveats(gates: Sequence[GateResult], tolerance: float | None, replaces: bool = True) -> list[str]:
@@ -47,10 +64,10 @@ def caveats(gates: Sequence[GateResult], tolerance: float | None, replaces: bool
         found.append(f"Accuracy was judged by the looser rule, with tolerance {tolerance:g}.")
     for gate in gates:
         if gate.blind:
-            found.append(f"{_name(gate)} is blind: zeros, or another input's answer, would have passed too.")
+            found.append(f"{gate_name(gate)} is blind: zeros, or another input's answer, would have passed too.")
         if gate.sliced:
-            found.append(f"{_name(gate)} is sliced: float64 covered only slices of the inputs.")
-    return [f"Warning: {text}" for text in found]
+            found.append(f"{gate_name(gate)} is sliced: float64 covered only slices of the inputs.")
+    return found
 
 
 def _unmeasured(gates: Sequence[GateResult]) -> list[str]:
@@ -60,7 +77,7 @@ def _unmeasured(gates: Sequence[GateResult]) -> list[str]:
     skipped = [gate for gate in speed if gate.status == "skipped"]
     if skipped == speed:
         return ["The speed gate was skipped: nothing here shows that the model is faster."]
-    return [f"{_name(gate)} was skipped." for gate in skipped]
+    return [f"{gate_name(gate)} was skipped." for gate in skipped]
 
 
 def subject_of(gate: GateResult) -> str:
@@ -68,7 +85,7 @@ def subject_of(gate: GateResult) -> str:
     return f"{subject} at {describe(gate.sizes)}" if gate.sizes else subject
 
 
-def _name(gate: GateResult) -> str:
+def gate_name(gate: GateResult) -> str:
     subject = subject_of(gate)
     return f"The {gate.gate} gate" + ("" if subject == "-" else f" of {subject}")
 

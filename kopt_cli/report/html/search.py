@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from kopt.bundle.schema import Bundle, Decision, Tried
-from kopt_cli.report.markup import Content, Html, badge, replacement_link, table, tag
-from kopt_cli.text.bundles import llm_use
-from kopt_cli.text.formatting import counted, milliseconds, ops
+from kopt_cli import phrases
+from kopt_cli.formatting import counted, milliseconds, ops
+from kopt_cli.report.html.markup import Content, Html, badge, replacement_link, table, tag
 
 _MEANINGS = {
     "kept": "in the bundle",
@@ -22,13 +22,12 @@ _MOST_ROWS = 20
 
 def search(bundle: Bundle) -> list[Html]:
     build = bundle.build
-    parts = [tag("p", note) for note in (*build.notes, *llm_use(build.llm))]
+    parts = [tag("p", note) for note in (*build.notes, *phrases.llm_use(build.llm))]
     if build.tried:
-        parts += _trees(bundle)
+        parts.append(_trees(bundle))
     elif build.decisions:
-        parts.append(
-            tag("p.dim", "No candidate was tried." if build.profiles else "This bundle records no search tree.")
-        )
+        absent = "No candidate was tried." if build.profiles else "This bundle records no search tree."
+        parts.append(tag("p.dim", absent))
     if build.decisions:
         method = (
             "Time is the region's share of torch.compile's launches, in all its places. Regions overlap, so the "
@@ -52,7 +51,7 @@ def _regions(bundle: Bundle, decisions: Sequence[Decision]) -> Html:
     return table(("Region", "Outcome", "Time", "Floor"), rows, [2, 3])
 
 
-def _trees(bundle: Bundle) -> list[Html]:
+def _trees(bundle: Bundle) -> Html:
     tried, names = bundle.build.tried, {one.region: ops(one.ops) for one in bundle.build.decisions}
     roots, children = defaultdict[str, list[int]](list), defaultdict[int, list[int]](list)
     depths: list[int] = []
@@ -79,15 +78,8 @@ def _trees(bundle: Bundle) -> list[Html]:
         for region, top in roots.items()
     )
     caption = "Each candidate stands under the one that it started from. Speedups are on the region alone."
-    return [
-        tag(
-            "article",
-            tag("h3", counted(len(tried), "candidate")),
-            tag("p.dim", caption),
-            tag("div.legend", key),
-            groups,
-        )
-    ]
+    title = tag("h3", counted(len(tried), "candidate"))
+    return tag("article", title, tag("p.dim", caption), tag("div.legend", key), groups)
 
 
 def _candidate(bundle: Bundle, number: int) -> Html:

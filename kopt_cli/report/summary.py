@@ -1,15 +1,16 @@
 """What a bundle's evidence shows, in short. The page, the Markdown and `kopt report --json` all start from it."""
 
 import statistics
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
 
 from kopt.bundle.archive import Opened
-from kopt.bundle.schema import Bundle, CoveredCall, Evidence, GateResult, Timing
+from kopt.bundle.schema import Bundle, CoveredCall, Evidence, GateResult, Placement, Replacement, Timing
 from kopt.bundle.sizes import describe
-from kopt_cli.text import evidence
-from kopt_cli.text.bundles import call_in_words, small_sizes
+from kopt_cli import phrases
 
 Verdict = Literal["faster", "baseline", "untimed", "unproven", "failed"]
 
@@ -43,22 +44,26 @@ class Report(Struct, frozen=True):
     written: str | None = None
 
 
-def judge(opened: Opened) -> Report:
+class Replaced(Struct, frozen=True):
+    """A replacement with its region's ops, its places in all calls, and its timing on that region alone."""
+
+    replacement: Replacement
+    ops: tuple[str, ...]
+    places: list[Placement]
+    alone: Timing | None
+
+
+def summarise(opened: Opened) -> Report:
     bundle = opened.bundle
-    machines = tuple(evidence.conditions(each.environment) for each in bundle.evidence)
+    machines = tuple(phrases.conditions(each.environment) for each in bundle.evidence)
     speeds = tuple(speed for index in range(len(machines)) for speed in _speeds(bundle, index))
     warnings = []
     for name, each in zip(machines, bundle.evidence, strict=True):
-        for caveat in evidence.caveats(
-            _of_replacements(bundle, each), each.tolerance, bool(bundle.stitch.replacements)
-        ):
-            warnings.append((f"On {name}: " if len(machines) > 1 else "") + caveat.removeprefix("Warning: "))
+        place = f"On {name}: " if len(machines) > 1 else ""
+        caveats = phrases.caveats(_of_replacements(bundle, each), each.tolerance, bool(bundle.stitch.replacements))
+        warnings += [place + caveat for caveat in caveats]
     verdict, headline = _verdict(bundle)
     return Report(opened.path, opened.sha256, bundle.stitch.model, verdict, headline, machines, speeds, tuple(warnings))
-
-
-def is_stitched(call: CoveredCall) -> bool:
-    return any(graph.placements for graph in call.graphs)
 
 
 def region_timings(bundle: Bundle) -> dict[str, Timing]:
@@ -67,13 +72,32 @@ def region_timings(bundle: Bundle) -> dict[str, Timing]:
     return {gate.replacement: gate.timing for gate in gates if gate.replacement and gate.timing}
 
 
-def middle(samples: tuple[float, ...]) -> float | None:
+def replacements(bundle: Bundle) -> list[Replaced]:
+    """In the order of the build's decisions."""
+    timings, ops = region_timings(bundle), {one.region: one.ops for one in bundle.build.decisions}
+    places = defaultdict[str, list[Placement]](list)
+    for placement in (x for call in bundle.stitch.calls for graph in call.graphs for x in graph.placements):
+        places[placement.replacement].append(placement)
+    order = {region: i for i, region in enumerate(ops)}
+    ordered = sorted(bundle.stitch.replacements, key=lambda one: order.get(one.region, len(order)))
+    return [Replaced(one, ops.get(one.region, ()), places[one.id], timings.get(one.id)) for one in ordered]
+
+
+def prepared_bytes(gates: Sequence[GateResult]) -> int:
+    return max((gate.timing.prepared_bytes for gate in gates if gate.gate == "speed" and gate.timing), default=0)
+
+
+def median_ms(samples: tuple[float, ...]) -> float | None:
     return statistics.median(samples) if samples else None
+
+
+def _is_stitched(call: CoveredCall) -> bool:
+    return any(graph.placements for graph in call.graphs)
 
 
 def _of_replacements(bundle: Bundle, each: Evidence) -> list[GateResult]:
     """A call that keeps the baseline claims nothing, so its skipped gates need no warning."""
-    return [gate for gate in each.gates if gate.call is None or is_stitched(bundle.stitch.calls[gate.call])]
+    return [gate for gate in each.gates if gate.call is None or _is_stitched(bundle.stitch.calls[gate.call])]
 
 
 def _verdict(bundle: Bundle) -> tuple[Verdict, str]:
@@ -81,7 +105,7 @@ def _verdict(bundle: Bundle) -> tuple[Verdict, str]:
     if failed := next((gate for each in bundle.evidence for gate in each.gates if gate.status == "failed"), None):
         return "failed", f"The {failed.gate} gate failed"
     calls = bundle.stitch.calls
-    stitched = {i for i, call in enumerate(calls) if is_stitched(call)}
+    stitched = {i for i, call in enumerate(calls) if _is_stitched(call)}
     if not stitched:
         return "baseline", "Baseline kept: this bundle loads as plain torch.compile"
     passed = [gate for each in bundle.evidence[:1] for gate in each.gates if gate.status == "passed"]
@@ -104,11 +128,20 @@ def _speeds(bundle: Bundle, index: int) -> list[Speed]:
         timed = []
         for gate in sorted(gates, key=lambda gate: list(gate.sizes.values()), reverse=True):
             if timing := gate.timing:
-                inputs, note = describe(gate.sizes) or call_in_words(call, 2), "failed" * (gate.status == "failed")
-                figures = middle(timing.baseline_ms), middle(timing.kopt_ms), timing.speedup, timing.low, timing.high
+                inputs, note = (
+                    describe(gate.sizes) or phrases.call_in_words(call, 2),
+                    "failed" * (gate.status == "failed"),
+                )
+                figures = (
+                    median_ms(timing.baseline_ms),
+                    median_ms(timing.kopt_ms),
+                    timing.speedup,
+                    timing.low,
+                    timing.high,
+                )
                 timed.append(Speed(index, i, inputs, note, *figures))
-        note = "not measured" if is_stitched(call) else "baseline kept"
-        rows += timed or [Speed(index, i, call_in_words(call, 2), note)]
+        note = "not measured" if _is_stitched(call) else "baseline kept"
+        rows += timed or [Speed(index, i, phrases.call_in_words(call, 2), note)]
         if call.least:
-            rows.append(Speed(index, i, small_sizes(call), "baseline kept"))
+            rows.append(Speed(index, i, phrases.small_sizes(call), "baseline kept"))
     return rows

@@ -1,9 +1,10 @@
-"""Plain text for terminals and logs."""
+"""Numbers, lists and JSON as strings, for every form of output."""
 
 import itertools
 import json
 import math
-from collections.abc import Iterable, Sequence
+import statistics
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -14,12 +15,8 @@ def printable(line: str) -> str:
     return line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
 
 
-def as_json_text(result: Any) -> str:
-    return json.dumps(_finite(msgspec.to_builtins(result)), indent=2)
-
-
-def as_json_line(result: Any) -> str:
-    return json.dumps(_finite(msgspec.to_builtins(result)))
+def json_text(result: Any, indent: int | None = None) -> str:
+    return json.dumps(_finite(msgspec.to_builtins(result)), indent=indent)
 
 
 def _finite(value: Any) -> Any:
@@ -31,26 +28,16 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
-    cells = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells] if len(cells) > 1 else []
-
-
-def indented(lines: Iterable[str]) -> list[str]:
-    return [f"  {line}" if line else "" for line in lines]
-
-
-def section(title: str, lines: Sequence[str]) -> list[str]:
-    return ["", title, *indented(lines)] if lines else []
-
-
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def milliseconds(ms: float) -> str:
     return f"{ms:.0f} ms" if ms >= 100 else f"{ms:.2f} ms" if ms >= 1 else f"{ms * 1000:.1f} us"
+
+
+def median(samples_ms: Sequence[float]) -> str:
+    return milliseconds(statistics.median(samples_ms)) if samples_ms else "-"
 
 
 def mebibytes(size: int) -> str:

@@ -1,9 +1,9 @@
 """The page's evidence: each gate's result on each machine, with its draws and samples."""
 
 from kopt.bundle.schema import Bundle, Evidence, GateResult, Timing
-from kopt_cli.report.markup import Content, Html, badge, table, tag
-from kopt_cli.text import evidence
-from kopt_cli.text.formatting import counted, milliseconds, settings
+from kopt_cli import phrases
+from kopt_cli.formatting import counted, milliseconds
+from kopt_cli.report.html.markup import Content, Html, badge, table, tag
 
 _TITLES = {
     "static": ("1. Static", "the source is on the allow-list, and it traces, compiles and runs"),
@@ -29,15 +29,15 @@ def _machine(each: Evidence) -> Html:
     for name, (title, meaning) in _TITLES.items():
         if results := [_result(gate) for gate in each.gates if gate.gate == name]:
             groups.append(tag("div.group", tag("h4", title, tag("span.dim", f": {meaning}")), results))
-    conditions = f"Seed {each.seed}; precision: {settings(each.environment.precision) or 'no flags'}"
+    conditions = f"Seed {each.seed}; {phrases.precision(each.environment)}"
     conditions += "" if each.tolerance is None else f"; judged by the looser rule, with tolerance {each.tolerance:g}"
-    return tag("article", tag("h3", evidence.conditions(each.environment)), tag("p.dim", conditions), groups)
+    return tag("article", tag("h3", phrases.conditions(each.environment)), tag("p.dim", conditions), groups)
 
 
 def _result(gate: GateResult) -> Html:
     flags = (badge(name) for name, raised in (("blind", gate.blind), ("sliced", gate.sliced)) if raised)
-    subject = tag("code", evidence.subject_of(gate))
-    line = badge(gate.status), flags, subject, " ", tag("span.dim", evidence.gate_summary(gate))
+    subject = tag("code", phrases.subject_of(gate))
+    line = badge(gate.status), flags, subject, " ", tag("span.dim", phrases.gate_summary(gate))
     rows = [
         (
             draw.name,

@@ -1,0 +1,1 @@
+"""The report as one HTML page, with a file for each of its longer sections."""
