@@ -16,6 +16,7 @@ from scripted_server import call, say
 
 from kopt.agents.endpoint.replies import Completion, Question, normalise
 from kopt.bundle.schema import Argument, Environment, GateResult, Launch, Timing
+from kopt.errors import Cause
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.trace import trace_function
 from kopt.options import parse_options
@@ -138,14 +139,14 @@ class Device:
 class Troubled(Device):
     """The first `times` jobs of one kind lose their worker."""
 
-    def __init__(self, kind, times, model=two_passes, what="crashed with signal SIGKILL"):
+    def __init__(self, kind, times, model=two_passes, cause=Cause.KILLED):
         super().__init__(model)
-        self.kind, self.times, self.what = kind, times, what
+        self.kind, self.times, self.cause = kind, times, cause
 
     async def run(self, job, affinity=None):
         if isinstance(job, self.kind) and self.times:
             self.times -= 1
-            raise JobFailed(f"The job {self.what} ({self.times})")
+            raise JobFailed(f"The job failed ({self.times})", self.cause)
         return await super().run(job, affinity)
 
 

@@ -20,6 +20,7 @@ from benchmarks.gates.audit import Audit, audit
 from benchmarks.gates.cases import KINDS, Case, Released, twin_source
 from benchmarks.gates.problems import PROBLEMS, spec
 from benchmarks.gates.rows import Part, Row
+from kopt.errors import TRANSIENT
 from kopt.graph.regions import Cutter, Site
 from kopt.graph.replacement import Program
 from kopt.options import Options
@@ -27,7 +28,6 @@ from kopt.pipeline.check import check_region
 from kopt.pipeline.results import CheckResult
 from kopt.pipeline.session import Session
 from kopt.pipeline.session_setup import run_session
-from kopt.pipeline.transient_failures import is_mishap
 
 T = TypeVar("T")
 
@@ -128,7 +128,7 @@ def _judge(
 
 async def _compared(run: Run, problem: str, entry: Entry, result: CheckResult, seconds: float) -> Row:
     last = result.gates[-1]
-    if entry.part == "mutant" and is_mishap(last):
+    if entry.part == "mutant" and last.cause in TRANSIENT:
         raise RuntimeError(f"{entry.name} may have failed by the machine's fault: {last.detail} Run again.")
     theirs: str | None = await _apart(seconds, "static", paper.rejection, problem, entry.source, run.device)
     second = None

@@ -21,7 +21,7 @@ from benchmarks.speed.rows import NOISE, Machine, Row, Times, classify
 from benchmarks.speed.schedule import Size, Task
 from benchmarks.speed.sets import VARIANTS
 from kopt.bundle.schema import BuildRecord
-from kopt.pipeline.transient_failures import is_sudden
+from kopt.errors import RETRY_AT_ONCE, ResourceError, diagnose
 from kopt.spec import SpecRef
 
 _ROOT = Path(__file__).parents[2]
@@ -80,7 +80,6 @@ class Measurement:
         except TimeoutError:
             self._found |= {"outcome": "timeout", "cause": f"{self._step}: past the limit of {self._limit:g} s"}
         except _StepFailed as failed:
-            self.short_of_memory |= is_sudden(failed)
             self._found |= {"outcome": "failed", "cause": _brief(str(failed))}
         case, wall_s = self._case, round(time.monotonic() - start, 1)
         return Row(
@@ -124,7 +123,7 @@ class Measurement:
         library = any(launch.kind == "vendor" for graph in bundle.build.profiles for launch in graph.launches)
         self._found["invariant"] = bool(self._size.flops) and not (library or any(self._size.flops.values()))
         # A candidate that ran out of memory is dropped, and the build goes on to a result that is too low.
-        self.short_of_memory |= any(is_sudden(Exception(decision.reason)) for decision in bundle.build.decisions)
+        self.short_of_memory |= any(tried.cause in RETRY_AT_ONCE for tried in bundle.build.tried)
 
     async def _time(self, try_other: bool) -> Times:
         request = Request(self._case.spec, str(self._bundle), self._size, self._setup.quiet_cores, try_other)
@@ -167,6 +166,7 @@ class Measurement:
             log.write(printed)
         if process.returncode:
             last = next((line for line in reversed(said) if line.startswith("kopt: ") or "Error" in line), "")
+            self.short_of_memory |= process.returncode == ResourceError.exit_code or diagnose(last) is not None
             raise _StepFailed(f"{step} exited with {process.returncode}: {last or 'see its log'}")
         return printed
 

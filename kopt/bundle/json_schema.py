@@ -16,6 +16,8 @@ def json_schema() -> dict[str, Any]:
     definitions["Manifest"]["properties"]["format"] = {"const": FORMAT_VERSION}
     definitions["Stitch"]["properties"]["compile"] = arguments
     definitions["Replacement"]["properties"]["id"]["pattern"] = f"^{REPLACEMENT_ID}$"
+    # The list is open, since a reader takes a cause that it does not know as "other".
+    definitions["Cause"] |= {"type": "string", "examples": definitions["Cause"].pop("enum")}
     for definition in definitions.values():
         # Python versions differ in how they indent docstrings.
         definition["description"] = " ".join(definition["description"].split())

@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from kopt.errors import Cause
+
 FORMAT_VERSION = 1
 ASSUMED_MULTIPROCESSORS = 132  # an H100 SXM's, for where there is no GPU to ask
 
@@ -160,7 +162,7 @@ class GateResult(Struct, frozen=True, omit_defaults=True):
     """One gate's verdict: on a replacement (`static`, `region`) or on a call, by index (`model`, `speed`).
 
     `blind` means that zeros, or another input's answer, would have passed too. `sliced` means that float64 covered
-    slices of the inputs only. `sizes` says where in a call's bounds the gate ran.
+    slices of the inputs only. `sizes` says where in a call's bounds the gate ran. A failure may have a `cause`.
     """
 
     gate: Literal["static", "region", "model", "speed"]
@@ -173,6 +175,7 @@ class GateResult(Struct, frozen=True, omit_defaults=True):
     sliced: bool = False
     timing: Timing | None = None
     sizes: dict[str, int] = {}
+    cause: Cause | None = None
 
 
 class Evidence(Struct, frozen=True):
@@ -247,6 +250,7 @@ class Tried(Struct, frozen=True, omit_defaults=True):
     direction: str = ""
     plan: str = ""
     rejected: tuple[str, ...] = ()
+    cause: Cause | None = None
 
 
 class BuildRecord(Struct, frozen=True):

@@ -2,12 +2,20 @@
 
 import re
 import traceback
+from typing import Literal
 
-from kopt.errors import KoptError
+from kopt.bundle.schema import GateResult
+from kopt.errors import KoptError, diagnose
 from kopt.gates.disk import REPLACEMENT, disk_fault
 
 _FOLDERS = re.compile(r"(?<![\w.)\]])(?:/[\w.+@-]+){2,}/")
 _LIMIT = 1500
+
+
+def failed_by(error: BaseException, gate: Literal["static", "region", "model", "speed"]) -> GateResult:
+    """A gate that throws has failed."""
+    detail = explain_error(error)
+    return GateResult(gate, "failed", detail, cause=diagnose(detail))
 
 
 def explain_error(error: BaseException) -> str:

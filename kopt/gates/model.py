@@ -280,7 +280,8 @@ def _entangled(model: Any, call: Call, inputs: Sequence[Tensor], written: Collec
 
 
 def _then(first: GateResult, last: GateResult) -> GateResult:
-    return structs.replace(first, status=last.status, detail=last.detail, draws=first.draws + last.draws)
+    draws = first.draws + last.draws
+    return structs.replace(first, status=last.status, detail=last.detail, cause=last.cause, draws=draws)
 
 
 def _is_rounded(tensor: Tensor) -> bool:

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from kopt._torch.serving.tracing import autocast_off
 from kopt.bundle.schema import GateResult
+from kopt.errors import Cause
 from kopt.gates.guards import Guarded
 from kopt.gates.numerics import draws, outlier, slices
 from kopt.gates.numerics.accuracy import Draw, Exam, Examiner
 from kopt.gates.numerics.float64 import Float64, widen
-from kopt.gates.numerics.measure import AMONG_GROUPS, Verdict
+from kopt.gates.numerics.measure import Verdict
 from kopt.graph import tensors
 from kopt.graph.convert import allocate, to_module
 from kopt.graph.ir import Graph
@@ -71,10 +72,11 @@ class RegionGate:
         self._runs = _Runs(graph, compiled)
         self._outliers: dict[int, list[outlier.Outlier]] = {}  # by the seed of each form of their draw
 
-    def screen(self, program: Program) -> str | None:
+    def screen(self, program: Program) -> GateResult | None:
         """What is wrong on the real inputs, if anything. It is for choosing among configs, and proves nothing."""
-        fault = self._on_real_inputs(program).fault
-        return f'On the draw "{draws.REAL}", {fault}.' if fault else None
+        verdict = self._on_real_inputs(program)
+        detail = f'On the draw "{draws.REAL}", {verdict.fault}.'
+        return GateResult("region", "failed", detail, cause=verdict.cause) if verdict.fault else None
 
     def error(self, program: Program) -> float:
         """Its rho on the real inputs, by which configs differ in precision. Infinite if it is wrong there."""
@@ -155,18 +157,6 @@ class RegionGate:
         return self._outliers[seed]
 
 
-def is_imprecise(result: GateResult) -> bool:
-    """Whether it failed by the size of its error, and not by a race, a stray write or the way it was compiled."""
-    return "times the yardstick" in result.detail and not any(
-        occasion in result.detail for occasion in (_SECOND, _COMPILED)
-    )
-
-
-def is_near_miss(result: GateResult) -> bool:
-    """Whether it fell at the rule for groups, as a right kernel can where an activation hides most errors."""
-    return is_imprecise(result) and AMONG_GROUPS in result.detail
-
-
 def _attempt(run: outlier.Eager) -> outlier.Attempt:
     return lambda inputs: (run(inputs), None)
 
@@ -183,6 +173,9 @@ def _verdict(exam: Exam, attempts: dict[str, outlier.Attempt]) -> Verdict:
         # Atomics may reorder a sum, so other bits are judged and not refused.
         if fault or len(outputs) != len(first) or not all(map(tensors.same_bits, outputs, first)):
             again = Verdict(fault) if fault else exam.check(outputs)
-            verdict = verdict.then(dataclasses.replace(again, fault=again.fault and f"{occasion}, {again.fault}"))
+            if again.fault:  # the first run was precise enough, so precision is not the cause
+                cause = Cause.RACE if occasion == _SECOND else None
+                again = dataclasses.replace(again, fault=f"{occasion}, {again.fault}", cause=cause)
+            verdict = verdict.then(again)
         del outputs
     return verdict

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
+from kopt.errors import TRANSIENT
 from kopt.pipeline.survey import Region
-from kopt.pipeline.transient_failures import is_mishap
 from kopt.workers.job import JobFailed
 
 Run = tuple[int, int, int]  # a call, one of its graphs, and a sample
@@ -35,7 +35,7 @@ class Exports:
             async with self._turn:
                 await self._save_with_others(run, nodes)
         except JobFailed as failed:
-            if is_mishap(failed):  # or every later candidate for the region would fail with it
+            if failed.cause in TRANSIENT:  # or every later candidate for the region would fail with it
                 del self.tasks[region.fingerprint]
             raise
         return tuple(self._path(run, node) for node in nodes)

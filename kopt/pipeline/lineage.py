@@ -93,9 +93,10 @@ class _Tree:
         if candidate.id in self._kept:
             return structs.replace(tried, outcome="kept")
         if candidate.id in self._dropped:
-            return structs.replace(tried, outcome="dropped", detail=_failure(self._dropped[candidate.id]))
+            gate = self._dropped[candidate.id]
+            return structs.replace(tried, outcome="dropped", detail=_failure(gate), cause=gate.cause)
         if failure and failure.gate != "speed":
-            return structs.replace(tried, outcome="failed", detail=_failure(failure))
+            return structs.replace(tried, outcome="failed", detail=_failure(failure), cause=failure.cause)
         return structs.replace(tried, outcome="slower") if failure or (timing and timing.low <= 1) else tried
 
 

@@ -11,7 +11,7 @@ from msgspec import structs
 
 from kopt.bundle.allowlist import check_source
 from kopt.bundle.schema import Bundle, GateResult, Setting
-from kopt.errors import BatchPending, ReplacementError
+from kopt.errors import RETRY_AT_ONCE, TRANSIENT, BatchPending, Cause, ReplacementError, diagnose
 from kopt.gates.errors import shorten
 from kopt.graph.regions import Site
 from kopt.options import Options
@@ -19,7 +19,6 @@ from kopt.pipeline.device import jobs
 from kopt.pipeline.exports import Exports, Run
 from kopt.pipeline.journal import Journal, journal_key
 from kopt.pipeline.survey import Region, Survey
-from kopt.pipeline.transient_failures import is_mishap, is_sudden
 from kopt.profile.counters import Counters
 from kopt.progress import Progress
 from kopt.spec import SpecRef, split_spec
@@ -154,12 +153,14 @@ class Session:
                 if self.detached:  # compile errors need no GPU
                     lint = jobs.LintCandidate(region.graph, self.trace.target.environment, source)
                     if fault := await self._pool.run(lint):
-                        raise ReplacementError(fault)
+                        return jobs.Trial((GateResult("static", "failed", shorten(fault), cause=diagnose(fault)),))
                 job = jobs.TryCandidate(await self._inputs(region), source, frozen, must_win)
                 return await self._regions.run(job, affinity=region.fingerprint)
-            except (JobFailed, ReplacementError) as error:
-                gate: Any = "region" if isinstance(error, JobFailed) and error.stage == "region" else "static"
-                return jobs.Trial((GateResult(gate, "failed", shorten(str(error))),))
+            except ReplacementError as error:
+                return jobs.Trial((GateResult("static", "failed", shorten(str(error))),))
+            except JobFailed as failed:
+                gate: Any = "region" if failed.stage == "region" else "static"
+                return jobs.Trial((GateResult(gate, "failed", shorten(str(failed)), cause=failed.cause),))
 
         question = (region.fingerprint, source, frozen, self.options.job_timeout)
         # A candidate that had to win, and did, has had the whole trial.
@@ -206,7 +207,7 @@ class Session:
             try:
                 return await self._on_model(job)
             except JobFailed as failed:
-                return GateResult(gate, "failed", shorten(str(failed)))
+                return GateResult(gate, "failed", shorten(str(failed)), cause=failed.cause)
 
         result = await self._once(gate, structs.astuple(job)[1:], GateResult, run)
         samples = self.trace.calls[job.call].samples
@@ -227,18 +228,18 @@ class Session:
     ) -> T:
         async def answer() -> T:
             outcome = await run()
-            return await run() if is_sudden(outcome) else outcome
+            return await run() if _cause(outcome) in RETRY_AT_ONCE else outcome
 
         async def supersede(journal: Journal) -> None:
             # Another mishap would come in other words, and change the prompts that quote the first.
-            if not is_mishap(outcome := await run()):
+            if _cause(outcome := await run()) not in TRANSIENT:
                 journal.put(key, kind, outcome)
 
         if self.journal is None:
             return await answer()
         key = journal_key(self.scope, kind, question)
         if key not in self._asked and (earlier := self.journal.get(key, result)) is not None:
-            if is_mishap(earlier) and not (final or self.detached):
+            if _cause(earlier) in TRANSIENT and not (final or self.detached):
                 self._second_tries[key] = asyncio.create_task(supersede(self.journal))
             else:
                 self.reused += 1
@@ -265,6 +266,11 @@ class Session:
     async def _compile_baseline(self) -> None:
         """While the model's process would be idle. If this fails, so will the gate that needs it."""
         await self._on_model(jobs.CompileBaseline(self._subject, 0))
+
+
+def _cause(outcome: object) -> Cause | None:
+    gate = outcome.failure if isinstance(outcome, jobs.Trial) else outcome
+    return gate.cause if isinstance(gate, GateResult) else None
 
 
 def _spec_key(spec: SpecRef, settings: jobs.Settings) -> str:

@@ -12,7 +12,7 @@ from kopt.bundle.schema import Bundle, Evidence, GateResult
 from kopt.bundle.signing import Key
 from kopt.bundle.stamp import Stamp, stamp_for
 from kopt.config import configure
-from kopt.errors import IncompatibleBundle, UsageError
+from kopt.errors import TRANSIENT, IncompatibleBundle, UsageError
 from kopt.gates.verdicts import judge_no_loss
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.regions import Site, extract
@@ -27,7 +27,6 @@ from kopt.pipeline.session import Session
 from kopt.pipeline.session_setup import run_session
 from kopt.pipeline.staging import match_calls, stage_call
 from kopt.pipeline.survey import Occurrence, Region
-from kopt.pipeline.transient_failures import is_mishap
 from kopt.spec import Spec, SpecRef
 
 _OPTIONS = ("seed", "work_dir", "workers", "job_timeout", "quiet", "precompile")
@@ -111,7 +110,7 @@ async def _verify(bundle: Bundle, session: Session) -> Evidence:
 
 def _with_remedy(gate: GateResult) -> GateResult:
     """A build keeps only what passes today's gates, which may be stricter than those that this bundle passed."""
-    if gate.status != "failed" or gate.gate == "speed" or is_mishap(gate):
+    if gate.status != "failed" or gate.gate == "speed" or gate.cause in TRANSIENT:
         return gate
     return structs.replace(gate, detail=f"{gate.detail}\nDo not serve this bundle. Rebuild it with `kopt build`.")
 

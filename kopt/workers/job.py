@@ -3,15 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Generic, Literal, Protocol, TypeVar, get_args, get_origin
+from typing import Any, Generic, Protocol, TypeVar, get_args, get_origin
 
 from msgspec import Struct
 
-from kopt.errors import KoptError
+from kopt.errors import Cause, KoptError
 
 R = TypeVar("R")
-
-Cause = Literal["crashed", "timeout", "raised"]
 
 
 class Job(Struct, Generic[R], frozen=True):
@@ -30,7 +28,7 @@ class JobFailed(KoptError):
 
     exit_code = 5
 
-    def __init__(self, message: str, cause: Cause = "raised", stage: str = "", log: Path | None = None) -> None:
+    def __init__(self, message: str, cause: Cause = Cause.OTHER, stage: str = "", log: Path | None = None) -> None:
         super().__init__(message)
         self.cause = cause
         self.stage = stage

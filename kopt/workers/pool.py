@@ -9,7 +9,7 @@ from typing import Self
 
 import msgspec
 
-from kopt.errors import KoptError, ResourceError
+from kopt.errors import Cause, KoptError, ResourceError
 from kopt.workers.job import Job, R, result_type
 from kopt.workers.process import Worker
 from kopt.workers.serve import Request, class_name
@@ -126,7 +126,7 @@ class Pool:
         try:
             return msgspec.msgpack.decode(result, type=expected)
         except msgspec.ValidationError as error:
-            raise worker.failure("raised", "returned a result of the wrong type", str(error)) from None
+            raise worker.failure(Cause.OTHER, "returned a result of the wrong type", str(error)) from None
 
     def _take(self, affinity: str | None) -> Worker:
         # A worker that died while idle is dropped here, so that the next job is not blamed.

@@ -15,15 +15,17 @@ from pathlib import Path
 
 import msgspec
 
-from kopt.errors import KoptError, ResourceError
+from kopt.errors import Cause, KoptError, ResourceError, diagnose
 from kopt.gates.disk import disk_fault
 from kopt.workers import serve
-from kopt.workers.job import Cause, JobFailed
+from kopt.workers.job import JobFailed
 
 START_SECONDS = 600.0  # Importing torch from a cold network disk can take minutes.
 _DEATH_SECONDS = 5.0
 _TAIL_BYTES = 1 << 16
 _QUOTE_CHARACTERS = 1200
+# A scheduler signals every process of a job, and the kernel kills one when memory runs out.
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGXCPU)
 
 
 class Worker:
@@ -78,17 +80,18 @@ class Worker:
             answer = await self._follow(request, limit)
             fit = not isinstance(answer, serve.Raised) and not answer.retire
         except TimeoutError:
-            raise self.failure("timeout", f"ran past its limit of {limit:g} s", self._output()) from None
+            raise self.failure(Cause.TIMEOUT, f"ran past its limit of {limit:g} s", self._output()) from None
         except (EOFError, ConnectionError, msgspec.DecodeError):
             self.kill()
             await self.wait()
-            raise self.failure("crashed", f"crashed with {self._ending()}", self._output()) from None
+            cause = Cause.KILLED if -(self._process.returncode or 0) in _FROM_OUTSIDE else Cause.CRASH
+            raise self.failure(cause, f"crashed with {self._ending()}", self._output()) from None
         finally:
             self._busy = False
             if not fit:
                 self.kill()
         if isinstance(answer, serve.Raised):
-            raise self.failure("raised", "raised an exception", answer.summary)
+            raise self.failure(Cause.OTHER, "raised an exception", answer.summary)
         if isinstance(answer, serve.Refused):
             raise _rebuild(answer)
         return answer.result
@@ -111,17 +114,17 @@ class Worker:
         return self._process.poll() is not None
 
     def failure(self, cause: Cause, what: str, detail: str) -> KoptError:
-        if cause == "crashed" and (fault := disk_fault(None, self.log.parent)):
+        if cause in (Cause.CRASH, Cause.KILLED) and (fault := disk_fault(None, self.log.parent)):
             return fault
         detail = " ".join(detail.split())
         if len(detail) > _QUOTE_CHARACTERS:
             detail = f"{detail[: _QUOTE_CHARACTERS // 2]} ... {detail[-_QUOTE_CHARACTERS // 2 :]}"
         quote = f": {detail}" if detail else "."
         if not self._ready:  # No job is to blame, so none should be recorded as having failed.
-            what = f"took over {START_SECONDS:g} s" if cause == "timeout" else what
+            what = f"took over {START_SECONDS:g} s" if cause is Cause.TIMEOUT else what
             return ResourceError(f"A worker {what} while starting (its log is {self.log}){quote}")
         where = f" ({self._stage})" if self._stage else ""
-        return JobFailed(f"The job {self._job}{where} {what}{quote}", cause, self._stage, self.log)
+        return JobFailed(f"The job {self._job}{where} {what}{quote}", diagnose(detail) or cause, self._stage, self.log)
 
     async def _follow(self, request: serve.Request, limit: float) -> serve.Answer:
         loop = asyncio.get_running_loop()

@@ -3,11 +3,14 @@ import json
 import zipfile
 from pathlib import Path
 
+import msgspec
 import pytest
 from bundles import sample_bundle
 
 from kopt.bundle.archive import write_bundle
 from kopt.bundle.json_schema import json_schema
+from kopt.bundle.schema import GateResult
+from kopt.errors import Cause
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.ir import Graph, Node, Ref, Tensor
 
@@ -43,6 +46,11 @@ def test_real_members_fit_the_schema_and_wrong_ones_do_not(tmp_path):
     members["evidence/0.json"]["gates"][0]["status"] = "fine"
     with pytest.raises(jsonschema.ValidationError, match="'fine'"):
         jsonschema.validate(members, SCHEMA)
+
+
+def test_a_cause_of_a_later_release_is_read():
+    gate = msgspec.json.decode(b'{"gate": "region", "status": "failed", "cause": "gremlins"}', type=GateResult)
+    assert gate.cause is Cause.OTHER and "enum" not in SCHEMA["$defs"]["Cause"]
 
 
 def test_the_specification_s_example_gives_the_real_fingerprint():

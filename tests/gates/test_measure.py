@@ -29,6 +29,7 @@ def test_the_maximum_norm_allows_ten_yardsticks():
     exact = ones(4, 64)
     assert measure(reference(exact), off(exact, (0, 0), 10)).fault is None
     assert "maximum norm" in measure(reference(exact), off(exact, (0, 0), 12)).fault
+    assert measure(reference(exact), off(exact, (0, 0), 12)).cause == "imprecise"
 
 
 def test_the_yardstick_is_the_largest_of_its_sources():
@@ -44,6 +45,7 @@ def test_a_large_row_does_not_excuse_small_ones(sorted_rows, monkeypatch):
     exact[0] = 2.0**20
     assert measure(reference(exact), off(exact, (20, 3), 20)).fault is None
     assert "rows [20] of 50 and columns [3] of 16" in measure(reference(exact), off(exact, (20, 3), 22)).fault
+    assert measure(reference(exact), off(exact, (20, 3), 22)).cause == "near_miss"
 
 
 def test_the_rms_rule_needs_256_values_and_even_rows():

@@ -67,7 +67,7 @@ def test_a_triton_kernel_must_keep_to_its_tensors(old, new, complaint):
     x = randn(100)
     gate, before = region_gate(twice, [x]), x.clone()
     assert gate.screen(Program(DOUBLE)) is None
-    assert complaint in gate.screen(Program(DOUBLE.replace(old, new)))
+    assert complaint in gate.screen(Program(DOUBLE.replace(old, new))).detail
     assert torch.equal(x, before)
 
 
@@ -76,7 +76,7 @@ def test_the_result_of_an_op_has_guard_bands_too(made):
     source = "import torch" + DOUBLE.replace("x.new_empty(x.shape)", made)
     gate = region_gate(twice, [randn(100)])
     assert gate.screen(Program(source)) is None
-    assert "past the end" in gate.screen(Program(source.replace("other=0), mask=at < n)", "other=0))")))
+    assert "past the end" in gate.screen(Program(source.replace("other=0), mask=at < n)", "other=0))"))).detail
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,7 @@ def test_the_original_kernel_is_the_reference_of_gate_2():
     region = region_of(launchers.add, X, Y)
     gate = RegionGate(region, [X, Y], to_module(region), 0, None)
     assert gate.screen(Program(ATEN_ADD)) is None
-    assert "output 0" in gate.screen(Program(ATEN_ADD + " + 1e-4"))
+    assert "output 0" in gate.screen(Program(ATEN_ADD + " + 1e-4")).detail
 
 
 def test_gate_3_judges_a_model_around_its_kernel():

@@ -6,23 +6,23 @@ import pytest
 from pretend import Device, Troubled, agents, build, matmul_then_scan, speedup
 from scripted_server import scripted_server
 
-from kopt.errors import ResourceError
+from kopt.errors import ResourceError, diagnose
 from kopt.pipeline.device import jobs
 
 
 @pytest.mark.parametrize(
-    "what",
+    "output",
     [
-        "raised an exception: KeyboardInterrupt",
-        "crashed with signal SIGHUP",
-        "raised an exception: g++: fatal error: Killed signal terminated program cc1plus",
-        "raised an exception: Command 'ptxas' died with <Signals.SIGKILL: 9>.",
-        "raised an exception: OSError: [Errno 12] Cannot allocate memory",
-        "raised an exception: OSError: [Errno 24] Too many open files",
+        "KeyboardInterrupt",
+        "g++: fatal error: Killed signal terminated program cc1plus",
+        "Command 'ptxas' died with <Signals.SIGKILL: 9>.",
+        "OSError: [Errno 12] Cannot allocate memory",
+        "OSError: [Errno 24] Too many open files",
     ],
 )
-def test_a_signal_or_a_shortage_gets_a_second_try(tmp_path, what):
-    assert speedup(build(tmp_path, Troubled(jobs.TryCandidate, 1, matmul_then_scan, what), llm_model=None)) > 1
+def test_a_signal_or_a_shortage_gets_a_second_try(tmp_path, output):
+    device = Troubled(jobs.TryCandidate, 1, matmul_then_scan, diagnose(output))
+    assert speedup(build(tmp_path, device, llm_model=None)) > 1
 
 
 @pytest.mark.parametrize("job", ["ProfileModel", "ExportTensors", "TryCandidate", "CountRegion", "GateModel"])

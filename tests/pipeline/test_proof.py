@@ -8,6 +8,7 @@ from msgspec import structs
 from pretend import Device, Troubled, build, in_session, matmul_then_scan, source, speedup, timing
 
 from kopt.bundle.schema import GateResult
+from kopt.errors import Cause
 from kopt.pipeline.candidates import Candidate, best_first, try_rules, try_source
 from kopt.pipeline.device import jobs
 from kopt.pipeline.proof import prove_calls, why_dropped
@@ -181,17 +182,17 @@ def test_a_job_whose_worker_was_killed_gets_a_second_try(tmp_path, kind):
     assert speedup(by_rules(tmp_path, Troubled(kind, 1, matmul_then_scan))) == pytest.approx(4 / 3)
 
 
-@pytest.mark.parametrize("what", ["raised OutOfMemoryError", "ran past its limit"])
+@pytest.mark.parametrize("cause", [Cause.OUT_OF_MEMORY, Cause.TIMEOUT])
 @pytest.mark.parametrize("kind", JOBS)
-def test_a_mishap_does_not_outlive_its_cause(tmp_path, kind, what):
-    first = by_rules(tmp_path, Troubled(kind, 10, matmul_then_scan, what))
+def test_a_mishap_does_not_outlive_its_cause(tmp_path, kind, cause):
+    first = by_rules(tmp_path, Troubled(kind, 10, matmul_then_scan, cause))
     assert first.stitch.replacements == ()
-    assert by_rules(tmp_path, Troubled(kind, 20, matmul_then_scan, what)) == first
+    assert by_rules(tmp_path, Troubled(kind, 20, matmul_then_scan, cause)) == first
     assert speedup(by_rules(tmp_path, Device(matmul_then_scan))) == pytest.approx(4 / 3)
 
 
 def test_a_crash_of_the_candidates_own_making_is_not_tried_again(tmp_path):
-    first = by_rules(tmp_path, Troubled(jobs.TryCandidate, 1, matmul_then_scan, "crashed with signal SIGSEGV"))
+    first = by_rules(tmp_path, Troubled(jobs.TryCandidate, 1, matmul_then_scan, Cause.CRASH))
     assert first.stitch.replacements == () and by_rules(tmp_path, Device(matmul_then_scan)) == first
 
 

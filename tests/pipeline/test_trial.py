@@ -5,6 +5,7 @@ import torch
 
 from kopt.bundle.schema import GateResult
 from kopt.capture import tensor_files
+from kopt.errors import Cause
 from kopt.gates.guards import Guarded
 from kopt.gates.region import RegionGate
 from kopt.graph.environment import environment
@@ -113,14 +114,14 @@ def test_a_config_that_races_has_no_stand_in(region, monkeypatch):
 
     monkeypatch.setattr(Guarded, "run", racing)
     monkeypatch.setattr("kopt.pipeline.device.trial._finer", lambda *_: pytest.fail("it was given a second try"))
-    assert "suggests a race" in try_candidate(jobs.TryCandidate(region, flawed(8, 0))).failure.detail
+    failure = try_candidate(jobs.TryCandidate(region, flawed(8, 0))).failure
+    assert "suggests a race" in failure.detail and failure.cause is Cause.RACE
 
 
-@pytest.mark.parametrize(("fault", "near"), [("fails among rows of like size", True), ("fails the RMS rule", False)])
+@pytest.mark.parametrize(("cause", "near"), [(Cause.NEAR_MISS, True), (Cause.IMPRECISE, False)])
 @pytest.mark.parametrize("stage", ["screen", "judge"])
-def test_a_trial_says_whether_a_faster_config_fell_at_the_rule_for_groups(region, monkeypatch, fault, near, stage):
-    detail, real = f"output 0 {fault}: its error is 25 times the yardstick", getattr(RegionGate, stage)
-    failure = detail if stage == "screen" else GateResult("region", "failed", detail)
+def test_a_trial_says_whether_a_faster_config_fell_at_the_rule_for_groups(region, monkeypatch, cause, near, stage):
+    failure, real = GateResult("region", "failed", cause=cause), getattr(RegionGate, stage)
     monkeypatch.setattr(Bench, "eager_ms", lambda _, program: -program.config["ERROR"])
     monkeypatch.setattr(RegionGate, stage, lambda *args: failure if args[1].config["ERROR"] else real(*args))
     trial = try_candidate(jobs.TryCandidate(region, flawed(8, 0)))

@@ -62,12 +62,14 @@ def test_large_results_come_back_whole_and_prints_go_to_the_log(with_pool, tmp_p
 @pytest.mark.parametrize(
     ("code", "cause", "words"),
     [
-        ("print('last words'); ctypes.string_at(0)", "crashed", "SIGSEGV: last words .* in string_at"),
-        ("os._exit(3)", "crashed", "exit status 3"),
-        ("os.fork() or time.sleep(60); os._exit(0)", "crashed", "exit status 0"),
-        ("subprocess.Popen(['sleep', '60'], close_fds=False); os._exit(4)", "crashed", "exit status 4"),
-        ("sys.exit(2)", "raised", "SystemExit: 2"),
-        ("raise ValueError('one\\ntwo \\udc80' + 'x' * 9999)", "raised", "ValueError: one two"),
+        ("print('last words'); ctypes.string_at(0)", "crash", "SIGSEGV: last words .* in string_at"),
+        ("os._exit(3)", "crash", "exit status 3"),
+        ("os.fork() or time.sleep(60); os._exit(0)", "crash", "exit status 0"),
+        ("subprocess.Popen(['sleep', '60'], close_fds=False); os._exit(4)", "crash", "exit status 4"),
+        ("sys.exit(2)", "other", "SystemExit: 2"),
+        ("raise ValueError('one\\ntwo \\udc80' + 'x' * 9999)", "other", "ValueError: one two"),
+        ("os.kill(os.getpid(), 15)", "killed", "signal SIGTERM"),
+        ("bytearray(1 << 60)", "out_of_memory", "MemoryError"),
         ("while True: pass", "timeout", "limit of 0.5 s"),
         ("while True: stage('scripting')", "timeout", "limit of 0.5 s"),
     ],
@@ -81,7 +83,7 @@ def test_a_failed_job_is_explained_and_its_worker_replaced(with_pool, code, caus
         failure, message = caught.value, str(caught.value)
         assert (failure.cause, failure.stage, failure.exit_code) == (cause, "scripting", 5)
         assert "\n" not in message and "earlier" not in message and len(message) < 1500
-        assert ("Traceback" in failure.log.read_text()) == (cause == "raised")
+        assert ("Traceback" in failure.log.read_text()) == (cause in ("other", "out_of_memory"))
         assert await pool.run(Pid()) != first
         until(lambda: is_dead(first))
 

@@ -220,7 +220,7 @@ def test_unlike_nodes_are_named_and_get_nothing(make_cluster):
 
 def test_a_crash_or_a_hang_on_a_node_is_the_jobs_own_and_costs_a_worker(make_cluster):
     async def work(spread):
-        for code, cause in ("os.abort()", "crashed"), ("time.sleep(60)", "timeout"):
+        for code, cause in ("os.abort()", "crash"), ("time.sleep(60)", "timeout"):
             with pytest.raises(JobFailed) as failed:
                 await spread.run(Script(code))
             assert (failed.value.cause, failed.value.stage) == (cause, "scripting")

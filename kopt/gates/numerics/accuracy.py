@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 import torch
@@ -117,7 +117,7 @@ class Exam:
                 found = measure(reference, parts[i], self.uneven, self.examiner.tolerance)
             if found.fault:
                 name = self.draw.runs.label(i) + (", in the slices checked," if self.examiner.slicing else "")
-                return Verdict(f"{name} {found.fault}", excess=found.excess).then(verdict.then(found))
+                return replace(found, fault=f"{name} {found.fault}").then(verdict)
             verdict = verdict.then(found)
         return verdict
 
@@ -177,7 +177,8 @@ class Examiner:
             results.append(DrawResult(draw.name, draw.seed, not verdict.fault, *ratios))
             if verdict.fault:
                 detail = f'On the draw "{draw.name}", {verdict.fault}.'
-                return GateResult(gate, "failed", detail, draws=tuple(results), sliced=self.slicing is not None)
+                sliced = self.slicing is not None
+                return GateResult(gate, "failed", detail, draws=tuple(results), sliced=sliced, cause=verdict.cause)
             if not draw.planted:
                 zeros_pass = zeros_pass and _passes(exam, None)
                 stale_passes = stale_passes and (real is None or _passes(exam, real))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from kopt.errors import Cause
 from kopt.gates.numerics.yardstick import Reference, flat, pool, row_peaks
 
 RHO = 10.0
@@ -13,7 +14,6 @@ GROUP_RHO = 20.0
 RMS = 4.0
 RMS_16_BIT = 1.5
 RMS_VALUES = 256
-AMONG_GROUPS = "fails among rows of like size"
 
 _CAP = 1e30  # JSON has no infinity
 
@@ -27,13 +27,14 @@ class Verdict:
     group_rho: float | None = None
     rms_ratio: float | None = None
     excess: float = math.inf
+    cause: Cause | None = None
 
     def then(self, other: "Verdict") -> "Verdict":
         """The first fault, and the worst of each ratio."""
         first = self if self.fault else other
         pairs = (self.rho, other.rho), (self.group_rho, other.group_rho), (self.rms_ratio, other.rms_ratio)
         rho, group_rho, rms_ratio = (max((x for x in pair if x is not None), default=None) for pair in pairs)
-        return Verdict(first.fault, rho, group_rho, rms_ratio, first.excess)
+        return Verdict(first.fault, rho, group_rho, rms_ratio, first.excess, first.cause)
 
 
 def measure(reference: Reference, output: Tensor, uneven: bool = False, tolerance: float | None = None) -> Verdict:
@@ -58,20 +59,24 @@ def measure(reference: Reference, output: Tensor, uneven: bool = False, toleranc
     if tolerance is not None:
         if rho <= RHO or not (wrong := error.abs_() > tolerance * (1 + reference.exact.abs())).any():
             return Verdict(rho=rho)
-        return Verdict(f"is outside the tolerance, and {_too(rho, RHO)} in {where(wrong)}", rho, excess=rho / RHO)
+        fault = f"is outside the tolerance, and {_too(rho, RHO)} in {where(wrong)}"
+        return Verdict(fault, rho, excess=rho / RHO, cause=Cause.IMPRECISE)
 
     rms_bound = RMS_16_BIT if sixteen_bit else RMS
     by_peak, by_rms = not uneven, not uneven and reference.count >= RMS_VALUES
     excess = max(by_peak * rho / RHO, group_rho / GROUP_RHO, by_rms * rms / rms_bound)
+    cause: Cause | None = Cause.IMPRECISE
     if by_peak and rho > RHO:
         fault = f"fails the maximum norm: {_too(rho, RHO)} in {where(error.abs_() > RHO * reference.worst)}"
     elif group_rho > GROUP_RHO:
         wrong = _beyond_groups(reference, error)
-        fault = f"{AMONG_GROUPS}: {_too(group_rho, GROUP_RHO)} in {where(wrong)}"
+        fault = f"fails among rows of like size: {_too(group_rho, GROUP_RHO)} in {where(wrong)}"
+        cause = Cause.NEAR_MISS
     elif by_rms and rms > rms_bound:
         wrong = error.abs_() > rms_bound * reference.norm / math.sqrt(reference.count)
         fault = f"fails the RMS rule: {_too(rms, rms_bound)} in {where(wrong)}"
-    return Verdict(fault, rho if by_peak else None, group_rho, rms if by_rms else None, excess)
+    cause = cause if fault else None
+    return Verdict(fault, rho if by_peak else None, group_rho, rms if by_rms else None, excess, cause)
 
 
 def finiteness(reference: Reference, output: Tensor) -> str | None:

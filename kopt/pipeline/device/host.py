@@ -21,7 +21,7 @@ from kopt.capture.blame import blame, own_work
 from kopt.capture.graphs import Captured, capture, fresh, own_kernels, rewind, run_without_kopt, seeded
 from kopt.capture.spec_loader import load_spec
 from kopt.errors import SpecError, UsageError
-from kopt.gates.errors import explain_error
+from kopt.gates.errors import failed_by
 from kopt.graph.environment import environment
 from kopt.graph.generated import function_of, generate, helion_code, is_helion, signature
 from kopt.graph.launch import own_launch
@@ -133,7 +133,7 @@ class Host:
                 placed = [Placed(program, site.inputs, site.outputs) for site in sites]
                 patches_for(source, placed, WeightStore(frozen=self.settings.frozen))
         except Exception as error:  # noqa: BLE001 - a gate that throws has failed
-            return GateResult("static", "failed", explain_error(error))
+            return failed_by(error, "static")
         return GateResult("static", "passed", "It assumes nothing of the sizes but their bounds.")
 
     def examples(self) -> list[Call]:

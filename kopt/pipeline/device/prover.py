@@ -18,7 +18,7 @@ from kopt.bundle.calls import describe_call
 from kopt.bundle.schema import Bundle, GateResult
 from kopt.capture.graphs import Captured, own_kernels
 from kopt.errors import FallbackWarning, IncompatibleBundle, ResourceError, SpecError
-from kopt.gates.errors import explain_error
+from kopt.gates.errors import failed_by
 from kopt.gates.model import ModelGate
 from kopt.gates.speed import Contender, time_models
 from kopt.gates.writes import preserved
@@ -137,7 +137,7 @@ class Prover:
             raise
         except Exception as error:  # noqa: BLE001 - a gate that throws has failed
             retire()
-            return structs.replace(failed, detail=explain_error(error))
+            return failed_by(error, failed.gate)
 
     @contextlib.contextmanager
     def _running(self, sample: int) -> Iterator[None]:

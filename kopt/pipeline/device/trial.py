@@ -15,9 +15,9 @@ from kopt._torch.building.parallel_tuning import tune
 from kopt._torch.serving import inductor
 from kopt.bundle.schema import GateResult, Timing
 from kopt.capture import tensor_files
-from kopt.errors import ResourceError
-from kopt.gates.errors import explain_error
-from kopt.gates.region import RegionGate, is_imprecise, is_near_miss
+from kopt.errors import Cause, ResourceError
+from kopt.gates.errors import failed_by
+from kopt.gates.region import RegionGate
 from kopt.gates.static import Types, check_static, compile_ahead, split_inputs, trace_ahead
 from kopt.graph.convert import to_module
 from kopt.graph.environment import set_precision
@@ -118,14 +118,14 @@ def try_candidate(job: TryCandidate) -> Trial:
             trial = _try(bench_for(job.region, device), first, job, passed, failed)
             if device.type == "cuda" and torch.cuda.memory_allocated() > torch.cuda.mem_get_info()[1] // 16:
                 _bench = None  # other workers need the room
-        return structs.replace(trial, near_miss=any(map(is_near_miss, failed)))
+        return structs.replace(trial, near_miss=any(one.cause is Cause.NEAR_MISS for one in failed))
     except ResourceError:
         raise
     except Exception as error:  # noqa: BLE001 - a gate that throws has failed
         if device.type == "cuda" and not is_usable(device):
             retire()
         _bench = None
-        return Trial((*passed, GateResult("region" if passed else "static", "failed", _explain(error))))
+        return Trial((*passed, failed_by(_without_values(error), "region" if passed else "static")))
 
 
 def _try(bench: Bench, first: Program, job: TryCandidate, passed: list[GateResult], failed: list[GateResult]) -> Trial:
@@ -134,7 +134,7 @@ def _try(bench: Bench, first: Program, job: TryCandidate, passed: list[GateResul
     if isinstance(program, GateResult):
         return Trial((program,) if program.gate == "static" else (_STATIC, program))
     trial = _gated(bench, program, job, passed)
-    if job.frozen is not None or not trial.failure or not is_imprecise(trial.failure):
+    if job.frozen is not None or not trial.failure or trial.failure.cause not in (Cause.IMPRECISE, Cause.NEAR_MISS):
         return trial
     failed.append(trial.failure)
     try:
@@ -195,9 +195,9 @@ def _screened(bench: Bench, programs: Sequence[Program], failed: list[GateResult
     runnable: list[Program] = []
     failures: list[GateResult] = []
 
-    def fail(gate: Any, program: Program, detail: str) -> None:
+    def fail(program: Program, failure: GateResult) -> None:
         label = f"With {program.config | program.autotune}: " if len(programs) > 1 else ""
-        failures.append(GateResult(gate, "failed", label + detail))
+        failures.append(structs.replace(failure, detail=label + failure.detail))
         failed.append(failures[-1])
 
     stage("static")
@@ -215,18 +215,18 @@ def _screened(bench: Bench, programs: Sequence[Program], failed: list[GateResult
         except Exception as error:
             if not is_usable(bench.device):
                 raise
-            fail("static", program, _explain(error))
+            fail(program, failed_by(_without_values(error), "static"))
         if runnable and program.uses_triton and bench.device.type == "cpu":
             break  # the interpreter's times say nothing about a config
     stage("region")
     for program in sorted(runnable, key=bench.eager_ms) if len(runnable) > 1 else runnable:
-        if (fault := bench.gate.screen(program)) is None:
+        if (failure := bench.gate.screen(program)) is None:
             return program
-        fail("region", program, fault)
+        fail(program, failure)
     return max(failures, key=lambda failure: failure.gate == "region")
 
 
-def _explain(error: Exception) -> str:
+def _without_values(error: Exception) -> Exception:
     """Without tensor values, which torch and a candidate's own `assert` both print. The words go to an LLM."""
     frames = traceback.extract_tb(error.__traceback__)
     own = frames[-1].filename.startswith(FILE_PREFIX) and (frames[-1].line or "").startswith(("raise", "assert"))
@@ -235,4 +235,4 @@ def _explain(error: Exception) -> str:
         words = _DECIMAL.sub("...", words) if own else words
         if words != str(link):
             link.args = (words,)
-    return explain_error(error)
+    return error

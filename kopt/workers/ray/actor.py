@@ -15,8 +15,8 @@ from typing import IO, Any
 import msgspec
 from msgspec import Struct
 
-from kopt.errors import KoptError, ResourceError
-from kopt.workers.job import Cause, JobFailed
+from kopt.errors import Cause, KoptError, ResourceError
+from kopt.workers.job import JobFailed
 from kopt.workers.pool import Pool, region_pool
 
 # These override the precision flags, and torch does not report them.
@@ -99,14 +99,14 @@ class Station:
         try:
             outcome = Done(msgspec.msgpack.encode(await self._obey(msgspec.msgpack.decode(order, type=Order))))
         except JobFailed as failed:
-            if failed.cause == "crashed":
+            if failed.cause in (Cause.CRASH, Cause.KILLED):
                 # A node that shuts down may kill its workers first. Then this must not live to blame the job.
                 await asyncio.sleep(_GRACE_SECONDS)
             outcome = Failed(str(failed), failed.cause, failed.stage)
         except ResourceError as error:
             outcome = Broken(str(error))
         except KoptError as error:
-            outcome = Failed(str(error), "raised", "")
+            outcome = Failed(str(error), Cause.OTHER, "")
         except OSError as error:
             outcome = Broken(f"it could not write to its temporary folder: {error.strerror}")
         return msgspec.msgpack.encode(outcome)
