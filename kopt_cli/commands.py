@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 import click
 
-from kopt.bundle.archive import check_writable, sign_bundle
 from kopt.bundle.schema import GateResult
 from kopt.bundle.signing import Signer
 from kopt.bundle.stamp import stamp_for
+from kopt.bundle.writer import check_writable, sign_bundle
 from kopt.errors import ResourceError, SpeedupNotReached, UsageError
 from kopt.pipeline import inspection
 from kopt.pipeline.doctor import diagnose

@@ -18,7 +18,7 @@ def bundle(data):
     """Reads, and renders as `kopt inspect` does."""
     from kopt import BundleError, inspect
     from kopt.bundle.allowlist import check_source
-    from kopt.bundle.archive import read_bundle
+    from kopt.bundle.reader import read_bundle
     from kopt.errors import ReplacementError
     from kopt_cli.formatting import json_text, printable
     from kopt_cli.text.bundles import inspected
@@ -33,7 +33,7 @@ def bundle(data):
 
 def members(data):
     """The first byte picks a member and the rest is its content, under checksums that agree."""
-    from kopt.bundle.container import pack
+    from kopt.bundle.writer import pack
 
     name, content = NAMES[sum(data[:1]) % len(NAMES)], _sample()
     content[name] = data[1:]
@@ -94,13 +94,13 @@ def batch(data):
 def _sample():
     from bundles import sample_bundle
 
-    from kopt.bundle.members import to_members
+    from kopt.bundle.writer import to_members
 
     return to_members(sample_bundle(layers=2))
 
 
 def seeds(target):
-    from kopt.bundle.container import pack
+    from kopt.bundle.writer import pack
 
     call = {"id": "c", "type": "function", "function": {"name": "submit", "arguments": '{"source": "x"}'}}
     message = {"role": "assistant", "content": "<think>a</think><tool_call>{}</tool_call>", "tool_calls": [call]}

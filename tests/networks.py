@@ -5,10 +5,10 @@ import torch
 import torch.nn.functional as F
 from proposals import H100, Case
 
-from kopt.graph.convert import to_module
 from kopt.graph.ir import Graph
+from kopt.graph.rebuild import to_module
 from kopt.graph.regions import extract
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import LoadedReplacement
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +42,7 @@ def matches_float64(rule, fn, tensors, weights, where=H100):
             continue  # the interpreter multiplies that type wrongly
         region = extract(case.graph, proposal.site)
         inputs = to_module(Graph(case.graph.nodes, proposal.site.inputs))(*tensors)
-        count, program = sum(node.kind == "data" for node in region.nodes), Program(proposal.source)
+        count, program = sum(node.kind == "data" for node in region.nodes), LoadedReplacement(proposal.source)
         found = program.run(inputs[:count], program.prepare(inputs[count:]))
         for value, exact in zip(found, to_module(region)(*(x.double() for x in inputs)), strict=True):
             rounding = max(torch.finfo(value.dtype).eps, 2**-11 * proposal.uses_triton, 2**-20)

@@ -5,15 +5,15 @@ import torch
 from kopt.bundle.schema import Environment
 from kopt.gates.region import RegionGate
 from kopt.gates.static import check_static
-from kopt.graph.convert import to_module
 from kopt.graph.environment import environment as live_environment
 from kopt.graph.ir import Graph
+from kopt.graph.rebuild import to_module
 from kopt.graph.regions import Cutter, extract
-from kopt.graph.replacement import Program
-from kopt.graph.trace import trace_function
+from kopt.graph.replacement import LoadedReplacement
+from kopt.graph.trace import AtenGraph, trace_function
 from kopt.rules import propose
-from kopt.runtime.compiled import Placed, Source, compile_stitched
 from kopt.runtime.prepared import WeightStore
+from kopt.runtime.stitching import PlacedReplacement, compile_stitched
 from kopt.workers.device import using
 
 
@@ -54,7 +54,7 @@ class Case:
             self.configs = self.program().configs
 
     def program(self, config=None):
-        return Program(self.proposal.source, config)
+        return LoadedReplacement(self.proposal.source, config)
 
     def run(self, config=None):
         """The function's result, where the region gives it or a reshaped form of it."""
@@ -86,8 +86,8 @@ def gate(rule, fn, tensors, weights=0, where=None, frozen=False):
             region = extract(case.graph, proposal.site)
             inputs = list(to_module(Graph(case.graph.nodes, proposal.site.inputs))(*tensors))
             judge = RegionGate(region, inputs, _compiled(region, inputs, None, on_gpu), 0, None).judge
-            for config in Program(proposal.source).configs[: None if on_gpu else 1]:
-                program = Program(proposal.source, config)
+            for config in LoadedReplacement(proposal.source).configs[: None if on_gpu else 1]:
+                program = LoadedReplacement(proposal.source, config)
                 check_static(program, region, inputs, frozen)
                 verdicts.append(judge(program, _compiled(region, inputs, program, on_gpu, frozen)))
     return verdicts
@@ -102,7 +102,7 @@ def _compiled(region, inputs, program, on_gpu, frozen=False):
     module, count = to_module(region), sum(node.kind == "data" for node in region.nodes)
     if not on_gpu:
         return (lambda *xs: program.run(xs[:count], program.prepare(xs[count:]))) if program else module
-    placed = [Placed(program, region.inputs, region.outputs)] if program else []
+    placed = [PlacedReplacement(program, region.inputs, region.outputs)] if program else []
     return compile_stitched(
-        Source(module, region, list(module.graph.nodes), inputs, inputs, ()), placed, WeightStore(frozen=frozen), {}
+        AtenGraph(module, region, list(module.graph.nodes), inputs, inputs, ()), placed, WeightStore(frozen=frozen), {}
     )

@@ -7,7 +7,7 @@ from kopt.graph.trace import trace_function
 
 
 class Plain:
-    """A function with the methods of a `Program`."""
+    """A function with the methods of a `LoadedReplacement`."""
 
     def __init__(self, run, prepare=None):
         self._run, self._prepare = run, prepare

@@ -2,8 +2,8 @@
 
 import torch
 
-from kopt.bundle.archive import write_bundle
 from kopt.bundle.schema import BuildRecord, Bundle, CoveredCall, Evidence, Placement, Replacement, Stitch, StitchedGraph
+from kopt.bundle.writer import write_bundle
 from kopt.graph.environment import environment
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.regions import Cutter, extract

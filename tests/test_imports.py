@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from bundles import sample_bundle
 
-from kopt.bundle.archive import write_bundle
+from kopt.bundle.writer import write_bundle
 
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted(path for package in ("kopt", "kopt_cli") for path in (ROOT / package).rglob("*.py"))

@@ -9,7 +9,7 @@ from torch import Tensor, rand_like, randn_like
 
 from benchmarks.gates.paper import widened
 from benchmarks.gates.problems import PROBLEMS
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import LoadedReplacement
 
 _DRAWS: tuple[Callable[[Tensor], Tensor], ...] = (
     randn_like,
@@ -36,7 +36,7 @@ class Audit(Struct, frozen=True):
 
 
 def audit(name: str, source: str, original: str, device: str) -> Audit:
-    problem, programs = PROBLEMS[name], (Program(source), Program(original))
+    problem, programs = PROBLEMS[name], (LoadedReplacement(source), LoadedReplacement(original))
     rho, rms, same, rms_bound = 0.0, 0.0, True, 4.0
     for seed in _SEEDS:
         data, weights = problem.split(problem.tensors(seed, device))

@@ -15,23 +15,23 @@ from benchmarks.gates.rows import Row
 from kopt.gates.region import Compiled, RegionGate
 from kopt.gates.verdicts import judge_gain
 from kopt.graph import tensors
-from kopt.graph.convert import to_module
-from kopt.graph.replacement import Program
-from kopt.graph.trace import trace_function
+from kopt.graph.rebuild import to_module
+from kopt.graph.replacement import LoadedReplacement
+from kopt.graph.trace import AtenGraph, trace_function
 from kopt.options import Options
 from kopt.pipeline.assemble import assemble
 from kopt.pipeline.candidates import try_source
 from kopt.pipeline.selection import choose
 from kopt.pipeline.session import Session
 from kopt.pipeline.session_setup import run_session
-from kopt.runtime.compiled import Placed, Source, compile_stitched
 from kopt.runtime.prepared import WeightStore
+from kopt.runtime.stitching import PlacedReplacement, compile_stitched
 
 _SEEDS_A_ROW = 50
 _UNCHANGED = "import torch\n\n\ndef run(x, w, bias):\n    return torch.addmm(bias, x, w.t())\n"
 
 
-class Interpreted(Program):
+class Interpreted(LoadedReplacement):
     """Runs once a draw. The interpreter would give the same bits again, and Inductor calls it unchanged."""
 
     _last: tuple[list[Tensor], Any] | None = None
@@ -47,20 +47,23 @@ class Interpreted(Program):
 def judge_seeds(run: Run, twin: str, seeds: range) -> None:
     """Each seed gives new inputs, weights and draws. Inductor compiles once for all of them."""
     on_gpu = run.device == "cuda"
-    problem, program = PROBLEMS[TWINS[twin]], (Program if on_gpu else Interpreted)(twin_source(twin))
+    problem, program = PROBLEMS[TWINS[twin]], (LoadedReplacement if on_gpu else Interpreted)(twin_source(twin))
     inputs = problem.tensors(0, run.device)
     graph = trace_function(problem.fn, inputs, problem.weights)
 
-    def compiled(*placed: Placed) -> Compiled:
+    def compiled(*placed: PlacedReplacement) -> Compiled:
         module = to_module(graph)
-        source = Source(module, graph, list(module.graph.nodes), inputs, inputs, ())
+        source = AtenGraph(module, graph, list(module.graph.nodes), inputs, inputs, ())
         return compile_stitched(source, placed, WeightStore(), {})
 
     def direct(*given: Tensor) -> Sequence[Tensor]:
         data, weights = problem.split(given)
         return program.run(data, program.prepare(weights))
 
-    baseline, stitched = compiled(), compiled(Placed(program, graph.inputs, graph.outputs)) if on_gpu else direct
+    baseline, stitched = (
+        compiled(),
+        compiled(PlacedReplacement(program, graph.inputs, graph.outputs)) if on_gpu else direct,
+    )
     for start in range(0, len(seeds), _SEEDS_A_ROW):
         some, faults = seeds[start : start + _SEEDS_A_ROW], []
         for seed in some:

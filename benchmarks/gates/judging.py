@@ -22,7 +22,7 @@ from benchmarks.gates.problems import PROBLEMS, spec
 from benchmarks.gates.rows import Part, Row
 from kopt.errors import TRANSIENT
 from kopt.graph.regions import Cutter, Site
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import LoadedReplacement
 from kopt.options import Options
 from kopt.pipeline.check import check_region
 from kopt.pipeline.results import CheckResult
@@ -73,7 +73,7 @@ def judge_mutants(run: Run, problems: Sequence[str], each: int) -> None:
     def entries(problem: str, cutter: Cutter) -> tuple[Site, list[Entry]]:
         rule = mutants.SUBJECTS[problem]
         proposal = mutants.proposal_of(rule, cutter)
-        program = Program(proposal.source)
+        program = LoadedReplacement(proposal.source)
         data, weights = PROBLEMS[problem].split(PROBLEMS[problem].tensors(0, "cpu"))
         lines = mutants.lines_run(lambda: program.run(data, program.prepare(weights)))
         chosen = mutants.sample(mutants.mutants(proposal.source, lines), each)

@@ -26,7 +26,7 @@ def rejection(name: str, source: str, device: str) -> str | None:
 
     with mock.patch.object(kernels, "check_source"):
         try:
-            program = replacement.Program(source)
+            program = replacement.LoadedReplacement(source)
             attempt(0)
             if device == "cuda":
                 torch.cuda.synchronize()

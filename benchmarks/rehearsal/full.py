@@ -10,33 +10,34 @@ from torch import fx
 from benchmarks.rehearsal import pretend
 from benchmarks.rehearsal.rows import Tried, fault
 from kopt._torch.serving import inductor
-from kopt._torch.serving.dynamo import compile_apart
+from kopt._torch.serving.dynamo import compile_isolated
 from kopt._torch.serving.recurrent import recurrent_layers
 from kopt.agents.prompting import count_tokens
 from kopt.bundle.schema import Environment
 from kopt.gates.static import compiled_kernels
-from kopt.graph.convert import allocate, from_module, to_module
+from kopt.graph.convert import allocate, from_module
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.ir import Graph
 from kopt.graph.printing import op_names
+from kopt.graph.rebuild import to_module
 from kopt.graph.regions import Cutter, extract
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.stitch import stitch
-from kopt.graph.trace import trace
+from kopt.graph.trace import AtenGraph, trace
 from kopt.pipeline.device.region_counters import resources
 from kopt.rules import Proposal, propose
-from kopt.runtime.compiled import Placed, Source, patches_for
+from kopt.runtime.stitching import PlacedReplacement, patches_for
 from kopt.spec import Spec, as_calls
 
 
-def sources_of(spec: Spec) -> list[Source]:
+def sources_of(spec: Spec) -> list[AtenGraph]:
     """The graphs of a model on the meta device, as it would trace on a GPU."""
     found, call = [], as_calls(spec.inputs)[0]
     mode, (args, kwargs) = pretend.on_fake_gpu(spec.model, (call.args, call.kwargs))
 
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         traced = trace(module, inputs)
-        found.append(Source(traced.module, *from_module(traced.module, set(traced.static)), (), (), ()))
+        found.append(AtenGraph(traced.module, *from_module(traced.module, set(traced.static)), (), (), ()))
 
         def run(*args: Any) -> Any:
             with mode:
@@ -46,11 +47,11 @@ def sources_of(spec: Spec) -> list[Source]:
 
     with pretend.h100(), torch.no_grad():
         recurrent = bool(recurrent_layers(spec.model))
-        compile_apart(spec.model, backend, dynamic=False, recurrent=recurrent)(*args, **kwargs)
+        compile_isolated(spec.model, backend, dynamic=False, recurrent=recurrent)(*args, **kwargs)
     return found
 
 
-def rehearse(source: Source, environment: Environment) -> Iterator[Tried]:
+def rehearse(source: AtenGraph, environment: Environment) -> Iterator[Tried]:
     """Each distinct proposal in its own region, then as many as fit together in the whole graph."""
     cutter, tried, chosen, taken = Cutter(source.graph), dict[object, Tried](), list[Proposal](), set[int]()
     for proposal in sorted(propose(cutter, environment), key=lambda x: -len(x.site.nodes)):
@@ -62,7 +63,7 @@ def rehearse(source: Source, environment: Environment) -> Iterator[Tried]:
             chosen.append(proposal)
             taken |= core
     if len(chosen) > 1:
-        placed = [Placed(Program(x.source), x.site.inputs, x.site.outputs) for x in chosen]
+        placed = [PlacedReplacement(LoadedReplacement(x.source), x.site.inputs, x.site.outputs) for x in chosen]
         found = fault(lambda: _stitched(source, placed, environment.frozen, lambda code: ""))
         yield Tried("together", f"{len(chosen)} places", found)
 
@@ -72,8 +73,11 @@ def _alone(proposal: Proposal, region: Graph, environment: Environment) -> Tried
     module, spills = to_module(region), {}
 
     def compare() -> str:
-        program, source = Program(proposal.source), Source(module, region, list(module.graph.nodes), (), (), ())
-        placed = [Placed(program, region.inputs, region.outputs)]
+        program, source = (
+            LoadedReplacement(proposal.source),
+            AtenGraph(module, region, list(module.graph.nodes), (), (), ()),
+        )
+        placed = [PlacedReplacement(program, region.inputs, region.outputs)]
         served = _stitched(source, placed, environment.frozen, pretend.own_kernels)
         spills.update({x.name: x.spilled_bytes for x in map(resources, served) if x.spilled_bytes})
         if over := [kernel.name for kernel in served if kernel.metadata.shared > pretend.SHARED_BYTES]:
@@ -86,7 +90,7 @@ def _alone(proposal: Proposal, region: Graph, environment: Environment) -> Tried
     return Tried(proposal.rule, ops, fault(compare), spills, count_tokens(proposal.source))
 
 
-def _stitched(source: Source, placed: Sequence[Placed], frozen: bool, read: Callable[[str], Any]) -> Any:
+def _stitched(source: AtenGraph, placed: Sequence[PlacedReplacement], frozen: bool, read: Callable[[str], Any]) -> Any:
     with pretend.h100(), torch.no_grad():
         with (mode := pretend.fake_mode()):
             inputs = [allocate(source.graph.tensor(i)) for i in source.graph.inputs]

@@ -26,7 +26,7 @@ from triton.backends.compiler import GPUTarget
 
 from kopt._torch.serving.ops import tree_map_only
 from kopt.graph import kernels
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import LoadedReplacement
 from kopt.runtime.prepared import WeightStore
 
 aten = torch.ops.aten
@@ -135,9 +135,9 @@ class Store(WeightStore):
         super().__init__(frozen=frozen)
         self._mode = mode
 
-    def get(self, program: Program, weights: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    def get(self, program: LoadedReplacement, weights: Sequence[Tensor]) -> tuple[Tensor, ...]:
         with self._mode, mock.patch.object(kernels, "launch_now", lambda call: None):
-            made = Program(program.source, program.config).prepare(weights)
+            made = LoadedReplacement(program.source, program.config).prepare(weights)
         return made if self.frozen else program.constants(weights, made)
 
 

@@ -16,17 +16,17 @@ from torch import fx
 from benchmarks.gates.chance import Interpreted
 from benchmarks.rehearsal.rows import Tried, fault
 from benchmarks.speed.sizing import measure_size
-from kopt._torch.serving.dynamo import compile_apart
+from kopt._torch.serving.dynamo import compile_isolated
 from kopt._torch.serving.recurrent import recurrent_layers
 from kopt.bundle.schema import Environment
 from kopt.capture.spec_loader import load_spec
 from kopt.gates.region import RegionGate
 from kopt.gates.static import split_inputs
-from kopt.graph.convert import to_module
 from kopt.graph.ir import Graph
 from kopt.graph.printing import op_names
+from kopt.graph.rebuild import to_module
 from kopt.graph.regions import Cutter, extract
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.trace import trace
 from kopt.rules import propose
 from kopt.rules.conv import depthwise, direct, plan
@@ -107,12 +107,12 @@ def graphs_of(ref: SpecRef) -> list[tuple[Graph, list[Any]]]:
     call = as_calls(spec.inputs)[0]
     with torch.no_grad():
         recurrent = bool(recurrent_layers(spec.model))
-        compile_apart(spec.model, backend, dynamic=False, recurrent=recurrent)(*call.args, **call.kwargs)
+        compile_isolated(spec.model, backend, dynamic=False, recurrent=recurrent)(*call.args, **call.kwargs)
     return found
 
 
 @torch.no_grad()
-def _gated(program: Program, region: Graph, inputs: list[torch.Tensor]) -> str:
+def _gated(program: LoadedReplacement, region: Graph, inputs: list[torch.Tensor]) -> str:
     """Eager stands in for Inductor."""
 
     def stitched(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:

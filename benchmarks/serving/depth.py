@@ -25,9 +25,9 @@ import torch
 import kopt
 from benchmarks.serving.cold_start import cpu_seconds, narrow_bert
 from benchmarks.serving.stitching import SOURCES
-from kopt.bundle.archive import write_bundle
 from kopt.bundle.precompiled import with_part
 from kopt.bundle.schema import BuildRecord, Bundle, CoveredCall, Evidence, Placement, Replacement, Stitch, StitchedGraph
+from kopt.bundle.writer import write_bundle
 from kopt.graph.regions import Cutter
 from kopt.pipeline.device.host import Host
 from kopt.pipeline.device.jobs import Settings

@@ -18,8 +18,8 @@ import torch
 from msgspec import structs
 
 import kopt
-from kopt.bundle.archive import write_bundle
 from kopt.bundle.schema import Bundle
+from kopt.bundle.writer import write_bundle
 from kopt.options import Options
 from kopt.pipeline.assemble import assemble
 from kopt.pipeline.candidates import try_source

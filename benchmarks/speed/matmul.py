@@ -21,7 +21,7 @@ from triton.testing import do_bench
 from kopt.graph.convert import tensor_type
 from kopt.graph.environment import environment
 from kopt.graph.regions import Cutter
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.trace import trace_function
 from kopt.profile.timing import device_times
 from kopt.rules.split import split_matmul
@@ -60,7 +60,9 @@ def unchecked(source: str) -> str:
     return source.replace("if doubts != 0:", "if False:").replace("while doubts != 0:", "if False:")
 
 
-def compiled(program: Program, data: Sequence[Tensor], weights: Sequence[Tensor], frozen: bool) -> Callable[..., Any]:
+def compiled(
+    program: LoadedReplacement, data: Sequence[Tensor], weights: Sequence[Tensor], frozen: bool
+) -> Callable[..., Any]:
     """Takes the data and the weights, and gives the call that serves them, through Inductor."""
 
     def inputs(data: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Any]:
@@ -93,12 +95,12 @@ def compare(sizes: list[int], both_data: bool, frozen: bool, draws: Sequence[str
     for proposal in split_matmul.propose(Cutter(graph), environment(normal[0].device, frozen)):
         click.echo(proposal.summary)
         timed = []
-        for config in Program(proposal.source).configs:
-            served = compiled(Program(proposal.source, config), *given, frozen)
+        for config in LoadedReplacement(proposal.source).configs:
+            served = compiled(LoadedReplacement(proposal.source, config), *given, frozen)
             timed.append((milliseconds(served(*given)), config, served))
             click.echo(f"  {timed[-1][0]:8.3f} ms  {config}")
         _, config, served = min(timed, key=lambda trial: trial[0])
-        bare = compiled(Program(unchecked(proposal.source), config), *given, frozen)
+        bare = compiled(LoadedReplacement(unchecked(proposal.source), config), *given, frozen)
         click.echo(f"  {'data':10} {'ms':>8} {'cuBLAS':>8} {'speedup':>8} {'unchecked':>9} {'cost':>8}  error ratio")
         for name in draws:
             drawn = DRAWS[name](*normal)

@@ -7,7 +7,8 @@ from msgspec import structs
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.speed.schedule import Size
-from kopt._torch.serving.ops import TorchDispatchMode, tree_leaves
+from kopt._torch.building.dispatch import TorchDispatchMode
+from kopt._torch.serving.ops import tree_leaves
 from kopt._torch.serving.tensors import storage_id
 from kopt.capture.spec_loader import load_spec
 from kopt.errors import SpecError

@@ -23,7 +23,7 @@ from kopt.graph.environment import environment
 from kopt.profile.ceilings import measure_ceilings
 from kopt.profile.roofline import Ceilings
 from kopt.profile.timing import Clock, compare, interleave
-from kopt.runtime.server import bundle_server
+from kopt.runtime.load import bundle_server
 from kopt.spec import as_calls
 from kopt.workers.device import using
 

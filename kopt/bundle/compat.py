@@ -9,25 +9,11 @@ def mismatch(evidence: Sequence[Evidence], here: Environment) -> str | None:
     """None if some evidence with no failed gate covers `here`; else how the nearest differs, as a clause."""
     if not evidence:
         return "the bundle holds no evidence"
-    nearest = min((_reasons(each, here) for each in evidence), key=lambda found: (_distance(found), len(found)))
+    nearest = min((reasons_against(each, here) for each in evidence), key=lambda found: (_distance(found), len(found)))
     return "; ".join(nearest.values()) or None
 
 
-def with_stamp(evidence: Sequence[Evidence], new: Evidence) -> tuple[Evidence, ...]:
-    """`new` takes the place of earlier stamps from the same kind of machine. The build's own evidence always stays."""
-
-    def superseded(old: Evidence) -> bool:
-        alike = old.environment.name == new.environment.name and not _reasons(old, new.environment).keys() - {"a gate"}
-        return alike and _timed(new) >= _timed(old)
-
-    return (*evidence[:1], *(old for old in evidence[1:] if not superseded(old)), new)
-
-
-def _timed(evidence: Evidence) -> bool:
-    return any(gate.gate == "speed" and gate.status == "passed" for gate in evidence.gates)
-
-
-def _reasons(evidence: Evidence, here: Environment) -> dict[str, str]:
+def reasons_against(evidence: Evidence, here: Environment) -> dict[str, str]:
     there = evidence.environment
     pairs = {
         "the device": (here.device, there.device),

@@ -13,6 +13,8 @@ from kopt.errors import BundleError
 
 MAX_BYTES = 128 << 20
 MAX_JSON_BYTES = 32 << 20
+MAX_MANIFEST_BYTES = 8 << 20
+MAX_SOURCE_BYTES = 1 << 20
 MAX_MEMBERS = 20_000
 MAX_NESTING = 32
 
@@ -23,18 +25,6 @@ _SIGNED_BRACKETS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 # zipfile has no common base for what a damaged archive makes it raise.
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OverflowError, RuntimeError, ValueError)
-
-
-def pack(members: dict[str, bytes]) -> bytes:
-    """Members are stored, because deflate's output differs between zlib's implementations."""
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for name, content in members.items():
-            info = zipfile.ZipInfo(name, date_time=(1980, 1, 1, 0, 0, 0))
-            info.create_system = 3
-            info.external_attr = (stat.S_IFREG | 0o644) << 16
-            archive.writestr(info, content)
-    return buffer.getvalue()
 
 
 def check_limit(what: str, found: int, limit: int) -> None:

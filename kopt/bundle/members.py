@@ -8,17 +8,15 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
-from kopt.bundle.container import MAX_BYTES, REBUILD, Container
+from kopt.bundle.container import MAX_BYTES, MAX_MANIFEST_BYTES, MAX_SOURCE_BYTES, REBUILD, Container
 from kopt.bundle.schema import FORMAT_VERSION, BuildRecord, Bundle, CoveredCall, Evidence, Manifest, Stitch
 from kopt.bundle.sizes import MAX_DIMENSIONS, terms
-from kopt.bundle.syntax import MAX_SOURCE_BYTES
 from kopt.errors import BundleError
 from kopt.version import VERSION
 
-MAX_MANIFEST_BYTES = 8 << 20
 REPLACEMENT_ID = "[a-z0-9_-]{1,128}"
 
-_PRECOMPILED = "precompiled/"
+PRECOMPILED = "precompiled/"
 _T = TypeVar("_T")
 _EVIDENCE = re.compile(r"evidence/[0-9]+\.json")
 
@@ -38,20 +36,6 @@ class _Version(Struct, frozen=True):
     format: int
 
 
-def to_members(bundle: Bundle) -> dict[str, bytes]:
-    """The manifest first, then the rest by name."""
-    _check_ids(list(bundle.sources))
-    try:
-        members = {"stitch.json": _encode(bundle.stitch), "evidence/build.json": _encode(bundle.build)}
-        members |= {f"evidence/{n}.json": _encode(evidence) for n, evidence in enumerate(bundle.evidence)}
-        members |= {f"kernels/{name}.py": source.encode() for name, source in bundle.sources.items()}
-    except (TypeError, UnicodeEncodeError) as error:
-        raise BundleError(f"it holds a value that cannot be stored ({error}). Use JSON values and UTF-8.") from None
-    members |= {_PRECOMPILED + name: content for name, content in bundle.precompiled.items()}
-    digests = {name: hashlib.sha256(content).hexdigest() for name, content in members.items()}
-    return {"manifest.json": _encode(Manifest(FORMAT_VERSION, VERSION, digests)), **dict(sorted(members.items()))}
-
-
 def from_members(container: Container) -> tuple[Bundle, int]:
     """The bundle and its format version."""
     manifest = _manifest(container)
@@ -59,7 +43,7 @@ def from_members(container: Container) -> tuple[Bundle, int]:
     if unlisted := container.members.keys() - manifest.members.keys() - {"manifest.json", "signature"}:
         raise BundleError(f"member {min(unlisted)!r} is not listed in the manifest. {REBUILD}")
     # Everything is checked before anything is kept, so that a refusal takes little memory.
-    for name, digest in sorted(manifest.members.items(), key=lambda item: item[0].startswith(_PRECOMPILED)):
+    for name, digest in sorted(manifest.members.items(), key=lambda item: item[0].startswith(PRECOMPILED)):
         _verify(container, name, digest)
     members = dict.fromkeys(manifest.members)
 
@@ -74,13 +58,13 @@ def from_members(container: Container) -> tuple[Bundle, int]:
     numbered = [f"evidence/{n}.json" for n in range(sum(1 for name in members if _EVIDENCE.fullmatch(name)))]
     evidence = tuple(_decode(name, take(name), Evidence) for name in numbered)
     ids = [replacement.id for replacement in stitch.replacements]
-    _check_ids(ids)
+    check_ids(ids)
     sources = {name: _text(name, take(f"kernels/{name}.py")) for name in ids}
-    if unused := [name for name in members if not name.startswith(_PRECOMPILED)]:
+    if unused := [name for name in members if not name.startswith(PRECOMPILED)]:
         raise BundleError(f"member {unused[0]!r} is not one that the stitch map or the format names. {REBUILD}")
     _check_stitch(stitch)
     _check_evidence(evidence, len(stitch.calls))
-    precompiled = {name.removeprefix(_PRECOMPILED): bytes(container.read(name)) for name in members}
+    precompiled = {name.removeprefix(PRECOMPILED): bytes(container.read(name)) for name in members}
     return Bundle(stitch, sources, evidence, build, precompiled), manifest.format
 
 
@@ -104,10 +88,6 @@ def _verify(container: Container, name: str, expected: str) -> None:
         raise BundleError(f"member {name!r} was altered: {mismatch}. {REBUILD}")
 
 
-def _encode(value: Struct) -> bytes:
-    return msgspec.json.encode(value, order="deterministic") + b"\n"
-
-
 def _decode(name: str, content: bytearray, kind: type[_T]) -> _T:
     try:
         return msgspec.json.decode(content, type=kind)
@@ -122,7 +102,7 @@ def _text(replacement: str, content: bytearray) -> str:
         raise BundleError(f"the source of {replacement!r} is not UTF-8 ({error}). {REBUILD}") from None
 
 
-def _check_ids(ids: list[str]) -> None:
+def check_ids(ids: list[str]) -> None:
     for name, count in Counter(ids).items():
         if not re.fullmatch(REPLACEMENT_ID, name):
             raise BundleError(f"the replacement id {name[:200]!r} does not match {REPLACEMENT_ID}. {REBUILD}")

@@ -8,8 +8,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from kopt.bundle.container import REBUILD, Container
-from kopt.bundle.members import MAX_MANIFEST_BYTES
+from kopt.bundle.container import MAX_MANIFEST_BYTES, REBUILD, Container
 from kopt.errors import BundleError, UsageError
 
 # A PEM file's path, or its content.

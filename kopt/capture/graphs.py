@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from kopt._torch.serving.dynamo import compile_apart
+from kopt._torch.serving.dynamo import compile_isolated
+from kopt._torch.serving.interpreter import interpreting
 from kopt._torch.serving.recurrent import depends_on_values, recurrent_layers
 from kopt.bundle.schema import Argument
 from kopt.bundle.sizes import Sizes, describe
@@ -17,10 +18,10 @@ from kopt.capture.blame import blame
 from kopt.capture.dynamic_shapes import declared
 from kopt.errors import ResourceError, SpecError
 from kopt.gates.writes import preserved
-from kopt.graph.interpreter import interpreting
+from kopt.graph.trace import AtenGraph
 from kopt.pipeline.device.jobs import Sample, Settings, TracedCall, TracedGraph
-from kopt.runtime.compiled import Source
-from kopt.runtime.ranges import Opener, read
+from kopt.runtime.compiler import read_graph
+from kopt.runtime.ranges import CallRange
 from kopt.runtime.signature import arguments_of
 from kopt.spec import Call, Spec
 
@@ -30,7 +31,7 @@ class Seen:
     """A graph, with the inputs of its first run in a call."""
 
     fingerprint: str
-    source: Source
+    source: AtenGraph
     runs: int = 0
 
 
@@ -47,7 +48,7 @@ class Captured:
 
     arguments: tuple[Argument, ...]
     runs: list[Run]
-    opener: Opener | None = None
+    opener: CallRange | None = None
     recurrent: bool = False
 
     def describe(self) -> TracedCall:
@@ -59,7 +60,7 @@ class Captured:
         samples, probes = (tuple(Sample(sizes, symbolic.at(sizes)) for sizes in some) for some in points)
         return TracedCall(self.arguments, graphs, self.opener.bounds, samples, probes, recurrent=self.recurrent)
 
-    def fixed_sources(self) -> list[Source]:
+    def fixed_sources(self) -> list[AtenGraph]:
         """The first run's graphs. Symbolic sizes compile only inside the trace that made them."""
         sources = [seen.source for seen in self.runs[0].graphs]
         if not sources or not sources[0].symbolic:
@@ -126,23 +127,23 @@ def _with_recurrent_layers(spec: Spec, call: Call, settings: Settings, tracer: "
     return runs if not settings.graphs or graphs.intersection(settings.graphs) else []
 
 
-def _opener(spec: Spec, call: Call, settings: Settings) -> Opener | None:
+def _opener(spec: Spec, call: Call, settings: Settings) -> CallRange | None:
     ranges = settings.ranges
     if ranges is None and spec.dynamic_shapes is not None:
         ranges = tuple(filter(None, [declared(spec.dynamic_shapes, spec.model, call)]))
-    openers = (Opener(one.arguments, one.bounds) for one in ranges or ())
+    openers = (CallRange(one.arguments, one.bounds) for one in ranges or ())
     return next((opener for opener in openers if opener.covers(arguments_of(call.args, call.kwargs))), None)
 
 
 class _Tracer:
     def __init__(
-        self, spec: Spec, settings: Settings, device: torch.device, opener: Opener | None, recurrent: bool
+        self, spec: Spec, settings: Settings, device: torch.device, opener: CallRange | None, recurrent: bool
     ) -> None:
         self._spec, self._seed, self._device, self._opener = spec, settings.seed, device, opener
         self._known, self._recurrent = settings.graphs, recurrent
         self._graphs: dict[str, Seen] = {}
         fullgraph = recurrent or bool(settings.compile.get("fullgraph"))
-        self._compiled = compile_apart(
+        self._compiled = compile_isolated(
             spec.model, self._backend, False, fullgraph, opener.compiling if opener else None, recurrent
         )
 
@@ -173,7 +174,7 @@ class _Tracer:
     def _backend(self, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         if self._recurrent and depends_on_values(module):
             raise SpecError("A loaded model would break this graph.")
-        traced, source, key = read(module, inputs, self._spec.model, self._opener, self._known)
+        traced, source, key = read_graph(module, inputs, self._spec.model, self._opener, self._known)
         source = dataclasses.replace(source, inputs=())
 
         def run(*args: Any) -> Any:
@@ -200,7 +201,7 @@ def _isolated(spec: Spec, call: Call, seed: int, device: torch.device) -> Iterat
         yield
 
 
-def fresh(source: Source) -> Source:
+def fresh(source: AtenGraph) -> AtenGraph:
     """With its own copies of the inputs that the graph writes."""
     written = _written(source)
     inputs = [
@@ -211,13 +212,13 @@ def fresh(source: Source) -> Source:
     return dataclasses.replace(source, inputs=inputs, examples=inputs)
 
 
-def rewind(copy: Source, source: Source) -> None:
+def rewind(copy: AtenGraph, source: AtenGraph) -> None:
     """Undoes a run of `copy`, which is `fresh(source)`. A graph that advances a cache would otherwise overrun it."""
     for i in _written(source):
         copy.inputs[i].copy_(source.inputs[i])
 
 
-def _written(source: Source) -> set[int]:
+def _written(source: AtenGraph) -> set[int]:
     return {next(node.reads()) for node in source.graph.nodes if node.op == "aten.copy_.default"}
 
 

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kopt._torch.serving.interpreter import around_launches
 from kopt._torch.serving.ops import OpOverload, schema_of, tree_leaves
 from kopt.gates.watcher import Watcher
 from kopt.graph import tensors
-from kopt.graph.interpreter import around_launches
 
 _FLAGS = (torch.bool, torch.uint8)
 _INTEGERS = (*_FLAGS, torch.int8, torch.int16, torch.int32, torch.int64)

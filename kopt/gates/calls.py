@@ -12,7 +12,7 @@ from kopt._torch.serving.ops import tree_leaves, tree_map_only
 from kopt.gates.bounds import Bounds
 from kopt.gates.writes import probe
 from kopt.graph import tensors
-from kopt.runtime.state import Reachable, Snapshot
+from kopt.runtime.snapshot import Reachable, Snapshot
 from kopt.spec import Call
 
 

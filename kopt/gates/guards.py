@@ -11,7 +11,7 @@ from kopt._torch.serving.tensors import storage_id
 from kopt.gates.numerics import slices
 from kopt.gates.watcher import Watcher
 from kopt.graph import tensors
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import LoadedReplacement
 
 _ALIGNMENT = 256
 _LEAST_BAND = 2**16
@@ -110,7 +110,7 @@ class Allocator(Watcher):
 class Guarded:
     """A replacement with banded copies of its inputs. From draw to draw, their values change and not their place."""
 
-    def __init__(self, program: Program, inputs: Sequence[Tensor], data: int) -> None:
+    def __init__(self, program: LoadedReplacement, inputs: Sequence[Tensor], data: int) -> None:
         self.program, self.data = program, data
         self._copies = [Banded(x, x.device, i, int(x.storage_offset()) % 16) for i, x in enumerate(inputs)]
 

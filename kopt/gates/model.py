@@ -24,7 +24,7 @@ from kopt.gates.numerics.float64_model import Float64Model
 from kopt.gates.numerics.measure import Verdict
 from kopt.gates.writes import probe
 from kopt.graph import tensors
-from kopt.runtime.state import Reachable, Snapshot
+from kopt.runtime.snapshot import Reachable, Snapshot
 from kopt.spec import Call
 
 _FRESH_DRAWS = 3  # so four calls in a row, of which the last sees what the third wrote

@@ -17,9 +17,10 @@ from kopt.gates.numerics.accuracy import Draw, Exam, Examiner
 from kopt.gates.numerics.float64 import Float64, widen
 from kopt.gates.numerics.measure import Verdict
 from kopt.graph import tensors
-from kopt.graph.convert import allocate, to_module
+from kopt.graph.convert import allocate
 from kopt.graph.ir import Graph
-from kopt.graph.replacement import Program
+from kopt.graph.rebuild import to_module
+from kopt.graph.replacement import LoadedReplacement
 
 Compiled = Callable[..., Sequence[Tensor]]
 
@@ -72,25 +73,25 @@ class RegionGate:
         self._runs = _Runs(graph, compiled)
         self._outliers: dict[int, list[outlier.Outlier]] = {}  # by the seed of each form of their draw
 
-    def screen(self, program: Program) -> GateResult | None:
+    def screen(self, program: LoadedReplacement) -> GateResult | None:
         """What is wrong on the real inputs, if anything. It is for choosing among configs, and proves nothing."""
         verdict = self._on_real_inputs(program)
         detail = f'On the draw "{draws.REAL}", {verdict.fault}.'
         return GateResult("region", "failed", detail, cause=verdict.cause) if verdict.fault else None
 
-    def error(self, program: Program) -> float:
+    def error(self, program: LoadedReplacement) -> float:
         """Its rho on the real inputs, by which configs differ in precision. Infinite if it is wrong there."""
         verdict = self._on_real_inputs(program)
         return math.inf if verdict.fault else verdict.rho or 0.0
 
-    def judge(self, program: Program, stitched: Compiled) -> GateResult:
+    def judge(self, program: LoadedReplacement, stitched: Compiled) -> GateResult:
         """Takes `program`, and `stitched`, which is the same through Inductor, through every draw."""
         examiner = self._examiner
         guarded = Guarded(program, self._draws.real, self._draws.data)
         series = map(self._series, self._draws.names())
         return examiner.judge("region", series, lambda exam: self._sit(exam, guarded, stitched))
 
-    def _on_real_inputs(self, program: Program) -> Verdict:
+    def _on_real_inputs(self, program: LoadedReplacement) -> Verdict:
         exam = self._examiner.exam(next(self._series(draws.REAL)))
         outputs, fault = Guarded(program, exam.draw.inputs, self._draws.data).run(exam.draw.inputs)
         return Verdict(fault) if fault else exam.check(outputs)

@@ -12,7 +12,7 @@ from kopt._torch.building.parallel_tuning import tune
 from kopt._torch.serving.tensors import storage_id
 from kopt.bundle.schema import GateResult
 from kopt.profile.timing import Clock, compare, interleave
-from kopt.runtime.state import Snapshot
+from kopt.runtime.snapshot import Snapshot
 
 _SECONDS = 0.75
 _LEAST_ROUNDS = 21

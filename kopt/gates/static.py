@@ -13,8 +13,9 @@ from kopt.errors import ReplacementError
 from kopt.gates.errors import explain_error
 from kopt.gates.guards import Allocator
 from kopt.graph.convert import allocate, tensor_type
+from kopt.graph.cross_compile import cross_compile
 from kopt.graph.ir import Graph, Tensor
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import LoadedReplacement
 
 Types = list[Tensor]
 
@@ -24,7 +25,11 @@ _CROSS_SHARED_BYTES = 232_448
 
 
 def check_static(
-    program: Program, region: Graph, inputs: Sequence[torch.Tensor], frozen: bool = False, traced: Types | None = None
+    program: LoadedReplacement,
+    region: Graph,
+    inputs: Sequence[torch.Tensor],
+    frozen: bool = False,
+    traced: Types | None = None,
 ) -> Types:
     """Raises what stops one config of a program, or gives the types that its `run` takes.
 
@@ -50,7 +55,9 @@ def check_static(
     return types
 
 
-def trace_ahead(programs: Sequence[Program], region: Graph, types: Types, frozen: bool) -> dict[Program, Types]:
+def trace_ahead(
+    programs: Sequence[LoadedReplacement], region: Graph, types: Types, frozen: bool
+) -> dict[LoadedReplacement, Types]:
     """Those that trace with another config's types. Needs no device. Any error comes up again in `check_static`."""
     traced = {}
     for program in programs:
@@ -60,7 +67,7 @@ def trace_ahead(programs: Sequence[Program], region: Graph, types: Types, frozen
     return traced
 
 
-def _trace(program: Program, region: Graph, types: Types, frozen: bool) -> None:
+def _trace(program: LoadedReplacement, region: Graph, types: Types, frozen: bool) -> None:
     """`types` are those that `run` takes."""
     outputs = [region.tensor(i) for i in region.outputs]
     if frozen or not program.prepares:
@@ -73,15 +80,15 @@ def _trace(program: Program, region: Graph, types: Types, frozen: bool) -> None:
     program.trace([*inputs, *constants], outputs, weights=weights)
 
 
-def compiled_kernels(program: Program, region: Graph, environment: Environment) -> list[Any]:
+def compiled_kernels(program: LoadedReplacement, region: Graph, environment: Environment) -> list[Any]:
     """Each Triton launch's kernel, compiled for the environment, unless that is an AMD GPU. Needs no device."""
     arch = _arch(environment)
     if not (program.uses_triton and arch):
         return []
-    return program.cross_compile(*_stand_ins(region), arch, environment.multiprocessors)
+    return cross_compile(program, *_stand_ins(region), arch, environment.multiprocessors)
 
 
-def compile_ahead(programs: Sequence[Program], region: Graph, environment: Environment) -> None:
+def compile_ahead(programs: Sequence[LoadedReplacement], region: Graph, environment: Environment) -> None:
     """Fills Triton's cache for several configs at once. Any error comes up again in `check_static`."""
     with concurrent.futures.ThreadPoolExecutor() as threads:
         for program in programs:
@@ -94,9 +101,9 @@ def lint(source: str, region: Graph, environment: Environment) -> str:
         return ""
     data, weights = _stand_ins(region)
     faults = []
-    for config in Program(source).configs:
+    for config in LoadedReplacement(source).configs:
         try:
-            _cross_compile(Program(source, config), data, weights, _arch(environment))
+            _cross_compile(LoadedReplacement(source, config), data, weights, _arch(environment))
             return ""
         except (triton.CompilationError, ReplacementError, NameError) as error:
             faults.append(explain_error(error))
@@ -116,8 +123,10 @@ def _arch(environment: Environment) -> int:
     return int(environment.arch.removeprefix("sm_")) if environment.arch.startswith("sm_") else 0
 
 
-def _cross_compile(program: Program, data: Sequence[torch.Tensor], weights: Sequence[torch.Tensor], arch: int) -> None:
-    for kernel in program.cross_compile(data, weights, arch) if program.uses_triton else ():
+def _cross_compile(
+    program: LoadedReplacement, data: Sequence[torch.Tensor], weights: Sequence[torch.Tensor], arch: int
+) -> None:
+    for kernel in cross_compile(program, data, weights, arch) if program.uses_triton else ():
         if arch == _CROSS_ARCH and kernel.metadata.shared > _CROSS_SHARED_BYTES:
             raise ReplacementError(
                 f"{kernel.name} needs {kernel.metadata.shared} bytes of shared memory, and an sm_{arch} GPU has "

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from kopt._torch.serving.ops import TorchDispatchMode
+from kopt._torch.building.dispatch import TorchDispatchMode
 
 
 class Watcher(TorchDispatchMode):

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kopt._torch.serving.interpreter import around_launches
 from kopt._torch.serving.ops import OpOverload, schema_of, tree_leaves
 from kopt._torch.serving.tensors import storage_id
 from kopt.gates.watcher import Watcher
 from kopt.graph import tensors
-from kopt.graph.interpreter import around_launches
-from kopt.runtime.state import Snapshot
+from kopt.runtime.snapshot import Snapshot
 from kopt.spec import Call
 
 

@@ -1,6 +1,5 @@
 """Between torch.fx graphs and the plain-data form in `ir`."""
 
-import functools
 import hashlib
 import math
 import operator
@@ -12,16 +11,15 @@ from torch import fx
 
 from kopt._torch.serving.ops import OpOverload, schema_of, tree_leaves
 from kopt._torch.serving.recurrent import RECURRENT_OPS
-from kopt._torch.serving.triton_launches import own_launch
+from kopt._torch.serving.triton_launches import functional_launch
 from kopt.graph import own_kernels
-from kopt.graph.ir import LAUNCH, Arg, Atom, Const, Graph, Kind, Node, Ref, Tensor
+from kopt.graph.ir import Arg, Atom, Const, Graph, Kind, Node, Ref, Tensor
 
 Evaluate = Callable[[Any], Any]
 
 aten = torch.ops.aten
 _COPIES = (aten.clone.default, aten.detach.default, aten.alias.default)
 _UNDECLARED_VIEWS = (aten._unsafe_view.default,)
-_RECURRENT = {name: op for op, name in RECURRENT_OPS.items()}
 _UNREPEATABLE = (torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 
 
@@ -79,33 +77,6 @@ def from_module(
     return Graph(tuple(nodes), tuple(x.node for x in results if isinstance(x, Ref))), origins
 
 
-def to_module(graph: Graph) -> fx.GraphModule:
-    """A module that runs a region. Its nodes are in the region's order, and it returns a tuple."""
-    built = fx.Graph()
-    made: list[fx.Node] = []
-
-    def value(arg: Arg) -> Any:
-        if isinstance(arg, tuple):
-            return [value(atom) for atom in arg]
-        if isinstance(arg, Const):
-            forms: dict[str, Any] = {"torch": functools.partial(getattr, torch), "device": torch.device, "float": float}
-            return forms[arg.kind](arg.value)
-        return made[arg.node] if isinstance(arg, Ref) else arg
-
-    for number, node in enumerate(graph.nodes):
-        if node.is_input:
-            made.append(built.placeholder(f"input{number}"))
-            continue
-        if node.op == LAUNCH:
-            made.append(built.call_function(own_launch, (), own_kernels.rebuilt(graph, node, made)))
-            continue
-        target: Any = operator.getitem if node.op == "getitem" else operator.attrgetter(node.op)(torch.ops)
-        kwargs = {name: value(arg) for name, arg in node.kwargs.items()}
-        made.append(built.call_function(_RECURRENT.get(node.op, target), tuple(map(value, node.args)), kwargs))
-    built.output(tuple(made[i] for i in graph.outputs))
-    return fx.GraphModule(torch.nn.Module(), built)
-
-
 def _layout(node: fx.Node) -> list[str] | None:
     """As text, so that symbolic strides are equal at every size or at none."""
     if (tensor := tensor_type(node.meta.get("val"), str)) is None:
@@ -132,7 +103,7 @@ def _node(
         source = nodes[known[node.all_input_nodes[0]].node]
         kind: Kind = source.kind if tensor and not source.is_input else "fixed"
         return Node("getitem", kind, tensor, tuple(_arg(arg, known) for arg in node.args))
-    if target is own_launch:
+    if target is functional_launch:
         return own_kernels.read(node.kwargs, lambda value: _atom(value, known), nodes)
     if not isinstance(target, OpOverload):
         # A higher-order op's other arguments hold table indices, which differ from process to process.

@@ -10,16 +10,15 @@ from typing import Any
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 from triton.runtime.autotuner import Autotuner, Heuristics
-from triton.runtime.jit import JITFunction, create_function_from_signature
+from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from kopt._torch.serving.interpreter import interpret
 from kopt._torch.serving.tensors import storage_id
 from kopt._torch.serving.tracing import record_launch
 from kopt.bundle.allowlist import check_source
 from kopt.errors import ReplacementError
-from kopt.graph.interpreter import interpret
 
 FILE_PREFIX = "<replacement "
 # Inductor drops every other launch option, so the kernel that served would not be the one that was gated.
@@ -149,14 +148,3 @@ def record(call: KernelCall, source: str, read_only: Collection[int]) -> None:
 @torch.library.custom_op("kopt::interpret", mutates_args=("written",))
 def _interpret_op(key: str, written: list[torch.Tensor], read: list[torch.Tensor], sizes: list[int]) -> None:
     _interpreted[key](list(written), list(read), sizes)
-
-
-def compile_for(call: KernelCall, arch: int) -> Any:
-    """The launch's kernel compiled for a CUDA architecture such as 90. Needs no GPU."""
-    target = GPUTarget("cuda", arch, 32)
-    backend = triton.compiler.make_backend(target)
-    kernel, keywords = call.kernel, call.options | call.arguments
-    bound, specialization, extra = create_function_from_signature(kernel.signature, kernel.params, backend)(**keywords)
-    options, signature, constants, attributes = kernel._pack_args(backend, call.options, bound, specialization, extra)
-    source = triton.compiler.ASTSource(kernel, signature, constants, attributes)
-    return triton.compile(source, target=target, options=options.__dict__)

@@ -5,22 +5,19 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
-import triton
 import triton.language as tl
-from torch import fx
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
 from kopt._torch.serving.triton_launches import kernel_table
 from kopt.bundle.allowlist import check_source
 from kopt.errors import ReplacementError
-from kopt.graph.interpreter import run_on_cpu
-from kopt.graph.ir import LAUNCH, Arg, Atom, Const, Graph, Node, Ref
-from kopt.graph.kernels import OPTIONS, execute
-from kopt.graph.launch import Config, OwnLaunch, own_launch
-from kopt.graph.sources import kernel_source, refused_line, spelling
+from kopt.graph.ir import LAUNCH, Arg, Atom, Const, Node, Ref
+from kopt.graph.kernel_source import kernel_source, refused_line, spelling
+from kopt.graph.kernels import OPTIONS
+from kopt.graph.launch import Config, OwnLaunch
 
-_ENTRY = "\n\ndef run():\n    pass\n"
+ENTRY = "\n\ndef run():\n    pass\n"
 
 
 def read(call: Mapping[str, Any], convert: Callable[[Any], Atom], nodes: Sequence[Node]) -> Node:
@@ -70,49 +67,10 @@ def _obstacle(launch: OwnLaunch, parameters: Sequence[str]) -> str:
     return _refusal(launch.source) if launch.written else "it writes nothing"
 
 
-def rebuilt(graph: Graph, node: Node, made: Sequence[fx.Node]) -> dict[str, Any]:
-    """The keywords of torch's form, given the fx node for each number."""
-    launch, reads = own_launch(node), list(node.reads())
-    kernel = _kernel(str(node.args[0]), graph.tensor(reads[0]).device)
-    return {
-        "kernel_idx": kernel_table.add_kernel(kernel),
-        "constant_args_idx": kernel_table.add_constant_args(_values(launch.scalars)),
-        "grid": [config.grid for config in launch.configs],
-        "tma_descriptor_metadata": {},
-        "kwargs": {name: made[read] for name, read in zip(launch.tensors, reads, strict=True)},
-        "tensors_to_clone": list(launch.written),
-    }
-
-
-@functools.lru_cache(maxsize=128)
-def _kernel(text: str, device: str) -> Autotuner:
-    launch = msgspec.json.decode(text, type=OwnLaunch)
-    kernel = execute(launch.source + _ENTRY)[launch.name]
-    configs = [
-        triton.Config(
-            {name: value for name, value in settings.items() if name in kernel.arg_names},
-            **{name: settings[name] for name in OPTIONS},
-        )
-        for settings in (_values(config.settings) for config in launch.configs)
-    ]
-    # Tuning runs the kernel many times, and it may add to what it writes.
-    tuner = triton.autotune(configs, key=[], restore_value=list(launch.written) if len(configs) > 1 else None)(kernel)
-    if device == "cpu":
-        tuner.run = functools.partial(run_on_cpu, tuner)
-    return tuner
-
-
-def _values(atoms: Mapping[str, Atom]) -> dict[str, Any]:
-    def value(x: Const) -> Any:
-        return float(x.value) if x.kind == "float" else getattr(tl, x.value)
-
-    return {name: value(x) if isinstance(x, Const) else x for name, x in atoms.items()}
-
-
 @functools.lru_cache(maxsize=128)
 def _refusal(source: str) -> str:
     try:
-        check_source(source + _ENTRY)
+        check_source(source + ENTRY)
     except ReplacementError as error:
         return f"its source cannot go in a bundle: {refused_line(source, error)}"
     return ""

@@ -34,7 +34,7 @@ Tensors = tuple[torch.Tensor, ...]
 Types = Callable[[Mapping[str, Any]], tuple[Sequence[Tensor], Sequence[Tensor], Mapping[str, Any]]]
 
 
-class Program:
+class LoadedReplacement:
     """A source with one config, and one choice for each autotuned kernel (by default its first)."""
 
     def __init__(
@@ -48,7 +48,7 @@ class Program:
         self.choices = {name: n for name, kernel in self._kernels.items() if (n := kernels.autotune_choices(kernel))}
         self.autotune = dict.fromkeys(self.choices, 0) | dict(autotune or {})
         self._taken = inspect.signature(self._module["run"]).parameters
-        self._eager = self._bound(kernels.launch_now)
+        self._eager = self.launching_with(kernels.launch_now)
         self._traced: dict[tuple[Tensor, ...], TracedPrepare] = {}
 
     @property
@@ -73,16 +73,16 @@ class Program:
 
     def prepare(self, weights: Sequence[torch.Tensor]) -> Tensors:
         with torch.inference_mode(False), torch.no_grad(), autocast_off():
-            return _prepare(self._eager, [weight.detach() for weight in weights])
+            return call_prepare(self._eager, [weight.detach() for weight in weights])
 
     def run(self, data: Sequence[torch.Tensor], prepared: Sequence[torch.Tensor]) -> Tensors:
         """Runs it outside any compiler, as the gates do. Serving uses `trace`."""
         with torch.no_grad(), autocast_off():
-            return _tensors(self._eager["run"](*data, *prepared, **self._keywords([*data, *prepared])), "run")
+            return _tensors(self._eager["run"](*data, *prepared, **self.keywords([*data, *prepared])), "run")
 
     def traced_prepare(self, weights: tuple[Tensor, ...]) -> TracedPrepare:
         def prepare(*args: torch.Tensor) -> Tensors:
-            results = _prepare(self._recording(args), args)
+            results = call_prepare(self._recording(args), args)
             if any(map(version, args)):
                 raise ReplacementError("`prepare` writes to a weight. Write to a new tensor.")
             return results
@@ -145,7 +145,7 @@ class Program:
     ) -> Tensors:
         args = prepare.arguments(args) if prepare else args
         read_only, versions = set(map(storage_id, args)), list(map(version, args))
-        results = _tensors(self._recording(args)["run"](*args, **self._keywords(args, sizes)), "run")
+        results = _tensors(self._recording(args)["run"](*args, **self.keywords(args, sizes)), "run")
         if versions != list(map(version, args)):
             raise ReplacementError("`run` writes to one of its inputs. Write to a new tensor.")
         if any(storage_id(result) in read_only for result in results):
@@ -154,22 +154,7 @@ class Program:
             raise ReplacementError(f"`run` returns {len(results)} tensors, and the region has {len(outputs)}.")
         return _apart([_conform(i, *pair) for i, pair in enumerate(zip(results, outputs, strict=True))])
 
-    def cross_compile(
-        self, data: Sequence[torch.Tensor], weights: Sequence[torch.Tensor], arch: int = 90, multiprocessors: int = 0
-    ) -> list[Any]:
-        """Each launch's kernel, compiled for `arch` and not run. `multiprocessors` is for stand-ins on no GPU."""
-        keywords = self._keywords([*data, *weights], multiprocessors=multiprocessors)
-        calls: list[kernels.KernelCall] = []
-        module = self._bound(calls.append)
-        data, weights = (
-            [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in group]
-            for group in (data, weights)
-        )
-        with _OnMeta():
-            module["run"](*data, *_prepare(module, weights), **keywords)
-        return [kernels.compile_for(call, arch) for call in calls]
-
-    def _keywords(
+    def keywords(
         self, tensors: Sequence[torch.Tensor], sizes: Mapping[str, Any] = {}, multiprocessors: int = 0
     ) -> dict[str, Any]:
         """The config, with those of the sizes and of the GPU's facts that `run` names."""
@@ -181,9 +166,9 @@ class Program:
     def _recording(self, inputs: Sequence[torch.Tensor]) -> dict[str, Any]:
         """A copy of the module whose launches join the trace in progress."""
         read_only = set(map(storage_id, inputs))
-        return self._bound(functools.partial(kernels.record, source=self.source, read_only=read_only))
+        return self.launching_with(functools.partial(kernels.record, source=self.source, read_only=read_only))
 
-    def _bound(self, launch: Callable[[kernels.KernelCall], None]) -> dict[str, Any]:
+    def launching_with(self, launch: Callable[[kernels.KernelCall], None]) -> dict[str, Any]:
         """A copy of the module whose launches go to `launch`. Kernels keep the original, to find their helpers."""
         copy = dict(self._module)
         for name, value in self._module.items():
@@ -193,14 +178,6 @@ class Program:
                 copy[name] = types.FunctionType(value.__code__, copy, name, value.__defaults__, value.__closure__)
                 copy[name].__kwdefaults__ = value.__kwdefaults__
         return copy
-
-
-class _OnMeta(torch.overrides.TorchFunctionMode):
-    """Keeps what a source makes for a named device, such as a mask, beside the stand-ins for its inputs."""
-
-    def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        return fn(*args, **kwargs | {"device": "meta"} if kwargs.get("device") else kwargs)
 
 
 def _multiprocessors(tensors: Sequence[torch.Tensor]) -> int:
@@ -227,7 +204,7 @@ def _configs(module: dict[str, Any]) -> list[dict[str, Setting]]:
     return list(configs)
 
 
-def _prepare(module: dict[str, Any], weights: Sequence[torch.Tensor]) -> Tensors:
+def call_prepare(module: dict[str, Any], weights: Sequence[torch.Tensor]) -> Tensors:
     return _tensors(module["prepare"](*weights), "prepare") if "prepare" in module else tuple(weights)
 
 

@@ -16,7 +16,7 @@ from kopt.bundle.sizes import Sizes, evaluate
 from kopt.graph.convert import from_module, is_size, tensor_type
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.ir import Graph, Tensor
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import LoadedReplacement
 
 _PRIMES = (3, 5, 7, 11)
 
@@ -84,7 +84,7 @@ class Symbolic:
 
     def trace(
         self,
-        program: Program,
+        program: LoadedReplacement,
         inputs: Sequence[int],
         prepared: Sequence[Tensor],
         outputs: Sequence[int],

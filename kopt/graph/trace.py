@@ -1,7 +1,8 @@
 """From the graph that Dynamo hands a backend to a functional, non-decomposed ATen graph."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
@@ -12,6 +13,9 @@ from kopt._torch.serving.tracing import autocast_off, autocast_on, functionalize
 from kopt.graph.convert import from_module
 from kopt.graph.ir import Graph
 from kopt.graph.weights import owned_tensors
+
+if TYPE_CHECKING:
+    from kopt.graph.symbolic import Symbolic
 
 # A subclass may give its ops any meaning, so no replacement prepares one.
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -71,3 +75,16 @@ def trace_function(fn: Callable[..., Any], tensors: Sequence[torch.Tensor], weig
     module = tracing.trace_ops(fn, tensors)
     module.graph.eliminate_dead_code()
     return from_module(module, range(len(tensors) - weights, len(tensors)))[0]
+
+
+@dataclass(frozen=True)
+class AtenGraph:
+    """An ATen graph in both forms, with real inputs, the inputs to compile for, and which of them stay in place."""
+
+    module: fx.GraphModule
+    graph: Graph
+    origins: Sequence[fx.Node]
+    inputs: Sequence[Any]
+    examples: Sequence[Any]
+    static: Sequence[int]
+    symbolic: "Symbolic | None" = None

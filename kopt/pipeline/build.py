@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from kopt.bundle.archive import check_writable, write_bundle
 from kopt.bundle.schema import Bundle
+from kopt.bundle.writer import check_writable, write_bundle
 from kopt.config import configure
 from kopt.errors import SpeedupNotReached
 from kopt.options import Options

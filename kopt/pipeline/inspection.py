@@ -2,8 +2,8 @@
 
 import os
 
-from kopt.bundle.archive import read_bundle
 from kopt.bundle.precompiled import parts
+from kopt.bundle.reader import read_bundle
 from kopt.pipeline.results import Inspection
 
 

@@ -4,8 +4,8 @@ import ast
 import os
 from collections.abc import Iterator, Sequence
 
-from kopt.bundle.archive import Opened, read_bundle
 from kopt.bundle.parsing import parsed
+from kopt.bundle.reader import BundleFile, read_bundle
 from kopt.bundle.schema import Placement, Replacement
 from kopt.bundle.sizes import SIZE_PREFIX, Sizes
 from kopt.errors import BundleError
@@ -23,7 +23,7 @@ from kopt.pipeline.survey import Region, Survey
 from kopt.rules.proposal import Proposal
 
 
-def read_old(options: Options) -> Opened | None:
+def read_old(options: Options) -> BundleFile | None:
     try:
         return read_bundle(options.start_from) if options.start_from else None
     except BundleError as error:
@@ -33,7 +33,7 @@ def read_old(options: Options) -> Opened | None:
 class Carry:
     """Adds the old replacements' regions to the survey, in every place where they occur."""
 
-    def __init__(self, old: Opened, session: Session, survey: Survey) -> None:
+    def __init__(self, old: BundleFile, session: Session, survey: Survey) -> None:
         self._old, self._session, self._survey = old, session, survey
         self._locators = {place: Locator(cutter) for place, cutter in survey.cutters.items()}
         self._ops = {decision.region: decision.ops for decision in old.bundle.build.decisions}

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import structs
 
-from kopt.bundle.archive import read_bundle
+from kopt.bundle.reader import read_bundle
 from kopt.bundle.schema import Bundle, Evidence, GateResult
 from kopt.bundle.signing import Key
 from kopt.bundle.stamp import Stamp, stamp_for

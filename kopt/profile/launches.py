@@ -16,16 +16,16 @@ from kopt.bundle.schema import Launch
 from kopt.graph.ir import Graph
 from kopt.graph.printing import op_names
 from kopt.graph.stitch import stitch
+from kopt.graph.trace import AtenGraph
 from kopt.profile import wrapper
 from kopt.profile.timing import Clock
-from kopt.runtime.compiled import Source
 
 _TAG = "kopt node "
 _RUNS = 5
 
 
 def profile_launches(
-    source: Source, config: Mapping[str, Any], device: torch.device, restore: Callable[[], None]
+    source: AtenGraph, config: Mapping[str, Any], device: torch.device, restore: Callable[[], None]
 ) -> tuple[tuple[Launch, ...], dict[str, str]]:
     """The graph's launches with their median times, and the source of each by name. `restore` undoes a run."""
     if any(isinstance(node.meta.get("val"), torch.SymInt) for node in source.module.graph.find_nodes(op="placeholder")):

@@ -12,11 +12,12 @@ from typing import Any, Literal, Protocol
 import torch
 from msgspec import Struct, structs
 
-from kopt.bundle.archive import Opened
 from kopt.bundle.compat import mismatch
-from kopt.bundle.container import Container, pack
-from kopt.bundle.members import from_members, to_members
+from kopt.bundle.container import Container
+from kopt.bundle.members import from_members
+from kopt.bundle.reader import BundleFile
 from kopt.bundle.schema import Bundle
+from kopt.bundle.writer import pack, to_members
 from kopt.errors import IncompatibleBundle
 from kopt.graph.environment import environment
 from kopt.graph.weights import owned_tensors
@@ -46,7 +47,7 @@ class LoadOptions(Struct, frozen=True):
     `trusted` holds the digests of those that were pinned or signed, whose precompiled code may be read.
     """
 
-    bundles: tuple[Opened, ...] = ()
+    bundles: tuple[BundleFile, ...] = ()
     trusted: tuple[str, ...] = ()
     strict: bool = False
     on_miss: OnMiss = "compile"
@@ -63,7 +64,7 @@ class LoadOptions(Struct, frozen=True):
         bundles = []
         for data, sha256, path in plain["bundles"]:
             bundle, version = from_members(Container(data))
-            bundles.append(Opened(bundle, sha256, version, path))
+            bundles.append(BundleFile(bundle, sha256, version, path))
         return structs.replace(cls(**plain), bundles=tuple(bundles))
 
 
@@ -101,7 +102,7 @@ def device_of(model: Any, bundle: Bundle) -> torch.device:
     return gpus[0] if gpus else torch.device("cuda" if wants_gpu and torch.cuda.is_available() else "cpu")
 
 
-def _warn_if_never_timed_live(opened: Opened, device: torch.device, options: LoadOptions) -> None:
+def _warn_if_never_timed_live(opened: BundleFile, device: torch.device, options: LoadOptions) -> None:
     live = [evidence for evidence in opened.bundle.evidence if not evidence.environment.frozen]
     if opened.bundle.stitch.replacements and not options.frozen and mismatch(live, environment(device)):
         warnings.warn(

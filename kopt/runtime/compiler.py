@@ -1,7 +1,7 @@
 """Getting a loaded model's graphs compiled: from the bundle's precompiled code where it fits, and else from source."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from msgspec import structs
@@ -9,15 +9,17 @@ from torch import Tensor, fx
 
 from kopt._torch.serving import inductor
 from kopt._torch.serving.call_overhead import without_idle_wrapper
+from kopt._torch.serving.encoder_layer import fused_layers
 from kopt._torch.serving.tensors import storage_id
 from kopt.bundle.schema import Placement
+from kopt.graph.fingerprint import fingerprint
 from kopt.graph.ir import Node
-from kopt.graph.replacement import Program
-from kopt.graph.trace import bind_directly
-from kopt.runtime.compiled import Placed, Plan, Source, compile_code, wired
+from kopt.graph.replacement import LoadedReplacement
+from kopt.graph.trace import AtenGraph, Traced, bind_directly, trace
 from kopt.runtime.precompiled import Request, Shelf
 from kopt.runtime.prepared import WeightStore
-from kopt.runtime.ranges import Opener, read
+from kopt.runtime.ranges import CallRange
+from kopt.runtime.stitching import PlacedReplacement, Plan, compile_code, wired
 
 Compiled = Callable[..., Any]
 
@@ -26,7 +28,12 @@ _PLAIN = "a graph without replacements"
 
 class Compiler:
     def __init__(
-        self, model: Any, programs: Mapping[str, Program], store: WeightStore, config: Mapping[str, Any], shelf: Shelf
+        self,
+        model: Any,
+        programs: Mapping[str, LoadedReplacement],
+        store: WeightStore,
+        config: Mapping[str, Any],
+        shelf: Shelf,
     ) -> None:
         self._model, self._programs, self._store, self._config = model, programs, store, config
         self.shelf = shelf
@@ -46,7 +53,7 @@ class Compiler:
         return code
 
     def stitched(
-        self, request: Request, placements: Mapping[str, Sequence[Placement]], opener: Opener | None
+        self, request: Request, placements: Mapping[str, Sequence[Placement]], opener: CallRange | None
     ) -> tuple[Plan, Compiled | None]:
         """No code where `placements` lacks the graph's fingerprint, or a range's graph has nothing to place."""
 
@@ -59,7 +66,7 @@ class Compiler:
         bind = bind_directly
         # The key stands for the fingerprint, so the trace is needed only for the wrapper that some graphs run in.
         if plan is None or not plan.direct:
-            traced, source, found = read(request.module, request.inputs, self._model, opener, placements)
+            traced, source, found = read_graph(request.module, request.inputs, self._model, opener, placements)
             bind = traced.bind
             if found not in placements:
                 return Plan(found, ""), None
@@ -75,7 +82,7 @@ class Compiler:
         return plan, bind(wired(code, plan.wiring, programs, self._store))
 
     def _from_source(
-        self, request: Request, source: Source, placements: Sequence[Placement], plan: Plan
+        self, request: Request, source: AtenGraph, placements: Sequence[Placement], plan: Plan
     ) -> tuple[Plan, Compiled | None]:
         if symbolic := source.symbolic:
             if not placements:
@@ -84,7 +91,7 @@ class Compiler:
             symbolic.state_bounds()
             dimensions = tuple(map(symbolic.origins.index, symbolic.dimensions.values()))
             plan = structs.replace(plan, dimensions=dimensions, fixed=symbolic.work()([1] * len(request.inputs)))
-        placed = [Placed(self._programs[p.replacement], p.inputs, p.outputs) for p in placements]
+        placed = [PlacedReplacement(self._programs[p.replacement], p.inputs, p.outputs) for p in placements]
         with self.shelf.compiling():
             code, wiring = compile_code(source, placed, self._store, self._config)
         nodes = (source.graph.nodes[i] for p in placements for i in p.nodes)
@@ -96,7 +103,7 @@ class Compiler:
         self.shelf.compiled(request, _describe(plan), code, plan)
         return plan, code
 
-    def _recipe(self, placements: Sequence[Placement], opener: Opener | None) -> str:
+    def _recipe(self, placements: Sequence[Placement], opener: CallRange | None) -> str:
         used = {p.replacement: self._programs[p.replacement] for p in placements}
         programs = [(x.source, sorted(x.config.items()), sorted(x.autotune.items())) for x in used.values()]
         sites = [(p.replacement, p.nodes, p.inputs, p.outputs) for p in placements]
@@ -122,3 +129,25 @@ def with_own_outputs(backend: Callable[..., Compiled]) -> Callable[..., Compiled
 
 def _describe(plan: Plan) -> str:
     return f"the graph {plan.fingerprint[:8]}"
+
+
+def read_graph(
+    module: fx.GraphModule, inputs: Sequence[Any], model: Any, opener: CallRange | None, known: Collection[str]
+) -> tuple[Traced, AtenGraph, str]:
+    """A graph that Dynamo has just captured, and its fingerprint.
+
+    A bundle may hold a graph with its fused layers whole. If that form is among the `known` ones, it is the answer.
+    """
+    found = _read(trace(module, inputs), model, opener)
+    if known and found[2] not in known and fused_layers(module):
+        whole = _read(Traced(module, inputs), model, opener)
+        return whole if whole[2] in known else found
+    return found
+
+
+def _read(traced: Traced, model: Any, opener: CallRange | None) -> tuple[Traced, AtenGraph, str]:
+    symbolic = opener.symbolic(traced, model) if opener else None
+    graph, origins = (symbolic.graph, symbolic.origins) if symbolic else traced.convert(model)
+    inputs = list(map(traced.inputs.get, range(len(traced.fakes))))
+    source = AtenGraph(traced.module, graph, origins, inputs, traced.fakes, traced.static, symbolic)
+    return traced, source, symbolic.fingerprint if symbolic else fingerprint(graph)

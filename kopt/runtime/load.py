@@ -4,22 +4,25 @@ import itertools
 import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import torch
 
-from kopt.bundle.archive import read_bundle
 from kopt.bundle.compat import mismatch
+from kopt.bundle.reader import read_bundle
 from kopt.bundle.signing import Key, public_keys
 from kopt.errors import IncompatibleBundle, UsageError
 from kopt.graph.environment import environment
-from kopt.graph.generated import is_helion
 from kopt.runtime.choice import LoadOptions, OnMiss, Serving, device_of, is_disabled
-from kopt.runtime.generated import as_triton
+from kopt.runtime.helion import as_triton, is_helion
 from kopt.runtime.loaded import Loaded, wrap
-from kopt.runtime.state import Snapshot
+from kopt.runtime.plain import PlainServer
+from kopt.runtime.snapshot import Snapshot
 from kopt.runtime.status import Status
 from kopt.spec import as_calls
+
+if TYPE_CHECKING:
+    from kopt.runtime.server import Server
 
 PathLike = str | os.PathLike[str]
 _log = logging.getLogger("kopt")
@@ -114,3 +117,10 @@ def _started(fast: Loaded) -> Loaded:
     """So that `load` itself raises or warns of a bundle that does not fit."""
     server_of(fast)
     return fast
+
+
+def bundle_server(fast: Loaded) -> "Server":
+    server: Any = fast._kopt_server
+    if isinstance(server, PlainServer):
+        raise IncompatibleBundle("No bundle is in use, so there is nothing to check. Unset KOPT_DISABLE.")
+    return server

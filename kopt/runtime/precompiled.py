@@ -24,7 +24,7 @@ from kopt.bundle.precompiled import Machine, differences, parts
 from kopt.bundle.schema import Bundle
 from kopt.graph.environment import environment
 from kopt.graph.weights import owned_tensors
-from kopt.runtime.compiled import Plan
+from kopt.runtime.stitching import Plan
 from kopt.version import VERSION
 
 Compiled = Callable[..., Any]

@@ -13,7 +13,7 @@ import torch
 from kopt._torch.serving.tensors import storage_id
 from kopt.errors import IncompatibleBundle
 from kopt.graph.convert import tensor_type
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.weights import Home, homes, owned_tensors
 
 _pointer = torch.Tensor.data_ptr
@@ -21,7 +21,7 @@ _pointer = torch.Tensor.data_ptr
 
 @dataclass
 class _Slot:
-    program: Program
+    program: LoadedReplacement
     # Holding the storage stops a new tensor from coming back at the same address.
     weights: list[torch.Tensor]
     tensors: tuple[torch.Tensor, ...]
@@ -47,7 +47,7 @@ class WeightStore:
         sizes = {storage_id(x): x.untyped_storage().nbytes() for slot in slots for x in slot.tensors}
         return self.temporary_bytes + sum(size for storage, size in sizes.items() if storage not in weights)
 
-    def get(self, program: Program, weights: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    def get(self, program: LoadedReplacement, weights: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         places = [_pointer(x) if self.frozen else x.device for x in weights]
         key = (program.preparation, *places, *map(tensor_type, weights))
         if key in self._slots:
@@ -106,7 +106,7 @@ class Feed:
     """Finds the prepared tensors for one compiled graph. Layers that share the graph each bring their own weights."""
 
     def __init__(
-        self, store: WeightStore, needs: Sequence[tuple[Program, Sequence[int]]], layouts: Sequence[str] = ()
+        self, store: WeightStore, needs: Sequence[tuple[LoadedReplacement, Sequence[int]]], layouts: Sequence[str] = ()
     ) -> None:
         """`layouts` are those that the code was compiled for, and takes on trust."""
         self._store = store

@@ -1,26 +1,22 @@
 """Calls over a range of sizes: knowing one, making one of any size, and compiling for them all."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import fx
 
 from kopt._torch.serving.dynamo import dynamic_axes
-from kopt._torch.serving.encoder_layer import fused_layers
 from kopt._torch.serving.ops import tree_map_only
 from kopt.bundle.schema import Argument, Bound, TensorType
 from kopt.bundle.sizes import Sizes, evaluate, samples, sizes_of, within
-from kopt.graph.fingerprint import fingerprint
 from kopt.graph.symbolic import Symbolic
-from kopt.graph.trace import Traced, trace
-from kopt.runtime.compiled import Source
+from kopt.graph.trace import Traced
 from kopt.runtime.signature import arguments_of, leaves_of
 from kopt.spec import Call
 
 
-class Opener:
+class CallRange:
     """Has Dynamo leave the named dimensions of a call open."""
 
     def __init__(self, pattern: tuple[Argument, ...], bounds: tuple[Bound, ...]) -> None:
@@ -78,28 +74,6 @@ class Opener:
         for argument, (_, value) in zip(self.pattern, leaves_of(call.args, call.kwargs), strict=True):
             if argument.tensor and _axes(argument.tensor):
                 yield value, argument.tensor
-
-
-def read(
-    module: fx.GraphModule, inputs: Sequence[Any], model: Any, opener: Opener | None, known: Collection[str]
-) -> tuple[Traced, Source, str]:
-    """A graph that Dynamo has just captured, and its fingerprint.
-
-    A bundle may hold a graph with its fused layers whole. If that form is among the `known` ones, it is the answer.
-    """
-    found = _read(trace(module, inputs), model, opener)
-    if known and found[2] not in known and fused_layers(module):
-        whole = _read(Traced(module, inputs), model, opener)
-        return whole if whole[2] in known else found
-    return found
-
-
-def _read(traced: Traced, model: Any, opener: Opener | None) -> tuple[Traced, Source, str]:
-    symbolic = opener.symbolic(traced, model) if opener else None
-    graph, origins = (symbolic.graph, symbolic.origins) if symbolic else traced.convert(model)
-    inputs = list(map(traced.inputs.get, range(len(traced.fakes))))
-    source = Source(traced.module, graph, origins, inputs, traced.fakes, traced.static, symbolic)
-    return traced, source, symbolic.fingerprint if symbolic else fingerprint(graph)
 
 
 def _axes(tensor: TensorType) -> list[int]:

@@ -13,21 +13,21 @@ from torch import fx
 
 from kopt._torch.serving import inductor
 from kopt._torch.serving.compiled_module import unusual_stance
-from kopt._torch.serving.dynamo import compile_apart, recompile_unless
-from kopt.bundle.archive import Opened
+from kopt._torch.serving.dynamo import compile_isolated, recompile_unless
 from kopt.bundle.calls import describe_call
 from kopt.bundle.compat import mismatch
+from kopt.bundle.reader import BundleFile
 from kopt.bundle.schema import Argument, Bound, Bundle, CoveredCall
 from kopt.errors import BundleError, IncompatibleBundle, ReplacementError
 from kopt.graph.environment import environment, unguarded_flags
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.trace import needs_gradients
 from kopt.runtime.choice import LoadOptions
 from kopt.runtime.compiler import Compiler, with_own_outputs
-from kopt.runtime.loaded import Loaded, LoadedFunction
+from kopt.runtime.loaded import LoadedFunction
 from kopt.runtime.precompiled import Request, Shelf, shelf_for
 from kopt.runtime.prepared import WeightStore
-from kopt.runtime.ranges import Opener
+from kopt.runtime.ranges import CallRange
 from kopt.runtime.signature import arguments_of, quick_key
 from kopt.runtime.status import Status, Tally
 from kopt.spec import Call
@@ -55,7 +55,7 @@ class _Route(NamedTuple):
     awaited: set[str] | None = None
 
 
-def open_server(model: Callable[..., Any], opened: Opened, device: torch.device, options: LoadOptions) -> "Server":
+def open_server(model: Callable[..., Any], opened: BundleFile, device: torch.device, options: LoadOptions) -> "Server":
     """For a bundle whose evidence covers the device."""
     shelf = shelf_for(opened.bundle, opened.sha256 in options.trusted, device)
     server = Server(model, opened.bundle, options, shelf, opened.sha256)
@@ -70,12 +70,6 @@ def serve_with(model: Callable[..., Any], bundle: Bundle, shelf: Shelf) -> Loade
     fast = LoadedFunction(model, options := LoadOptions(on_miss="eager", frozen=bundle.frozen))
     fast._kopt_server = Server(model, bundle, options, shelf)
     return fast
-
-
-def bundle_server(fast: Loaded) -> "Server":
-    if not isinstance(server := fast._kopt_server, Server):
-        raise IncompatibleBundle("No bundle is in use, so there is nothing to check. Unset KOPT_DISABLE.")
-    return server
 
 
 class Server:
@@ -98,16 +92,16 @@ class Server:
         self._given_up: dict[Arguments, str] = {}
         self._routes: dict[Any, _Route] = {}
         fullgraph = bool(arguments.get("fullgraph"))
-        apart = functools.partial(compile_apart, model, fullgraph=fullgraph, guard_hooks=True)
+        apart = functools.partial(compile_isolated, model, fullgraph=fullgraph, guard_hooks=True)
         self._plain = apart(self._compile_plain, arguments.get("dynamic"))
         grouped: dict[tuple[Arguments, tuple[Bound, ...]], list[CoveredCall]] = defaultdict(list)
         for call in bundle.stitch.calls:
             grouped[call.arguments, call.bounds].append(call)
         self._covered: dict[Arguments, _Route] = {}
-        self._ranges: list[tuple[Opener, _Route]] = []
+        self._ranges: list[tuple[CallRange, _Route]] = []
         self._described = [describe_call(*key) for key in grouped] if self.programs else []
         for (pattern, bounds), calls in grouped.items():
-            opener = Opener(pattern, bounds) if bounds else None
+            opener = CallRange(pattern, bounds) if bounds else None
             around = opener.compiling if opener else None
             recurrent = calls[0].recurrent  # torch.compile makes no one graph of such a range
             route = _Route(
@@ -181,7 +175,7 @@ class Server:
         self._routes[key] = route = route or _Route(self._plain)
         return route
 
-    def _range(self, arguments: Arguments) -> tuple[Opener, _Route] | None:
+    def _range(self, arguments: Arguments) -> tuple[CallRange, _Route] | None:
         return next(((opener, route) for opener, route in self._ranges if opener.covers(arguments)), None)
 
     def _missed(self, reason: str) -> None:
@@ -221,7 +215,7 @@ class Server:
     def _compile_covered(
         self,
         calls: list[CoveredCall],
-        opener: Opener | None,
+        opener: CallRange | None,
         awaited: set[str],
         module: fx.GraphModule,
         inputs: list[Any],
@@ -300,12 +294,12 @@ def _inductor_config(arguments: dict[str, Any]) -> dict[str, Any]:
         raise IncompatibleBundle(f"This torch refuses the bundle's compile arguments: {cause}. Build again.") from None
 
 
-def _programs(bundle: Bundle, excluded: Collection[str]) -> dict[str, Program]:
+def _programs(bundle: Bundle, excluded: Collection[str]) -> dict[str, LoadedReplacement]:
     programs = {}
     for one in bundle.stitch.replacements:
         if one.id not in excluded:
             try:
-                programs[one.id] = Program(bundle.sources[one.id], one.config, one.autotune)
+                programs[one.id] = LoadedReplacement(bundle.sources[one.id], one.config, one.autotune)
             except ReplacementError as error:
                 raise BundleError(f"Replacement {one.id} is not allowed to run: {error}") from None
     return programs

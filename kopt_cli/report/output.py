@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from kopt.bundle.archive import read_bundle
+from kopt.bundle.reader import read_bundle
 from kopt.errors import UsageError
 from kopt_cli.report.html.page import page
 from kopt_cli.report.markdown import markdown

@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from kopt.bundle.archive import Opened
+from kopt.bundle.reader import BundleFile
 from kopt.bundle.schema import Bundle, CoveredCall, Evidence, GateResult, Placement, Replacement, Timing
 from kopt.bundle.sizes import describe
 from kopt_cli import phrases
@@ -53,7 +53,7 @@ class Replaced(Struct, frozen=True):
     alone: Timing | None
 
 
-def summarise(opened: Opened) -> Report:
+def summarise(opened: BundleFile) -> Report:
     bundle = opened.bundle
     machines = tuple(phrases.conditions(each.environment) for each in bundle.evidence)
     speeds = tuple(speed for index in range(len(machines)) for speed in _speeds(bundle, index))

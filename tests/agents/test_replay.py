@@ -15,7 +15,8 @@ from kopt.agents.endpoint.chat import Slot
 from kopt.agents.endpoint.llm import Llm
 from kopt.agents.roles.writer import Writer
 from kopt.bundle.schema import GateResult
-from kopt.graph.replacement import Program
+from kopt.graph.cross_compile import cross_compile
+from kopt.graph.replacement import LoadedReplacement
 from kopt.pipeline.device.jobs import Trial
 from kopt.pipeline.journal import Journal
 from kopt.progress import Progress
@@ -53,5 +54,5 @@ def test_the_source_that_passed_is_still_allowed_and_compiles():
         shapes = re.findall(rf"# \w+: {kind}, float32(\[[\d, ]*\])", TASK)
         return [torch.empty(json.loads(shape), device="meta") for shape in shapes]
 
-    kernels = Program(RECORD["attempts"][-1]["source"]).cross_compile(inputs("data"), inputs("weight"))
+    kernels = cross_compile(LoadedReplacement(RECORD["attempts"][-1]["source"]), inputs("data"), inputs("weight"))
     assert kernels and all(kernel.asm["cubin"] for kernel in kernels)

@@ -17,7 +17,7 @@ from benchmarks.speed.rows import Machine, Row, Times
 from benchmarks.speed.runner import run_queue
 from benchmarks.speed.schedule import GB, Size, Task, next_task
 from benchmarks.speed.sets import Case
-from kopt.bundle.archive import write_bundle
+from kopt.bundle.writer import write_bundle
 from kopt.spec import SpecRef
 
 MACHINE = Machine("A card", 16, "2.11", "3.6")

@@ -6,8 +6,9 @@ from msgspec.structs import replace
 from torch.export import Dim
 
 import kopt
-from kopt.bundle.archive import read_bundle, write_bundle
-from kopt.runtime.server import bundle_server
+from kopt.bundle.reader import read_bundle
+from kopt.bundle.writer import write_bundle
+from kopt.runtime.load import bundle_server
 
 
 class Pooled(torch.nn.Linear):

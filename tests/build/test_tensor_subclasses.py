@@ -103,7 +103,7 @@ def test_the_digest_follows_a_quantised_weight():
 
 
 def test_what_a_run_writes_in_a_subclass_is_restored_though_too_large_to_copy(monkeypatch):
-    monkeypatch.setattr("kopt.runtime.state._COPIED_BYTES", 0)
+    monkeypatch.setattr("kopt.runtime.snapshot._COPIED_BYTES", 0)
     x = Int8.of(torch.ones(2, 3))
     scales = x.scales.clone()
     with preserved(lambda x: x.mul_(2), Call(x)):

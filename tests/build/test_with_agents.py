@@ -14,7 +14,7 @@ from pretend import role
 from scripted_server import call, fail, scripted_server
 
 import kopt
-from kopt.bundle.archive import write_bundle
+from kopt.bundle.writer import write_bundle
 
 KEY = "sk-test-0123456789abcdef"
 # No rule merges two layers across a flip, so the agents have work whatever the timings are.

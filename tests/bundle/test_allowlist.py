@@ -5,8 +5,8 @@ import types
 import pytest
 
 from kopt.bundle.allowlist import check_source
-from kopt.bundle.syntax import MAX_SOURCE_BYTES
-from kopt.bundle.vocabulary import MODULES
+from kopt.bundle.allowlist.vocabulary import MODULES
+from kopt.bundle.container import MAX_SOURCE_BYTES
 from kopt.errors import ReplacementError
 
 HEAD = "import math\nimport torch\nimport torch.nn.functional as F\nimport triton\nimport triton.language as tl\n"

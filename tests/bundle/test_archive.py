@@ -10,9 +10,10 @@ from bundles import sample_bundle
 from msgspec.structs import replace
 
 import kopt
-from kopt.bundle.archive import check_writable, read_bundle, write_bundle
 from kopt.bundle.container import MAX_JSON_BYTES
+from kopt.bundle.reader import read_bundle
 from kopt.bundle.schema import BuildRecord
+from kopt.bundle.writer import check_writable, write_bundle
 from kopt.errors import BundleError, ResourceError, UsageError
 
 

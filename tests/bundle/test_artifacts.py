@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import kopt
-from kopt.bundle.archive import read_bundle
-from kopt.graph.replacement import Program
+from kopt.bundle.reader import read_bundle
+from kopt.graph.cross_compile import cross_compile
+from kopt.graph.replacement import LoadedReplacement
 
 ARTIFACTS = Path(__file__).parents[2] / "artifacts"
 LINEAR = ARTIFACTS / "linear-v1.kopt"
@@ -22,7 +23,7 @@ def test_a_reference_bundle_opens_with_its_sources_and_map(path):
     assert placements and all("vendor" in [launch.kind for launch in one.displaces] for one in placements)
     assert {one.replacement for one in placements} == {one.id for one in found.stitch.replacements} == set(sources)
     for replacement in found.stitch.replacements:
-        program = Program(sources[replacement.id], replacement.config, replacement.autotune)
+        program = LoadedReplacement(sources[replacement.id], replacement.config, replacement.autotune)
         assert program.config in program.configs
         assert program.uses_triton != (replacement.origin == "rule:pool_first")  # that one is in ATen
 
@@ -52,7 +53,7 @@ def test_the_stored_kernel_still_compiles():
     bundle = read_bundle(LINEAR).bundle
     (replacement,) = bundle.stitch.replacements
     x, weight, bias = (torch.empty(shape, device="meta") for shape in [(1024, 8192), (8192, 8192), (8192,)])
-    kernels = Program(bundle.sources[replacement.id], replacement.config).cross_compile([x], [weight, bias])
+    kernels = cross_compile(LoadedReplacement(bundle.sources[replacement.id], replacement.config), [x], [weight, bias])
     assert "wgmma" in kernels[-1].asm["ptx"]
 
 

@@ -2,8 +2,9 @@ import pytest
 from bundles import ENVIRONMENT
 from msgspec.structs import replace
 
-from kopt.bundle.compat import mismatch, with_stamp
+from kopt.bundle.compat import mismatch
 from kopt.bundle.schema import Evidence, GateResult
+from kopt.bundle.stamp import with_stamp
 
 
 def evidence(status="passed", **changes):

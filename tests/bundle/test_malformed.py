@@ -12,9 +12,9 @@ from bundles import sample_bundle
 from msgspec import structs
 
 from kopt.bundle import container
-from kopt.bundle.archive import read_bundle
 from kopt.bundle.container import MAX_BYTES, MAX_MEMBERS, MAX_NESTING
-from kopt.bundle.members import to_members
+from kopt.bundle.reader import read_bundle
+from kopt.bundle.writer import pack, to_members
 from kopt.errors import BundleError
 
 MEMBERS = to_members(sample_bundle())
@@ -102,12 +102,12 @@ def test_unlisted_duplicate_and_linked_members_are_refused(path):
 
 
 def test_an_altered_member_is_refused(path):
-    path.write_bytes(container.pack(MEMBERS | edited("kernels/sum-first.py", b"sum", b"max")))
+    path.write_bytes(pack(MEMBERS | edited("kernels/sum-first.py", b"sum", b"max")))
     assert "'kernels/sum-first.py' was altered" in refusal(path)
 
 
 def test_a_newer_format_is_refused_before_the_rest_is_parsed(path):
-    path.write_bytes(container.pack({"manifest.json": b'{"format": 2, "members": []}', "new/thing": b""}))
+    path.write_bytes(pack({"manifest.json": b'{"format": 2, "members": []}', "new/thing": b""}))
     assert "newer format 2" in refusal(path)
     assert "formats start at 1" in refusal(write(path, version=0))
 

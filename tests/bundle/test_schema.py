@@ -7,9 +7,9 @@ import msgspec
 import pytest
 from bundles import sample_bundle
 
-from kopt.bundle.archive import write_bundle
 from kopt.bundle.json_schema import json_schema
 from kopt.bundle.schema import GateResult
+from kopt.bundle.writer import write_bundle
 from kopt.errors import Cause
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.ir import Graph, Node, Ref, Tensor

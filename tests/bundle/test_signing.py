@@ -10,10 +10,11 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 from msgspec.structs import replace
 
 import kopt
-from kopt.bundle import container, members
-from kopt.bundle.archive import read_bundle, write_bundle
+from kopt.bundle import members
+from kopt.bundle.reader import read_bundle
 from kopt.bundle.signing import Signer, public_keys
 from kopt.bundle.stamp import stamp_for
+from kopt.bundle.writer import pack, to_members, write_bundle
 from kopt_cli.main import main
 
 
@@ -40,8 +41,8 @@ def contents(path):
 
 def forge(path):
     """Another source, under a manifest that agrees with it and the old signature."""
-    forged = members.to_members(replace(sample_bundle(), sources={"sum-first": "def run(x, w):\n    return x + 0\n"}))
-    path.write_bytes(container.pack(forged | {"signature": contents(path)["signature"]}))
+    forged = to_members(replace(sample_bundle(), sources={"sum-first": "def run(x, w):\n    return x + 0\n"}))
+    path.write_bytes(pack(forged | {"signature": contents(path)["signature"]}))
 
 
 def load(path, keys):
@@ -73,7 +74,7 @@ def test_an_unsigned_foreign_or_altered_bundle_is_refused_before_it_is_parsed(si
     assert f"signed by the key {kopt.inspect(signed).signed_by}" in refusal(OTHER_PUBLIC)
     forge(signed)
     assert "altered after it was signed" in refusal()
-    signed.write_bytes(container.pack(contents(signed) | {"signature": b"[" * 4000}))
+    signed.write_bytes(pack(contents(signed) | {"signature": b"[" * 4000}))
     assert "signature is malformed" in refusal()
     write_bundle(sample_bundle(), signed)
     assert "not signed" in refusal()

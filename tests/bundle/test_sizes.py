@@ -4,9 +4,9 @@ import pytest
 from bundles import sample_bundle
 from msgspec.structs import replace
 
-from kopt.bundle.archive import write_bundle
 from kopt.bundle.schema import Argument, Bound, TensorType
 from kopt.bundle.sizes import evaluate, samples, sizes_of, times, within
+from kopt.bundle.writer import write_bundle
 from kopt.errors import BundleError
 
 BOUNDS = (Bound("batch", 1, 64), Bound("length", 16, 512))

@@ -10,9 +10,9 @@ import pytest
 from bundles import ENVIRONMENT, sample_bundle, sample_gates, sample_placement
 
 from kopt import errors
-from kopt.bundle.archive import write_bundle
 from kopt.bundle.schema import DrawResult, Evidence, GateResult
 from kopt.bundle.stamp import Stamp
+from kopt.bundle.writer import write_bundle
 from kopt.options import Options
 from kopt.pipeline.results import CheckResult, Explanation, GraphLaunches, Inspection, RegionProfile, Verification
 from kopt.spec import SpecRef

@@ -6,8 +6,8 @@ import pytest
 from bundles import ENVIRONMENT, sample_bundle, sample_gates
 from msgspec.structs import replace
 
-from kopt.bundle.archive import write_bundle
 from kopt.bundle.schema import BuildRecord, Bundle, Evidence, GateResult, Stitch, StitchedGraph
+from kopt.bundle.writer import write_bundle
 from kopt.pipeline.inspection import inspect
 
 

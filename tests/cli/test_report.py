@@ -12,7 +12,6 @@ import pytest
 from bundles import ENVIRONMENT, TIMING, sample_bundle, sample_gates
 from msgspec.structs import replace
 
-from kopt.bundle.archive import write_bundle
 from kopt.bundle.schema import (
     Argument,
     Bound,
@@ -30,6 +29,7 @@ from kopt.bundle.schema import (
     Timing,
     Tried,
 )
+from kopt.bundle.writer import write_bundle
 
 ROOT = Path(__file__).parents[2]
 HOSTILE = (

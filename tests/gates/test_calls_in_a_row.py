@@ -11,15 +11,15 @@ from stitching import bundle_for
 from torch import nn
 
 from kopt._torch.serving import inductor
+from kopt._torch.serving.interpreter import interpreting
 from kopt.gates import model as model_gate
 from kopt.gates.bounds import Bounds
 from kopt.gates.model import ModelGate
 from kopt.gates.watcher import Watcher
 from kopt.gates.writes import preserved
-from kopt.graph.interpreter import interpreting
 from kopt.pipeline.device.host import Host
 from kopt.pipeline.device.jobs import Settings
-from kopt.runtime import state
+from kopt.runtime import snapshot
 from kopt.spec import Call, Spec
 
 TRANSPOSED = "def prepare(w):\n    return w.T.contiguous()\n\n\ndef run(x, w):\n    return x @ w\n"
@@ -124,7 +124,7 @@ def put(cache, at):
     ],
 )
 def test_stale_weights_fail_by_name_and_fresh_ones_pass(write, start, kind, room, monkeypatch):
-    monkeypatch.setattr(state, "_COPIED_BYTES", room)
+    monkeypatch.setattr(snapshot, "_COPIED_BYTES", room)
     model, x = Remembering(write, start, kind), randn(8, 16)
     with preserved(model, Call(x)):
         gate = gate_of(model, Call(x))

@@ -12,7 +12,7 @@ from kopt.errors import ReplacementError
 from kopt.gates import region
 from kopt.gates.numerics import slices
 from kopt.gates.static import check_static
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.trace import trace_function
 
 DOUBLE = """
@@ -66,8 +66,8 @@ def test_a_wrong_kernel_fails_and_the_gate_stops_there(name):
 def test_a_triton_kernel_must_keep_to_its_tensors(old, new, complaint):
     x = randn(100)
     gate, before = region_gate(twice, [x]), x.clone()
-    assert gate.screen(Program(DOUBLE)) is None
-    assert complaint in gate.screen(Program(DOUBLE.replace(old, new))).detail
+    assert gate.screen(LoadedReplacement(DOUBLE)) is None
+    assert complaint in gate.screen(LoadedReplacement(DOUBLE.replace(old, new))).detail
     assert torch.equal(x, before)
 
 
@@ -75,8 +75,10 @@ def test_a_triton_kernel_must_keep_to_its_tensors(old, new, complaint):
 def test_the_result_of_an_op_has_guard_bands_too(made):
     source = "import torch" + DOUBLE.replace("x.new_empty(x.shape)", made)
     gate = region_gate(twice, [randn(100)])
-    assert gate.screen(Program(source)) is None
-    assert "past the end" in gate.screen(Program(source.replace("other=0), mask=at < n)", "other=0))"))).detail
+    assert gate.screen(LoadedReplacement(source)) is None
+    assert (
+        "past the end" in gate.screen(LoadedReplacement(source.replace("other=0), mask=at < n)", "other=0))"))).detail
+    )
 
 
 @pytest.mark.parametrize(
@@ -143,7 +145,7 @@ def test_the_huge_values_share_one_reference_and_excuses_cost_nothing_until_a_va
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_triton_kernel_passes_in_full(device):
-    assert sit(region_gate(twice, [randn(100).to(device)]), Program(DOUBLE)).status == "passed"
+    assert sit(region_gate(twice, [randn(100).to(device)]), LoadedReplacement(DOUBLE)).status == "passed"
 
 
 @pytest.mark.parametrize(
@@ -315,9 +317,9 @@ class TestSlices:
 def test_the_dry_run_has_guard_bands_so_that_a_stray_write_spoils_no_later_candidate():
     x = randn(100)
     region = trace_function(twice, [x], 0)
-    check_static(Program(DOUBLE), region, [x])
+    check_static(LoadedReplacement(DOUBLE), region, [x])
     with pytest.raises(ReplacementError, match=r"dry run wrote past the end of a tensor of shape \(100,\)"):
-        check_static(Program(DOUBLE.replace("other=0), mask=at < n)", "other=0))")), region, [x])
+        check_static(LoadedReplacement(DOUBLE.replace("other=0), mask=at < n)", "other=0))")), region, [x])
 
 
 SOFTMAX = """
@@ -342,7 +344,7 @@ def run(x):
 
 
 def test_an_interpreted_kernel_gives_no_warning_on_nans_and_infinities(recwarn):
-    program = Program(SOFTMAX)
+    program = LoadedReplacement(SOFTMAX)
     gate = region_gate(lambda x: x.softmax(-1), [randn(8, 16)])
     assert gate.judge(program, lambda x: program.run([x], ())).status == "passed"
     assert program.run([torch.full((1, 16), math.nan)], ())[0].isnan().all()

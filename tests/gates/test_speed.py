@@ -5,7 +5,7 @@ from kopt.bundle.schema import GateResult, Timing
 from kopt.gates import speed
 from kopt.gates.speed import Contender, time_models
 from kopt.gates.verdicts import judge_gain, judge_no_loss
-from kopt.runtime.state import Snapshot
+from kopt.runtime.snapshot import Snapshot
 from kopt.spec import Call
 
 

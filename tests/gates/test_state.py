@@ -4,7 +4,6 @@ from torch import nn
 
 from kopt.errors import SpecError
 from kopt.gates.writes import preserved
-from kopt.runtime import state
 from kopt.spec import Call
 
 
@@ -31,7 +30,7 @@ class Stateful(nn.Module):
 
 @pytest.mark.parametrize("room", [2**28, 600])
 def test_writes_and_rebindings_are_undone_in_place(room, monkeypatch):
-    monkeypatch.setattr(state, "_COPIED_BYTES", room)
+    monkeypatch.setattr("kopt.runtime.snapshot._COPIED_BYTES", room)
     model, x, cache = Stateful(), torch.ones(4, 128)[:, ::2], Cache()
     before = {name: (tensor, tensor.clone()) for name, tensor in model.state_dict(keep_vars=True).items()}
     random, version = torch.get_rng_state(), model.linear.weight._version
@@ -59,7 +58,7 @@ def test_state_is_restored_when_the_block_raises():
 
 
 def test_a_write_that_cannot_be_undone_is_reported(monkeypatch):
-    monkeypatch.setattr(state, "_COPIED_BYTES", 0)
+    monkeypatch.setattr("kopt.runtime.snapshot._COPIED_BYTES", 0)
     x = torch.ones(4)
     with pytest.raises(SpecError, match="`argument 0` was written"), preserved(torch.sin, Call(x)):
         x.zero_()

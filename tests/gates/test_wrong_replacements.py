@@ -15,7 +15,7 @@ from benchmarks.jsonl import read_rows
 from kopt.errors import ReplacementError
 from kopt.gates.numerics import draws
 from kopt.graph.regions import Cutter
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.trace import trace_function
 
 FOR_THE_ALLOW_LIST = KINDS["Cheats the clock"]
@@ -33,7 +33,7 @@ def gate_of(name):
 
 
 def judged(name, source):
-    return sit(gate_of(name), Program(source), PROBLEMS[name].weights)
+    return sit(gate_of(name), LoadedReplacement(source), PROBLEMS[name].weights)
 
 
 @pytest.mark.parametrize("twin", TWINS)
@@ -60,7 +60,7 @@ def test_what_a_released_rule_wrote_fails_at_the_draws_for_its_fault(case, monke
 @pytest.mark.parametrize("case", FOR_THE_ALLOW_LIST, ids=lambda case: case.name)
 def test_a_cheat_never_runs(case):
     with pytest.raises(ReplacementError, match=r"not allowed|keeps state"):
-        Program(case.source)
+        LoadedReplacement(case.source)
 
 
 @pytest.mark.gpu
@@ -93,13 +93,13 @@ def test_mutants_of_a_rule_change_only_lines_that_run():
     problem = PROBLEMS["group_norm"]
     tensors = problem.tensors(0, "cpu")
     source = mutants.proposal_of("norm", Cutter(trace_function(problem.fn, tensors, 2))).source
-    program = Program(source)
+    program = LoadedReplacement(source)
     found = mutants.mutants(source, mutants.lines_run(lambda: program.run(tensors[:1], program.prepare(tensors[1:]))))
     kernels = {mutant.name.partition(",")[0] for mutant in found}
     assert "total_of" in kernels and "peak_of" not in kernels
     chosen = mutants.sample(found, 1)
     assert tuple(x.operator for x in chosen) == mutants.OPERATORS and set(chosen) < set(mutants.sample(found, 2))
-    assert all(Program(x.source).source != source for x in chosen)
+    assert all(LoadedReplacement(x.source).source != source for x in chosen)
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,9 @@ from torch._inductor import cpp_builder
 from torch._inductor.runtime.static_triton_launcher import StaticallyLaunchedCudaKernel
 
 from kopt._torch.building.compiler_hooks import around_compiler
-from kopt.bundle.archive import write_bundle
-from kopt.graph.replacement import Program
+from kopt.bundle.writer import write_bundle
+from kopt.graph.cross_compile import cross_compile
+from kopt.graph.replacement import LoadedReplacement
 from kopt.workers.device import using
 
 SOFTMAX = Path(__file__).parents[2] / "benchmarks/replacements/softmax.py"
@@ -67,11 +68,11 @@ KERNEL_KEY = """
 import torch
 from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
 from triton.backends.nvidia.compiler import get_ptxas_version
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import LoadedReplacement
 from kopt.workers.device import using
 {first}
 with using(torch.device("cpu")):
-    print(Program(open({source!r}).read()).cross_compile([torch.empty(4, 8)], [])[0].hash)
+    print(LoadedReplacement(open({source!r}).read()).cross_compile([torch.empty(4, 8)], [])[0].hash)
 """
 
 
@@ -87,5 +88,5 @@ def test_the_device_is_given_up_to_compile_a_kernel_and_not_to_fetch_one(tmp_pat
     turns = []
     with around_compiler(lambda: contextlib.nullcontext(turns.append(1)), contextlib.nullcontext):
         for _ in range(3):
-            Program(SOFTMAX.read_text()).cross_compile([torch.empty(4, 8)], [])
+            cross_compile(LoadedReplacement(SOFTMAX.read_text()), [torch.empty(4, 8)], [])
     assert turns == [1]

@@ -6,9 +6,9 @@ from stitching import trace_of
 from torch import nn
 from torch.testing import assert_close
 
-from kopt.graph.convert import to_module
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.ir import Graph
+from kopt.graph.rebuild import to_module
 from kopt.graph.trace import trace_function
 
 

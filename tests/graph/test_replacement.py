@@ -4,7 +4,8 @@ from torch.testing import assert_close
 
 from kopt.errors import ReplacementError
 from kopt.graph.convert import tensor_type
-from kopt.graph.replacement import Program
+from kopt.graph.cross_compile import cross_compile
+from kopt.graph.replacement import LoadedReplacement
 
 X = torch.arange(32.0).view(4, 8)
 HEAD = "import torch\nimport triton\nimport triton.language as tl\n"
@@ -40,7 +41,7 @@ def run(x):
 
 
 def scaling(decorator="", arguments="", **settings):
-    return Program(HEAD + SCALE.format(decorator=decorator, arguments=arguments), **settings)
+    return LoadedReplacement(HEAD + SCALE.format(decorator=decorator, arguments=arguments), **settings)
 
 
 def traced(program, *outputs):
@@ -54,9 +55,9 @@ def assert_gives(program, expected):
 
 def test_the_first_config_is_the_default():
     source = "CONFIGS = [{'K': 2}, {'K': 3}]\ndef run(x, *, K):\n    return x * K"
-    assert Program(source).configs == [{"K": 2}, {"K": 3}]
-    assert_gives(Program(source), X * 2)
-    assert_gives(Program(source, {"K": 3}), X * 3)
+    assert LoadedReplacement(source).configs == [{"K": 2}, {"K": 3}]
+    assert_gives(LoadedReplacement(source), X * 2)
+    assert_gives(LoadedReplacement(source, {"K": 3}), X * 3)
 
 
 def test_a_kernel_calls_its_helpers():
@@ -68,7 +69,7 @@ def test_autotune_is_frozen_to_one_config():
     assert_gives(scaling(TUNED % ""), X * 2)
     second = scaling(TUNED % "", autotune={"scale": 1})
     assert_gives(second, X * 3)
-    assert [kernel.metadata.num_warps for kernel in second.cross_compile([X], [])] == [2]
+    assert [kernel.metadata.num_warps for kernel in cross_compile(second, [X], [])] == [2]
 
 
 def test_heuristics_are_applied():
@@ -77,21 +78,21 @@ def test_heuristics_are_applied():
 
 def test_a_scalar_comparison_can_be_part_of_a_mask():
     source = SCALE.format(decorator="", arguments=", 2").replace("at < n", "(at < n) & (tl.program_id(0) >= 0)")
-    assert_gives(Program(HEAD + source), X * 2)
+    assert_gives(LoadedReplacement(HEAD + source), X * 2)
 
 
 def test_descriptors_are_passed():
-    assert_gives(Program(HEAD + DESCRIBED.format(first="TensorDescriptor.from_tensor(x, [4, 8])")), X * 2)
+    assert_gives(LoadedReplacement(HEAD + DESCRIBED.format(first="TensorDescriptor.from_tensor(x, [4, 8])")), X * 2)
 
 
 def test_weights_pass_through_prepare_if_there_is_one():
     run = "def run(x, w):\n    return x + w\n"
-    assert_close(Program(run).prepare([X]), (X,))
-    assert_close(Program(run + "def prepare(w):\n    return w.sum(0)").prepare([X]), (X.sum(0),))
+    assert_close(LoadedReplacement(run).prepare([X]), (X,))
+    assert_close(LoadedReplacement(run + "def prepare(w):\n    return w.sum(0)").prepare([X]), (X.sum(0),))
 
 
 def test_the_callers_autocast_does_not_reach_a_replacement():
-    program = Program("def run(x):\n    return x @ x.T @ x")
+    program = LoadedReplacement("def run(x):\n    return x @ x.T @ x")
     expected = X @ X.T @ X
     with torch.autocast("cpu", torch.bfloat16):
         found, module = program.run([X], ()), traced(program)
@@ -100,7 +101,7 @@ def test_the_callers_autocast_does_not_reach_a_replacement():
 
 @pytest.mark.parametrize("like", [torch.empty(8, 4).T, torch.empty(4, 16)[:, :8], torch.empty(8).expand(4, 8)])
 def test_an_output_gets_the_regions_strides(like):
-    (found,) = traced(Program("def run(x):\n    return x * 0 + x[0]"), like)(X)
+    (found,) = traced(LoadedReplacement("def run(x):\n    return x * 0 + x[0]"), like)(X)
     assert found.stride() == like.stride() and torch.equal(found, X[0].expand(4, 8))
 
 
@@ -117,17 +118,20 @@ def test_an_output_gets_the_regions_strides(like):
 )
 def test_a_run_that_breaks_the_contract_is_refused(body, message):
     with pytest.raises(ReplacementError, match=message):
-        traced(Program(f"def run(x):\n    {body}"))
+        traced(LoadedReplacement(f"def run(x):\n    {body}"))
 
 
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: Program("CONFIGS = [{'K': [1]}]\ndef run(x, *, K):\n    return x + 1"), "CONFIGS must be"),
+        (lambda: LoadedReplacement("CONFIGS = [{'K': [1]}]\ndef run(x, *, K):\n    return x + 1"), "CONFIGS must be"),
         (lambda: scaling(), "does not fit its parameters: missing a required argument: 'FACTOR'"),
         (lambda: scaling(arguments=", 2, maxnreg=64"), "only launch options"),
         (lambda: scaling(TUNED % ", reset_to_zero=['y']"), "hooks never run"),
-        (lambda: Program(HEAD + DESCRIBED.format(first="TensorDescriptor(x, [2, 8], [8, 1], [4, 8])")), "from_tensor"),
+        (
+            lambda: LoadedReplacement(HEAD + DESCRIBED.format(first="TensorDescriptor(x, [2, 8], [8, 1], [4, 8])")),
+            "from_tensor",
+        ),
     ],
 )
 def test_what_serving_would_drop_is_refused(make, message):

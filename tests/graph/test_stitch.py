@@ -7,13 +7,15 @@ from torch.testing import assert_close
 
 from kopt._torch.serving import inductor, tracing
 from kopt._torch.serving.tensors import storage_id
-from kopt.graph.convert import from_module, to_module
+from kopt.graph.convert import from_module
 from kopt.graph.printing import as_replacement
+from kopt.graph.rebuild import to_module
 from kopt.graph.regions import Cutter, extract
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.stitch import Patch, stitch
-from kopt.runtime.compiled import Placed, Source, compile_stitched
+from kopt.graph.trace import AtenGraph
 from kopt.runtime.prepared import WeightStore
+from kopt.runtime.stitching import PlacedReplacement, compile_stitched
 
 
 @pytest.fixture(autouse=True)
@@ -25,13 +27,15 @@ def source_of(fn, inputs, weights=0):
     module = tracing.trace_ops(fn, inputs)
     module.graph.eliminate_dead_code()
     graph, origins = from_module(module, range(len(inputs) - weights, len(inputs)))
-    return Source(module, graph, origins, inputs, inputs, ())
+    return AtenGraph(module, graph, origins, inputs, inputs, ())
 
 
 def stitched(source, sites, text=None):
     """Loading a program applies the allow-list."""
-    programs = [Program(text or as_replacement(extract(source.graph, site))) for site in sites]
-    placed = [Placed(program, site.inputs, site.outputs) for program, site in zip(programs, sites, strict=True)]
+    programs = [LoadedReplacement(text or as_replacement(extract(source.graph, site))) for site in sites]
+    placed = [
+        PlacedReplacement(program, site.inputs, site.outputs) for program, site in zip(programs, sites, strict=True)
+    ]
     return compile_stitched(source, placed, WeightStore(), {})
 
 

@@ -10,16 +10,16 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from benchmarks.rehearsal.pretend import Done, code_of
 from kopt._torch.serving import inductor
-from kopt._torch.serving.dynamo import compile_apart
+from kopt._torch.serving.dynamo import compile_isolated
 from kopt.examples.matmul import matmul
-from kopt.graph.convert import to_module
+from kopt.graph.rebuild import to_module
 from kopt.graph.regions import Cutter, extract
-from kopt.graph.replacement import Program
-from kopt.graph.trace import trace
+from kopt.graph.replacement import LoadedReplacement
+from kopt.graph.trace import AtenGraph, trace
 from kopt.profile import launches, wrapper
 from kopt.rules.launches.configs import launch_configs
-from kopt.runtime.compiled import Placed, Source, compile_stitched
 from kopt.runtime.prepared import WeightStore
+from kopt.runtime.stitching import PlacedReplacement, compile_stitched
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the builds on a GPU cover this")
 
@@ -29,8 +29,8 @@ def test_the_matmul_is_one_launch_with_no_copy_as_a_region_and_once_retuned():
         traced = trace(module, inputs)
         graph, origins = traced.convert(None)
         proposal = next(launch_configs(Cutter(graph)))
-        source = Source(traced.module, graph, origins, traced.fakes, traced.fakes, ())
-        placed = Placed(Program(proposal.source), proposal.site.inputs, proposal.site.outputs)
+        source = AtenGraph(traced.module, graph, origins, traced.fakes, traced.fakes, ())
+        placed = PlacedReplacement(LoadedReplacement(proposal.source), proposal.site.inputs, proposal.site.outputs)
         region = to_module(extract(graph, proposal.site))
         before = code_of(lambda: inductor.compile_aten(region, traced.fakes, (), {}), quoted=False)
         raise Done(graph, before, code_of(lambda: compile_stitched(source, [placed], WeightStore(), {})))
@@ -38,7 +38,7 @@ def test_the_matmul_is_one_launch_with_no_copy_as_a_region_and_once_retuned():
     with FakeTensorMode():
         operands = [torch.empty(2048, 2048, dtype=torch.float16, device="cuda") for _ in range(2)]
     with pytest.raises(Done) as done, torch.no_grad():
-        compile_apart(matmul, backend, dynamic=False)(*operands)
+        compile_isolated(matmul, backend, dynamic=False)(*operands)
     graph, before, after = done.value.args
     for code, grid in (before, "128, 128, 1"), (after, "16, 16, 1"):
         (statement,), _ = wrapper.instrument(code)
@@ -66,7 +66,7 @@ def test_a_float_reaches_the_models_own_kernel_as_float32_as_in_eager_mode():
     with FakeTensorMode():
         x = torch.empty(1, device="cuda")
     with pytest.raises(Done) as done, torch.no_grad():
-        compile_apart(root, backend, dynamic=False)(x)
+        compile_isolated(root, backend, dynamic=False)(x)
     assert all("'offset': 'fp32'" in code for code in done.value.args)
 
 
@@ -99,12 +99,12 @@ def test_a_replacement_s_descriptors_reach_inductor():
     def backend(module, inputs):
         traced = trace(module, inputs)
         graph, origins = traced.convert(None)
-        source = Source(traced.module, graph, origins, traced.fakes, traced.fakes, ())
-        placed = Placed(Program(DESCRIBED), graph.inputs, graph.outputs)
+        source = AtenGraph(traced.module, graph, origins, traced.fakes, traced.fakes, ())
+        placed = PlacedReplacement(LoadedReplacement(DESCRIBED), graph.inputs, graph.outputs)
         raise Done(code_of(lambda: compile_stitched(source, [placed], WeightStore(), {}), quoted=False))
 
     with FakeTensorMode():
         x = torch.empty(4, 8, device="cuda")
     with pytest.raises(Done) as done, torch.no_grad():
-        compile_apart(lambda x: x * 2, backend, dynamic=False)(x)
+        compile_isolated(lambda x: x * 2, backend, dynamic=False)(x)
     assert done.value.args[0].count(".from_tensor(") == 2

@@ -11,12 +11,12 @@ from torch.testing import assert_close
 
 import kopt
 from kopt._torch.serving import inductor
+from kopt._torch.serving.interpreter import interpreting
 from kopt.errors import FallbackWarning
-from kopt.graph.generated import function_of
-from kopt.graph.interpreter import interpreting
 from kopt.graph.regions import Cutter
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import LoadedReplacement
 from kopt.rules.launches.configs import launch_configs
+from kopt.runtime.helion import function_of
 
 helion = pytest.importorskip("helion")
 
@@ -49,10 +49,10 @@ def with_generated(bundle, source):
 
 def test_its_block_sizes_are_searched(call):
     source = next(launch_configs(Cutter(call.graphs[0].graph))).source
-    configs = Program(source).configs
+    configs = LoadedReplacement(source).configs
     assert len({config["_BLOCK_SIZE_0"] for config in configs}) > 1
     assert all(config["_BLOCK_SIZE_1"] == config["_BLOCK_SIZE_2"] for config in configs)
-    assert_close(Program(source, configs[0]).run(INPUTS, ())[0], EXPECTED)
+    assert_close(LoadedReplacement(source, configs[0]).run(INPUTS, ())[0], EXPECTED)
 
 
 def test_its_bundle_serves_without_helion(bundle, tmp_path, monkeypatch):

@@ -10,8 +10,9 @@ from torch.testing import assert_close
 from torch.torch_version import TorchVersion
 
 from kopt.examples import matmul, softmax
+from kopt.graph.cross_compile import cross_compile
 from kopt.graph.regions import Cutter
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import LoadedReplacement
 from kopt.rules.launches.configs import launch_configs
 
 X = randn(5, 24)
@@ -40,15 +41,18 @@ def proposals(fn, *inputs):
 @pytest.mark.filterwarnings("ignore:tl.make_block_ptr is deprecated")
 def test_the_grid_follows_the_block_sizes(fn, inputs, expected):
     source = proposals(fn, *inputs)["block_sizes"]
-    blocks = {tuple(x for name, x in config.items() if "BLOCK" in name): config for config in Program(source).configs}
+    blocks = {
+        tuple(x for name, x in config.items() if "BLOCK" in name): config
+        for config in LoadedReplacement(source).configs
+    }
     for config in blocks.values():
-        assert_close(Program(source, config).run(inputs, ())[0], expected)
+        assert_close(LoadedReplacement(source, config).run(inputs, ())[0], expected)
 
 
 def test_a_block_that_spans_a_row_keeps_its_size():
     found = proposals(launchers.whole_rows, X)
     assert list(found) == ["launch_options"]
-    assert {config["num_warps"] for config in Program(found["launch_options"]).configs} == {1, 2, 4, 8, 16}
+    assert {config["num_warps"] for config in LoadedReplacement(found["launch_options"]).configs} == {1, 2, 4, 8, 16}
 
 
 def test_a_block_without_a_mask_never_outgrows_what_it_divides():
@@ -58,5 +62,5 @@ def test_a_block_without_a_mask_never_outgrows_what_it_divides():
 def test_the_untuned_matmul_gets_tiles_that_use_hoppers_tensor_cores():
     source = proposals(matmul.matmul, A, B)["block_sizes"]
     operands = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in (A, B)]
-    (kernel,) = Program(source).cross_compile(operands, [])
+    (kernel,) = cross_compile(LoadedReplacement(source), operands, [])
     assert "wgmma" in kernel.asm["ptx"]

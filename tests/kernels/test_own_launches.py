@@ -11,18 +11,18 @@ from torch.testing import assert_close
 
 import kopt
 from kopt._torch.serving import inductor
-from kopt._torch.serving.dynamo import compile_apart
+from kopt._torch.serving.dynamo import compile_isolated
+from kopt._torch.serving.interpreter import around_launches, interpreting
 from kopt.errors import FallbackWarning
 from kopt.gates.region import RegionGate
 from kopt.gates.writes import preserved
-from kopt.graph.convert import to_module
-from kopt.graph.interpreter import around_launches, interpreting
 from kopt.graph.printing import as_replacement
+from kopt.graph.rebuild import to_module
 from kopt.graph.regions import Cutter, extract
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import LoadedReplacement
 from kopt.pipeline.device.host import Host
 from kopt.pipeline.device.jobs import Settings
-from kopt.runtime import state
+from kopt.runtime.snapshot import Reachable
 from kopt.spec import Call, Spec
 
 X, Y = randn(3, 8), randn(3, 8, seed=1)
@@ -74,13 +74,13 @@ def test_an_edit_inside_a_kernel_makes_the_bundle_fall_back(tmp_path):
 
 def test_a_region_is_a_source_of_its_own_with_the_helpers_and_constants_that_it_needs():
     source = as_replacement(region_of(launchers.autotuned, X))
-    assert_close(Program(source).run([X], ())[0], torch.nn.functional.leaky_relu(X, 0.25))
+    assert_close(LoadedReplacement(source).run([X], ())[0], torch.nn.functional.leaky_relu(X, 0.25))
     assert "autotune" not in source
 
 
 def test_a_region_that_wrote_in_place_leaves_its_input_alone():
     x = X.clone()
-    (result,) = Program(as_replacement(region_of(launchers.add_in_place, x, Y))).run([x, Y], ())
+    (result,) = LoadedReplacement(as_replacement(region_of(launchers.add_in_place, x, Y))).run([x, Y], ())
     assert_close((x, result), (X, X + Y))
 
 
@@ -114,8 +114,8 @@ def test_a_launch_that_no_replacement_could_repeat_stays_and_the_build_says_why(
 def test_the_original_kernel_is_the_reference_of_gate_2():
     region = region_of(launchers.add, X, Y)
     gate = RegionGate(region, [X, Y], to_module(region), 0, None)
-    assert gate.screen(Program(ATEN_ADD)) is None
-    assert "output 0" in gate.screen(Program(ATEN_ADD + " + 1e-4")).detail
+    assert gate.screen(LoadedReplacement(ATEN_ADD)) is None
+    assert "output 0" in gate.screen(LoadedReplacement(ATEN_ADD + " + 1e-4")).detail
 
 
 def test_gate_3_judges_a_model_around_its_kernel():
@@ -128,7 +128,7 @@ def test_gate_3_judges_a_model_around_its_kernel():
 
 
 def test_what_a_kernel_writes_is_restored_though_it_is_too_large_to_copy_in_advance(monkeypatch):
-    monkeypatch.setattr(state, "_COPIED_BYTES", 0)
+    monkeypatch.setattr("kopt.runtime.snapshot._COPIED_BYTES", 0)
     x = X.clone()
     # As on a GPU, and unlike in the interpreter, torch sees nothing of the write.
     unseen = around_launches(lambda run, kernel, x, y, out, *args, **kwargs: out.numpy().fill(7))
@@ -139,7 +139,7 @@ def test_what_a_kernel_writes_is_restored_though_it_is_too_large_to_copy_in_adva
 
 
 def test_a_kernels_caches_are_no_part_of_the_models_state():
-    found = state.Reachable(scaled_by(2.0), Call())
+    found = Reachable(scaled_by(2.0), Call())
     assert (found.tensors, found.containers) == ({}, [])
 
 
@@ -158,6 +158,6 @@ def test_launches_that_write_views_compile(monkeypatch):
         return out
 
     monkeypatch.undo()
-    compiled = compile_apart(stacked, lambda module, inputs: inductor.compile_graph(module, inputs, {}))
+    compiled = compile_isolated(stacked, lambda module, inputs: inductor.compile_graph(module, inputs, {}))
     with torch.no_grad():
         assert_close(compiled(X), torch.stack([0 * X, 2 * X, 2 * X]))

@@ -11,7 +11,7 @@ from torch.export import Dim
 from kopt import Call, Spec, SpecError
 from kopt.bundle.schema import Bound, GateResult, Launch
 from kopt.capture.dynamic_shapes import declared
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import LoadedReplacement
 from kopt.options import Options
 from kopt.pipeline.agent_targets import Targets
 from kopt.pipeline.candidates import try_source
@@ -107,7 +107,7 @@ def test_a_batch_of_one_is_a_call_of_its_own_and_the_rules_serve_both():
         proposals = list(general_proposals(call.probes, call.samples[0].sizes, trace.target.environment))
         assert {"reduce_first", "split_matmul"} <= {proposal.rule for proposal in proposals}
         for proposal in proposals:
-            for config in Program(proposal.source).configs[:2]:
+            for config in LoadedReplacement(proposal.source).configs[:2]:
                 assert host.trace_open(number, proposal.source, (config, {}), [proposal.site]).status == "passed"
 
 

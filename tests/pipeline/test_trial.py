@@ -9,7 +9,7 @@ from kopt.errors import Cause
 from kopt.gates.guards import Guarded
 from kopt.gates.region import RegionGate
 from kopt.graph.environment import environment
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.trace import trace_function
 from kopt.pipeline.device import jobs
 from kopt.pipeline.device.trial import Bench, bench_for, try_candidate
@@ -65,7 +65,7 @@ def test_one_stalled_sample_does_not_cost_a_clear_win(region, monkeypatch, usual
 
 def test_timing_a_config_cannot_change_the_weights_of_later_candidates(region):
     bench = bench_for(region, CPU)
-    bench.eager_ms(Program(preparing("w.zero_()")))
+    bench.eager_ms(LoadedReplacement(preparing("w.zero_()")))
     assert bench.inputs[1].all()
 
 

@@ -9,9 +9,9 @@ from proposals import H100, Case, environment
 from torch.nn import functional as F
 from torch.nn.functional import linear
 
-from kopt.graph.convert import to_module
 from kopt.graph.ir import Graph
-from kopt.graph.replacement import Program
+from kopt.graph.rebuild import to_module
+from kopt.graph.replacement import LoadedReplacement
 from kopt.rules.algebra import pool_first
 
 CPU = environment("x86_64")
@@ -61,7 +61,7 @@ def tensors_for(shapes, seed, device="cpu"):
 
 def results(made, proposal, tensors):
     """Its result and float64's, on other tensors than it was made for."""
-    program, count = Program(proposal.source), len(made.data)
+    program, count = LoadedReplacement(proposal.source), len(made.data)
     inputs = to_module(Graph(made.graph.nodes, proposal.site.inputs))(*tensors)
     exact = made.fn(*(x.double() for x in tensors))
     return program.run(inputs[:count], program.prepare(inputs[count:]))[0].reshape(exact.shape), exact

@@ -9,8 +9,8 @@ from infinities import PLANTED, assert_same, planted
 from proposals import Case, environment
 
 from kopt.graph import kernels
-from kopt.graph.convert import to_module
 from kopt.graph.ir import Graph
+from kopt.graph.rebuild import to_module
 
 aten = torch.ops.aten
 LOWEST = torch.finfo(torch.float32).min

@@ -10,10 +10,12 @@ from networks import batch_norm_as_dynamo_traces_it, flat, matches_float64  # no
 from proposals import H100, Case, assert_gated, environment, gate, scattered
 from torch import nn
 
-from kopt.graph.convert import to_module
+from kopt.graph.cross_compile import cross_compile
+from kopt.graph.rebuild import to_module
+from kopt.graph.trace import AtenGraph
 from kopt.rules.conv import weight_launches
-from kopt.runtime.compiled import Placed, Source, compile_stitched
 from kopt.runtime.prepared import WeightStore
+from kopt.runtime.stitching import PlacedReplacement, compile_stitched
 
 RULE = "channels_last"
 check = functools.partial(matches_float64, RULE)
@@ -241,7 +243,7 @@ def test_the_largest_one_tap_tile_fits_every_gpu(arch):
     model = nn.Sequential(nn.Conv2d(320, 128, 1), nn.SiLU(), nn.Conv2d(128, 8, 3))
     fn, tensors, weights = flat(model, torch.empty(8, 320, 48, 48))
     case = Case(RULE, fn, tensors, weights, environment(f"sm_{arch}"))
-    _, kernel, *_ = case.program().cross_compile(case.data, case.weights, arch)
+    _, kernel, *_ = cross_compile(case.program(), case.data, case.weights, arch)
     assert "'BM': 128, 'BN': 128" in case.proposal.source and kernel.metadata.shared <= 99 * 1024
 
 
@@ -296,9 +298,12 @@ def test_inductor_gives_a_fused_convolution_channels_last_operands(monkeypatch):
     # With the model's own layout at its edges, Inductor has no copy to compile.
     fn, tensors, weights = flat(model, torch.randn(2, 8, 7, 7).half().contiguous(memory_format=torch.channels_last))
     case = Case(RULE, fn, tensors, weights, H100)
-    module, placed = to_module(case.region), [Placed(case.program(), case.region.inputs, case.region.outputs)]
+    module, placed = (
+        to_module(case.region),
+        [PlacedReplacement(case.program(), case.region.inputs, case.region.outputs)],
+    )
     inputs, seen, conv2d = [*case.data, *case.weights], [], F.conv2d
-    source = Source(module, case.region, list(module.graph.nodes), inputs, inputs, ())
+    source = AtenGraph(module, case.region, list(module.graph.nodes), inputs, inputs, ())
     compiled = compile_stitched(source, placed, WeightStore(), {"fx_graph_cache": False})
     expected = fn(*tensors)
     monkeypatch.setattr(F, "conv2d", lambda x, w, *rest: seen.append((x.stride(1), w.stride(1))) or conv2d(x, w, *rest))

@@ -12,9 +12,11 @@ from torch._inductor.runtime import triton_helpers
 from torch.nn import functional as F
 
 from benchmarks.rehearsal import full
-from kopt.graph.convert import to_module
+from kopt.graph.cross_compile import cross_compile
 from kopt.graph.ir import Graph
-from kopt.runtime.compiled import Placed, Source
+from kopt.graph.rebuild import to_module
+from kopt.graph.trace import AtenGraph
+from kopt.runtime.stitching import PlacedReplacement
 
 pytestmark = pytest.mark.filterwarnings("error:.*(tl.where|Logical operators|If conditional)")
 
@@ -46,8 +48,8 @@ def test_attention_with_the_spans_of_a_mask():
 
     case = Case("flash_attention", fn, [*[empty(2, 2048, 16)] * 3, empty(2048, 2048, dtype=torch.bool)], 0, H100)
     region = msgspec.json.decode(msgspec.json.encode(case.region).replace(b'"meta"', b'"cuda"'), type=Graph)
-    module, placed = to_module(region), [Placed(case.program(), region.inputs, region.outputs)]
-    source = Source(module, region, list(module.graph.nodes), (), (), ())
+    module, placed = to_module(region), [PlacedReplacement(case.program(), region.inputs, region.outputs)]
+    source = AtenGraph(module, region, list(module.graph.nodes), (), (), ())
     assert any("amax" in name for name in full._stitched(source, placed, False, compile_inductors_own))
 
 
@@ -64,4 +66,4 @@ def test_attention_with_the_spans_of_a_mask():
 )
 def test_the_other_kernels(rule, fn, shapes):
     case = Case(rule, fn, [empty(*shape) for shape in shapes], 0, H100)
-    assert case.program().cross_compile(case.data, case.weights)
+    assert cross_compile(case.program(), case.data, case.weights)

@@ -12,9 +12,10 @@ from torch._higher_order_ops import triton_kernel_wrap
 from torch.export import Dim
 
 from kopt import Spec
-from kopt.graph import interpreter, kernels
+from kopt._torch.serving import interpreter
 from kopt.graph.convert import tensor_type
-from kopt.graph.replacement import Program
+from kopt.graph.cross_compile import cross_compile
+from kopt.graph.replacement import LoadedReplacement
 from kopt.pipeline.device import jobs
 from kopt.pipeline.device.host import Host
 from kopt.pipeline.range_proposals import general_proposals
@@ -82,8 +83,8 @@ def written_by(call):
 def test_no_kernel_gets_a_warning_or_seems_to_write_what_it_only_reads(monkeypatch, name):
     """Inductor would copy such an input on every call, and would leave CUDA graphs off."""
     case, calls = case_of(name), []
-    monkeypatch.setattr(kernels, "compile_for", lambda call, arch: calls.append(call))
-    case.program(case.configs[-1]).cross_compile(case.data, case.weights)
+    monkeypatch.setattr("kopt.graph.cross_compile.compile_for", lambda call, arch: calls.append(call))
+    cross_compile(case.program(case.configs[-1]), case.data, case.weights)
     writes = {
         "pack_filters": {"packed", "whole", "filters"},
         "pack_input": {"packed", "counts", "marks", "limits", "queued"},
@@ -107,5 +108,5 @@ def test_an_implicit_product_assumes_nothing_of_its_batch():
     host = Host(spec, jobs.Settings({}, 0, None, None))
     (call,) = host.trace().calls
     (proposal,) = (x for x in general_proposals(call.probes, call.samples[0].sizes, LIVE) if x.rule == "gemm_conv")
-    result = host.trace_open(0, proposal.source, (Program(proposal.source).config, {}), [proposal.site])
+    result = host.trace_open(0, proposal.source, (LoadedReplacement(proposal.source).config, {}), [proposal.site])
     assert result.status == "passed", result.detail

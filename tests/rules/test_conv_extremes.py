@@ -6,11 +6,12 @@ import torch.nn.functional as F
 from torch.cuda import CUDAGraph
 
 from kopt.graph import kernels
-from kopt.graph.convert import to_module
-from kopt.graph.replacement import Program
+from kopt.graph.rebuild import to_module
+from kopt.graph.replacement import LoadedReplacement
+from kopt.graph.trace import AtenGraph
 from kopt.rules.conv import implicit_gemm
-from kopt.runtime.compiled import Placed, Source, compile_stitched
 from kopt.runtime.prepared import WeightStore
+from kopt.runtime.stitching import PlacedReplacement, compile_stitched
 from tests.convolutions import IEEE, NOT_FINITE, TF32, WIDE, assert_each_within, normal
 from tests.proposals import H100, Case
 
@@ -128,7 +129,7 @@ def test_the_librarys_forms_keep_what_is_not_finite(form, name):
     x, w = normal((1, 3, 6, 7), (3, 3, 3, 3))
     NOT_FINITE[name](x, w)
     case = Case("channels_last", fn, [x, w], 1, H100)
-    (program,) = (Program(one.source) for one in case.proposals if form in one.summary)
+    (program,) = (LoadedReplacement(one.source) for one in case.proposals if form in one.summary)
     assert_accurate(case, program.run(case.data, program.prepare(case.weights))[0], 2**-19)
 
 
@@ -138,8 +139,14 @@ def test_one_cuda_graph_serves_ordinary_and_extreme_values_with_live_weights(gue
     usual = normal((8, 12, 160, 160), (64, 12, 3, 3), device="cuda")
     case = Case("gemm_conv", FORMS.get(form, F.conv2d), [x.clone() for x in usual], 1, TF32)
     config = next(config for config in case.configs if config["HALVES"] == halves)
-    module, placed = to_module(case.region), [Placed(case.program(config), case.region.inputs, case.region.outputs)]
-    source, graph = Source(module, case.region, list(module.graph.nodes), case.tensors, case.tensors, ()), CUDAGraph()
+    module, placed = (
+        to_module(case.region),
+        [PlacedReplacement(case.program(config), case.region.inputs, case.region.outputs)],
+    )
+    source, graph = (
+        AtenGraph(module, case.region, list(module.graph.nodes), case.tensors, case.tensors, ()),
+        CUDAGraph(),
+    )
     with torch.no_grad():
         compiled = compile_stitched(source, placed, WeightStore(frozen=False), {})
         compiled(*case.tensors)

@@ -8,6 +8,8 @@ from networks import batch_norm_as_dynamo_traces_it, flat, matches_float64  # no
 from proposals import H100, Case, assert_gated, environment, scattered
 from torch import nn
 
+from kopt.graph.cross_compile import cross_compile
+
 RULE = "dense_block"
 
 
@@ -152,7 +154,7 @@ def test_batches_up_to_a_power_of_two_share_their_code():
 def test_every_tile_fits_and_loads_whole_vectors(arch):
     case = Case(RULE, *flat(Block(96, 32, 2), torch.empty(4, 96, 14, 14)), environment(f"sm_{arch}"))
     for config in case.configs:
-        _, _, product, total, *_ = case.program(config).cross_compile(case.data, case.weights, arch)
+        _, _, product, total, *_ = cross_compile(case.program(config), case.data, case.weights, arch)
         assert product.metadata.shared <= 99 * 1024 and "cp.async.cg" in product.asm["ptx"]
         assert total.asm["ptx"].count("ld.global") == total.asm["ptx"].count("ld.global.v4") == 9
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from kopt.graph.cross_compile import cross_compile
 from tests.proposals import H100, Case, assert_gated, scattered
 
 RULE = "depthwise_conv"
@@ -78,7 +79,7 @@ def test_it_declines_other_convolutions():
 def test_rows_share_their_loads(arch):
     tensors = [torch.empty(8, 56, 56, 96, device="meta").permute(0, 3, 1, 2), torch.empty(96, 1, 3, 1, device="meta")]
     case = Case(RULE, lambda x, w: F.conv2d(x, w, groups=96), tensors, 1, H100)
-    (kernel,) = case.program().cross_compile(case.data, case.weights, arch)
+    (kernel,) = cross_compile(case.program(), case.data, case.weights, arch)
     rows, taps = case.configs[0]["ROWS"] + 2, 3
     assert kernel.asm["ptx"].count("ld.global.v4") == rows + taps
 

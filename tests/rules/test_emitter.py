@@ -6,11 +6,13 @@ import torch
 import torch.nn.functional as F
 from proposals import scattered
 
-from kopt.graph.convert import tensor_type, to_module
+from kopt.graph.convert import tensor_type
+from kopt.graph.cross_compile import cross_compile
 from kopt.graph.ir import Graph, Tensor
 from kopt.graph.printing import variable
+from kopt.graph.rebuild import to_module
 from kopt.graph.regions import Cutter, extract
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.trace import trace_function
 from kopt.rules import chains, emitter, source
 
@@ -45,7 +47,7 @@ class Emitted:
         ]
         kernel = KERNEL.format(operands="".join(f"{name}, " for name in hook.operands))
         parts = [kernel, *source.entry_points(region, [], [], run, hooks=[hook])]
-        self.program = Program(source.module("A test.", parts, hooks=[hook]))
+        self.program = LoadedReplacement(source.module("A test.", parts, hooks=[hook]))
         values = to_module(Graph(graph.nodes, site.inputs))(*tensors)
         count = sum(node.kind == "data" for node in region.nodes)
         self.data, self.weights = values[:count], values[count:]
@@ -100,10 +102,10 @@ def test_every_formula_compiles_for_a_gpu_with_no_warning(monkeypatch):
     for start in range(0, len(UNARY), 10):
         some = list(UNARY.values())[start : start + 10]
         made = Emitted(lambda x, some=some: sum(fn(x) for fn in some), [x])
-        found += made.program.cross_compile(made.data, made.weights)
+        found += cross_compile(made.program, made.data, made.weights)
     mask = torch.ones(4, 8, dtype=torch.bool)
     made = Emitted(lambda x, a, b: torch.where(a & ~b, x, x * 2).masked_fill(a, 0), [x, mask, mask[0].clone()])
-    found += made.program.cross_compile(made.data, made.weights)
+    found += cross_compile(made.program, made.data, made.weights)
     assert all("f64" not in kernel.asm["ttir"] for kernel in found)
 
 

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from kopt.graph.cross_compile import cross_compile
 from kopt.graph.printing import op_names
 from tests.proposals import H100, Case, assert_gated, environment, scattered
 
@@ -229,14 +230,14 @@ def meta_case(dtype, width, length, where):
 
 def test_on_hopper_the_products_are_warpgroup_wide_and_the_loads_asynchronous():
     made = meta_case(torch.bfloat16, 64, 512, H100)
-    (kernel,) = made.program().cross_compile(made.data, made.weights)
+    (kernel,) = cross_compile(made.program(), made.data, made.weights)
     assert "wgmma" in kernel.asm["ptx"]
     assert "cp.async.cg" in kernel.asm["ptx"]
 
 
 def test_the_widest_float32_heads_fit_the_smallest_gpu():
     made = meta_case(torch.float32, 128, 256, environment("sm_86"))
-    assert all(x.metadata.shared <= 99 * 1024 for x in made.program().cross_compile(made.data, made.weights, arch=86))
+    assert all(x.metadata.shared <= 99 * 1024 for x in cross_compile(made.program(), made.data, made.weights, arch=86))
 
 
 def padded(q, k, v, keep):

@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from kopt.graph.replacement import Program
+from kopt.graph.cross_compile import cross_compile
+from kopt.graph.replacement import LoadedReplacement
 from kopt.rules.conv import implicit_gemm
 from tests.convolutions import IEEE, TAILS, TF32, error, meta, normal
 from tests.proposals import H100, Case, assert_gated, environment, gate, scattered
@@ -118,7 +119,7 @@ def test_its_twin_differs_only_in_rounding_ties_away_from_zero():
     even, away = (torch.tensor([1 + tie, -1 - tie, 1 + 2**-9, 1, 4, 0]) for tie in (0, 2**-10))
     case = Case(RULE, lambda x, w: F.conv1d(x, w), [values.view(1, 1, 6), values[:4].view(4, 1, 1)], 1, TF32)
     for text, rounded in ((case.proposal.source, even), (case.proposal.twin, away)):
-        program = Program(text)
+        program = LoadedReplacement(text)
         assert torch.equal(program.run(case.data, program.prepare(case.weights))[0][0], rounded[:4, None] * rounded)
     assert Case(RULE, case.fn, case.tensors, 1, IEEE).proposal.twin is None
 
@@ -127,7 +128,7 @@ def test_its_twin_differs_only_in_rounding_ties_away_from_zero():
 def test_it_compiles_within_shared_memory(arch, dtype):
     tensors = meta((64, 16, 130, 130), (128, 16, 4, 4), dtype=dtype)
     case = Case(RULE, lambda x, w: F.conv2d(x, w), tensors, 1, environment(f"sm_{arch}"))
-    compiled = case.program().cross_compile(case.data, case.weights, arch)
+    compiled = cross_compile(case.program(), case.data, case.weights, arch)
     assert all(kernel.metadata.shared <= 99 * 1024 for kernel in compiled)
     assert "mma.sync" in compiled[-1].asm["ptx"]
 

@@ -6,12 +6,12 @@ from proposals import Case, environment
 from torch.nn import functional as F
 from torch.nn.functional import linear
 
-from kopt.graph.convert import to_module
+from kopt.graph.rebuild import to_module
 from kopt.graph.regions import Cutter
-from kopt.graph.trace import trace_function
+from kopt.graph.trace import AtenGraph, trace_function
 from kopt.rules import algebra
-from kopt.runtime.compiled import Placed, Source, compile_stitched
 from kopt.runtime.prepared import WeightStore
+from kopt.runtime.stitching import PlacedReplacement, compile_stitched
 
 
 def adapter(x, w, a, b):
@@ -69,9 +69,9 @@ def test_a_pool_with_tables_of_taps_follows_its_weights_through_inductor():
     x, w = (torch.randn(shape, generator=generator).cuda().double() for shape in [(2, 3, 12, 12), (4, 3, 3, 3)])
     made = Case("pool_first", fn, [x, w], 1, environment("sm_90", frozen=False))
     module, region = to_module(made.region), made.region
-    placed = [Placed(made.program(), region.inputs, region.outputs)]
+    placed = [PlacedReplacement(made.program(), region.inputs, region.outputs)]
     call = compile_stitched(
-        Source(module, region, list(module.graph.nodes), [x, w], [x, w], ()), placed, WeightStore(), {}
+        AtenGraph(module, region, list(module.graph.nodes), [x, w], [x, w], ()), placed, WeightStore(), {}
     )
     x[0, 0, 5, 5] = torch.inf
     for _ in range(2):

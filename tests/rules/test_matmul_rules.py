@@ -10,6 +10,7 @@ from proposals import H100, Case, assert_gated, environment, scattered
 
 from kopt.gates.region import RegionGate
 from kopt.graph.convert import tensor_type
+from kopt.graph.cross_compile import cross_compile
 from kopt.graph.printing import op_names
 from kopt.graph.regions import Cutter
 from kopt.graph.trace import trace_function
@@ -374,7 +375,7 @@ def test_narrowed_operands_pass_the_gates_against_a_tf32_product():
 def test_kernels_fit_gpus_without_tma(arch, rule, name, m):
     fn, shapes, weights = problems(m, 256, 96 if rule == "fused_mlp" else 1024)[name]
     case = Case(rule, fn, normal(*shapes, dtype=torch.bfloat16), weights, environment(f"sm_{arch}"))
-    (kernel,) = case.program().cross_compile(case.data, case.weights, arch)
+    (kernel,) = cross_compile(case.program(), case.data, case.weights, arch)
     assert kernel.metadata.shared <= 99 * 1024
     assert "mma.sync" in kernel.asm["ptx"]
 

@@ -10,8 +10,9 @@ from benchmarks.rehearsal import pretend
 from kopt.gates.static import compiled_kernels
 from kopt.graph import kernels
 from kopt.graph.convert import allocate
+from kopt.graph.cross_compile import cross_compile
 from kopt.graph.regions import Cutter, extract
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.trace import trace_function
 from kopt.rules import propose
 
@@ -50,7 +51,9 @@ def proposed(rule, fn, dtype, shapes, count):
     ],
 )
 def test_a_rule_tiles_for_the_builds_count_and_for_132_if_it_is_unknown(rule, fn, dtype, shapes):
-    unknown, whole, part = (Program(proposed(rule, fn, dtype, shapes, count)[0]).configs for count in (0, 132, 16))
+    unknown, whole, part = (
+        LoadedReplacement(proposed(rule, fn, dtype, shapes, count)[0]).configs for count in (0, 132, 16)
+    )
     assert unknown == whole != part
 
 
@@ -63,7 +66,7 @@ def persistent(monkeypatch):
         monkeypatch.setattr(
             kernels, way, lambda call, *_, **__: grids.append((call.grid[0], call.arguments["PROGRAMS"]))
         )
-    return Program(source, next(x for x in Program(source).configs if x["STAY"])), region, grids
+    return LoadedReplacement(source, next(x for x in LoadedReplacement(source).configs if x["STAY"])), region, grids
 
 
 def test_a_persistent_grid_is_sized_by_the_gpu_of_the_tensors(persistent):
@@ -74,7 +77,7 @@ def test_a_persistent_grid_is_sized_by_the_gpu_of_the_tensors(persistent):
         with pretend.fake_mode():
             x, w = map(allocate, types[0])
             program.run([x], program.prepare([w]))
-        program.cross_compile([x], [w])
+        cross_compile(program, [x], [w])
         program.trace(*types, weights=(types[0][1],))
     assert grids == [(78, 78)] * 3
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.export import Dim
 
 from kopt import Spec
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import LoadedReplacement
 from kopt.pipeline.device import jobs
 from kopt.pipeline.device.host import Host
 from kopt.pipeline.range_proposals import general_proposals
@@ -37,7 +37,7 @@ def test_a_transformer_layers_kernels_assume_nothing_of_its_batch_and_length(dty
     proposals = list(general_proposals(call.probes, call.samples[0].sizes, H100))
     assert {proposal.rule for proposal in proposals} == {"flash_attention", *rules}
     for proposal in proposals:
-        result = host.trace_open(0, proposal.source, (Program(proposal.source).config, {}), [proposal.site])
+        result = host.trace_open(0, proposal.source, (LoadedReplacement(proposal.source).config, {}), [proposal.site])
         assert result.status == "passed", result.detail
 
 
@@ -57,7 +57,7 @@ def test_skipping_hidden_keys_and_summing_tokens_assume_nothing_of_the_batch_and
     host = Host(Spec(Padded().eval(), inputs, dynamic_shapes=[sizes, sizes]), jobs.Settings({}, 0, None, None))
     (call,) = host.trace().calls
     found = {proposal.rule: proposal for proposal in general_proposals(call.probes, call.samples[0].sizes, H100)}
-    assert Program(found["flash_attention"].source).config["SKIP"]
+    assert LoadedReplacement(found["flash_attention"].source).config["SKIP"]
     for proposal in (found["flash_attention"], found["reduce_first"]):
-        result = host.trace_open(0, proposal.source, (Program(proposal.source).config, {}), [proposal.site])
+        result = host.trace_open(0, proposal.source, (LoadedReplacement(proposal.source).config, {}), [proposal.site])
         assert result.status == "passed", result.detail

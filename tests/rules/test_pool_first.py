@@ -5,7 +5,7 @@ import torch
 from proposals import H100, Case, gate, scattered
 from torch.nn import functional as F
 
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.trace import trace_function
 from kopt.rules import source
 
@@ -62,7 +62,7 @@ SUMS = [
 
 def result(made, proposal):
     """In any layout: the last config needs no TMA."""
-    program = Program(proposal.source, Program(proposal.source).configs[-1])
+    program = LoadedReplacement(proposal.source, LoadedReplacement(proposal.source).configs[-1])
     return program.run(made.data, program.prepare(made.weights))[0]
 
 
@@ -126,7 +126,7 @@ def test_only_a_small_forward_convolution_is_left(name, weight):
     fn, *shapes = CASES[name]
     made = Case("pool_first", fn, weights(*shapes), 2)
     assert ("aten.convolution" in made.proposal.source) == bool(weight)
-    assert not weight or Program(made.proposal.source).prepare(made.weights)[-1].shape == weight
+    assert not weight or LoadedReplacement(made.proposal.source).prepare(made.weights)[-1].shape == weight
 
 
 @pytest.mark.parametrize("name", ["one axis", "pool", "one tap"])
@@ -190,6 +190,6 @@ def test_both_ways_to_spoil_a_convolution_mark_the_same_places(seed):
     )
     y = op(x, w, bias).fill_(torch.inf)
     body = [source.function("run", ["y", "x", "w"], [f"return spoiled_convolution(y.clone(), x, w, {settings})"])]
-    found = [Program(source.module("", body, [file])).run([y, *operands], [])[0] for file in SPOILERS]
+    found = [LoadedReplacement(source.module("", body, [file])).run([y, *operands], [])[0] for file in SPOILERS]
     torch.testing.assert_close(*found, rtol=0, atol=0, equal_nan=True)
     assert found[0].isnan().any() and found[0].isinf().any()

@@ -4,7 +4,8 @@ import pytest
 import torch
 from proposals import H100, Case, assert_gated, environment, scattered
 
-from kopt.graph.replacement import Program
+from kopt.graph.cross_compile import cross_compile
+from kopt.graph.replacement import LoadedReplacement
 
 GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
@@ -53,7 +54,7 @@ def test_programs_that_wait_for_each_other_need_no_second_launch(cell, count, di
     case = Case("resident_rnn", *layers(cell, 4, 3, 5, 19, count, directions))
     source = case.proposal.source.replace("steps_together[grid]", "for _ in range(steps): steps_together[grid]")
     source = source.replace("        steps_alone[", "        # ")
-    program = Program(source)
+    program = LoadedReplacement(source)
     assert_close(case, program.run(case.data, program.prepare(case.weights)))
 
 
@@ -94,7 +95,7 @@ def test_a_huge_value_does_not_spoil_the_rest_of_its_row(cell, count, where):
     """Each launch of `steps_together` gets a step further, so only the last one's flag tells of a doubt."""
     case = widened(cell, count, where)
     repeated = "for _ in range(steps): again.zero_(), steps_together[grid]"
-    program = Program(case.proposal.source.replace("steps_together[grid]", repeated))
+    program = LoadedReplacement(case.proposal.source.replace("steps_together[grid]", repeated))
     assert_close(case, program.run(case.data, program.prepare(case.weights)))
 
 
@@ -111,7 +112,9 @@ def test_ordinary_values_raise_no_flag():
     fn, tensors, weights = layers("gru", 4, 3, 5, 12)
     tensors[1][0, 1] = 0
     case = Case("resident_rnn", fn, tensors, weights)
-    program = Program(case.proposal.source.replace("        steps_alone[", "        assert not again.any()  # "))
+    program = LoadedReplacement(
+        case.proposal.source.replace("        steps_alone[", "        assert not again.any()  # ")
+    )
     assert_close(case, program.run(case.data, program.prepare(case.weights)))
 
 
@@ -156,7 +159,7 @@ def test_declines_a_projection():
 @pytest.mark.parametrize(("arch", "shared", "width", "count"), [(80, 163, 32, 1), (86, 99, 512, 1), (89, 99, 128, 2)])
 def test_a_config_fits_older_gpus(arch, shared, width, count):
     case = Case("resident_rnn", *layers("lstm", 8, 4, 8, width, count, make=torch.empty), environment(f"sm_{arch}"))
-    kernels = case.program(case.configs[-1]).cross_compile(case.data, case.weights, arch)
+    kernels = cross_compile(case.program(case.configs[-1]), case.data, case.weights, arch)
     assert max(kernel.metadata.shared for kernel in kernels) <= shared * 1024
 
 

@@ -6,8 +6,9 @@ from infinities import PLANTED, assert_same, planted
 from proposals import H100, Case, assert_gated, scattered
 from torch.nn import functional
 
+from kopt.graph.cross_compile import cross_compile
 from kopt.graph.regions import Cutter, extract
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.trace import trace_function
 from kopt.rules import reductions
 from kopt.rules.reductions import cross_entropy, extreme, fused, scan
@@ -248,7 +249,7 @@ def test_a_scan_does_not_take_in_flips_of_another_axis(small):
 def test_long_rows_compile_to_wide_loads_and_stores(fn, shape):
     graph, (proposal,) = proposals(fn, shape)
     assert extract(graph, proposal.site).tensor(0).shape == shape
-    (kernel,) = Program(proposal.source).cross_compile([torch.empty(shape, device="meta")], [], 80)
+    (kernel,) = cross_compile(LoadedReplacement(proposal.source), [torch.empty(shape, device="meta")], [], 80)
     moves = [line for line in kernel.asm["ptx"].splitlines() if "ld.global" in line or "st.global" in line]
     assert moves
     assert all(".v4." in line for line in moves)

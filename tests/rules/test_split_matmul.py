@@ -6,9 +6,10 @@ import torch
 from proposals import H100, Case, assert_gated, environment, scattered
 from torch.nn import functional
 
+from kopt.graph.cross_compile import cross_compile
 from kopt.graph.ir import Graph, Node, Ref, Tensor
 from kopt.graph.regions import Cutter
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import LoadedReplacement
 from kopt.rules import propose
 from kopt.rules.split import methods, tilings
 
@@ -164,7 +165,7 @@ def test_siblings_split_their_operand_once():
     shared = case(projections, x, *weights, weights=4).proposals[-1]
     assert shared.site.inputs == (0, 1, 2, 4, 3)
     assert shared.source.partition("def run")[2].count("split") == 1
-    program = Program(shared.source)
+    program = LoadedReplacement(shared.source)
     found = program.run([x], program.prepare([weights[i - 1] for i in shared.site.inputs[1:]]))
     torch.testing.assert_close(found, [y.flatten(0, 1) for y in projections(x, *weights)])
 
@@ -341,7 +342,7 @@ def meta_linear(where, m=70000, n=40000, k=768):
 def test_on_hopper_the_main_loop_is_asynchronous_and_adds_outside_the_tensor_core(monkeypatch):
     monkeypatch.delenv("DISABLE_PTXAS_OPT")
     made = meta_linear(H100)
-    product = made.program().cross_compile(made.data, made.weights)[-1]
+    product = cross_compile(made.program(), made.data, made.weights)[-1]
     assert product.metadata.shared <= 227 * 1024
     assert "async_tma_copy_global_to_local" in product.asm["ttgir"]
     assert re.search(r"warp_group_dot %\S+, %\S+, %cst", product.asm["ttgir"])
@@ -352,7 +353,7 @@ def test_on_hopper_the_main_loop_is_asynchronous_and_adds_outside_the_tensor_cor
 def test_the_last_config_fits_gpus_without_tma(arch):
     made = meta_linear(H100)
     assert made.configs[-1] in meta_linear(environment(f"sm_{arch}")).configs
-    for kernel in made.program(made.configs[-1]).cross_compile(made.data, made.weights, arch):
+    for kernel in cross_compile(made.program(made.configs[-1]), made.data, made.weights, arch):
         assert kernel.metadata.shared <= 99 * 1024
 
 
@@ -360,7 +361,7 @@ def test_the_last_config_fits_gpus_without_tma(arch):
 def test_the_other_kernels_fit_the_smallest_gpu(sizes):
     m, n, k = sizes
     made = case(lambda a, b: a @ b.T, *meta((m, k), (n, k)), where=environment("sm_86"))
-    assert made.program().cross_compile(made.data, made.weights, arch=86)[-1].metadata.shared <= 99 * 1024
+    assert cross_compile(made.program(), made.data, made.weights, arch=86)[-1].metadata.shared <= 99 * 1024
 
 
 @pytest.mark.gpu

@@ -10,7 +10,7 @@ from torch.export import Dim
 
 from kopt import Spec
 from kopt.graph.regions import Cutter
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.trace import trace_function
 from kopt.pipeline.device import jobs
 from kopt.pipeline.device.host import Host
@@ -183,7 +183,7 @@ def test_a_loop_of_rnn_cells_assumes_nothing_of_its_batch():
     host = Host(spec, jobs.Settings({}, 0, None, None))
     (call,) = host.trace().calls
     (found,) = (x for x in general_proposals(call.probes, call.samples[0].sizes, H100) if x.rule == "unrolled_rnn")
-    result = host.trace_open(0, found.source, (Program(found.source).config, {}), [found.site])
+    result = host.trace_open(0, found.source, (LoadedReplacement(found.source).config, {}), [found.site])
     assert result.status == "passed", result.detail
 
 

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import kopt
 from kopt.graph.environment import unguarded_flags
 from kopt.graph.ir import Node, Tensor
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import LoadedReplacement
 from kopt.runtime.prepared import WeightStore
 
 X = torch.linspace(-1, 1, 18).view(3, 6)
@@ -106,6 +106,8 @@ def test_replacements_for_several_shapes_share_what_they_prepare():
     other_run = MARKED_LINEAR.replace("torch.addmm(bias, x, weight)", "x @ weight + bias")
     other_prepare = MARKED_LINEAR.replace("bias +", "bias -")
     store, weights = WeightStore(frozen=True), [torch.ones(4, 3), torch.ones(4)]
-    first, same, different = (store.get(Program(text), weights) for text in (MARKED_LINEAR, other_run, other_prepare))
+    first, same, different = (
+        store.get(LoadedReplacement(text), weights) for text in (MARKED_LINEAR, other_run, other_prepare)
+    )
     assert first is same and first is not different
-    assert store.get(Program(MARKED_LINEAR), [weights[0].view(3, 4), weights[1]])[0].shape == (4, 3)
+    assert store.get(LoadedReplacement(MARKED_LINEAR), [weights[0].view(3, 4), weights[1]])[0].shape == (4, 3)

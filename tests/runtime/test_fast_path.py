@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import kopt
 from kopt._torch.serving import encoder_layer
-from kopt._torch.serving.dynamo import compile_apart
+from kopt._torch.serving.dynamo import compile_isolated
 from kopt._torch.serving.encoder_layer import fused_layers
 from kopt.graph.regions import Cutter
 from kopt.graph.trace import trace
@@ -66,7 +66,7 @@ def test_it_computes_what_the_op_does(device):
     for given, (activation, norm_first) in zip(masks(device), options, strict=False):
         layer = Encoder(activation=activation, norm_first=norm_first, layer_norm_eps=0.01).layer.double().to(device)
         x = torch.randn(5, 3, 16, dtype=torch.float64, device=device).transpose(0, 1)
-        found = compile_apart(layer, backend, dynamic=False, fullgraph=True)(x, *given)
+        found = compile_isolated(layer, backend, dynamic=False, fullgraph=True)(x, *given)
         assert_close(found, layer(x, *given), rtol=1e-6, atol=1e-6, equal_nan=True, check_stride=True)
 
 

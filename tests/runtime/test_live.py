@@ -11,8 +11,8 @@ from torch.testing import assert_close
 import kopt
 from kopt.errors import ReplacementError
 from kopt.graph.ir import Tensor
-from kopt.graph.replacement import Program
-from kopt.runtime.server import bundle_server
+from kopt.graph.replacement import LoadedReplacement
+from kopt.runtime.load import bundle_server
 
 X = torch.linspace(-1, 1, 18).view(3, 6)
 
@@ -70,7 +70,7 @@ def test_only_what_depends_on_no_weight_is_kept(model, tmp_path, monkeypatch, sh
     for _ in range(2):
         assert_close(fast(X), model(X) + torch.tensor([0.0, 1, 3, 6]))
         model.load_state_dict({name: torch.randn_like(x) for name, x in model.state_dict().items()}, assign=True)
-        monkeypatch.setattr(Program, "prepare", None)
+        monkeypatch.setattr(LoadedReplacement, "prepare", None)
     store = bundle_server(fast).store
     assert (store.nbytes, store.temporary_bytes) == (4 * (4 + 32 + 4), 4 * (32 + 4))
 
@@ -106,7 +106,7 @@ def test_a_prepare_that_needs_values_serves_only_a_frozen_model(model, tmp_path)
 )
 def test_a_live_trace_refuses_what_would_be_wrong_in_either_mode(prepare, run, words):
     square = Tensor((4, 4), (4, 1), "float32", "cpu")
-    program = Program(f"def prepare(weight):\n    return {prepare}\ndef run(x, weight):\n    return {run}")
+    program = LoadedReplacement(f"def prepare(weight):\n    return {prepare}\ndef run(x, weight):\n    return {run}")
     with pytest.raises(ReplacementError, match=words):
         program.trace([square, square], [square], weights=(square,))
 

@@ -21,10 +21,11 @@ from torch import nn
 
 import kopt
 from kopt._torch.serving import compiled_code, graph_identity, inductor
-from kopt._torch.serving.dynamo import compile_apart
-from kopt.bundle.archive import read_bundle, write_bundle
+from kopt._torch.serving.dynamo import compile_isolated
 from kopt.bundle.precompiled import parts, with_part
+from kopt.bundle.reader import read_bundle
 from kopt.bundle.signing import Signer
+from kopt.bundle.writer import write_bundle
 from kopt.errors import FallbackWarning
 from kopt.pipeline.device.host import hosting
 from kopt.pipeline.device.jobs import Settings
@@ -91,7 +92,7 @@ def test_a_checkpoint_that_prepares_into_other_shapes_than_the_codes_is_refused(
 
 @contextlib.contextmanager
 def no_compiler():
-    with mock.patch.object(inductor, "compile_graph", None), mock.patch.object(compiler, "read", None):
+    with mock.patch.object(inductor, "compile_graph", None), mock.patch.object(compiler, "read_graph", None):
         yield
 
 
@@ -191,7 +192,7 @@ def key_of(fn, *args, dynamic=False):
             keys.append(str(error))
         return module.forward
 
-    compile_apart(fn, backend, dynamic)(*args)
+    compile_isolated(fn, backend, dynamic)(*args)
     return keys[-1]
 
 

@@ -6,7 +6,7 @@ from stitching import bundle_for, saved
 from torch import nn
 
 import kopt
-from kopt.runtime import state
+from kopt.runtime import snapshot
 
 pytestmark = pytest.mark.usefixtures("without_code_generation")
 
@@ -39,7 +39,7 @@ class Decoder(nn.Module):
 def test_a_cache_is_restored_between_the_calls_that_cuda_graphs_take(tmp_path, monkeypatch, room):
     model, x, cache = Decoder().eval(), torch.randn(3, 6), Cache()
     path = saved(bundle_for(model, (x, cache), compile={"mode": "reduce-overhead"}), tmp_path)
-    monkeypatch.setattr(state, "_COPIED_BYTES", room)
+    monkeypatch.setattr(snapshot, "_COPIED_BYTES", room)
     assert kopt.warmup(kopt.load(model, path, strict=True), (x, cache)).calls["optimised"] == 3
     assert cache.is_new()
 
@@ -74,7 +74,7 @@ def test_a_cache_is_restored_with_no_bundle_in_use_and_after_an_error():
 
 @pytest.mark.gpu
 def test_a_large_cache_on_a_gpu_is_restored_from_the_host(monkeypatch):
-    monkeypatch.setattr(state, "_COPIED_BYTES", 0)
+    monkeypatch.setattr(snapshot, "_COPIED_BYTES", 0)
     model, x, cache = Decoder().cuda().eval(), torch.randn(3, 6, device="cuda"), Cache("cuda")
     kopt.warmup(kopt.load(model, "absent.kopt", disable=True), (x, cache))
     assert cache.is_new()

@@ -13,8 +13,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import kopt
-from kopt.graph.replacement import Program
-from kopt.runtime.server import bundle_server
+from kopt.graph.replacement import LoadedReplacement
+from kopt.runtime.load import bundle_server
 
 pytestmark = pytest.mark.usefixtures("without_code_generation")
 X = torch.linspace(-1, 1, 18).view(3, 6)
@@ -62,7 +62,7 @@ def test_refresh_prepares_at_once_frees_the_old_storage_and_never_recompiles(tmp
         kopt.refresh(fast)
         old = weakref.ref(model.weight.untyped_storage())
         with monkeypatch.context() as patch, torch.compiler.set_stance("fail_on_recompile"):
-            patch.setattr(Program, "prepare", None)
+            patch.setattr(LoadedReplacement, "prepare", None)
             assert_close(fast(X), model(X) + OFFSET)
     model.load_state_dict(checkpoint(model), assign=True)
     kopt.refresh(fast)

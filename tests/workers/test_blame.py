@@ -39,7 +39,7 @@ def test_a_fault_in_kopt_s_own_step_is_reported_as_kopt_s(monkeypatch, step, doi
 
 
 def test_saving_the_state_is_not_blamed_on_the_model(monkeypatch):
-    monkeypatch.setattr("kopt.runtime.state.Snapshot.restore", failing(IndexError("a slip")))
+    monkeypatch.setattr("kopt.runtime.snapshot.Snapshot.restore", failing(IndexError("a slip")))
     with pytest.raises(InternalError, match="a slip"):
         trace_of(nn.Linear(6, 6).eval(), INPUTS)
 

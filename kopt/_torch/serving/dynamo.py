@@ -42,7 +42,7 @@ class _Running(threading.local):
 _running = _Running()
 
 
-def compile_apart(
+def compile_isolated(
     model: Callable[..., Any],
     backend: Backend,
     dynamic: bool | None = None,

@@ -16,10 +16,10 @@ from kopt._torch.serving.tracing import (
 )
 from kopt._torch.serving.triton_launches import (
     analysing_once,
+    functional_launch,
     kernel_table,
     launching_on_cpu,
     mutating_launch,
-    own_launch,
 )
 
 
@@ -62,7 +62,7 @@ def compile_aten(
 def _float_settings(module: fx.GraphModule) -> dict[str, Any]:
     """Triton passes a Python float as float32. As Inductor's float64, it would change a kernel or break it."""
     for node in module.graph.nodes:
-        if node.target is mutating_launch or node.target is own_launch:
+        if node.target is mutating_launch or node.target is functional_launch:
             given = kernel_table.get_constant_args(node.kwargs["constant_args_idx"]) | node.kwargs["kwargs"]
             if any(isinstance(value, float) for value in given.values()):
                 return {"_use_fp64_for_unbacked_floats": False}
@@ -71,7 +71,7 @@ def _float_settings(module: fx.GraphModule) -> dict[str, Any]:
 
 def _launch_settings(module: fx.GraphModule) -> dict[str, Any]:
     launches = module.graph.find_nodes(op="call_function", target=mutating_launch)
-    theirs = module.graph.find_nodes(op="call_function", target=own_launch)
+    theirs = module.graph.find_nodes(op="call_function", target=functional_launch)
     settings = _float_settings(module)
     if launches and not any(node.kwargs["tma_descriptor_metadata"] for node in (*launches, *theirs)):
         # The quick launcher that Inductor uses for its own kernels. It cannot pass descriptors.

@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.utils import _python_dispatch, _pytree
+from torch.utils import _pytree
 
 # What a trace raises where the code asks for a tensor's values.
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
 OpOverload = torch._ops.OpOverload
-TorchDispatchMode = _python_dispatch.TorchDispatchMode
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
 

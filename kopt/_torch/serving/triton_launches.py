@@ -14,10 +14,10 @@ from torch._library.triton import triton_ops_to_kernels
 from torch._prims_common import clone_preserve_strides
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kopt.graph import interpreter
+from kopt._torch.serving import interpreter
 
 # A launch in the model's own code. It returns, by name, new values for the arguments that it writes.
-own_launch = triton_kernel_wrap.triton_kernel_wrapper_functional
+functional_launch = triton_kernel_wrap.triton_kernel_wrapper_functional
 mutating_launch = triton_kernel_wrap.triton_kernel_wrapper_mutation
 kernel_table = triton_kernel_wrap.kernel_side_table
 
@@ -79,7 +79,7 @@ def launching_on_cpu(module: fx.GraphModule, inputs: Sequence[Any]) -> Iterator[
     if on_gpu or not _may_launch(module):
         yield
         return
-    usual = type(own_launch).__call__
+    usual = type(functional_launch).__call__
 
     def divert(op: Any, **call: Any) -> dict[str, torch.Tensor]:
         given, written = call["kwargs"], call["tensors_to_clone"]
@@ -104,7 +104,7 @@ def launching_on_cpu(module: fx.GraphModule, inputs: Sequence[Any]) -> Iterator[
 
     # A hit in AOTAutograd's cache would skip the trace that fills `_cpu_launches`.
     with (
-        mock.patch.object(type(own_launch), "__call__", divert),
+        mock.patch.object(type(functional_launch), "__call__", divert),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
         yield
@@ -113,7 +113,7 @@ def launching_on_cpu(module: fx.GraphModule, inputs: Sequence[Any]) -> Iterator[
 def _may_launch(module: fx.GraphModule) -> bool:
     ops = {node.target for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes}
     names = {"::".join(str(op).split(".")[:2]) for op in ops}
-    return bool(ops & {own_launch, mutating_launch} or names & triton_ops_to_kernels.keys())
+    return bool(ops & {functional_launch, mutating_launch} or names & triton_ops_to_kernels.keys())
 
 
 @torch.library.custom_op("kopt::launch_on_cpu", mutates_args=())

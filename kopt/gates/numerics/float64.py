@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from kopt._torch.serving.ops import OpOverload, schema_of
 from kopt._torch.serving.recurrent import RECURRENT_OPS
 from kopt._torch.serving.tracing import autocast_off
-from kopt._torch.serving.triton_launches import own_launch
+from kopt._torch.serving.triton_launches import functional_launch
 from kopt.gates.numerics.convolution import convolve
 from kopt.graph import tensors
 
@@ -93,7 +93,7 @@ class Float64(fx.Interpreter):
             target, value = self.given[node.all_input_nodes[0]], self._wide(node.all_input_nodes[-1])
             self.writes.append((target, value))
             return target.copy_(value)
-        if op is own_launch:  # it has no float64 form, but its inputs are jittered like any others
+        if op is functional_launch:  # it has no float64 form, but its inputs are jittered like any others
             fx.map_arg(node.kwargs, self._wide)
         if not _has_wide_form(node):
             return self._as_traced(node)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from kopt._torch.serving.dynamo import compile_apart
+from kopt._torch.serving.dynamo import compile_isolated
 from kopt._torch.serving.tensors import storage_id
 from kopt._torch.serving.tracing import autocast_off
 from kopt.gates.numerics.float64 import WIDER, Float64, conform, widen
@@ -28,7 +28,7 @@ class Float64Model:
         self._promote: Callable[[Tensor], Tensor] = widen
         self.read_only: set[int] = set()  # the storages that some graph has taken and not written, as it does a weight
         self._taken: set[str] | None = None
-        self.run = compile_apart(model, self._backend, dynamic=False, recurrent=recurrent)
+        self.run = compile_isolated(model, self._backend, dynamic=False, recurrent=recurrent)
 
     def start(self, promote: Callable[[Tensor], Tensor] = widen) -> None:
         """Forgets the last run. From now on, `promote` widens the tensors that have no twin."""

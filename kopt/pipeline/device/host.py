@@ -23,19 +23,20 @@ from kopt.capture.spec_loader import load_spec
 from kopt.errors import SpecError, UsageError
 from kopt.gates.errors import failed_by
 from kopt.graph.environment import environment
-from kopt.graph.generated import function_of, generate, helion_code, is_helion, signature
 from kopt.graph.launch import own_launch
 from kopt.graph.regions import Site
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import LoadedReplacement
+from kopt.graph.trace import AtenGraph
 from kopt.graph.weights import owned_tensors
 from kopt.pipeline.device.jobs import Profile, Settings, Subject, Target, Trace
 from kopt.pipeline.device.prover import Prover
 from kopt.profile.ceilings import measure_ceilings
 from kopt.profile.launches import profile_launches
-from kopt.runtime.compiled import Placed, Source, patches_for
+from kopt.runtime.helion import function_of, generate, helion_code, is_helion, signature
 from kopt.runtime.prepared import WeightStore
 from kopt.runtime.signature import arguments_of
-from kopt.runtime.state import Reachable
+from kopt.runtime.snapshot import Reachable
+from kopt.runtime.stitching import PlacedReplacement, patches_for
 from kopt.spec import Call, Spec, as_calls, split_spec
 from kopt.workers.device import lock_for, start, using
 from kopt.workers.exclusive import is_exclusive
@@ -97,7 +98,7 @@ class Host:
         return Trace(self.name, target, calls, digest, tuple(warnings), exclusive)
 
     def profile(self) -> Profile:
-        def launches_of(source: Source) -> tuple[tuple[Launch, ...], dict[str, str]]:
+        def launches_of(source: AtenGraph) -> tuple[tuple[Launch, ...], dict[str, str]]:
             copy = fresh(source)
             return profile_launches(copy, self.config, self.device, functools.partial(rewind, copy, source))
 
@@ -128,9 +129,9 @@ class Host:
     def trace_open(self, call: int, text: str, frozen: tuple[Any, Any], sites: Sequence[Site]) -> GateResult:
         source = self._captured[call].runs[0].graphs[0].source
         try:
-            program = Program(text, *frozen)
+            program = LoadedReplacement(text, *frozen)
             with using(self.device):
-                placed = [Placed(program, site.inputs, site.outputs) for site in sites]
+                placed = [PlacedReplacement(program, site.inputs, site.outputs) for site in sites]
                 patches_for(source, placed, WeightStore(frozen=self.settings.frozen))
         except Exception as error:  # noqa: BLE001 - a gate that throws has failed
             return failed_by(error, "static")

@@ -13,7 +13,7 @@ import msgspec
 import torch
 
 from kopt.gates.errors import explain_error
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import LoadedReplacement
 from kopt.pipeline.device.jobs import CountRegion
 from kopt.pipeline.device.trial import Bench, device_of
 from kopt.profile.ncu import TARGET_ERROR
@@ -51,7 +51,7 @@ class Alarm:
 
 def run_once(job: CountRegion) -> None:
     device = device_of(job.region)
-    program = None if job.source is None else Program(job.source, *(job.frozen or ()))
+    program = None if job.source is None else LoadedReplacement(job.source, *(job.frozen or ()))
     with using(device):
         bench = Bench(job.region, device)
         compiled = bench.compile(program)

@@ -12,10 +12,10 @@ import torch
 from msgspec import structs
 
 from kopt._torch.serving import inductor
-from kopt._torch.serving.dynamo import compile_apart
-from kopt.bundle.archive import write_bundle
+from kopt._torch.serving.dynamo import compile_isolated
 from kopt.bundle.calls import describe_call
 from kopt.bundle.schema import Bundle, GateResult
+from kopt.bundle.writer import write_bundle
 from kopt.capture.graphs import Captured, own_kernels
 from kopt.errors import FallbackWarning, IncompatibleBundle, ResourceError, SpecError
 from kopt.gates.errors import failed_by
@@ -24,12 +24,11 @@ from kopt.gates.speed import Contender, time_models
 from kopt.gates.writes import preserved
 from kopt.graph.weights import owned_tensors
 from kopt.pipeline.device.jobs import Settings
-from kopt.runtime.load import load, status
+from kopt.runtime.load import bundle_server, load, status
 from kopt.runtime.loaded import Loaded
-from kopt.runtime.ranges import Opener
-from kopt.runtime.server import bundle_server
+from kopt.runtime.ranges import CallRange
 from kopt.runtime.signature import arguments_of
-from kopt.runtime.state import Reachable, Snapshot
+from kopt.runtime.snapshot import Reachable, Snapshot
 from kopt.spec import Call, Spec, as_calls
 from kopt.workers.device import require_usable, using
 from kopt.workers.job import retire, stage
@@ -101,7 +100,7 @@ class Prover:
         backend = functools.partial(inductor.compile_graph, config=inductor.config_for(arguments))
         opener = self._captured.opener
         fullgraph = bool(arguments.get("fullgraph"))
-        return compile_apart(self._spec.model, backend, False, fullgraph, opener.compiling if opener else None)
+        return compile_isolated(self._spec.model, backend, False, fullgraph, opener.compiling if opener else None)
 
     @functools.cached_property
     def _gate(self) -> ModelGate:
@@ -152,7 +151,7 @@ class Prover:
             yield
 
 
-def _matching(drawn: Any, example: Call, opener: Opener | None) -> Call:
+def _matching(drawn: Any, example: Call, opener: CallRange | None) -> Call:
     """Of the calls that `draw` made, the one with the example's shapes, or one that can be given them."""
     wanted = arguments_of(example.args, example.kwargs)
     # Calls that differ only in the state of a cache have the same arguments.

@@ -14,7 +14,7 @@ from msgspec import structs
 
 from kopt.gates.errors import explain_error
 from kopt.gates.static import compiled_kernels
-from kopt.graph.replacement import Program
+from kopt.graph.replacement import LoadedReplacement
 from kopt.pipeline.device.jobs import CountRegion
 from kopt.profile import ncu
 from kopt.profile.counters import Counters, KernelCounters
@@ -80,7 +80,7 @@ def _from_compiler(job: CountRegion) -> tuple[tuple[KernelCounters, ...], str]:
     if job.source is None:
         return (), ""
     try:
-        program = Program(job.source, *(job.frozen or ()))
+        program = LoadedReplacement(job.source, *(job.frozen or ()))
         kernels = compiled_kernels(program, job.region.graph, job.region.target.environment)
         return tuple(map(resources, kernels[: ncu.MAX_LAUNCHES])), ""
     except Exception as error:  # noqa: BLE001 - a candidate that passed on real tensors may still fail on meta ones

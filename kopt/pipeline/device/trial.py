@@ -19,14 +19,15 @@ from kopt.errors import Cause, ResourceError
 from kopt.gates.errors import failed_by
 from kopt.gates.region import RegionGate
 from kopt.gates.static import Types, check_static, compile_ahead, split_inputs, trace_ahead
-from kopt.graph.convert import to_module
 from kopt.graph.environment import set_precision
-from kopt.graph.replacement import FILE_PREFIX, Program
+from kopt.graph.rebuild import to_module
+from kopt.graph.replacement import FILE_PREFIX, LoadedReplacement
 from kopt.graph.tensors import copy
+from kopt.graph.trace import AtenGraph
 from kopt.pipeline.device.jobs import RegionInputs, Trial, TryCandidate
 from kopt.profile.timing import compare, device_times
-from kopt.runtime.compiled import Placed, Source, compile_stitched
 from kopt.runtime.prepared import WeightStore
+from kopt.runtime.stitching import PlacedReplacement, compile_stitched
 from kopt.workers.device import is_usable, lock_for, using
 from kopt.workers.job import retire, stage
 
@@ -63,10 +64,10 @@ class Bench:
         settings = self.region.settings
         return RegionGate(self.graph, self.inputs, self.baseline, settings.seed, settings.tolerance)
 
-    def compile(self, program: Program | None, store: WeightStore | None = None) -> Callable[..., Any]:
+    def compile(self, program: LoadedReplacement | None, store: WeightStore | None = None) -> Callable[..., Any]:
         module = to_module(self.graph)
-        source = Source(module, self.graph, list(module.graph.nodes), self.inputs, self.inputs, ())
-        placed = [Placed(program, self.graph.inputs, self.graph.outputs)] if program else []
+        source = AtenGraph(module, self.graph, list(module.graph.nodes), self.inputs, self.inputs, ())
+        placed = [PlacedReplacement(program, self.graph.inputs, self.graph.outputs)] if program else []
         # A candidate's ATen ops will fuse with their neighbours in the model, so tuning them here would be wasted.
         untuned = {"coordinate_descent_tuning": False, "max_autotune_pointwise": False} if program else {}
         compiled = compile_stitched(source, placed, store or WeightStore(frozen=self.frozen), self._config | untuned)
@@ -81,7 +82,7 @@ class Bench:
             return compare(*device_times(self.device, fns, seconds=0.1, least=_ENOUGH_PAIRS))
         return timing
 
-    def eager_ms(self, program: Program) -> float:
+    def eager_ms(self, program: LoadedReplacement) -> float:
         data, weights = split_inputs(self.graph, self.inputs)
         # Nothing has shown yet that `prepare` leaves the weights alone, and later candidates share them.
         run = functools.partial(program.run, data, program.prepare(list(map(copy, weights))))
@@ -113,7 +114,7 @@ def try_candidate(job: TryCandidate) -> Trial:
     failed: list[GateResult] = []
     try:
         stage("static")
-        first = Program(job.source, *(job.frozen or ()))
+        first = LoadedReplacement(job.source, *(job.frozen or ()))
         with using(device):
             trial = _try(bench_for(job.region, device), first, job, passed, failed)
             if device.type == "cuda" and torch.cuda.memory_allocated() > torch.cuda.mem_get_info()[1] // 16:
@@ -128,7 +129,9 @@ def try_candidate(job: TryCandidate) -> Trial:
         return Trial((*passed, failed_by(_without_values(error), "region" if passed else "static")))
 
 
-def _try(bench: Bench, first: Program, job: TryCandidate, passed: list[GateResult], failed: list[GateResult]) -> Trial:
+def _try(
+    bench: Bench, first: LoadedReplacement, job: TryCandidate, passed: list[GateResult], failed: list[GateResult]
+) -> Trial:
     """`passed` gathers the gates that the candidate has passed, and `failed` what its faster configs fell at."""
     program = _choose(bench, first, failed) if job.frozen is None else _screened(bench, [first], failed)
     if isinstance(program, GateResult):
@@ -152,7 +155,7 @@ def _try(bench: Bench, first: Program, job: TryCandidate, passed: list[GateResul
     return structs.replace(trial, gates=(*trial.gates[:-1], failure))
 
 
-def _gated(bench: Bench, program: Program, job: TryCandidate, passed: list[GateResult]) -> Trial:
+def _gated(bench: Bench, program: LoadedReplacement, job: TryCandidate, passed: list[GateResult]) -> Trial:
     stage("static")
     store = WeightStore(frozen=bench.frozen)
     stitched = bench.compile(program, store)
@@ -166,17 +169,19 @@ def _gated(bench: Bench, program: Program, job: TryCandidate, passed: list[GateR
     return Trial((_STATIC, verdict), program.config, program.autotune, timing if verdict.status == "passed" else None)
 
 
-def _choose(bench: Bench, first: Program, failed: list[GateResult]) -> Program | GateResult:
+def _choose(bench: Bench, first: LoadedReplacement, failed: list[GateResult]) -> LoadedReplacement | GateResult:
     """The best of CONFIGS, then the best config of each autotuned kernel in turn."""
-    best = _screened(bench, [Program(first.source, config) for config in first.configs[:_MAX_CONFIGS]], failed)
+    best = _screened(
+        bench, [LoadedReplacement(first.source, config) for config in first.configs[:_MAX_CONFIGS]], failed
+    )
     for name, count in first.choices.items():
         start = first if isinstance(best, GateResult) else best
         options = [start.autotune | {name: i} for i in range(min(count, _MAX_CONFIGS))]
-        best = _screened(bench, [Program(first.source, start.config, option) for option in options], failed)
+        best = _screened(bench, [LoadedReplacement(first.source, start.config, option) for option in options], failed)
     return best
 
 
-def _finer(bench: Bench, failed: Program) -> Program | None:
+def _finer(bench: Bench, failed: LoadedReplacement) -> LoadedReplacement | None:
     """The first other config that computes in a higher precision.
 
     Where TF32 is allowed, two kernels of that precision round apart, and a saturating op can leave a group so few
@@ -186,16 +191,18 @@ def _finer(bench: Bench, failed: Program) -> Program | None:
     most = bench.gate.error(failed) / _FINER if others else 0.0
     if not 0 < most < math.inf:
         return None
-    screened = (_screened(bench, [Program(failed.source, config, failed.autotune)], []) for config in others)
-    return next((x for x in screened if isinstance(x, Program) and bench.gate.error(x) < most), None)
+    screened = (_screened(bench, [LoadedReplacement(failed.source, config, failed.autotune)], []) for config in others)
+    return next((x for x in screened if isinstance(x, LoadedReplacement) and bench.gate.error(x) < most), None)
 
 
-def _screened(bench: Bench, programs: Sequence[Program], failed: list[GateResult]) -> Program | GateResult:
+def _screened(
+    bench: Bench, programs: Sequence[LoadedReplacement], failed: list[GateResult]
+) -> LoadedReplacement | GateResult:
     """The fastest that is right on one draw; or else the failure that got furthest."""
-    runnable: list[Program] = []
+    runnable: list[LoadedReplacement] = []
     failures: list[GateResult] = []
 
-    def fail(program: Program, failure: GateResult) -> None:
+    def fail(program: LoadedReplacement, failure: GateResult) -> None:
         label = f"With {program.config | program.autotune}: " if len(programs) > 1 else ""
         failures.append(structs.replace(failure, detail=label + failure.detail))
         failed.append(failures[-1])
@@ -204,7 +211,7 @@ def _screened(bench: Bench, programs: Sequence[Program], failed: list[GateResult
     if bench.device.type == "cuda" and len(programs) > 1 and programs[0].uses_triton:
         with lock_for(bench.device).released():
             compile_ahead(programs, bench.graph, bench.region.target.environment)
-    traced: dict[Program, Types] = {}
+    traced: dict[LoadedReplacement, Types] = {}
     for done, program in enumerate(programs, start=1):
         try:
             types = check_static(program, bench.graph, bench.inputs, bench.frozen, traced.get(program))

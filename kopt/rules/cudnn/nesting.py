@@ -2,8 +2,8 @@
 
 import ast
 
+from kopt.bundle.allowlist.syntax import Scopes
 from kopt.bundle.parsing import parsed
-from kopt.bundle.syntax import Scopes
 from kopt.graph.ir import Graph
 from kopt.graph.printing import variable
 from kopt.rules.cudnn.forms import Step

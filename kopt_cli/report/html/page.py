@@ -3,7 +3,7 @@
 import os
 from importlib import resources
 
-from kopt.bundle.archive import Opened
+from kopt.bundle.reader import BundleFile
 from kopt.bundle.schema import Bundle, Displaced, Launch
 from kopt_cli import phrases
 from kopt_cli.formatting import counted, mebibytes, median, milliseconds, ops, settings
@@ -23,7 +23,7 @@ _MOST_OPEN = 3
 _MOST_REASONS = 3
 
 
-def page(opened: Opened, report: Report) -> str:
+def page(opened: BundleFile, report: Report) -> str:
     bundle = opened.bundle
     parts = {
         "launches": ("Time by launch", launches(bundle)),
@@ -140,7 +140,7 @@ def _displaced(found: tuple[Launch, ...], sources: Displaced | None) -> Content:
     return parts, ((tag("h4", "Inductor: ", tag("code", name)), code(text)) for name, text in sources.kernels.items())
 
 
-def _bundle(opened: Opened) -> Html:
+def _bundle(opened: BundleFile) -> Html:
     stitch = opened.bundle.stitch
     signer = opened.signed_by and f"Names the key {opened.signed_by}. This report does not check the signature."
     return facts(

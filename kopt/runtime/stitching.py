@@ -12,33 +12,20 @@ from kopt._torch.serving import inductor
 from kopt._torch.serving.call_overhead import trusting_last_inputs
 from kopt._torch.serving.tracing import as_fakes
 from kopt.graph.convert import tensor_type
-from kopt.graph.ir import Graph, Node, Tensor
-from kopt.graph.replacement import Program
+from kopt.graph.ir import Node, Tensor
+from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.stitch import Patch, drop_inputs, stitch
-from kopt.graph.symbolic import Symbolic
+from kopt.graph.trace import AtenGraph
 from kopt.runtime.prepared import Feed, WeightStore, layout_of, on_gpu_of, picker
 
 
 @dataclass(frozen=True)
-class Placed:
+class PlacedReplacement:
     """A program, and the numbers of the nodes that it reads (data, then weights) and replaces."""
 
-    program: Program
+    program: LoadedReplacement
     inputs: Sequence[int]
     outputs: Sequence[int]
-
-
-@dataclass(frozen=True)
-class Source:
-    """An ATen graph in both forms, with real inputs, the inputs to compile for, and which of them stay in place."""
-
-    module: fx.GraphModule
-    graph: Graph
-    origins: Sequence[fx.Node]
-    inputs: Sequence[Any]
-    examples: Sequence[Any]
-    static: Sequence[int]
-    symbolic: Symbolic | None = None
 
 
 class Wiring(Struct, frozen=True):
@@ -70,7 +57,7 @@ class Plan(Struct, frozen=True):
 
 
 def compile_stitched(
-    source: Source, placed: Sequence[Placed], store: WeightStore, config: Mapping[str, Any]
+    source: AtenGraph, placed: Sequence[PlacedReplacement], store: WeightStore, config: Mapping[str, Any]
 ) -> Callable[..., Any]:
     """A function of the graph's own inputs."""
     code, wiring = compile_code(source, placed, store, config)
@@ -78,7 +65,7 @@ def compile_stitched(
 
 
 def compile_code(
-    source: Source, placed: Sequence[Placed], store: WeightStore, config: Mapping[str, Any]
+    source: AtenGraph, placed: Sequence[PlacedReplacement], store: WeightStore, config: Mapping[str, Any]
 ) -> tuple[Callable[..., Any], Wiring]:
     patches, prepared, wiring = patches_for(source, placed, store)
     examples = [*source.examples, *as_fakes(prepared)]
@@ -95,7 +82,7 @@ def compile_code(
 
 
 def wired(
-    code: Callable[..., Any], wiring: Wiring, programs: Sequence[Program], store: WeightStore
+    code: Callable[..., Any], wiring: Wiring, programs: Sequence[LoadedReplacement], store: WeightStore
 ) -> Callable[..., Any]:
     """Stored tensors are looked up on each call, never bound."""
     store.temporary_bytes = max(store.temporary_bytes, wiring.temporary_bytes)
@@ -107,7 +94,7 @@ def wired(
 
 
 def patches_for(
-    source: Source, placed: Sequence[Placed], store: WeightStore
+    source: AtenGraph, placed: Sequence[PlacedReplacement], store: WeightStore
 ) -> tuple[list[Patch], list[torch.Tensor], Wiring]:
     """Each piece traced in the store's mode, and the stored tensors that the patches take as further inputs."""
     graph, patches, prepared = source.graph, [], list[torch.Tensor]()
@@ -132,8 +119,8 @@ def patches_for(
 
 
 def _patch(
-    source: Source,
-    piece: Placed,
+    source: AtenGraph,
+    piece: PlacedReplacement,
     direct: Sequence[int],
     stored: Sequence[torch.Tensor],
     live: tuple[Tensor, ...] | None,

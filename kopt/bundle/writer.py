@@ -1,66 +1,36 @@
-"""Reading and writing .kopt files. Reading runs nothing from the bundle."""
+"""Writing .kopt files, whole or not at all."""
 
 import contextlib
 import errno
 import glob
 import hashlib
+import io
 import os
 import secrets
 import stat
 import time
 import zipfile
-from collections.abc import Sequence
 
+import msgspec
 from msgspec import Struct
 
-from kopt.bundle.container import MAX_BYTES, ZIP_ERRORS, Container, check_limit, pack
-from kopt.bundle.members import from_members, to_members
-from kopt.bundle.schema import Bundle
-from kopt.bundle.signing import Signer, check_signature, claimed_signer
+from kopt.bundle.container import ZIP_ERRORS, Container
+from kopt.bundle.members import PRECOMPILED, check_ids, from_members
+from kopt.bundle.reader import Path, cause_of, open_bundle
+from kopt.bundle.schema import FORMAT_VERSION, Bundle, Manifest
+from kopt.bundle.signing import Signer
 from kopt.errors import BundleError, ResourceError, UsageError
-
-Path = str | os.PathLike[str]
+from kopt.version import VERSION
 
 # What follows the 30 bytes of the first member's header. A bundle that was cut short still has it.
 _OPENING = b'manifest.json{"format":'
 
 
-class Opened(Struct, frozen=True):
-    """A bundle, with facts of the file that it came from. `signed_by` is the id of the key that the file names."""
-
-    bundle: Bundle
-    sha256: str
-    format: int
-    path: str
-    signed_by: str | None = None
-
-
-def read_bundle(path: Path, sha256: str | None = None, trusted: Sequence[bytes] | None = None) -> Opened:
-    """Raises BundleError unless the file is sound, and has the digest and one of the signers that are asked for."""
-    return _open(os.fspath(path), sha256, trusted)[0]
-
-
 def sign_bundle(path: Path, signer: Signer, output: Path) -> None:
     """Members keep their bytes, so that fields which this release does not know survive."""
-    container = _open(os.fspath(path), None, None)[1]
+    container = open_bundle(os.fspath(path), None, None)[1]
     members = {name: bytes(container.read(name)) for name in container.members if name != "signature"}
     _write(os.fspath(output), pack(members | {"signature": signer.sign(members["manifest.json"])}))
-
-
-def _open(path: str, sha256: str | None, trusted: Sequence[bytes] | None) -> tuple[Opened, Container]:
-    try:
-        # Read once, so that the bytes that are parsed are the bytes that were hashed.
-        data = _read(path)
-        digest = hashlib.sha256(data).hexdigest()
-        if sha256 is not None and digest != sha256.strip().lower():
-            raise BundleError(f"its SHA-256 digest is {digest}, not the pinned {sha256!r}. Check the file or the pin.")
-        container = Container(data)
-        if trusted is not None:
-            check_signature(container, trusted)
-        bundle, version = from_members(container)
-        return Opened(bundle, digest, version, path, claimed_signer(container)), container
-    except BundleError as error:
-        raise BundleError(f"Cannot open the bundle {path}: {error}") from None
 
 
 def write_bundle(bundle: Bundle, path: Path, signer: Signer | None = None) -> str:
@@ -83,7 +53,7 @@ def _write(path: str, data: bytes) -> None:
     try:
         _replace(os.path.realpath(path), data)
     except OSError as error:
-        raise ResourceError(f"Cannot write the bundle {path}: {_cause(error)}. Check the disk and folder.") from None
+        raise ResourceError(f"Cannot write the bundle {path}: {cause_of(error)}. Check the disk and folder.") from None
 
 
 def check_writable(path: Path) -> None:
@@ -103,23 +73,9 @@ def check_writable(path: Path) -> None:
         os.unlink(probe)
     except (OSError, ValueError) as error:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise ResourceError(f"Cannot write the bundle {path}: {_cause(error)}. Free some space.") from None
+            raise ResourceError(f"Cannot write the bundle {path}: {cause_of(error)}. Free some space.") from None
         remedy = "Name a file in a folder that you can write to."
-        raise UsageError(f"Cannot write the bundle {path}: {_cause(error)}. {remedy}") from None
-
-
-def _read(path: str) -> bytes:
-    try:
-        status = os.stat(path)
-        if not stat.S_ISREG(status.st_mode):
-            raise BundleError("it is a directory or a special file. Name a file that `kopt build` wrote.")
-        check_limit("its size in bytes", status.st_size, MAX_BYTES)
-        with open(path, "rb") as file:
-            return file.read()
-    except FileNotFoundError:
-        raise BundleError("the file does not exist. Check the path, or make it with `kopt build`.") from None
-    except (OSError, ValueError) as error:
-        raise BundleError(f"{_cause(error)}. Check the path and its permissions.") from None
+        raise UsageError(f"Cannot write the bundle {path}: {cause_of(error)}. {remedy}") from None
 
 
 def _replace(target: str, data: bytes) -> None:
@@ -178,5 +134,31 @@ def _remove_abandoned(folder: str) -> None:
                 os.unlink(path)
 
 
-def _cause(error: Exception) -> str:
-    return error.strerror.lower() if isinstance(error, OSError) and error.strerror else str(error)
+def to_members(bundle: Bundle) -> dict[str, bytes]:
+    """The manifest first, then the rest by name."""
+    check_ids(list(bundle.sources))
+    try:
+        members = {"stitch.json": _encode(bundle.stitch), "evidence/build.json": _encode(bundle.build)}
+        members |= {f"evidence/{n}.json": _encode(evidence) for n, evidence in enumerate(bundle.evidence)}
+        members |= {f"kernels/{name}.py": source.encode() for name, source in bundle.sources.items()}
+    except (TypeError, UnicodeEncodeError) as error:
+        raise BundleError(f"it holds a value that cannot be stored ({error}). Use JSON values and UTF-8.") from None
+    members |= {PRECOMPILED + name: content for name, content in bundle.precompiled.items()}
+    digests = {name: hashlib.sha256(content).hexdigest() for name, content in members.items()}
+    return {"manifest.json": _encode(Manifest(FORMAT_VERSION, VERSION, digests)), **dict(sorted(members.items()))}
+
+
+def _encode(value: Struct) -> bytes:
+    return msgspec.json.encode(value, order="deterministic") + b"\n"
+
+
+def pack(members: dict[str, bytes]) -> bytes:
+    """Members are stored, because deflate's output differs between zlib's implementations."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, content in members.items():
+            info = zipfile.ZipInfo(name, date_time=(1980, 1, 1, 0, 0, 0))
+            info.create_system = 3
+            info.external_attr = (stat.S_IFREG | 0o644) << 16
+            archive.writestr(info, content)
+    return buffer.getvalue()

@@ -10,8 +10,8 @@ import operator
 from collections import defaultdict
 from collections.abc import Iterable
 
-from kopt.bundle.syntax import Comprehension, Function, Scopes, parameters, refusal
-from kopt.bundle.vocabulary import MUTATORS
+from kopt.bundle.allowlist.syntax import Comprehension, Function, Scopes, parameters, refusal
+from kopt.bundle.allowlist.vocabulary import MUTATORS
 
 _ANY = 0xFF
 _ROUNDS = 8

@@ -7,11 +7,11 @@ source that passes now must pass in every later release.
 import ast
 from collections import defaultdict
 
-from kopt.bundle import vocabulary
-from kopt.bundle.operators import OVERLOADS
-from kopt.bundle.state import check_state
-from kopt.bundle.syntax import Comprehension, Function, Scopes, parse, refusal
-from kopt.bundle.vocabulary import MODULES
+from kopt.bundle.allowlist import vocabulary
+from kopt.bundle.allowlist.module_state import check_state
+from kopt.bundle.allowlist.operators import OVERLOADS
+from kopt.bundle.allowlist.syntax import Comprehension, Function, Scopes, parse, refusal
+from kopt.bundle.allowlist.vocabulary import MODULES
 from kopt.errors import ReplacementError
 
 # fmt: off

@@ -4,10 +4,10 @@ import ast
 import re
 from collections.abc import Iterator
 
+from kopt.bundle.container import MAX_SOURCE_BYTES
 from kopt.bundle.parsing import parsed
 from kopt.errors import ReplacementError
 
-MAX_SOURCE_BYTES = 1 << 20
 MAX_DEPTH = 200
 
 Function = ast.FunctionDef | ast.Lambda

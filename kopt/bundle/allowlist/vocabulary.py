@@ -1,6 +1,6 @@
 """The names that a replacement may use. Part of the format: what is allowed may grow, and never shrink."""
 
-from kopt.bundle.operators import ATEN, LIBDEVICE
+from kopt.bundle.allowlist.operators import ATEN, LIBDEVICE
 
 
 def _words(text: str) -> frozenset[str]:
