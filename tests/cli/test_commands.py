@@ -162,10 +162,11 @@ def test_a_reader_that_leaves_early_is_no_error(tmp_path):
 
 
 def test_the_reference_covers_every_command_flag_and_option():
-    reference = (ROOT / "docs/reference.md").read_text() + (ROOT / "docs/agents.md").read_text()
+    reference = (ROOT / "docs/reference.md").read_text()
     names = {f"kopt {name}" for name in cli.commands} | {f"`{name}" for name in Options.__struct_fields__}
     for command in cli.commands.values():
-        flags = {f"`{flag}" for parameter in command.params for flag in parameter.opts if flag.startswith("-")}
+        spellings = [flag for parameter in command.params for flag in (*parameter.opts, *parameter.secondary_opts)]
+        flags = {f"`{flag}" for flag in spellings if flag.startswith("-")}
         assert "`--json" in flags
         names |= flags
     assert [name for name in names if name not in reference] == []
