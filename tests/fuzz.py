@@ -67,8 +67,8 @@ def _places(value):
 def ncu(data):
     import msgspec
 
-    from kopt.profile.counters import KernelCounters
     from kopt.profile.ncu import NcuFailed, parse
+    from kopt.profile.schema import KernelCounters
 
     with contextlib.suppress(NcuFailed):
         kernels = parse(data.decode(errors="replace"))

@@ -16,17 +16,20 @@ from scripted_server import call, say
 
 from kopt.agents.endpoint.replies import Completion, Question, normalise
 from kopt.bundle.schema import Argument, Environment, GateResult, Launch, Timing
+from kopt.capture.schema import Settings, Target, Trace, TracedCall, TracedGraph
 from kopt.errors import Cause
+from kopt.gates.trial import Trial
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.trace import trace_function
 from kopt.options import parse_options
 from kopt.pipeline.build import _build
 from kopt.pipeline.device import jobs
+from kopt.pipeline.device.schema import ModelRef
 from kopt.pipeline.journal import Journal
 from kopt.pipeline.session import Session
 from kopt.pipeline.workdir import JOURNAL
-from kopt.profile.counters import Advice, Counters, KernelCounters
 from kopt.profile.roofline import Ceilings
+from kopt.profile.schema import Advice, Counters, KernelCounters, Profile
 from kopt.progress import Progress
 from kopt.spec import SpecRef
 from kopt.workers.job import JobFailed
@@ -91,26 +94,26 @@ class Device:
         return "NameError: MISSPELT" if "MISSPELT" in job.source else ""
 
     def TraceModel(self, job):
-        graphs = (jobs.TracedGraph(fingerprint(self.graph), self.graph, 1),)
-        calls = tuple(jobs.TracedCall((Argument("0", value=str(i)),), graphs) for i in range(self.calls))
-        return jobs.Trace("pretend", jobs.Target(GPU, 0), calls, graphs[0].fingerprint, ())
+        graphs = (TracedGraph(fingerprint(self.graph), self.graph, 1),)
+        calls = tuple(TracedCall((Argument("0", value=str(i)),), graphs) for i in range(self.calls))
+        return Trace("pretend", Target(GPU, 0), calls, graphs[0].fingerprint, ())
 
     def ProfileModel(self, job):
         names = {i: self.graph.nodes[i].name for i in self.ops}
         kinds = {i: "vendor" if name == "mm" else "triton" for i, name in names.items()}
         launches = tuple(Launch(name, kinds[i], LAUNCH_MS, (i,), (name,)) for i, name in names.items())
         sources = {name: f"def inductor_{name}(): ..." for name in names.values()}
-        return jobs.Profile(((launches,),) * self.calls, ((sources,),) * self.calls, Ceilings(1e6, 1e9, 0.001))
+        return Profile(((launches,),) * self.calls, ((sources,),) * self.calls, Ceilings(1e6, 1e9, 0.001))
 
     def TryCandidate(self, job):
         static = GateResult("static", "passed")
         if "WRONG" in job.source:
-            return jobs.Trial((static, GateResult("region", "failed", "On the draw negated, output 0 is off.")))
+            return Trial((static, GateResult("region", "failed", "On the draw negated, output 0 is off.")))
         ms = LAUNCH_MS * sum(not node.is_input for node in job.region.graph.nodes)
         held = int(found[1]) if (found := re.search(r"HOLDS (\d+)", job.source)) else 0
         measured = structs.replace(timing(ms, ms / speed_of(job.source)), prepared_bytes=held)
         measured = structs.replace(measured, temporary_bytes=held * ("BRIEFLY" in job.source))
-        return jobs.Trial((static, GateResult("region", "passed")), timing=measured)
+        return Trial((static, GateResult("region", "passed")), timing=measured)
 
     def CountRegion(self, job):
         if not job.use_ncu:
@@ -159,7 +162,7 @@ def in_session(work, folder, device=None, **options):
     device = device or Device()
     defaults = {"memory_file": folder / "memory.json", "iterations": 2, "plans": 2}
     options = parse_options(defaults | options)
-    subject = jobs.Subject(SpecRef("example:encoder"), jobs.Settings({}, 0, None))
+    subject = ModelRef(SpecRef("example:encoder"), Settings({}, 0, None))
 
     async def main():
         with Journal(folder / JOURNAL) as journal:

@@ -4,11 +4,11 @@ import torch
 
 from kopt.bundle.schema import BuildRecord, Bundle, CoveredCall, Evidence, Placement, Replacement, Stitch, StitchedGraph
 from kopt.bundle.writer import write_bundle
+from kopt.capture.model import CapturedModel
+from kopt.capture.schema import Settings
 from kopt.graph.environment import environment
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.regions import Cutter, extract
-from kopt.pipeline.device.host import Host
-from kopt.pipeline.device.jobs import Settings
 from kopt.spec import Spec
 
 # It is wrong on purpose, by OFFSET, so that an output shows whether the replacement ran.
@@ -25,7 +25,9 @@ def run(x, weight, bias):
 
 
 def trace_of(model, inputs, context=None, dynamic_shapes=None):
-    return Host(Spec(model, inputs, context, dynamic_shapes=dynamic_shapes), Settings({}, 0, None, None)).trace()
+    return CapturedModel(
+        Spec(model, inputs, context, dynamic_shapes=dynamic_shapes), Settings({}, 0, None, None)
+    ).trace()
 
 
 def bundle_for(

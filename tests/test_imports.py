@@ -25,9 +25,10 @@ LAYERS = {
     "_torch": {"graph"},
     "graph": {"_torch", "bundle"},
     "runtime": {"_torch", "bundle", "graph", "spec"},
-    "profile": {"_torch", "bundle", "graph", "runtime", "spec"},
+    "capture": {"_torch", "bundle", "graph", "runtime", "spec", "workers"},
+    "profile": {"_torch", "bundle", "graph", "runtime", "spec", "capture"},
     "rules": {"bundle", "graph"},
-    "gates": {"_torch", "bundle", "graph", "runtime", "profile", "spec"},
+    "gates": {"_torch", "bundle", "graph", "runtime", "spec", "workers", "capture", "profile"},
 }
 
 

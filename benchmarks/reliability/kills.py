@@ -210,7 +210,7 @@ def scratch() -> Iterator[Path]:
         os.environ.update(CHEAP, TMPDIR=folder, KOPT_LOCK_DIR=folder, CUDA_VISIBLE_DEVICES="")
         os.environ["PYTHONPATH"] = str(Path(kopt.__file__).parents[1])
         Path(folder, "spec.py").write_text(SPEC)
-        for module in ("kopt.pipeline.device.host", "torch._inductor.compile_fx"):
+        for module in ("kopt.pipeline.device.models", "torch._inductor.compile_fx"):
             importlib.import_module(module)
         yield Path(folder)
 

@@ -28,9 +28,9 @@ from benchmarks.serving.stitching import SOURCES
 from kopt.bundle.precompiled import with_part
 from kopt.bundle.schema import BuildRecord, Bundle, CoveredCall, Evidence, Placement, Replacement, Stitch, StitchedGraph
 from kopt.bundle.writer import write_bundle
+from kopt.capture.model import CapturedModel
+from kopt.capture.schema import Settings
 from kopt.graph.regions import Cutter
-from kopt.pipeline.device.host import Host
-from kopt.pipeline.device.jobs import Settings
 from kopt.profile.timing import interleave
 from kopt.runtime.precompiled import Part, Shelf, machine
 from kopt.runtime.server import serve_with
@@ -38,7 +38,7 @@ from kopt.workers.device import lock_for
 
 
 def ungated_bundle(model: torch.nn.Module, inputs: tuple[torch.Tensor]) -> Bundle:
-    trace = Host(kopt.Spec(model, inputs), Settings({}, 0, None, frozen=True)).trace()
+    trace = CapturedModel(kopt.Spec(model, inputs), Settings({}, 0, None, frozen=True)).trace()
     (traced,) = trace.calls[0].graphs
     cutter = Cutter(traced.graph)
     sites = filter(None, (cutter.cut([i]) for i, node in enumerate(traced.graph.nodes) if node.name == "addmm"))

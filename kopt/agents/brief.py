@@ -9,7 +9,7 @@ from kopt.bundle import sizes
 from kopt.bundle.schema import Bound, Environment, Launch
 from kopt.graph.ir import Graph
 from kopt.graph.printing import as_replacement, describe, variable
-from kopt.profile.counters import Counters, KernelCounters
+from kopt.profile.schema import Counters, KernelCounters
 
 _FROZEN = "Weights are frozen: `prepare` runs once, and is not timed."
 _LIVE = "Weights are live: `prepare` runs on every call and is timed, but for results that depend on no weight."

@@ -21,14 +21,14 @@ from kopt.agents.roles.synthesis import synthesis
 from kopt.agents.roles.writer import Attempt, Writer
 from kopt.agents.tools import one_line
 from kopt.bundle.schema import GateResult
+from kopt.gates.trial import Trial
 from kopt.pipeline.agent_targets import Target
 from kopt.pipeline.candidates import Candidate, best_first
 from kopt.pipeline.concurrency import together
-from kopt.pipeline.device.jobs import Trial
 from kopt.pipeline.journal import journal_key
 from kopt.pipeline.lineage import Branch
 from kopt.pipeline.session import Session
-from kopt.profile.counters import Counters
+from kopt.profile.schema import Counters
 
 _SUCCESS = 1.05
 

@@ -3,7 +3,7 @@
 SOL says how busy a unit is, not whether its work is needed: an uncoalesced copy keeps the L2 cache 93% busy.
 """
 
-from kopt.profile.counters import Counters
+from kopt.profile.schema import Counters
 
 NEAR_OPTIMAL, MEMORY_BOUND, COMPUTE_BOUND = "near-optimal", "memory-bound", "compute-bound"
 UNDERUTILISED = "underutilised"

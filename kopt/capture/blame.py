@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 from kopt.errors import InternalError, KoptError, ResourceError, SpecError
-from kopt.gates.disk import disk_fault
 from kopt.workers.device import is_usable
+from kopt.workers.disk import disk_fault
 from kopt.workers.exclusive import busy_gpu
 
 

@@ -10,15 +10,15 @@ from msgspec import structs
 from kopt.bundle.calls import describe_bounds
 from kopt.bundle.schema import Argument, Bound, TensorType
 from kopt.bundle.sizes import MAX_DIMENSIONS, sizes_of, terms, times, within
+from kopt.capture.schema import Range
 from kopt.errors import SpecError
-from kopt.pipeline.device.jobs import Range
 from kopt.runtime.signature import arguments_of
 from kopt.spec import Call
 
 _FORM = 'Write it as torch.export does: {"x": {0: torch.export.Dim("batch", min=1, max=64)}}.'
 
 
-def declared(dynamic_shapes: Any, model: Any, call: Call) -> Range | None:
+def declared_range(dynamic_shapes: Any, model: Any, call: Call) -> Range | None:
     """None if no dimension is dynamic."""
     named, bounds = dict[str, dict[int, str]](), dict[str, Bound]()
     for path, value, entry in _entries(dynamic_shapes, model, call):

@@ -15,11 +15,11 @@ from kopt._torch.serving.recurrent import depends_on_values, recurrent_layers
 from kopt.bundle.schema import Argument
 from kopt.bundle.sizes import Sizes, describe
 from kopt.capture.blame import blame
-from kopt.capture.dynamic_shapes import declared
+from kopt.capture.dynamic_shapes import declared_range
+from kopt.capture.schema import Sample, Settings, TracedCall, TracedGraph
+from kopt.capture.writes import preserved
 from kopt.errors import ResourceError, SpecError
-from kopt.gates.writes import preserved
 from kopt.graph.trace import AtenGraph
-from kopt.pipeline.device.jobs import Sample, Settings, TracedCall, TracedGraph
 from kopt.runtime.compiler import read_graph
 from kopt.runtime.ranges import CallRange
 from kopt.runtime.signature import arguments_of
@@ -27,7 +27,7 @@ from kopt.spec import Call, Spec
 
 
 @dataclass
-class Seen:
+class CapturedGraph:
     """A graph, with the inputs of its first run in a call."""
 
     fingerprint: str
@@ -36,18 +36,20 @@ class Seen:
 
 
 @dataclass
-class Run:
+class CapturedRun:
+    """The graphs of one run of the model. `sizes` says where in a range it ran."""
+
     call: Call
-    graphs: list[Seen]
+    graphs: list[CapturedGraph]
     sizes: Sizes
 
 
 @dataclass
-class Captured:
+class CapturedCall:
     """One run of a call with fixed shapes, or those runs in a range that share a graph."""
 
     arguments: tuple[Argument, ...]
-    runs: list[Run]
+    runs: list[CapturedRun]
     opener: CallRange | None = None
     recurrent: bool = False
 
@@ -69,9 +71,9 @@ class Captured:
         return [dataclasses.replace(sources[0], module=module, origins=origins, symbolic=None)]
 
 
-def capture(spec: Spec, calls: Sequence[Call], settings: Settings, device: torch.device) -> list[Captured]:
+def capture(spec: Spec, calls: Sequence[Call], settings: Settings, device: torch.device) -> list[CapturedCall]:
     """Calls are one where their arguments and their graphs are alike. An empty cache and a filled one give two."""
-    found: dict[object, Captured] = {}
+    found: dict[object, CapturedCall] = {}
     tracers: dict[tuple[Argument, ...], list[_Tracer]] = {}  # kept, so that Dynamo traces no repeat again
     for call in calls:
         arguments, opener = arguments_of(call.args, call.kwargs), _opener(spec, call, settings)
@@ -82,11 +84,11 @@ def capture(spec: Spec, calls: Sequence[Call], settings: Settings, device: torch
         runs, recurrent = whole or plain.runs(call), bool(whole)
         if opener is None:
             graphs = frozenset(seen.fingerprint for seen in runs[0].graphs)
-            found.setdefault((arguments, graphs), Captured(arguments, runs, None, recurrent))
+            found.setdefault((arguments, graphs), CapturedCall(arguments, runs, None, recurrent))
             continue
         for run in runs:
             key = opener.pattern, opener.bounds, run.graphs[0].fingerprint
-            kept = found.setdefault(key, Captured(opener.pattern, [], opener, recurrent)).runs
+            kept = found.setdefault(key, CapturedCall(opener.pattern, [], opener, recurrent)).runs
             kept += [] if any(known.sizes == run.sizes for known in kept) else [run]
     return list(found.values())
 
@@ -101,12 +103,12 @@ def run_without_kopt(spec: Spec, calls: Sequence[Call], settings: Settings, devi
                 _isolated(spec, sample, settings.seed, device),
                 opener.compiling(sample.args, sample.kwargs) if opener else contextlib.nullcontext(),
                 blame("torch.compile fails on the model" + _where(sizes)),
-                _context(spec),
+                user_context(spec),
             ):
                 compiled(*sample.args, **sample.kwargs)
 
 
-def _with_recurrent_layers(spec: Spec, call: Call, settings: Settings, tracer: "_Tracer") -> list[Run]:
+def _with_recurrent_layers(spec: Spec, call: Call, settings: Settings, tracer: "_Tracer") -> list[CapturedRun]:
     """The call's runs with such layers in the graph. None if that is not one graph, or not one that the bundle has.
 
     After another break, Dynamo would skip each function that it had given up on for any torch.compile in the process.
@@ -130,7 +132,7 @@ def _with_recurrent_layers(spec: Spec, call: Call, settings: Settings, tracer: "
 def _opener(spec: Spec, call: Call, settings: Settings) -> CallRange | None:
     ranges = settings.ranges
     if ranges is None and spec.dynamic_shapes is not None:
-        ranges = tuple(filter(None, [declared(spec.dynamic_shapes, spec.model, call)]))
+        ranges = tuple(filter(None, [declared_range(spec.dynamic_shapes, spec.model, call)]))
     openers = (CallRange(one.arguments, one.bounds) for one in ranges or ())
     return next((opener for opener in openers if opener.covers(arguments_of(call.args, call.kwargs))), None)
 
@@ -141,13 +143,13 @@ class _Tracer:
     ) -> None:
         self._spec, self._seed, self._device, self._opener = spec, settings.seed, device, opener
         self._known, self._recurrent = settings.graphs, recurrent
-        self._graphs: dict[str, Seen] = {}
+        self._graphs: dict[str, CapturedGraph] = {}
         fullgraph = recurrent or bool(settings.compile.get("fullgraph"))
         self._compiled = compile_isolated(
             spec.model, self._backend, False, fullgraph, opener.compiling if opener else None, recurrent
         )
 
-    def runs(self, call: Call) -> list[Run]:
+    def runs(self, call: Call) -> list[CapturedRun]:
         """One, or one for each size at which a range is gated."""
         if self._opener is None:
             return [self.run(call, {})]
@@ -162,14 +164,14 @@ class _Tracer:
                 )
         return runs
 
-    def run(self, call: Call, sizes: Sizes, times: int = 1) -> Run:
+    def run(self, call: Call, sizes: Sizes, times: int = 1) -> CapturedRun:
         spec, self._graphs = self._spec, {}
         eager = blame("The model fails on its own example inputs" + _where(sizes))
         for fn, failing in ((spec.model, eager), (self._compiled, contextlib.nullcontext())):
-            with _isolated(spec, call, self._seed, self._device), failing, _context(spec):
+            with _isolated(spec, call, self._seed, self._device), failing, user_context(spec):
                 for _ in range(times):
                     fn(*call.args, **call.kwargs)
-        return Run(call, list(self._graphs.values()), sizes)
+        return CapturedRun(call, list(self._graphs.values()), sizes)
 
     def _backend(self, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         if self._recurrent and depends_on_values(module):
@@ -179,7 +181,7 @@ class _Tracer:
 
         def run(*args: Any) -> Any:
             if key not in self._graphs:
-                self._graphs[key] = Seen(key, fresh(dataclasses.replace(source, inputs=args)))
+                self._graphs[key] = CapturedGraph(key, with_own_inputs(dataclasses.replace(source, inputs=args)))
             self._graphs[key].runs += 1
             return traced.module(*args)
 
@@ -190,7 +192,8 @@ def _where(sizes: Sizes) -> str:
     return f" at {describe(sizes)}, which dynamic_shapes allows" if sizes else ""
 
 
-def _context(spec: Spec) -> contextlib.AbstractContextManager[Any]:
+def user_context(spec: Spec) -> contextlib.AbstractContextManager[Any]:
+    """What the user wants each call to run in, such as autocast."""
     return spec.context() if spec.context else contextlib.nullcontext()
 
 
@@ -201,8 +204,8 @@ def _isolated(spec: Spec, call: Call, seed: int, device: torch.device) -> Iterat
         yield
 
 
-def fresh(source: AtenGraph) -> AtenGraph:
-    """With its own copies of the inputs that the graph writes."""
+def with_own_inputs(source: AtenGraph) -> AtenGraph:
+    """With copies of the inputs that the graph writes, so that running it changes nothing of the model's."""
     written = _written(source)
     inputs = [
         x.new_empty_strided(x.shape, x.stride()).copy_(x) if i in written else x for i, x in enumerate(source.inputs)
@@ -213,7 +216,7 @@ def fresh(source: AtenGraph) -> AtenGraph:
 
 
 def rewind(copy: AtenGraph, source: AtenGraph) -> None:
-    """Undoes a run of `copy`, which is `fresh(source)`. A graph that advances a cache would otherwise overrun it."""
+    """Undoes a run of `with_own_inputs(source)`. A graph that advances a cache would otherwise overrun it."""
     for i in _written(source):
         copy.inputs[i].copy_(source.inputs[i])
 

@@ -24,7 +24,7 @@ def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return flat.resolve_conj().resolve_neg().view(torch.uint8)
 
 
-class Saver:
+class TensorWriter:
     """Saves tensors while the device's lock is held, and gives that up only for what takes longer than a new turn."""
 
     def __init__(self, lock: DeviceLock) -> None:

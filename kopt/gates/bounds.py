@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kopt._torch.serving.interpreter import around_launches
 from kopt._torch.serving.ops import OpOverload, schema_of, tree_leaves
-from kopt.gates.watcher import Watcher
+from kopt.capture.watcher import Watcher
 from kopt.graph import tensors
 
 _FLAGS = (torch.bool, torch.uint8)

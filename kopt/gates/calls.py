@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from kopt._torch.serving.ops import tree_leaves, tree_map_only
+from kopt.capture.writes import probe
 from kopt.gates.bounds import Bounds
-from kopt.gates.writes import probe
 from kopt.graph import tensors
 from kopt.runtime.snapshot import Reachable, Snapshot
 from kopt.spec import Call

@@ -6,7 +6,7 @@ from typing import Literal
 
 from kopt.bundle.schema import GateResult
 from kopt.errors import KoptError, diagnose
-from kopt.gates.disk import REPLACEMENT, disk_fault
+from kopt.workers.disk import REPLACEMENT, disk_fault
 
 _FOLDERS = re.compile(r"(?<![\w.)\]])(?:/[\w.+@-]+){2,}/")
 _LIMIT = 1500

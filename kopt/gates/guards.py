@@ -8,8 +8,8 @@ from torch import Tensor
 
 from kopt._torch.serving.ops import OpOverload, tree_leaves
 from kopt._torch.serving.tensors import storage_id
+from kopt.capture.watcher import Watcher
 from kopt.gates.numerics import slices
-from kopt.gates.watcher import Watcher
 from kopt.graph import tensors
 from kopt.graph.replacement import LoadedReplacement
 

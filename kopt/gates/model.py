@@ -13,6 +13,7 @@ from torch import Tensor
 
 from kopt._torch.serving.tensors import storage_id
 from kopt.bundle.schema import GateResult
+from kopt.capture.writes import probe
 from kopt.errors import InternalError, SpecError
 from kopt.gates.calls import Calls, completed, rehearse
 from kopt.gates.leaves import Leaves, leaves
@@ -22,7 +23,6 @@ from kopt.gates.numerics.draws import derive
 from kopt.gates.numerics.float64 import widen
 from kopt.gates.numerics.float64_model import Float64Model
 from kopt.gates.numerics.measure import Verdict
-from kopt.gates.writes import probe
 from kopt.graph import tensors
 from kopt.runtime.snapshot import Reachable, Snapshot
 from kopt.spec import Call

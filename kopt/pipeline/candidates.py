@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kopt.bundle.schema import Replacement
+from kopt.gates.trial import Trial
 from kopt.pipeline.concurrency import together
-from kopt.pipeline.device.jobs import Trial
 from kopt.pipeline.session import Session
 from kopt.pipeline.survey import Occurrence, Region, Survey
 from kopt.rules.proposal import Proposal

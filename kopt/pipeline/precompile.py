@@ -9,7 +9,7 @@ from kopt.errors import KoptError
 from kopt.gates.errors import explain_error
 from kopt.pipeline import range_gates
 from kopt.pipeline.assemble import evidence
-from kopt.pipeline.device.precompiling import Precompile
+from kopt.pipeline.device.jobs import Precompile
 from kopt.pipeline.session import Session
 from kopt.pipeline.staging import match_calls, stage_call
 

@@ -15,8 +15,8 @@ from msgspec import structs
 from kopt.bundle.parsing import parsed
 from kopt.bundle.schema import Environment
 from kopt.bundle.sizes import SIZE_PREFIX, Sizes
+from kopt.capture.schema import Sample
 from kopt.graph.regions import Cutter
-from kopt.pipeline.device.jobs import Sample
 from kopt.rules import matches, unbeaten
 from kopt.rules.proposal import Proposal
 

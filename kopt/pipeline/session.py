@@ -11,15 +11,18 @@ from msgspec import structs
 
 from kopt.bundle.allowlist import check_source
 from kopt.bundle.schema import Bundle, GateResult, Setting
+from kopt.capture.schema import Settings, Trace
 from kopt.errors import RETRY_AT_ONCE, TRANSIENT, BatchPending, Cause, ReplacementError, diagnose
 from kopt.gates.errors import shorten
+from kopt.gates.trial import Trial
 from kopt.graph.regions import Site
 from kopt.options import Options
 from kopt.pipeline.device import jobs
+from kopt.pipeline.device.schema import ModelRef, RegionInputs
 from kopt.pipeline.exports import Exports, Run
 from kopt.pipeline.journal import Journal, journal_key
 from kopt.pipeline.survey import Region, Survey
-from kopt.profile.counters import Counters
+from kopt.profile.schema import Counters, Profile
 from kopt.progress import Progress
 from kopt.spec import SpecRef, split_spec
 from kopt.version import VERSION
@@ -32,12 +35,12 @@ Frozen = tuple[dict[str, Setting], dict[str, int]]
 
 
 class Session:
-    trace: jobs.Trace
+    trace: Trace
 
     def __init__(
         self,
         options: Options,
-        subject: jobs.Subject,
+        subject: ModelRef,
         on_model: Callable[[Job[Any]], Awaitable[Any]],
         pool: Pool,
         journal: Journal | None,
@@ -63,7 +66,7 @@ class Session:
         """Traces afresh wherever the device is, since that is how a changed model, checkpoint or machine is noticed."""
         spec = self._subject.spec
         key = _spec_key(spec, self._subject.settings) if self.options.llm_batch and isinstance(spec, SpecRef) else None
-        earlier = self.journal.get(key, jobs.Trace) if self.journal and key else None
+        earlier = self.journal.get(key, Trace) if self.journal and key else None
         if earlier and earlier.target.environment.device == "cuda" and not await self._on_model(jobs.FindGpu()):
             self.progress.say(f"No GPU here: going on from the journal of {earlier.target.environment.name}")
             self.trace, self.detached = earlier, True
@@ -124,17 +127,17 @@ class Session:
         await asyncio.sleep(0)
         await asyncio.gather(*self._exports.tasks.values(), return_exceptions=True)  # the trials report those
 
-    async def profile(self) -> jobs.Profile:
+    async def profile(self) -> Profile:
         self.progress.say(f"Compiling with Inductor and timing its launches on {self.trace.target.environment.name}")
 
-        async def run() -> jobs.Profile:
+        async def run() -> Profile:
             self._require_device()
             profile = await self._on_model(jobs.ProfileModel(self._subject))
             if self._exports.tasks:
                 self._background.append(asyncio.create_task(self._compile_baseline()))
             return profile
 
-        return await self._once("profile", (), jobs.Profile, run)
+        return await self._once("profile", (), Profile, run)
 
     async def survey(self) -> Survey:
         survey = Survey(self.trace, await self.profile(), self.options)
@@ -144,29 +147,29 @@ class Session:
 
     async def trial(
         self, region: Region, source: str, frozen: Frozen | None = None, *, final: bool = False, must_win: bool = False
-    ) -> jobs.Trial:
+    ) -> Trial:
         """A `final` answer stands even if it was a mishap: an agent has heard it, and its replies are paid for."""
 
-        async def run() -> jobs.Trial:
+        async def run() -> Trial:
             try:
                 check_source(source)
                 if self.detached:  # compile errors need no GPU
                     lint = jobs.LintCandidate(region.graph, self.trace.target.environment, source)
                     if fault := await self._pool.run(lint):
-                        return jobs.Trial((GateResult("static", "failed", shorten(fault), cause=diagnose(fault)),))
+                        return Trial((GateResult("static", "failed", shorten(fault), cause=diagnose(fault)),))
                 job = jobs.TryCandidate(await self._inputs(region), source, frozen, must_win)
                 return await self._regions.run(job, affinity=region.fingerprint)
             except ReplacementError as error:
-                return jobs.Trial((GateResult("static", "failed", shorten(str(error))),))
+                return Trial((GateResult("static", "failed", shorten(str(error))),))
             except JobFailed as failed:
                 gate: Any = "region" if failed.stage == "region" else "static"
-                return jobs.Trial((GateResult(gate, "failed", shorten(str(failed)), cause=failed.cause),))
+                return Trial((GateResult(gate, "failed", shorten(str(failed)), cause=failed.cause),))
 
         question = (region.fingerprint, source, frozen, self.options.job_timeout)
         # A candidate that had to win, and did, has had the whole trial.
-        free, pressed = (self._earlier("trial", (*question, flag), jobs.Trial) for flag in (False, True))
+        free, pressed = (self._earlier("trial", (*question, flag), Trial) for flag in (False, True))
         won = free is None and pressed is not None and pressed.timing is not None
-        return await self._once("trial", (*question, must_win or won), jobs.Trial, run, final)
+        return await self._once("trial", (*question, must_win or won), Trial, run, final)
 
     async def counters(self, region: Region, source: str | None, frozen: Frozen | None) -> Counters:
         """The profile of a candidate that has passed, or of Inductor's code if `source` is None."""
@@ -192,15 +195,17 @@ class Session:
         return await self._model_gate("speed", jobs.GateSpeed(self._subject, call, staged, against, sample), sample)
 
     async def trace_open(self, call: int, source: str, frozen: Frozen, sites: Sequence[Site]) -> GateResult:
-        return await self._model_gate("static", jobs.TraceOpen(self._subject, call, source, frozen, tuple(sites)), None)
+        return await self._model_gate(
+            "static", jobs.GateOpenSizes(self._subject, call, source, frozen, tuple(sites)), None
+        )
 
-    async def unjournalled(self, job_for: Callable[[jobs.Subject], Job[T]]) -> T:
+    async def unjournalled(self, job_for: Callable[[ModelRef], Job[T]]) -> T:
         """Runs a job where the model is, and keeps no record of its answer."""
         self._require_device()
         return await self._on_model(job_for(self._subject))
 
     async def _model_gate(
-        self, gate: Any, job: jobs.GateModel | jobs.GateSpeed | jobs.TraceOpen, sample: int | None
+        self, gate: Any, job: jobs.GateModel | jobs.GateSpeed | jobs.GateOpenSizes, sample: int | None
     ) -> GateResult:
         async def run() -> GateResult:
             self._require_device()
@@ -253,10 +258,10 @@ class Session:
             self.steps_for_gpu += 1
             raise BatchPending("The next step needs the GPU. Copy the work folder back, and run the command there.")
 
-    async def _inputs(self, region: Region) -> jobs.RegionInputs:
+    async def _inputs(self, region: Region) -> RegionInputs:
         self._require_device()
         files = await self._exports.files(region)
-        return jobs.RegionInputs(self.trace.target, self._subject.settings, region.graph, files)
+        return RegionInputs(self.trace.target, self._subject.settings, region.graph, files)
 
     async def _export(self, run: Run, files: dict[int, str]) -> None:
         self._regions.warm(len(self._exports.tasks))
@@ -269,11 +274,11 @@ class Session:
 
 
 def _cause(outcome: object) -> Cause | None:
-    gate = outcome.failure if isinstance(outcome, jobs.Trial) else outcome
+    gate = outcome.failure if isinstance(outcome, Trial) else outcome
     return gate.cause if isinstance(gate, GateResult) else None
 
 
-def _spec_key(spec: SpecRef, settings: jobs.Settings) -> str:
+def _spec_key(spec: SpecRef, settings: Settings) -> str:
     """The same on another machine, where the SPEC's file may lie elsewhere."""
     where, name = split_spec(spec.text)
     origin = hashlib.sha256(Path(where).read_bytes()).hexdigest() if where.endswith(".py") else where

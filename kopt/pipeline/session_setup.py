@@ -5,8 +5,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import TypeVar
 
+from kopt.capture.schema import Range, Settings
 from kopt.options import Options
-from kopt.pipeline.device import jobs
+from kopt.pipeline.device.schema import ModelRef
 from kopt.pipeline.journal import Journal
 from kopt.pipeline.session import Session
 from kopt.pipeline.workdir import DEFAULT, JOURNAL, work_folder
@@ -29,20 +30,20 @@ def run_session(
     options: Options,
     work: Callable[[Session], Awaitable[T]],
     journalled: bool = False,
-    ranges: tuple[jobs.Range, ...] | None = (),
+    ranges: tuple[Range, ...] | None = (),
     graphs: tuple[str, ...] = (),
 ) -> T:
     """Runs `work` to its end. A live model is worked on in this thread, and a SPEC in a worker of its own."""
-    settings = jobs.Settings(options.compile, options.seed, options.tolerance, ranges, graphs, options.frozen)
+    settings = Settings(options.compile, options.seed, options.tolerance, ranges, graphs, options.frozen)
     progress = Progress(options.quiet)
     with contextlib.ExitStack() as stack:
         if isinstance(spec, SpecRef):
             split_spec(spec.text)
-            subject = jobs.Subject(spec, settings)
+            subject = ModelRef(spec, settings)
         else:
-            from kopt.pipeline.device.host import hosting
+            from kopt.pipeline.device.models import holding
 
-            subject = stack.enter_context(hosting(spec, settings))
+            subject = stack.enter_context(holding(spec, settings))
         folder, tensors = stack.enter_context(work_folder(options.work_dir or (DEFAULT if journalled else None)))
         journal = stack.enter_context(Journal(folder / JOURNAL)) if journalled else None
 

@@ -6,14 +6,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from kopt.bundle.schema import Launch
+from kopt.capture.schema import Trace
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.ir import Graph
 from kopt.graph.printing import op_names
 from kopt.graph.regions import Cutter, Site, extract
 from kopt.options import Options
-from kopt.pipeline.device.jobs import Profile, Trace
 from kopt.pipeline.range_proposals import general_proposals
 from kopt.profile.roofline import floor_ms
+from kopt.profile.schema import Profile
 from kopt.rules import apply_rule, propose
 from kopt.rules.launches.configs import launch_configs
 from kopt.rules.proposal import Proposal

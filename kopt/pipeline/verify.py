@@ -11,6 +11,7 @@ from kopt.bundle.reader import read_bundle
 from kopt.bundle.schema import Bundle, Evidence, GateResult
 from kopt.bundle.signing import Key
 from kopt.bundle.stamp import Stamp, stamp_for
+from kopt.capture.schema import Range
 from kopt.config import configure
 from kopt.errors import TRANSIENT, IncompatibleBundle, UsageError
 from kopt.gates.verdicts import judge_no_loss
@@ -20,7 +21,6 @@ from kopt.options import Options
 from kopt.pipeline import range_gates
 from kopt.pipeline.assemble import evidence
 from kopt.pipeline.concurrency import together
-from kopt.pipeline.device.jobs import Range
 from kopt.pipeline.precompile import precompile
 from kopt.pipeline.results import Verification
 from kopt.pipeline.session import Session

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kopt.errors import ResourceError, UsageError
-from kopt.gates.disk import FULL
+from kopt.workers.disk import FULL
 
 DEFAULT = ".kopt"
 JOURNAL = "journal"

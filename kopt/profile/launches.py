@@ -1,5 +1,6 @@
 """Compiling a graph with Inductor, and timing each launch of the result in place."""
 
+import functools
 import statistics
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -13,15 +14,32 @@ from kopt._torch.building.compiler_hooks import recording_output
 from kopt._torch.building.parallel_tuning import tune
 from kopt._torch.serving import inductor
 from kopt.bundle.schema import Launch
+from kopt.capture.graphs import rewind, with_own_inputs
+from kopt.capture.model import CapturedModel
 from kopt.graph.ir import Graph
 from kopt.graph.printing import op_names
 from kopt.graph.stitch import stitch
 from kopt.graph.trace import AtenGraph
-from kopt.profile import wrapper
+from kopt.profile import generated_code
+from kopt.profile.ceilings import measure_ceilings
+from kopt.profile.schema import Profile
 from kopt.profile.timing import Clock
 
 _TAG = "kopt node "
 _RUNS = 5
+
+
+def profile_model(model: CapturedModel) -> Profile:
+    def launches_of(source: AtenGraph) -> tuple[tuple[Launch, ...], dict[str, str]]:
+        copy = with_own_inputs(source)
+        return profile_launches(copy, model.config, model.device, functools.partial(rewind, copy, source))
+
+    calls = model.calls
+    with model.working("profiling the model"):
+        found = [list(map(launches_of, call.fixed_sources())) for call in calls]
+        ceilings = measure_ceilings(model.device)
+    launches = tuple(tuple(launches for launches, _ in call) for call in found)
+    return Profile(launches, tuple(tuple(sources for _, sources in call) for call in found), ceilings)
 
 
 def profile_launches(
@@ -41,7 +59,7 @@ def profile_launches(
     if not outputs:  # Inductor generates nothing for a graph that calls no op
         return (), {}
     output = outputs[-1]
-    statements, marked = wrapper.instrument(Path(str(output.module.__file__)).read_text())
+    statements, marked = generated_code.instrument(Path(str(output.module.__file__)).read_text())
     code = next(c for c in compile(marked, "<launches>", "exec").co_consts if isinstance(c, types.CodeType))
 
     def run() -> None:
@@ -74,7 +92,7 @@ def _time(module: types.ModuleType, code: types.CodeType, run: Callable[[], obje
     call = module.call.__func__ if isinstance(module.call, types.MethodType) else module.call
     original, call.__code__ = call.__code__, code
     try:
-        with mock.patch.object(module, wrapper.MARK, lambda: marks.append(clock.mark()), create=True):
+        with mock.patch.object(module, generated_code.MARK, lambda: marks.append(clock.mark()), create=True):
             host_ms = clock.host_ms(run)
             for _ in range(_RUNS):
                 marks.clear()

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from kopt.errors import ResourceError
-from kopt.profile.counters import Advice, KernelCounters
+from kopt.profile.schema import Advice, KernelCounters
 
 MAX_LAUNCHES = 12
 TARGET_ERROR = "kopt target: "  # The profiled program starts a line with this to say why it failed.

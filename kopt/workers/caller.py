@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from kopt.gates.disk import disk_fault
+from kopt.workers.disk import disk_fault
 
 T = TypeVar("T")
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from kopt.bundle.compat import kind
 from kopt.bundle.schema import Environment
+from kopt.capture.schema import Target
 from kopt.errors import UsageError
-from kopt.pipeline.device.jobs import ListGpus, Target
+from kopt.pipeline.device.jobs import ListGpus
 from kopt.workers.job import Job
 from kopt.workers.pool import Pool, region_pool, workers_each
 from kopt.workers.spread import Lane, OnModel, Spread, moved

@@ -24,7 +24,7 @@ _CREDENTIAL_NAME = re.compile(
 )
 _URL_WITH_PASSWORD = re.compile(r"://[^/@:\s]*:[^/@\s]+@")
 _MAX_DEFAULT_WORKERS = 8
-_REGION_MODULES = ("kopt.pipeline.device.trial", "torch._inductor.compile_fx")
+_REGION_MODULES = ("kopt.pipeline.device.region_gates", "torch._inductor.compile_fx")
 
 
 def child_environment(extra: Mapping[str, str], keep_credentials: bool) -> dict[str, str]:

@@ -16,8 +16,8 @@ from pathlib import Path
 import msgspec
 
 from kopt.errors import Cause, KoptError, ResourceError, diagnose
-from kopt.gates.disk import disk_fault
 from kopt.workers import serve
+from kopt.workers.disk import disk_fault
 from kopt.workers.job import JobFailed
 
 START_SECONDS = 600.0  # Importing torch from a cold network disk can take minutes.

@@ -25,7 +25,7 @@ import msgspec
 from msgspec import Struct
 
 from kopt.errors import KoptError, ResourceError
-from kopt.gates.disk import disk_fault
+from kopt.workers.disk import disk_fault
 from kopt.workers.job import report_to
 
 LENGTH = struct.Struct("<Q")

@@ -9,9 +9,10 @@ from typing import Any, Self
 
 from msgspec import structs
 
+from kopt.capture.schema import Target
 from kopt.errors import ResourceError
 from kopt.options import Options
-from kopt.pipeline.device.jobs import CountRegion, Target, TryCandidate
+from kopt.pipeline.device.jobs import CountRegion, TryCandidate
 from kopt.workers.job import Job, R
 
 RegionJob = TryCandidate | CountRegion

@@ -15,9 +15,9 @@ from kopt.agents.endpoint.chat import Slot
 from kopt.agents.endpoint.llm import Llm
 from kopt.agents.roles.writer import Writer
 from kopt.bundle.schema import GateResult
+from kopt.gates.trial import Trial
 from kopt.graph.cross_compile import cross_compile
 from kopt.graph.replacement import LoadedReplacement
-from kopt.pipeline.device.jobs import Trial
 from kopt.pipeline.journal import Journal
 from kopt.progress import Progress
 

@@ -8,7 +8,7 @@ from pretend import ScriptedLlm
 from kopt.agents.endpoint.chat import Slot
 from kopt.agents.roles.writer import Writer
 from kopt.bundle.schema import GateResult
-from kopt.pipeline.device.jobs import Trial
+from kopt.gates.trial import Trial
 
 
 def write(*replies, start=""):

@@ -9,9 +9,10 @@ from torch.testing import assert_close
 
 import kopt
 from kopt._torch.serving import inductor
-from kopt.gates.writes import preserved
-from kopt.pipeline.device.host import Host
-from kopt.pipeline.device.jobs import Settings
+from kopt.capture.model import CapturedModel
+from kopt.capture.schema import Settings
+from kopt.capture.writes import preserved
+from kopt.pipeline.device.model_gates import ModelGates
 from kopt.spec import Call, Spec
 
 aten = torch.ops.aten
@@ -120,6 +121,6 @@ def test_a_subclass_may_be_an_argument_and_a_result(monkeypatch):
 
     plain, (x,) = quantised()
     model, inputs = Passing(*plain).eval(), (Int8.of(x),)
-    prover = Host(Spec(model, inputs), Settings({}, 0, None)).prover(0)
-    verdicts = [prover.accuracy(bundle_for(model, inputs, source=text)) for text in (LINEAR, LINEAR + " * 1.01")]
+    gates = ModelGates(CapturedModel(Spec(model, inputs), Settings({}, 0, None)), 0)
+    verdicts = [gates.accuracy(bundle_for(model, inputs, source=text)) for text in (LINEAR, LINEAR + " * 1.01")]
     assert [verdict.status for verdict in verdicts] == ["passed", "failed"], verdicts

@@ -12,13 +12,14 @@ from torch import nn
 
 from kopt._torch.serving import inductor
 from kopt._torch.serving.interpreter import interpreting
+from kopt.capture.model import CapturedModel
+from kopt.capture.schema import Settings
+from kopt.capture.watcher import Watcher
+from kopt.capture.writes import preserved
 from kopt.gates import model as model_gate
 from kopt.gates.bounds import Bounds
 from kopt.gates.model import ModelGate
-from kopt.gates.watcher import Watcher
-from kopt.gates.writes import preserved
-from kopt.pipeline.device.host import Host
-from kopt.pipeline.device.jobs import Settings
+from kopt.pipeline.device.model_gates import ModelGates
 from kopt.runtime import snapshot
 from kopt.spec import Call, Spec
 
@@ -219,7 +220,7 @@ def test_through_the_real_load_such_a_model_passes_only_live(frozen, monkeypatch
     monkeypatch.setattr(inductor, "compile_graph", lambda module, inputs, config: module.forward)
     model, inputs = Remembering().eval(), (randn(8, 16),)
     bundle = bundle_for(model, inputs, "mm", TRANSPOSED, frozen=frozen)
-    result = Host(Spec(model, inputs), Settings({}, 0, None, frozen=frozen)).prover(0).accuracy(bundle)
+    result = ModelGates(CapturedModel(Spec(model, inputs), Settings({}, 0, None, frozen=frozen)), 0).accuracy(bundle)
     assert (result.status, "build without --frozen" in result.detail) == ("failed" if frozen else "passed", frozen)
 
 

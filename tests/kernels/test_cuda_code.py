@@ -16,7 +16,7 @@ from kopt.graph.rebuild import to_module
 from kopt.graph.regions import Cutter, extract
 from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.trace import AtenGraph, trace
-from kopt.profile import launches, wrapper
+from kopt.profile import generated_code, launches
 from kopt.rules.launches.configs import launch_configs
 from kopt.runtime.prepared import WeightStore
 from kopt.runtime.stitching import PlacedReplacement, compile_stitched
@@ -41,7 +41,7 @@ def test_the_matmul_is_one_launch_with_no_copy_as_a_region_and_once_retuned():
         compile_isolated(matmul, backend, dynamic=False)(*operands)
     graph, before, after = done.value.args
     for code, grid in (before, "128, 128, 1"), (after, "16, 16, 1"):
-        (statement,), _ = wrapper.instrument(code)
+        (statement,), _ = generated_code.instrument(code)
         assert statement.kind == "triton" and "tl.dot(" in statement.source
         assert launches._own(graph, statement.name, (), graph.launches) == graph.launches
         assert f"2048, {grid}, stream=" in code
@@ -74,7 +74,7 @@ def test_inductor_s_own_kernels_are_told_from_library_calls_and_read_with_their_
     with FakeTensorMode():
         x = torch.empty(64, 64, device="cuda:0")
     module = torch.fx.symbolic_trace(lambda x: ((x.sin() @ x).cumsum(1),))
-    statements, _ = wrapper.instrument(code_of(lambda: inductor.compile_graph(module, [x], {}), quoted=False))
+    statements, _ = generated_code.instrument(code_of(lambda: inductor.compile_graph(module, [x], {}), quoted=False))
     assert [(one.kind, one.source.count("def ")) for one in statements] == [("triton", 1), ("vendor", 0), ("triton", 2)]
     assert not any("@" in one.source for one in statements)
 

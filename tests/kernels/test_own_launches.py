@@ -13,15 +13,16 @@ import kopt
 from kopt._torch.serving import inductor
 from kopt._torch.serving.dynamo import compile_isolated
 from kopt._torch.serving.interpreter import around_launches, interpreting
+from kopt.capture.model import CapturedModel
+from kopt.capture.schema import Settings
+from kopt.capture.writes import preserved
 from kopt.errors import FallbackWarning
 from kopt.gates.region import RegionGate
-from kopt.gates.writes import preserved
 from kopt.graph.printing import as_replacement
 from kopt.graph.rebuild import to_module
 from kopt.graph.regions import Cutter, extract
 from kopt.graph.replacement import LoadedReplacement
-from kopt.pipeline.device.host import Host
-from kopt.pipeline.device.jobs import Settings
+from kopt.pipeline.device.model_gates import ModelGates
 from kopt.runtime.snapshot import Reachable
 from kopt.spec import Call, Spec
 
@@ -120,9 +121,9 @@ def test_the_original_kernel_is_the_reference_of_gate_2():
 
 def test_gate_3_judges_a_model_around_its_kernel():
     model = launchers.Residual(8)
-    prover = Host(Spec(model, (X,)), Settings({}, 0, None)).prover(0)
+    gates = ModelGates(CapturedModel(Spec(model, (X,)), Settings({}, 0, None)), 0)
     sources = ATEN_ADD, ATEN_ADD + " * 1.001"
-    verdicts = [prover.accuracy(bundle_for(model, (X,), "launch", source)) for source in sources]
+    verdicts = [gates.accuracy(bundle_for(model, (X,), "launch", source)) for source in sources]
     assert [verdict.status for verdict in verdicts] == ["passed", "failed"]
     assert "`output`" in verdicts[1].detail
 

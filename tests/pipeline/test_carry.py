@@ -12,6 +12,7 @@ from stitching import saved, trace_of
 
 import kopt
 from kopt.bundle.schema import Argument, Bound, BuildRecord, GateResult, Placement, TensorType
+from kopt.capture.schema import Sample, TracedCall, TracedGraph
 from kopt.graph.printing import op_names
 from kopt.graph.regions import Cutter
 from kopt.graph.trace import trace_function
@@ -133,19 +134,19 @@ def test_the_agents_start_from_an_old_replacement(tmp_path, old, iterations, spe
 class Ranged(Device):
     def __init__(self, model, *sizes):
         super().__init__(model)
-        self.samples = [jobs.Sample({"n": n}, trace_function(model, [torch.empty(n, 64)], weights=0)) for n in sizes]
+        self.samples = [Sample({"n": n}, trace_function(model, [torch.empty(n, 64)], weights=0)) for n in sizes]
         self.graph = self.samples[0].graph
 
     def TraceModel(self, job):
         trace, samples = super().TraceModel(job), tuple(self.samples)
-        graphs = (jobs.TracedGraph(f"{len(self.ops):032}", self.graph, 1),)
+        graphs = (TracedGraph(f"{len(self.ops):032}", self.graph, 1),)
         tensor = TensorType(("n", 64), (64, 1), "float32", "cpu")
         arguments = (Argument("0", tensor),)
         return structs.replace(
-            trace, calls=(jobs.TracedCall(arguments, graphs, (Bound("n", 2, 64),), samples, samples[:1]),)
+            trace, calls=(TracedCall(arguments, graphs, (Bound("n", 2, 64),), samples, samples[:1]),)
         )
 
-    def TraceOpen(self, job):
+    def GateOpenSizes(self, job):
         return GateResult("static", "passed")
 
 

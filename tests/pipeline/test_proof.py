@@ -9,6 +9,7 @@ from pretend import Device, Troubled, build, in_session, matmul_then_scan, sourc
 
 from kopt.bundle.schema import GateResult
 from kopt.errors import Cause
+from kopt.gates.trial import Trial
 from kopt.pipeline.candidates import Candidate, best_first, try_rules, try_source
 from kopt.pipeline.device import jobs
 from kopt.pipeline.proof import prove_calls, why_dropped
@@ -91,7 +92,7 @@ def test_of_one_regions_candidates_the_best_ratio_goes_first_whatever_its_baseli
     one, other = (Region(name, None) for name in "ab")
     timings = {"slow": (one, 3.1, 0.06), "quick": (one, 3.0, 0.05), "apart": (other, 4.0, 1.0)}
     candidates = [
-        Candidate(region, "", "file:test", name, jobs.Trial((), timing=timing(baseline_ms, ms)))
+        Candidate(region, "", "file:test", name, Trial((), timing=timing(baseline_ms, ms)))
         for name, (region, baseline_ms, ms) in timings.items()
     ]
     assert [candidate.summary for candidate in best_first(candidates)] == ["quick", "apart", "slow"]

@@ -10,17 +10,19 @@ from torch.export import Dim
 
 from kopt import Call, Spec, SpecError
 from kopt.bundle.schema import Bound, GateResult, Launch
-from kopt.capture.dynamic_shapes import declared
+from kopt.capture.dynamic_shapes import declared_range
+from kopt.capture.model import CapturedModel
+from kopt.capture.schema import Sample, Settings
+from kopt.gates.open_sizes import gate_open_sizes
 from kopt.graph.replacement import LoadedReplacement
 from kopt.options import Options
 from kopt.pipeline.agent_targets import Targets
 from kopt.pipeline.candidates import try_source
-from kopt.pipeline.device import jobs
-from kopt.pipeline.device.host import Host
 from kopt.pipeline.proof import prove_calls
 from kopt.pipeline.range_proposals import general_proposals, generalise
 from kopt.pipeline.survey import Survey
-from kopt.profile.ceilings import Ceilings
+from kopt.profile.roofline import Ceilings
+from kopt.profile.schema import Profile
 
 BATCH, LENGTH = Dim("batch", max=8), Dim("length", min=4, max=40)
 
@@ -36,10 +38,10 @@ def test_every_spelling_of_dynamic_shapes_gives_the_same_range():
         ((BATCH, LENGTH, None), [BATCH, LENGTH]),
         {"x": [BATCH, LENGTH, Dim.STATIC], "mask": (BATCH, LENGTH)},
     ]
-    (found,) = {declared(spelling, attend, call) for spelling in spellings}
+    (found,) = {declared_range(spelling, attend, call) for spelling in spellings}
     assert found.bounds == (Bound("batch", 1, 8), Bound("length", 4, 40))
     assert [one.tensor.stride for one in found.arguments] == [("5*length", 5, 1), (1, "batch")]
-    nested = declared(
+    nested = declared_range(
         {"extra": {"past": [{0: 2 * BATCH + 1}]}, "x": [BATCH]}, attend, Call(torch.ones(2), {"past": [torch.ones(5)]})
     )
     assert nested.arguments[1].tensor.shape == ("2*batch+1",)
@@ -62,7 +64,7 @@ def test_every_spelling_of_dynamic_shapes_gives_the_same_range():
 )
 def test_a_bad_declaration_names_its_fault(shapes, words):
     with pytest.raises(SpecError, match=words):
-        declared(shapes, attend, Call(torch.ones(2, 6)))
+        declared_range(shapes, attend, Call(torch.ones(2, 6)))
 
 
 POINTS = [{"b": 7, "t": 31}, {"b": 5, "t": 31}, {"b": 3, "t": 31}, {"b": 7, "t": 29}, {"b": 7, "t": 27}]
@@ -96,31 +98,35 @@ class Pooled(torch.nn.Linear):
 @functools.cache
 def traced():
     spec = Spec(Pooled(32, 32), (torch.randn(3, 10, 32),), dynamic_shapes=[{0: BATCH, 1: LENGTH}])
-    host = Host(spec, jobs.Settings({}, 0, None, None))
-    return host, host.trace()
+    captured = CapturedModel(spec, Settings({}, 0, None, None))
+    return captured, captured.trace()
 
 
 def test_a_batch_of_one_is_a_call_of_its_own_and_the_rules_serve_both():
-    host, trace = traced()
+    captured, trace = traced()
     assert [{sample.sizes["batch"] == 1 for sample in call.samples} for call in trace.calls] == [{False}, {True}]
     for number, call in enumerate(trace.calls):
         proposals = list(general_proposals(call.probes, call.samples[0].sizes, trace.target.environment))
         assert {"reduce_first", "split_matmul"} <= {proposal.rule for proposal in proposals}
         for proposal in proposals:
             for config in LoadedReplacement(proposal.source).configs[:2]:
-                assert host.trace_open(number, proposal.source, (config, {}), [proposal.site]).status == "passed"
+                assert (
+                    gate_open_sizes(captured, number, proposal.source, (config, {}), [proposal.site]).status == "passed"
+                )
 
 
 @pytest.mark.parametrize(
     "body", ["x.view(30, 32) @ w.T + b", "x @ w.T + b if x.shape[0] > 20 else x + b", "x[: len(x)] + b"]
 )
 def test_a_candidate_that_assumes_a_size_fails_gate_1(body):
-    host, trace = traced()
+    captured, trace = traced()
     call = trace.calls[0]
     proposals = general_proposals(call.probes, call.samples[0].sizes, trace.target.environment)
     site = min((proposal.site for proposal in proposals if len(proposal.site.inputs) == 3), key=lambda s: len(s.nodes))
-    assert host.trace_open(0, "def run(x, w, b):\n    return x @ w.T + b\n", ({}, {}), [site]).status == "passed"
-    result = host.trace_open(0, f"def run(x, w, b):\n    return {body}\n", ({}, {}), [site])
+    assert (
+        gate_open_sizes(captured, 0, "def run(x, w, b):\n    return x @ w.T + b\n", ({}, {}), [site]).status == "passed"
+    )
+    result = gate_open_sizes(captured, 0, f"def run(x, w, b):\n    return {body}\n", ({}, {}), [site])
     assert result.status == "failed" and "every size in the bounds" in result.detail
 
 
@@ -128,7 +134,7 @@ def test_the_agents_are_told_the_bounds_and_which_inputs_vary():
     _, trace = traced()
     products = [[i for i, node in enumerate(call.graphs[0].graph.nodes) if node.name == "mm"] for call in trace.calls]
     launches = tuple(((Launch("mm", "vendor", 1.0, tuple(nodes), ("mm",)),),) for nodes in products)
-    profile = jobs.Profile(launches, (({"mm": ""},),) * 2, Ceilings(1e6, 1e9, 0.001))
+    profile = Profile(launches, (({"mm": ""},),) * 2, Ceilings(1e6, 1e9, 0.001))
     texts = [target.brief.text() for target in Targets(Survey(trace, profile, Options()), [], []).pick([])]
     varying = next(text for text in texts if "`size_batch=3`, `size_length=10`" in text).partition("sizes vary")[2]
     assert "1 <= batch <= 8 and 4 <= length <= 40" in varying
@@ -142,7 +148,7 @@ def test_a_graph_break_is_refused_with_the_way_out():
         return x * 2
 
     with pytest.raises(SpecError, match="captures 2 graphs"):
-        Host(Spec(broken, (torch.ones(2),), dynamic_shapes=[[BATCH]]), jobs.Settings({}, 0, None, None)).trace()
+        CapturedModel(Spec(broken, (torch.ones(2),), dynamic_shapes=[[BATCH]]), Settings({}, 0, None, None)).trace()
 
 
 class Ranged(Device):
@@ -152,15 +158,15 @@ class Ranged(Device):
 
     def TraceModel(self, job):
         trace = super().TraceModel(job)
-        samples = tuple(jobs.Sample({"n": n}, self.graph) for n in self.SIZES)
+        samples = tuple(Sample({"n": n}, self.graph) for n in self.SIZES)
         call = structs.replace(trace.calls[0], bounds=(Bound("n", 2, 64),), samples=samples, probes=samples[:1])
         return structs.replace(trace, calls=(call,))
 
-    def TraceOpen(self, job):
+    def GateOpenSizes(self, job):
         return GateResult("static", "failed" if "FIXED" in job.source else "passed")
 
     def TryCandidate(self, job):
-        size = job.frozen and job.frozen[0].get("size_n")
+        size = job.pinned and job.pinned[0].get("size_n")
         return super().TryCandidate(structs.replace(job, source=job.source.replace(f"OFF AT size_n {size}\n", "WRONG")))
 
     def GateModel(self, job):

@@ -13,11 +13,12 @@ from torch.export import Dim
 
 from kopt import Spec
 from kopt._torch.serving import interpreter
+from kopt.capture.model import CapturedModel
+from kopt.capture.schema import Settings
+from kopt.gates.open_sizes import gate_open_sizes
 from kopt.graph.convert import tensor_type
 from kopt.graph.cross_compile import cross_compile
 from kopt.graph.replacement import LoadedReplacement
-from kopt.pipeline.device import jobs
-from kopt.pipeline.device.host import Host
 from kopt.pipeline.range_proposals import general_proposals
 
 LIVE = environment("x86_64", frozen=False)
@@ -105,8 +106,10 @@ def test_no_kernel_gets_a_warning_or_seems_to_write_what_it_only_reads(monkeypat
 
 def test_an_implicit_product_assumes_nothing_of_its_batch():
     spec = Spec(nn.Conv2d(16, 8, 3).eval(), (torch.ones(3, 16, 9, 9),), dynamic_shapes=[{0: Dim("n", min=2, max=9)}])
-    host = Host(spec, jobs.Settings({}, 0, None, None))
-    (call,) = host.trace().calls
+    captured = CapturedModel(spec, Settings({}, 0, None, None))
+    (call,) = captured.trace().calls
     (proposal,) = (x for x in general_proposals(call.probes, call.samples[0].sizes, LIVE) if x.rule == "gemm_conv")
-    result = host.trace_open(0, proposal.source, (LoadedReplacement(proposal.source).config, {}), [proposal.site])
+    result = gate_open_sizes(
+        captured, 0, proposal.source, (LoadedReplacement(proposal.source).config, {}), [proposal.site]
+    )
     assert result.status == "passed", result.detail

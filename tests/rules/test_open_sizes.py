@@ -8,9 +8,10 @@ from torch import nn
 from torch.export import Dim
 
 from kopt import Spec
+from kopt.capture.model import CapturedModel
+from kopt.capture.schema import Settings
+from kopt.gates.open_sizes import gate_open_sizes
 from kopt.graph.replacement import LoadedReplacement
-from kopt.pipeline.device import jobs
-from kopt.pipeline.device.host import Host
 from kopt.pipeline.range_proposals import general_proposals
 
 
@@ -32,12 +33,14 @@ class Layer(nn.Module):
 def test_a_transformer_layers_kernels_assume_nothing_of_its_batch_and_length(dtype, rules):
     shapes = [{0: Dim("batch", min=2, max=8), 1: Dim("length", min=16, max=48)}]
     spec = Spec(Layer().to(dtype).eval(), (torch.ones(3, 20, 16, dtype=dtype),), dynamic_shapes=shapes)
-    host = Host(spec, jobs.Settings({}, 0, None, None))
-    (call,) = host.trace().calls
+    captured = CapturedModel(spec, Settings({}, 0, None, None))
+    (call,) = captured.trace().calls
     proposals = list(general_proposals(call.probes, call.samples[0].sizes, H100))
     assert {proposal.rule for proposal in proposals} == {"flash_attention", *rules}
     for proposal in proposals:
-        result = host.trace_open(0, proposal.source, (LoadedReplacement(proposal.source).config, {}), [proposal.site])
+        result = gate_open_sizes(
+            captured, 0, proposal.source, (LoadedReplacement(proposal.source).config, {}), [proposal.site]
+        )
         assert result.status == "passed", result.detail
 
 
@@ -54,10 +57,12 @@ class Padded(nn.Module):
 def test_skipping_hidden_keys_and_summing_tokens_assume_nothing_of_the_batch_and_length():
     sizes = {0: Dim("batch", min=2, max=16), 1: Dim("length", min=16, max=700)}
     inputs = torch.ones(3, 20, 16), torch.ones(3, 20, dtype=torch.bool)
-    host = Host(Spec(Padded().eval(), inputs, dynamic_shapes=[sizes, sizes]), jobs.Settings({}, 0, None, None))
-    (call,) = host.trace().calls
+    captured = CapturedModel(Spec(Padded().eval(), inputs, dynamic_shapes=[sizes, sizes]), Settings({}, 0, None, None))
+    (call,) = captured.trace().calls
     found = {proposal.rule: proposal for proposal in general_proposals(call.probes, call.samples[0].sizes, H100)}
     assert LoadedReplacement(found["flash_attention"].source).config["SKIP"]
     for proposal in (found["flash_attention"], found["reduce_first"]):
-        result = host.trace_open(0, proposal.source, (LoadedReplacement(proposal.source).config, {}), [proposal.site])
+        result = gate_open_sizes(
+            captured, 0, proposal.source, (LoadedReplacement(proposal.source).config, {}), [proposal.site]
+        )
         assert result.status == "passed", result.detail

@@ -9,13 +9,15 @@ from torch import nn
 from torch.export import Dim
 
 from kopt import Spec
+from kopt.capture.model import CapturedModel
+from kopt.capture.schema import Settings
+from kopt.gates.open_sizes import gate_open_sizes
 from kopt.graph.regions import Cutter
 from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.trace import trace_function
-from kopt.pipeline.device import jobs
-from kopt.pipeline.device.host import Host
 from kopt.pipeline.range_proposals import general_proposals
-from kopt.rules import Proposal, propose
+from kopt.rules import propose
+from kopt.rules.proposal import Proposal
 
 # Each gives the activation's argument. The weight has a column for each input, and then one for each unit.
 SUMS = {
@@ -180,10 +182,10 @@ class Tagger(nn.Module):
 
 def test_a_loop_of_rnn_cells_assumes_nothing_of_its_batch():
     spec = Spec(Tagger().eval(), (torch.ones(3, 4, 3),), dynamic_shapes=[{0: Dim("batch", min=2, max=40)}])
-    host = Host(spec, jobs.Settings({}, 0, None, None))
-    (call,) = host.trace().calls
+    captured = CapturedModel(spec, Settings({}, 0, None, None))
+    (call,) = captured.trace().calls
     (found,) = (x for x in general_proposals(call.probes, call.samples[0].sizes, H100) if x.rule == "unrolled_rnn")
-    result = host.trace_open(0, found.source, (LoadedReplacement(found.source).config, {}), [found.site])
+    result = gate_open_sizes(captured, 0, found.source, (LoadedReplacement(found.source).config, {}), [found.site])
     assert result.status == "passed", result.detail
 
 

@@ -15,10 +15,11 @@ import kopt
 from kopt._torch.serving import encoder_layer
 from kopt._torch.serving.dynamo import compile_isolated
 from kopt._torch.serving.encoder_layer import fused_layers
+from kopt.capture.model import CapturedModel
+from kopt.capture.schema import Settings
 from kopt.graph.regions import Cutter
 from kopt.graph.trace import trace
-from kopt.pipeline.device.host import Host
-from kopt.pipeline.device.jobs import Settings
+from kopt.pipeline.device.model_gates import ModelGates
 from kopt.rules import propose
 
 pytestmark = pytest.mark.filterwarnings("error::kopt.FallbackWarning")
@@ -94,8 +95,8 @@ def test_gate_3_holds_it_to_the_op_itself():
     model, x, right = Encoder(), torch.randn(3, 5, 16), encoder_layer._encoder_layer
     for factor, status in ((1, "passed"), (1.001, "failed")):
         with mock.patch.object(encoder_layer, "_encoder_layer", lambda *args, by=factor: by * right(*args)):
-            prover = Host(kopt.Spec(model, (x,)), Settings({}, 0, None)).prover(0)
-            assert prover.accuracy(bundle_for(model, (x,), source=LINEAR)).status == status
+            gates = ModelGates(CapturedModel(kopt.Spec(model, (x,)), Settings({}, 0, None)), 0)
+            assert gates.accuracy(bundle_for(model, (x,), source=LINEAR)).status == status
 
 
 @on_cpu

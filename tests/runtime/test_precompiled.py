@@ -26,10 +26,10 @@ from kopt.bundle.precompiled import parts, with_part
 from kopt.bundle.reader import read_bundle
 from kopt.bundle.signing import Signer
 from kopt.bundle.writer import write_bundle
+from kopt.capture.schema import Settings
 from kopt.errors import FallbackWarning
-from kopt.pipeline.device.host import hosting
-from kopt.pipeline.device.jobs import Settings
-from kopt.pipeline.device.precompiling import Precompile
+from kopt.pipeline.device.jobs import Precompile
+from kopt.pipeline.device.models import holding
 from kopt.runtime import compiler
 from kopt.spec import Spec
 from kopt_cli.text.bundles import inspected
@@ -45,7 +45,7 @@ def inference():
 
 
 def precompiled(model, inputs, bundle):
-    with hosting(Spec(model, inputs), Settings(bundle.stitch.compile, 0, None)) as subject:
+    with holding(Spec(model, inputs), Settings(bundle.stitch.compile, 0, None)) as subject:
         made = Precompile(subject, bundle).execute()
     assert made.left_out == ()
     return with_part(bundle, made.machine, made.code)

@@ -9,8 +9,9 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 import kopt
-from kopt.pipeline.device.host import Host
-from kopt.pipeline.device.jobs import Settings
+from kopt.capture.model import CapturedModel
+from kopt.capture.schema import Settings
+from kopt.pipeline.device.model_gates import ModelGates
 
 transformers, timm = pytest.importorskip("transformers"), pytest.importorskip("timm")
 pytestmark = [
@@ -30,7 +31,7 @@ def fine_tuned(model):
 
 
 def passes_gate_3(model, inputs, bundle):
-    verdict = Host(kopt.Spec(model, inputs), Settings({}, 0, None)).prover(0).accuracy(bundle)
+    verdict = ModelGates(CapturedModel(kopt.Spec(model, inputs), Settings({}, 0, None)), 0).accuracy(bundle)
     assert (verdict.status, verdict.detail, verdict.blind) == ("passed", "", False)
 
 

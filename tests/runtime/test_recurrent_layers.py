@@ -13,9 +13,10 @@ from torch.testing import assert_close
 
 import kopt
 from kopt._torch.serving import inductor
+from kopt.capture.model import CapturedModel
+from kopt.capture.schema import Settings
 from kopt.gates.numerics.float64_model import Float64Model
-from kopt.pipeline.device.host import Host
-from kopt.pipeline.device.jobs import Settings
+from kopt.pipeline.device.model_gates import ModelGates
 
 on_cpu = pytest.mark.usefixtures("without_code_generation")
 LINEAR = MARKED_LINEAR.replace(str(OFFSET), "0")
@@ -103,9 +104,9 @@ def test_a_bundle_whose_graph_breaks_there_is_still_served_and_traced_so(tmp_pat
     assert_close(fast(x), model(x))
     assert kopt.status(fast).applied
     known = tuple(graph.fingerprint for graph in bundle.stitch.calls[0].graphs)
-    host = Host(kopt.Spec(model, (x,)), Settings({}, 0, None, graphs=known))  # as in `kopt verify`
-    assert tuple(graph.fingerprint for graph in host.trace().calls[0].graphs) == known
-    assert host.prover(0).accuracy(bundle).status == "passed"
+    captured = CapturedModel(kopt.Spec(model, (x,)), Settings({}, 0, None, graphs=known))  # as in `kopt verify`
+    assert tuple(graph.fingerprint for graph in captured.trace().calls[0].graphs) == known
+    assert ModelGates(captured, 0).accuracy(bundle).status == "passed"
 
 
 @on_cpu
@@ -147,9 +148,9 @@ def test_gate_3_has_the_layer_in_float64():
     wide = Float64Model(model, recurrent=True)
     found = wide.twin(wide.run(x)[0])
     assert_close(found, copy.deepcopy(model).double()(x.double())[0], rtol=1e-12, atol=1e-12)
-    prover = Host(kopt.Spec(model, (x,)), Settings({}, 0, None)).prover(0)
-    assert prover.accuracy(bundle_for(model, (x,), source=LINEAR)).status == "passed"
-    assert prover._gate.wide.twin(prover._gate.wide.run(x)[0]).equal(found)
+    gates = ModelGates(CapturedModel(kopt.Spec(model, (x,)), Settings({}, 0, None)), 0)
+    assert gates.accuracy(bundle_for(model, (x,), source=LINEAR)).status == "passed"
+    assert gates._gate.wide.twin(gates._gate.wide.run(x)[0]).equal(found)
 
 
 @pytest.mark.gpu

@@ -101,7 +101,7 @@ def test_a_gpu_that_admits_no_worker_stops_the_build_and_fails_no_candidate(tmp_
         raise torch.AcceleratorError(BUSY)
 
     install(GPU.name, "")
-    monkeypatch.setattr("kopt.pipeline.device.trial.set_precision", lambda *_: None)
+    monkeypatch.setattr("kopt.pipeline.device.device_region.set_precision", lambda *_: None)
     monkeypatch.setattr("kopt.workers.device.start", start.__wrapped__)  # which forgets a GPU that it has opened
     monkeypatch.setattr(torch.cuda, "device", lambda device: contextlib.nullcontext())
     monkeypatch.setattr(torch.cuda, "synchronize", refuse)

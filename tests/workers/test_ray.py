@@ -11,10 +11,12 @@ from worker_jobs import Script, Surroundings, is_dead, until
 
 from benchmarks.reliability.loopback import ENV, loopback
 from kopt.capture import tensor_files
+from kopt.capture.schema import Settings, Target
 from kopt.graph.environment import environment
 from kopt.graph.trace import trace_function
 from kopt.options import Options
 from kopt.pipeline.device import jobs
+from kopt.pipeline.device.schema import RegionInputs
 from kopt.workers.ray.cluster import Cluster
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
@@ -30,9 +32,9 @@ if os.environ["KOPT_NODE"] == "second":
 def test_jobs_run_on_the_nodes_without_credentials_and_outlive_one(tmp_path, monkeypatch):
     for name, value in (ENV | {"KOPT_API_KEY": "the-llm-key", "KOPT_LOCK_DIR": str(tmp_path)}).items():
         monkeypatch.setenv(name, value)
-    x, target = torch.arange(8.0), jobs.Target(environment(torch.device("cpu")), 0)
+    x, target = torch.arange(8.0), Target(environment(torch.device("cpu")), 0)
     tensor_files.write(tensor_files.raw_bytes(x), file := str(tmp_path / "x"))
-    region = jobs.RegionInputs(target, jobs.Settings({}, 0, None), trace_function(torch.neg, [x]), (file,))
+    region = RegionInputs(target, Settings({}, 0, None), trace_function(torch.neg, [x]), (file,))
     said, warned, hung = [], [], tmp_path / "hung"
 
     async def main(nodes):

@@ -16,10 +16,12 @@ from pretend import GPU
 from worker_jobs import Pid, Script, Surroundings, is_dead
 
 import kopt
+from kopt.capture.schema import Settings, Target
 from kopt.errors import ResourceError, UsageError
 from kopt.options import Options
 from kopt.pipeline.build import _build
 from kopt.pipeline.device import jobs
+from kopt.pipeline.device.schema import RegionInputs
 from kopt.pipeline.session import Session
 from kopt.workers import pool
 from kopt.workers.gpus import Gpus
@@ -40,7 +42,7 @@ def quick_workers(monkeypatch):
 
 
 def trial_of(*files, index=0):
-    region = jobs.RegionInputs(jobs.Target(GPU, index), jobs.Settings({}, 0, None), pretend.Device().graph, files)
+    region = RegionInputs(Target(GPU, index), Settings({}, 0, None), pretend.Device().graph, files)
     return jobs.TryCandidate(region, pretend.source(2.0))
 
 
@@ -48,7 +50,7 @@ def on_gpus(folder, devices, visible, model=GPU, work=lambda spread: asyncio.sle
     async def main():
         async with Gpus(Options(devices=devices, workers=1), folder, print, print) as spread:
             await spread.find(lambda job: asyncio.sleep(0, visible))
-            await spread.enlist(jobs.Target(model, 0))
+            await spread.enlist(Target(model, 0))
             return await work(spread)
 
     return asyncio.run(main())
@@ -178,7 +180,7 @@ def make_cluster(tmp_path, monkeypatch):
 def on_cluster(spread, work):
     async def main():
         async with spread:
-            await spread.enlist(jobs.Target(GPU, 0))
+            await spread.enlist(Target(GPU, 0))
             return await work(spread)
 
     return asyncio.run(main())

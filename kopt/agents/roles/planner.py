@@ -13,7 +13,7 @@ from kopt.agents.loop import Conversation
 from kopt.agents.prompting import clip, prompt
 from kopt.agents.tiers import tier
 from kopt.agents.tools import BadCall, arguments_of, one_line, tool
-from kopt.profile.counters import Counters
+from kopt.profile.schema import Counters
 
 _TURNS = 5
 _ANSWER_TOKENS = 2500

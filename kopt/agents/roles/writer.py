@@ -9,7 +9,7 @@ from kopt.agents.endpoint.llm import Llm
 from kopt.agents.loop import Conversation
 from kopt.agents.prompting import prompt
 from kopt.agents.tools import BadCall, arguments_of, one_line, tool
-from kopt.pipeline.device.jobs import Trial
+from kopt.gates.trial import Trial
 
 Judge = Callable[[str], Awaitable[Trial]]
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from kopt._torch.serving.ops import OpOverload, tree_leaves
+from kopt.capture.watcher import Watcher
 from kopt.gates.numerics.measure import RHO, where
 from kopt.gates.numerics.yardstick import Reference, flat
-from kopt.gates.watcher import Watcher
 from kopt.graph import tensors
 from kopt.graph.ir import Graph
 from kopt.graph.printing import op_names

@@ -1,236 +1,157 @@
-"""Every kind of device work, and its result. Imports no torch until a job runs."""
+"""Every kind of device work. A job imports the code that executes it only when it runs, since that needs torch."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from msgspec import Struct
-
-from kopt.bundle.schema import Argument, Bound, Bundle, Environment, GateResult, Launch, Setting, Timing
+from kopt.bundle.schema import Bundle, Environment, GateResult
+from kopt.capture.schema import Trace
+from kopt.gates.trial import Trial
 from kopt.graph.ir import Graph
 from kopt.graph.regions import Site
-from kopt.profile.counters import Counters
-from kopt.profile.roofline import Ceilings
-from kopt.spec import SpecRef
+from kopt.pipeline.device.schema import ModelRef, Pinned, Precompiled, RegionInputs
+from kopt.profile.schema import Counters, Profile
 from kopt.workers.job import Job
 
 if TYPE_CHECKING:
-    from kopt.pipeline.device.host import Host
+    from kopt.capture.model import CapturedModel
+    from kopt.pipeline.device.model_gates import ModelGates
 
 
-class Range(Struct, frozen=True):
-    """A call with named dimensions."""
+def _model(ref: ModelRef) -> "CapturedModel":
+    from kopt.pipeline.device.models import model_for
 
-    arguments: tuple[Argument, ...]
-    bounds: tuple[Bound, ...]
-
-
-class Settings(Struct, frozen=True, omit_defaults=True):
-    """The options that a job's result depends on. If `ranges` is None, the model's `dynamic_shapes` gives them.
-
-    `graphs` are the fingerprints in a bundle that is being verified.
-    """
-
-    compile: dict[str, Any]
-    seed: int
-    tolerance: float | None
-    ranges: tuple[Range, ...] | None = ()
-    graphs: tuple[str, ...] = ()
-    frozen: bool = False
+    return model_for(ref)
 
 
-class Target(Struct, frozen=True):
-    environment: Environment
-    index: int
+def _gates(ref: ModelRef, call: int) -> "ModelGates":
+    from kopt.pipeline.device.models import gates_for
+
+    return gates_for(ref, call)
 
 
-class TracedGraph(Struct, frozen=True):
-    """`runs` counts how often one call of the model runs the graph."""
-
-    fingerprint: str
-    graph: Graph
-    runs: int
-
-
-class Sample(Struct, frozen=True):
-    """A graph with symbolic sizes, at these."""
-
-    sizes: dict[str, int]
-    graph: Graph
-
-
-class TracedCall(Struct, frozen=True):
-    """A range has one of these for each graph that it needs. `graphs` then holds that graph at the first sample.
-
-    `samples` are the sizes to gate it at, and `probes` those at which to ask the rules.
-    """
-
-    arguments: tuple[Argument, ...]
-    graphs: tuple[TracedGraph, ...]
-    bounds: tuple[Bound, ...] = ()
-    samples: tuple[Sample, ...] = ()
-    probes: tuple[Sample, ...] = ()
-    generated: str | None = None
-    recurrent: bool = False
-
-
-class Trace(Struct, frozen=True):
-    """A model as jobs know it. `digest` covers its graphs and the content of its inputs and weights."""
-
-    name: str
-    target: Target
-    calls: tuple[TracedCall, ...]
-    digest: str
-    warnings: tuple[str, ...]
-    exclusive: bool = False  # its GPU is in exclusive-process mode
-
-
-class Profile(Struct, frozen=True):
-    """Launches by call and graph, and their sources by name, likewise."""
-
-    launches: tuple[tuple[tuple[Launch, ...], ...], ...]
-    sources: tuple[tuple[dict[str, str], ...], ...]
-    ceilings: Ceilings
-
-
-class Trial(Struct, frozen=True):
-    """Gates 1 and 2 on a candidate's best config. If it passed, `timing` compares it with Inductor's code.
-
-    `near_miss` says that this config, or a faster one, fell at the rule for groups, by however much.
-    """
-
-    gates: tuple[GateResult, ...]
-    config: dict[str, Setting] = {}
-    autotune: dict[str, int] = {}
-    timing: Timing | None = None
-    near_miss: bool = False
-
-    @property
-    def failure(self) -> GateResult | None:
-        return next((gate for gate in self.gates if gate.status == "failed"), None)
-
-
-class Subject(Struct, frozen=True):
-    """Which model a job is for: a SPEC for a worker to load, or the token of a live one in this process."""
-
-    spec: SpecRef | str
-    settings: Settings
-
-    def host(self) -> "Host":
-        from kopt.pipeline.device.host import host_for
-
-        return host_for(self)
+# Jobs for the process that holds the model.
 
 
 class TraceModel(Job[Trace], frozen=True):
-    subject: Subject
+    model: ModelRef
 
     def execute(self) -> Trace:
-        return self.subject.host().trace()
+        return _model(self.model).trace()
 
 
 class ProfileModel(Job[Profile], frozen=True):
-    subject: Subject
+    model: ModelRef
 
     def execute(self) -> Profile:
-        return self.subject.host().profile()
+        from kopt.profile.launches import profile_model
+
+        return profile_model(_model(self.model))
 
 
 class ExportTensors(Job[None], frozen=True):
     """Writes the values of these nodes to files."""
 
-    subject: Subject
+    model: ModelRef
     call: int
     graph: int
     files: dict[int, str]
     sample: int = 0
 
     def execute(self) -> None:
-        self.subject.host().export(self.call, self.graph, self.files, self.sample)
+        _model(self.model).export(self.call, self.graph, self.files, self.sample)
 
 
-class TraceOpen(Job[GateResult], frozen=True):
-    """The part of gate 1 that only a range needs: the candidate, which has passed the rest, assumes no size."""
+class GateOpenSizes(Job[GateResult], frozen=True):
+    """The part of gate 1 that only a range needs."""
 
-    subject: Subject
+    model: ModelRef
     call: int
     source: str
-    frozen: tuple[dict[str, Setting], dict[str, int]]
+    pinned: Pinned
     sites: tuple[Site, ...]
 
     def execute(self) -> GateResult:
-        return self.subject.host().trace_open(self.call, self.source, self.frozen, self.sites)
+        from kopt.gates.open_sizes import gate_open_sizes
+
+        return gate_open_sizes(_model(self.model), self.call, self.source, self.pinned, self.sites)
 
 
 class CompileBaseline(Job[None], frozen=True):
     """Gets work that gates 3 and 4 will need done while candidates are tried."""
 
-    subject: Subject
+    model: ModelRef
     call: int
 
     def execute(self) -> None:
-        self.subject.host().prover(self.call).warm()
+        _gates(self.model, self.call).compile_baseline()
 
 
 class GateModel(Job[GateResult], frozen=True):
-    subject: Subject
+    """Gate 3."""
+
+    model: ModelRef
     call: int
     staged: Bundle
     sample: int = 0
 
     def execute(self) -> GateResult:
-        return self.subject.host().prover(self.call).accuracy(self.staged, self.sample)
+        return _gates(self.model, self.call).accuracy(self.staged, self.sample)
 
 
 class GateSpeed(Job[GateResult], frozen=True):
-    """Times `staged` against another bundle, or else against torch.compile. The caller judges the timing."""
+    """Gate 4 times `staged` against another bundle, or else against torch.compile. The caller judges the timing."""
 
-    subject: Subject
+    model: ModelRef
     call: int
     staged: Bundle
     against: Bundle | None = None
     sample: int = 0
 
     def execute(self) -> GateResult:
-        return self.subject.host().prover(self.call).speed(self.staged, self.against, self.sample)
+        return _gates(self.model, self.call).speed(self.staged, self.against, self.sample)
 
 
-class RegionInputs(Struct, frozen=True):
-    """A region, and the files that hold its captured inputs."""
+class Precompile(Job[Precompiled], frozen=True):
+    model: ModelRef
+    bundle: Bundle
 
-    target: Target
-    settings: Settings
-    graph: Graph
-    files: tuple[str, ...]
+    def execute(self) -> Precompiled:
+        from kopt.pipeline.device.precompiling import precompile_graphs
+
+        return precompile_graphs(_model(self.model), self.bundle)
+
+
+# Jobs on one region, which any worker on a device like the model's can run.
 
 
 class TryCandidate(Job[Trial], frozen=True):
-    """`frozen` holds a bundle's config and autotune choices; without it the fastest right ones are found.
+    """Gates 1 and 2, with the `pinned` choices or else with the fastest right ones.
 
     With `must_win`, a candidate that is slower than Inductor's code fails on speed, and gate 2 is not spent on it.
     """
 
     region: RegionInputs
     source: str
-    frozen: tuple[dict[str, Setting], dict[str, int]] | None = None
+    pinned: Pinned | None = None
     must_win: bool = False
 
     def execute(self) -> Trial:
-        from kopt.pipeline.device.trial import try_candidate
+        from kopt.pipeline.device.region_gates import try_candidate
 
-        return try_candidate(self)
+        return try_candidate(self.region, self.source, self.pinned, self.must_win)
 
 
 class CountRegion(Job[Counters], frozen=True):
-    """Profiles a candidate that has passed with `frozen`, or Inductor's code for the region if `source` is None."""
+    """Profiles a candidate that has passed with `pinned`, or Inductor's code for the region if `source` is None."""
 
     region: RegionInputs
     source: str | None
-    frozen: tuple[dict[str, Setting], dict[str, int]] | None
+    pinned: Pinned | None
     use_ncu: bool
 
     def execute(self) -> Counters:
         from kopt.pipeline.device.region_counters import count_region
 
-        return count_region(self)
+        return count_region(self.region, self.source, self.pinned, self.use_ncu)
 
 
 class LintCandidate(Job[str], frozen=True):
@@ -244,6 +165,9 @@ class LintCandidate(Job[str], frozen=True):
         from kopt.gates.static import lint
 
         return lint(self.source, self.graph, self.environment)
+
+
+# Questions about the hardware.
 
 
 class FindGpu(Job[bool], frozen=True):

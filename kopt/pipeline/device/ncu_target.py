@@ -1,6 +1,8 @@
 """The program that Nsight Compute starts. It runs a region once with the profiler on.
 
-python -m kopt.pipeline.device.ncu_target FILE_WITH_A_COUNT_REGION_JOB
+python -m kopt.pipeline.device.ncu_target FILE
+
+The file holds the arguments of `run_once`, in msgpack.
 """
 
 import contextlib
@@ -14,8 +16,8 @@ import torch
 
 from kopt.gates.errors import explain_error
 from kopt.graph.replacement import LoadedReplacement
-from kopt.pipeline.device.jobs import CountRegion
-from kopt.pipeline.device.trial import Bench, device_of
+from kopt.pipeline.device.device_region import DeviceRegion, device_of
+from kopt.pipeline.device.schema import Pinned, RegionInputs
 from kopt.profile.ncu import TARGET_ERROR
 from kopt.workers.device import using
 from kopt.workers.job import report_to
@@ -49,26 +51,26 @@ class Alarm:
         """This process serves one job anyway."""
 
 
-def run_once(job: CountRegion) -> None:
-    device = device_of(job.region)
-    program = None if job.source is None else LoadedReplacement(job.source, *(job.frozen or ()))
+def run_once(inputs: RegionInputs, source: str | None, pinned: Pinned | None) -> None:
+    device = device_of(inputs)
+    program = None if source is None else LoadedReplacement(source, *(pinned or ()))
     with using(device):
-        bench = Bench(job.region, device)
-        compiled = bench.compile(program)
-        compiled(*bench.inputs)  # Autotuning and `prepare` are over by now, so a call launches only the region.
+        region = DeviceRegion(inputs, device)
+        compiled = region.compile(program)
+        compiled(*region.inputs)  # Autotuning and `prepare` are over by now, so a call launches only the region.
         with contextlib.ExitStack() as stack:
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
                 torch.cuda.profiler.start()
                 stack.callback(torch.cuda.profiler.stop)
                 stack.callback(torch.cuda.synchronize, device)
-            compiled(*bench.inputs)
+            compiled(*region.inputs)
 
 
 def main(path: str) -> None:
     report_to(Alarm(_WORK_SECONDS))
     try:
-        run_once(msgspec.msgpack.decode(Path(path).read_bytes(), type=CountRegion))
+        run_once(*msgspec.msgpack.decode(Path(path).read_bytes(), type=tuple[RegionInputs, str | None, Pinned | None]))
     except Exception as error:  # noqa: BLE001 - whatever it is, the worker quotes it and falls back
         sys.exit(f"\n{TARGET_ERROR}{' '.join(explain_error(error).split())}")
 

@@ -15,9 +15,9 @@ from msgspec import structs
 from kopt.gates.errors import explain_error
 from kopt.gates.static import compiled_kernels
 from kopt.graph.replacement import LoadedReplacement
-from kopt.pipeline.device.jobs import CountRegion
+from kopt.pipeline.device.schema import Pinned, RegionInputs
 from kopt.profile import ncu
-from kopt.profile.counters import Counters, KernelCounters
+from kopt.profile.schema import Counters, KernelCounters
 from kopt.workers.job import retire, stage, waiting
 
 # The target limits its own work. This also covers its waits for the device, and a hang of ncu itself.
@@ -27,12 +27,14 @@ _CUOBJDUMP_SECONDS = 60.0
 _refusal = ""  # A lasting one is remembered, as finding it again would take many seconds a candidate.
 
 
-def count_region(job: CountRegion) -> Counters:
+def count_region(region: RegionInputs, source: str | None, pinned: Pinned | None, use_ncu: bool) -> Counters:
     """Never raises for a profiler's failure. The caller must not hold the device's lock, which the target takes."""
     stage("counting")
-    compiled, trouble = _from_compiler(job)
+    compiled, trouble = _from_compiler(region, source, pinned)
     try:
-        kernels = _from_ncu(job)
+        if not use_ncu:
+            raise ncu.NcuFailed("Nsight Compute is turned off.")
+        kernels = _from_ncu(region, source, pinned)
     except ncu.NcuFailed as error:
         return Counters("compiler", compiled, f"{error} {trouble}".strip())
     # ncu does not give the bytes spilled. Equal registers tell apart two specialisations of one kernel.
@@ -42,11 +44,9 @@ def count_region(job: CountRegion) -> Counters:
     return Counters("ncu", kernels, note)
 
 
-def _from_ncu(job: CountRegion) -> tuple[KernelCounters, ...]:
+def _from_ncu(region: RegionInputs, source: str | None, pinned: Pinned | None) -> tuple[KernelCounters, ...]:
     global _refusal
-    if not job.use_ncu:
-        raise ncu.NcuFailed("Nsight Compute is turned off.")
-    if not _on_gpu(job):
+    if not _on_gpu(region):
         raise ncu.NcuFailed("Nsight Compute needs a GPU, and this build targets the CPU.")
     if not (path := ncu.find_ncu()):
         raise ncu.NcuFailed("Nsight Compute (ncu) was not found on PATH or under CUDA_HOME.")
@@ -57,8 +57,8 @@ def _from_ncu(job: CountRegion) -> tuple[KernelCounters, ...]:
     env = {"PYTHONPATH": os.pathsep.join(filter(None, folders)), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     try:
         with tempfile.TemporaryDirectory(prefix="kopt-ncu-", ignore_cleanup_errors=True) as folder, waiting():
-            request = Path(folder, "job.msgpack")
-            request.write_bytes(msgspec.msgpack.encode(job))
+            request = Path(folder, "region.msgpack")
+            request.write_bytes(msgspec.msgpack.encode((region, source, pinned)))
             target = [sys.executable, "-P", "-m", "kopt.pipeline.device.ncu_target", str(request)]
             return ncu.profile(path, target, Path(folder), _NCU_SECONDS, env)
     except OSError as error:
@@ -71,17 +71,19 @@ def _from_ncu(job: CountRegion) -> tuple[KernelCounters, ...]:
         raise
 
 
-def _on_gpu(job: CountRegion) -> bool:
-    return job.region.target.environment.device == "cuda"
+def _on_gpu(region: RegionInputs) -> bool:
+    return region.target.environment.device == "cuda"
 
 
-def _from_compiler(job: CountRegion) -> tuple[tuple[KernelCounters, ...], str]:
+def _from_compiler(
+    region: RegionInputs, source: str | None, pinned: Pinned | None
+) -> tuple[tuple[KernelCounters, ...], str]:
     """The candidate's Triton launches, or why there are none. Nothing runs on the device."""
-    if job.source is None:
+    if source is None:
         return (), ""
     try:
-        program = LoadedReplacement(job.source, *(job.frozen or ()))
-        kernels = compiled_kernels(program, job.region.graph, job.region.target.environment)
+        program = LoadedReplacement(source, *(pinned or ()))
+        kernels = compiled_kernels(program, region.graph, region.target.environment)
         return tuple(map(resources, kernels[: ncu.MAX_LAUNCHES])), ""
     except Exception as error:  # noqa: BLE001 - a candidate that passed on real tensors may still fail on meta ones
         return (), f"The compiler gave no figures: {explain_error(error)[:200]}"

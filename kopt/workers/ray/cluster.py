@@ -10,9 +10,10 @@ from msgspec import structs
 
 from kopt.bundle.compat import kind
 from kopt.bundle.schema import Environment
+from kopt.capture.schema import Target
 from kopt.errors import ResourceError, UsageError
 from kopt.options import Options
-from kopt.pipeline.device.jobs import DescribeDevice, Target
+from kopt.pipeline.device.jobs import DescribeDevice
 from kopt.workers.job import JobFailed
 from kopt.workers.pool import workers_each
 from kopt.workers.ray import actor

@@ -6,7 +6,7 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from msgspec import structs
@@ -16,25 +16,26 @@ from kopt._torch.serving.dynamo import compile_isolated
 from kopt.bundle.calls import describe_call
 from kopt.bundle.schema import Bundle, GateResult
 from kopt.bundle.writer import write_bundle
-from kopt.capture.graphs import Captured, own_kernels
+from kopt.capture.graphs import own_kernels, user_context
+from kopt.capture.model import CapturedModel
+from kopt.capture.writes import preserved
 from kopt.errors import FallbackWarning, IncompatibleBundle, ResourceError, SpecError
+from kopt.gates.coverage import judge_loaded
 from kopt.gates.errors import failed_by
 from kopt.gates.model import ModelGate
 from kopt.gates.speed import Contender, time_models
-from kopt.gates.writes import preserved
 from kopt.graph.weights import owned_tensors
-from kopt.pipeline.device.jobs import Settings
-from kopt.runtime.load import bundle_server, load, status
+from kopt.runtime.load import bundle_server, load
 from kopt.runtime.loaded import Loaded
 from kopt.runtime.ranges import CallRange
 from kopt.runtime.signature import arguments_of
 from kopt.runtime.snapshot import Reachable, Snapshot
-from kopt.spec import Call, Spec, as_calls
+from kopt.spec import Call, as_calls
 from kopt.workers.device import require_usable, using
 from kopt.workers.job import retire, stage
 
 
-class Prover:
+class ModelGates:
     """For one example call, or the samples of one graph of a range.
 
     It keeps the baseline, the last few stitched models, and the references of the last sample.
@@ -42,33 +43,23 @@ class Prover:
 
     _state: Snapshot  # while a job runs
 
-    def __init__(self, spec: Spec, captured: Captured, settings: Settings, device: torch.device) -> None:
-        self._spec, self._captured, self._settings, self._device = spec, captured, settings, device
+    def __init__(self, model: CapturedModel, call: int) -> None:
+        self.captured = model.calls[call]
+        self._spec, self._settings, self._device = model.spec, model.settings, model.device
         self._sample = 0
         self._stitched: dict[str, tuple[Loaded, dict[int, Contender]]] = {}
         self._baselines: dict[int, Contender] = {}
 
-    def warm(self) -> None:
+    def compile_baseline(self) -> None:
         with self._running(0):
             _ = self._baseline
 
     def accuracy(self, staged: Bundle, sample: int = 0) -> GateResult:
         def judge() -> GateResult:
             fast, _ = self._load(staged)
-            applied, wanted = set(status(fast).applied), set(staged.sources)
-            if applied != wanted:
-                return GateResult("model", "failed", f"The model never ran {', '.join(sorted(wanted - applied))}.")
-            verdict = self._gate.judge(fast)
-            # One more graph is a branch not taken, which falls back. With more, live traffic would seldom be covered.
-            if verdict.status == "passed" and (others := len(bundle_server(fast).unknown_graphs)) > 1:
-                detail = (
-                    f"Fresh inputs gave {others} graphs that the example does not, so a bundle would seldom apply. "
-                    "The model's graphs depend on values, as after .item() or a boolean mask."
-                )
-                return structs.replace(verdict, status="failed", detail=detail)
-            return verdict
+            return judge_loaded(self._gate, fast, staged.sources)
 
-        return self._guarded(GateResult("model", "failed"), judge, sample)
+        return self._guarded("model", judge, sample)
 
     def speed(self, staged: Bundle, against: Bundle | None, sample: int = 0) -> GateResult:
         def measure() -> GateResult:
@@ -81,11 +72,11 @@ class Prover:
             timing = result.timing and structs.replace(result.timing, **memory)
             return structs.replace(result, timing=timing)
 
-        return self._guarded(GateResult("speed", "failed"), measure, sample)
+        return self._guarded("speed", measure, sample)
 
     @property
     def _call(self) -> Call:
-        return self._captured.runs[self._sample].call
+        return self.captured.runs[self._sample].call
 
     @property
     def _baseline(self) -> Contender:
@@ -98,18 +89,18 @@ class Prover:
         """For this call's shapes alone, or with its range's dimensions open, as the stitched model is."""
         arguments = self._settings.compile
         backend = functools.partial(inductor.compile_graph, config=inductor.config_for(arguments))
-        opener = self._captured.opener
+        opener = self.captured.opener
         fullgraph = bool(arguments.get("fullgraph"))
         return compile_isolated(self._spec.model, backend, False, fullgraph, opener.compiling if opener else None)
 
     @functools.cached_property
     def _gate(self) -> ModelGate:
         draw = self._spec.draw
-        fresh = (lambda: _matching(draw(), self._call, self._captured.opener)) if draw else None
+        fresh = (lambda: _matching(draw(), self._call, self.captured.opener)) if draw else None
         model, settings = self._spec.model, self._settings
         # A launcher may have its sizes written in, and would then reach past the end of fewer rows.
-        whole = not owned_tensors(model) and any(seen.source.graph.launches for seen in self._captured.runs[0].graphs)
-        baseline, recurrent = self._baseline.fn, self._captured.recurrent
+        whole = not owned_tensors(model) and any(seen.source.graph.launches for seen in self.captured.runs[0].graphs)
+        baseline, recurrent = self._baseline.fn, self.captured.recurrent
         return ModelGate(model, self._call, baseline, settings.seed, settings.tolerance, fresh, whole, recurrent)
 
     def _load(self, staged: Bundle) -> tuple[Loaded, Contender]:
@@ -126,8 +117,8 @@ class Prover:
         self._stitched = dict(list(self._stitched.items())[-1:]) | {digest: (fast, warmed)}
         return fast, warmed[self._sample]
 
-    def _guarded(self, failed: GateResult, gate: Callable[[], GateResult], sample: int) -> GateResult:
-        stage(failed.gate)
+    def _guarded(self, name: Literal["model", "speed"], gate: Callable[[], GateResult], sample: int) -> GateResult:
+        stage(name)
         require_usable(self._device)
         try:
             with self._running(sample):
@@ -136,17 +127,16 @@ class Prover:
             raise
         except Exception as error:  # noqa: BLE001 - a gate that throws has failed
             retire()
-            return failed_by(error, failed.gate)
+            return failed_by(error, name)
 
     @contextlib.contextmanager
     def _running(self, sample: int) -> Iterator[None]:
         if sample != self._sample:
             self._sample = sample
             vars(self).pop("_gate", None)
-        context = self._spec.context or contextlib.nullcontext
         quiet = warnings.catch_warnings(action="ignore", category=FallbackWarning)
-        device, model = self._device, self._spec.model
-        with using(device), own_kernels(device), quiet, context(), preserved(model, self._call) as self._state:
+        device, spec, call = self._device, self._spec, self._call
+        with using(device), own_kernels(device), quiet, user_context(spec), preserved(spec.model, call) as self._state:
             warnings.filterwarnings("ignore", "RNN module weights")  # in float64, they are not in cuDNN's one buffer
             yield
 

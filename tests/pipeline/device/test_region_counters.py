@@ -13,10 +13,12 @@ import torch
 from ncu_report import REPORT
 
 from kopt.capture import tensor_files
+from kopt.capture.schema import Settings, Target
 from kopt.graph.environment import environment
 from kopt.graph.trace import trace_function
 from kopt.pipeline.device import region_counters
-from kopt.pipeline.device.jobs import CountRegion, RegionInputs, Settings, Target
+from kopt.pipeline.device.jobs import CountRegion
+from kopt.pipeline.device.schema import RegionInputs
 from kopt.profile import ncu
 from kopt.workers import job
 from kopt.workers.pool import Pool
@@ -92,7 +94,7 @@ def install(tmp_path, monkeypatch):
     """Puts a script named ncu first on PATH, and lets a CPU region reach it."""
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("KOPT_LOCK_DIR", str(tmp_path))
-    monkeypatch.setattr(region_counters, "_on_gpu", lambda job: True)
+    monkeypatch.setattr(region_counters, "_on_gpu", lambda region: True)
     monkeypatch.setattr(region_counters, "_refusal", "")
 
     def install(script, interpreter="/bin/sh"):
@@ -105,7 +107,7 @@ def install(tmp_path, monkeypatch):
 def test_the_target_runs_a_candidate_under_ncu_and_takes_the_lock_itself(tmp_path, install):
     install(FAKE_NCU, sys.executable)
     asked = request(tmp_path)
-    (compiled,) = region_counters.count_region(request(tmp_path, use_ncu=False)).kernels
+    (compiled,) = request(tmp_path, use_ncu=False).execute().kernels
     report = REPORT.read_text().replace('"register/thread","18"', f'"register/thread","{compiled.registers}"')
     (tmp_path / "report.csv").write_text(report)
     counters = asked.execute()
@@ -166,7 +168,7 @@ def test_the_target_s_alarm_ends_it_but_not_while_it_waits_for_the_device():
         "alarm = Alarm(0.5); alarm.waiting(+1); "
         "print(signal.getitimer(signal.ITIMER_REAL)[0], flush=True); alarm.waiting(-1); time.sleep(60)"
     )
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=Path(__file__).parents[3])
     assert (done.stdout, done.returncode) == ("0.0\n", -signal.SIGALRM)
 
 
@@ -175,7 +177,7 @@ def test_each_reason_not_to_run_ncu_is_named(tmp_path):
     assert "needs a GPU" in request(tmp_path, None).execute().note
     asked = request(tmp_path, None)
     nowhere = {"PATH": str(tmp_path), "CUDA_HOME": str(tmp_path)}
-    with mock.patch.object(region_counters, "_on_gpu", lambda job: True), mock.patch.dict(os.environ, nowhere):
+    with mock.patch.object(region_counters, "_on_gpu", lambda region: True), mock.patch.dict(os.environ, nowhere):
         assert "not found" in asked.execute().note
 
 

@@ -34,7 +34,7 @@ def test_small_tensors_are_saved_in_one_turn_on_the_device_and_as_they_were(tmp_
     lock, turns = DeviceLock("saver"), []
     lock.before_release = lambda: turns.append(1)
     monkeypatch.setattr(tensor_files, "_LARGE_BYTES", 64)
-    saver, x = tensor_files.Saver(lock), torch.zeros(4)
+    saver, x = tensor_files.TensorWriter(lock), torch.zeros(4)
     with lock.held():
         for name in "abc":
             saver.add(x.add_(1), tmp_path / name)

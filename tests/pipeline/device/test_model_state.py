@@ -8,9 +8,12 @@ from stitching import bundle_for
 from torch import nn
 
 from kopt._torch.serving import inductor
-from kopt.pipeline.device import jobs
-from kopt.pipeline.device.host import Host, hosting
-from kopt.pipeline.device.precompiling import Precompile
+from kopt.capture.model import CapturedModel
+from kopt.capture.schema import Settings
+from kopt.pipeline.device.jobs import Precompile
+from kopt.pipeline.device.model_gates import ModelGates
+from kopt.pipeline.device.models import holding
+from kopt.profile.launches import profile_model
 from kopt.spec import Spec
 
 LINEAR = "import torch\ndef run(x, weight, bias):\n    return torch.addmm(bias, x, weight.T)"
@@ -45,8 +48,8 @@ def steps(model):
     return [first, (torch.randn(1, 6), cache)]
 
 
-def host_of(model, inputs, draw=None):
-    return Host(Spec(model, inputs, draw=draw), jobs.Settings({}, 0, None))
+def capture_of(model, inputs, draw=None):
+    return CapturedModel(Spec(model, inputs, draw=draw), Settings({}, 0, None))
 
 
 @pytest.fixture
@@ -56,7 +59,7 @@ def without_code_generation(monkeypatch):
 
 def test_calls_that_differ_only_in_a_cache_s_state_are_both_kept_and_repeats_are_not():
     model = Decoder()
-    empty, filled = host_of(model, steps(model) + steps(model)).trace().calls
+    empty, filled = capture_of(model, steps(model) + steps(model)).trace().calls
     assert empty.arguments == filled.arguments
     assert empty.graphs[0].fingerprint != filled.graphs[0].fingerprint
 
@@ -64,15 +67,15 @@ def test_calls_that_differ_only_in_a_cache_s_state_are_both_kept_and_repeats_are
 def test_the_digest_follows_what_a_cache_holds():
     model = Decoder()
     call = steps(model)[1]
-    before = host_of(model, call).trace().digest
+    before = capture_of(model, call).trace().digest
     call[1].rows += 1
-    assert host_of(model, call).trace().digest != before
+    assert capture_of(model, call).trace().digest != before
 
 
 def test_the_last_step_that_fits_is_profiled():
     model = Decoder()
     call = steps(model)[1]
-    ((launches,),) = host_of(model, call).profile().launches
+    ((launches,),) = profile_model(capture_of(model, call)).launches
     assert any("index_copy" in launch.ops for launch in launches) and call[1].length == 1
 
 
@@ -80,20 +83,20 @@ def test_the_last_step_that_fits_is_profiled():
 def test_each_state_is_gated_on_draws_in_that_state_and_timed():
     model = Decoder()
     calls = steps(model)
-    host, bundle = host_of(model, calls, lambda: steps(model)), bundle_for(model, calls, source=LINEAR)
+    captured, bundle = capture_of(model, calls, lambda: steps(model)), bundle_for(model, calls, source=LINEAR)
     for number in range(2):
-        prover = host.prover(number)
-        assert [prover.accuracy(bundle).status, prover.speed(bundle, None).status] == ["passed", "passed"]
+        gates = ModelGates(captured, number)
+        assert [gates.accuracy(bundle).status, gates.speed(bundle, None).status] == ["passed", "passed"]
     # Right on the example alone, so only a fresh draw that the bundle serves can catch it.
     x = calls[1][0]
     learnt = LINEAR.replace("bias, x,", f"bias, x * 0 + torch.tensor({x.tolist()}),")
-    verdict = host.prover(1).accuracy(bundle_for(model, calls[1], source=learnt))
+    verdict = ModelGates(captured, 1).accuracy(bundle_for(model, calls[1], source=learnt))
     assert verdict.status == "failed" and "fresh inputs" in verdict.detail
 
 
 def test_precompiling_for_cuda_graphs_does_not_advance_the_cache():
     model = Decoder()
     call, arguments = steps(model)[1], {"mode": "reduce-overhead"}
-    with hosting(Spec(model, call), jobs.Settings(arguments, 0, None)) as subject:
+    with holding(Spec(model, call), Settings(arguments, 0, None)) as subject:
         made = Precompile(subject, bundle_for(model, call, source=LINEAR, compile=arguments)).execute()
     assert made.code and call[1].length == 1

@@ -5,9 +5,10 @@ import torch
 from stitching import trace_of
 from torch import nn
 
+from kopt.capture.model import CapturedModel
+from kopt.capture.schema import Settings
 from kopt.errors import InternalError, ResourceError, SpecError
-from kopt.pipeline.device.host import Host
-from kopt.pipeline.device.jobs import Settings
+from kopt.profile.launches import profile_model
 from kopt.spec import Spec
 
 INPUTS = (torch.ones(3, 6),)
@@ -21,7 +22,7 @@ def failing(error):
 
 
 def profile(model, **arguments):
-    return Host(Spec(model, INPUTS), Settings(arguments, 0, None)).profile()
+    return profile_model(CapturedModel(Spec(model, INPUTS), Settings(arguments, 0, None)))
 
 
 @pytest.mark.parametrize(
@@ -29,7 +30,7 @@ def profile(model, **arguments):
     [
         ("kopt.capture.graphs.read", "tracing"),  # inside Dynamo
         ("kopt.profile.launches._time", "profiling"),
-        ("kopt.pipeline.device.host.measure_ceilings", "profiling"),
+        ("kopt.profile.launches.measure_ceilings", "profiling"),
     ],
 )
 def test_a_fault_in_kopt_s_own_step_is_reported_as_kopt_s(monkeypatch, step, doing):

@@ -11,7 +11,7 @@ from torch import Tensor
 from kopt._torch.serving.interpreter import around_launches
 from kopt._torch.serving.ops import OpOverload, schema_of, tree_leaves
 from kopt._torch.serving.tensors import storage_id
-from kopt.gates.watcher import Watcher
+from kopt.capture.watcher import Watcher
 from kopt.graph import tensors
 from kopt.runtime.snapshot import Snapshot
 from kopt.spec import Call

@@ -5,14 +5,16 @@ import torch
 
 from kopt.bundle.schema import GateResult
 from kopt.capture import tensor_files
+from kopt.capture.schema import Settings, Target
 from kopt.errors import Cause
 from kopt.gates.guards import Guarded
 from kopt.gates.region import RegionGate
 from kopt.graph.environment import environment
 from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.trace import trace_function
-from kopt.pipeline.device import jobs
-from kopt.pipeline.device.trial import Bench, bench_for, try_candidate
+from kopt.pipeline.device.device_region import DeviceRegion, device_region
+from kopt.pipeline.device.region_gates import try_candidate
+from kopt.pipeline.device.schema import RegionInputs
 
 CPU = torch.device("cpu")
 
@@ -24,7 +26,7 @@ def region(tmp_path):
     for tensor, file in zip(inputs, files, strict=True):
         tensor_files.write(tensor_files.raw_bytes(tensor), file)
     graph = trace_function(lambda x, w: x * w, inputs, weights=1)
-    return jobs.RegionInputs(jobs.Target(environment(CPU), 0), jobs.Settings({}, 0, None), graph, files)
+    return RegionInputs(Target(environment(CPU), 0), Settings({}, 0, None), graph, files)
 
 
 def preparing(line):
@@ -40,16 +42,16 @@ def preparing(line):
     ],
 )
 def test_an_error_quotes_no_value_of_a_weight(region, line, kept):
-    detail = try_candidate(jobs.TryCandidate(region, preparing(line))).failure.detail
+    detail = try_candidate(region, preparing(line)).failure.detail
     assert kept in detail and "731" not in detail
 
 
 def test_a_slower_candidate_that_must_win_is_spared_gate_2(region, monkeypatch):
-    monkeypatch.setattr("kopt.pipeline.device.trial.device_times", lambda *_, **__: ([1.0] * 7, [2.0] * 7))
+    monkeypatch.setattr("kopt.pipeline.device.device_region.device_times", lambda *_, **__: ([1.0] * 7, [2.0] * 7))
     source = preparing("w = w + 0")
-    lost = try_candidate(jobs.TryCandidate(region, source, must_win=True))
+    lost = try_candidate(region, source, must_win=True)
     assert ([gate.gate for gate in lost.gates], lost.timing) == (["static", "speed"], None)
-    assert try_candidate(jobs.TryCandidate(region, source)).timing.prepared_bytes == 16
+    assert try_candidate(region, source).timing.prepared_bytes == 16
 
 
 @pytest.mark.parametrize(("usual_ms", "stalls", "wins"), [(1.0, 1, True), (1.0, 7, False), (3.0, 1, False)])
@@ -58,15 +60,15 @@ def test_one_stalled_sample_does_not_cost_a_clear_win(region, monkeypatch, usual
         slow = stalls * least // 21 or 1
         return [2.0] * least, [9.0] * slow + [usual_ms] * (least - slow)
 
-    monkeypatch.setattr("kopt.pipeline.device.trial.device_times", times)
-    trial = try_candidate(jobs.TryCandidate(region, preparing("w = w + 0"), must_win=True))
+    monkeypatch.setattr("kopt.pipeline.device.device_region.device_times", times)
+    trial = try_candidate(region, preparing("w = w + 0"), must_win=True)
     assert (trial.failure is None) == wins
 
 
 def test_timing_a_config_cannot_change_the_weights_of_later_candidates(region):
-    bench = bench_for(region, CPU)
-    bench.eager_ms(LoadedReplacement(preparing("w.zero_()")))
-    assert bench.inputs[1].all()
+    loaded = device_region(region, CPU)
+    loaded.eager_ms(LoadedReplacement(preparing("w.zero_()")))
+    assert loaded.inputs[1].all()
 
 
 def flawed(*errors):
@@ -79,9 +81,9 @@ def flawed(*errors):
 @pytest.mark.parametrize(("errors", "kept"), [((8, 7, 0), 0), ((8, 7), None), ((8,), None)])
 def test_a_more_precise_config_is_gated_in_place_of_one_that_fails(region, monkeypatch, errors, kept):
     judged, judge = [], RegionGate.judge
-    monkeypatch.setattr(Bench, "eager_ms", lambda _, program: -program.config["ERROR"])
+    monkeypatch.setattr(DeviceRegion, "eager_ms", lambda _, program: -program.config["ERROR"])
     monkeypatch.setattr(RegionGate, "judge", lambda *args: judged.append(args[1].config["ERROR"]) or judge(*args))
-    trial = try_candidate(jobs.TryCandidate(region, flawed(*errors)))
+    trial = try_candidate(region, flawed(*errors))
     assert [gate.gate for gate in trial.gates] == ["static", "region"]
     assert (judged, trial.config, trial.failure is None) == (
         ([8], {"ERROR": 8}, False) if kept is None else ([8, kept], {"ERROR": kept}, True)
@@ -90,17 +92,17 @@ def test_a_more_precise_config_is_gated_in_place_of_one_that_fails(region, monke
 
 def test_a_stand_in_that_throws_leaves_the_first_verdict(region, monkeypatch):
     judge = RegionGate.judge
-    monkeypatch.setattr(Bench, "eager_ms", lambda _, program: -program.config["ERROR"])
+    monkeypatch.setattr(DeviceRegion, "eager_ms", lambda _, program: -program.config["ERROR"])
     monkeypatch.setattr(RegionGate, "judge", lambda *args: judge(*args) if args[1].config["ERROR"] else 1 / 0)
-    trial = try_candidate(jobs.TryCandidate(region, flawed(8, 0)))
+    trial = try_candidate(region, flawed(8, 0))
     assert trial.config == {"ERROR": 8} and "times the yardstick" in trial.failure.detail
 
 
 def test_a_stand_in_that_is_too_slow_says_so_after_the_first_verdict(region, monkeypatch):
     times = iter([([2.0] * 7, [1.0] * 7), ([1.0] * 7, [2.0] * 7)])
-    monkeypatch.setattr(Bench, "eager_ms", lambda _, program: -program.config["ERROR"])
-    monkeypatch.setattr("kopt.pipeline.device.trial.device_times", lambda *_, **__: next(times))
-    failure = try_candidate(jobs.TryCandidate(region, flawed(8, 0), must_win=True)).failure
+    monkeypatch.setattr(DeviceRegion, "eager_ms", lambda _, program: -program.config["ERROR"])
+    monkeypatch.setattr("kopt.pipeline.device.device_region.device_times", lambda *_, **__: next(times))
+    failure = try_candidate(region, flawed(8, 0), must_win=True).failure
     first, _, second = failure.detail.partition("A more precise config failed the speed gate")
     assert (failure.gate, "times the yardstick" in first, second) == ("region", True, ": 0.50x on the region alone")
 
@@ -113,8 +115,10 @@ def test_a_config_that_races_has_no_stand_in(region, monkeypatch):
         return [x + 1 for x in outputs] if large else outputs, fault
 
     monkeypatch.setattr(Guarded, "run", racing)
-    monkeypatch.setattr("kopt.pipeline.device.trial._finer", lambda *_: pytest.fail("it was given a second try"))
-    failure = try_candidate(jobs.TryCandidate(region, flawed(8, 0))).failure
+    monkeypatch.setattr(
+        "kopt.pipeline.device.region_gates._more_precise", lambda *_: pytest.fail("it was given a second try")
+    )
+    failure = try_candidate(region, flawed(8, 0)).failure
     assert "suggests a race" in failure.detail and failure.cause is Cause.RACE
 
 
@@ -122,11 +126,11 @@ def test_a_config_that_races_has_no_stand_in(region, monkeypatch):
 @pytest.mark.parametrize("stage", ["screen", "judge"])
 def test_a_trial_says_whether_a_faster_config_fell_at_the_rule_for_groups(region, monkeypatch, cause, near, stage):
     failure, real = GateResult("region", "failed", cause=cause), getattr(RegionGate, stage)
-    monkeypatch.setattr(Bench, "eager_ms", lambda _, program: -program.config["ERROR"])
+    monkeypatch.setattr(DeviceRegion, "eager_ms", lambda _, program: -program.config["ERROR"])
     monkeypatch.setattr(RegionGate, stage, lambda *args: failure if args[1].config["ERROR"] else real(*args))
-    trial = try_candidate(jobs.TryCandidate(region, flawed(8, 0)))
+    trial = try_candidate(region, flawed(8, 0))
     assert (trial.config, trial.failure, trial.near_miss) == ({"ERROR": 0}, None, near)
 
 
-def test_a_frozen_config_has_no_stand_in(region):
-    assert try_candidate(jobs.TryCandidate(region, flawed(8, 0), ({"ERROR": 8}, {}))).failure.gate == "region"
+def test_a_pinned_config_has_no_stand_in(region):
+    assert try_candidate(region, flawed(8, 0), ({"ERROR": 8}, {})).failure.gate == "region"

@@ -1,6 +1,6 @@
 from unittest import mock
 
-from kopt.profile.wrapper import MARK, instrument
+from kopt.profile.generated_code import MARK, instrument
 
 WRAPPER = '''
 triton_poi_fused_relu_0 = async_compile.triton('triton_poi_fused_relu_0', """

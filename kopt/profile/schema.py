@@ -1,8 +1,19 @@
-"""What a profiler says of a region's kernels. Imports no torch."""
+"""What profiling a model or a region gives, as plain data. Imports no torch."""
 
 from typing import Literal
 
 from msgspec import Struct
+
+from kopt.bundle.schema import Launch
+from kopt.profile.roofline import Ceilings
+
+
+class Profile(Struct, frozen=True):
+    """Launches by call and graph, and their sources by name, likewise."""
+
+    launches: tuple[tuple[tuple[Launch, ...], ...], ...]
+    sources: tuple[tuple[dict[str, str], ...], ...]
+    ceilings: Ceilings
 
 
 class Advice(Struct, frozen=True):

@@ -5,9 +5,11 @@ from torch import nn
 
 from kopt._torch.serving import inductor
 from kopt.capture import tensor_files
+from kopt.capture.model import CapturedModel
+from kopt.capture.schema import Settings
 from kopt.errors import SpecError
-from kopt.pipeline.device.host import Host
-from kopt.pipeline.device.jobs import Settings
+from kopt.pipeline.device.model_gates import ModelGates
+from kopt.profile.launches import profile_model
 from kopt.spec import Spec
 
 LINEAR = "import torch\ndef run(x, weight, bias):\n    return torch.addmm(bias, x, weight.T)"
@@ -29,22 +31,22 @@ class Around(nn.Module):
         return self.fn(self.linear, *args)
 
 
-def host_of(model, inputs):
-    return Host(Spec(model, inputs), Settings({}, 0, None))
+def capture_of(model, inputs):
+    return CapturedModel(Spec(model, inputs), Settings({}, 0, None))
 
 
 def gate(fn, *inputs, source=LINEAR):
     model = Around(fn)
-    return host_of(model, inputs).prover(0).accuracy(bundle_for(model, inputs, source=source))
+    return ModelGates(capture_of(model, inputs), 0).accuracy(bundle_for(model, inputs, source=source))
 
 
 def test_tracing_and_exporting_leave_written_inputs_as_they_were(tmp_path):
     x = torch.ones(3, 6)
-    host = host_of(Around(lambda linear, x: linear(x.mul_(2))), (x,))
-    graph = host.trace().calls[0].graphs[0].graph
+    captured = capture_of(Around(lambda linear, x: linear(x.mul_(2))), (x,))
+    graph = captured.trace().calls[0].graphs[0].graph
     doubled = next(i for i, node in enumerate(graph.nodes) if node.name == "mul")
     for _ in range(2):
-        host.export(0, 0, {doubled: tmp_path / "x"})
+        captured.export(0, 0, {doubled: tmp_path / "x"})
         assert tensor_files.restore(tensor_files.read(tmp_path / "x"), graph.tensor(doubled), x.device).eq(2).all()
     assert x.eq(1).all()
 
@@ -53,16 +55,16 @@ def test_a_model_made_in_inference_mode_is_profiled(monkeypatch):
     monkeypatch.undo()
     with torch.inference_mode():
         model = nn.Linear(6, 6).eval()
-    host = Host(Spec(model, (torch.ones(3, 6),), torch.inference_mode), Settings({}, 0, None))
-    ((launches,),) = host.profile().launches
+    captured = CapturedModel(Spec(model, (torch.ones(3, 6),), torch.inference_mode), Settings({}, 0, None))
+    ((launches,),) = profile_model(captured).launches
     assert [(launch.kind, launch.ops) for launch in launches] == [("vendor", ("addmm",))]
 
 
 def test_a_graph_with_symbolic_sizes_gets_a_warning_and_no_launches():
     x = torch.nested.nested_tensor([torch.ones(2, 6), torch.ones(3, 6)], layout=torch.jagged)
-    host = host_of(Around(lambda linear, x: linear(x).values()), (x,))
-    assert host.profile().launches == (((),),)
-    assert "no fixed shape" in host.trace().warnings[0]
+    captured = capture_of(Around(lambda linear, x: linear(x).values()), (x,))
+    assert profile_model(captured).launches == (((),),)
+    assert "no fixed shape" in captured.trace().warnings[0]
 
 
 def test_equal_calls_are_one_and_the_digest_follows_the_weights():
@@ -85,7 +87,7 @@ def test_train_mode_and_a_model_without_a_graph_get_warnings():
         (3, "Give an nn.Module"),
         (nn.LazyLinear(2), "Call it once"),
         (nn.Linear(6, 2, device="meta"), "on meta"),
-        (lambda x: x @ x, r"own example inputs: RuntimeError.*test_host\.py"),
+        (lambda x: x @ x, r"own example inputs: RuntimeError.*test_model\.py"),
     ],
 )
 def test_a_model_that_cannot_run_is_refused(model, message):

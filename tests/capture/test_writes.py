@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
+from kopt.capture.writes import preserved
 from kopt.errors import SpecError
-from kopt.gates.writes import preserved
 from kopt.spec import Call
 
 

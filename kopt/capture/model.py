@@ -1,0 +1,144 @@
+"""A model with its example calls: tracing them, and saving the tensors that their graphs compute."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from msgspec import structs
+from torch import fx
+
+from kopt._torch.serving import inductor
+from kopt._torch.serving.ops import tree_leaves
+from kopt._torch.serving.tracing import autocast_off
+from kopt.bundle.schema import Argument
+from kopt.capture import tensor_files
+from kopt.capture.blame import blame, own_work
+from kopt.capture.graphs import CapturedCall, capture, own_kernels, run_without_kopt, seeded, with_own_inputs
+from kopt.capture.schema import Settings, Target, Trace, TracedCall
+from kopt.errors import SpecError, UsageError
+from kopt.graph.environment import environment
+from kopt.graph.launch import own_launch
+from kopt.graph.weights import owned_tensors
+from kopt.runtime.helion import function_of, generate, helion_code, is_helion, signature
+from kopt.runtime.signature import arguments_of
+from kopt.runtime.snapshot import Reachable
+from kopt.spec import Spec, as_calls
+from kopt.workers.device import lock_for, using
+from kopt.workers.exclusive import is_exclusive
+
+
+class CapturedModel:
+    """It is checked when it is made, and traced when its calls are first needed."""
+
+    def __init__(self, spec: Spec, settings: Settings, name: str | None = None) -> None:
+        if not callable(spec.model):
+            raise SpecError(f"The model is a {type(spec.model).__name__}. Give an nn.Module or a function.")
+        self.spec, self.settings = spec, settings
+        self.name = name or getattr(spec.model, "__name__", type(spec.model).__name__)
+        if any(map(torch.nn.parameter.is_lazy, owned_tensors(spec.model))):
+            raise SpecError("The model has lazy layers that are not initialised. Call it once, then build.")
+        self._examples = as_calls(spec.inputs)
+        devices = {tensor.device for tensor in self._tensors()} - {torch.device("cpu")}
+        if len(devices) > 1 or any(device.type != "cuda" for device in devices):
+            raise SpecError(
+                f"The model and its inputs are on {', '.join(sorted(map(str, devices)))}. "
+                "Put them on one CUDA GPU, or on the CPU."
+            )
+        self.device = devices.pop() if devices else torch.device("cpu")
+        try:
+            self.config = inductor.config_for(settings.compile)
+        except RuntimeError as error:
+            cause = str(error).split(", known options")[0].rstrip(".")
+            raise UsageError(f"torch.compile refuses the compile arguments: {cause}. Correct them.") from None
+        self._generated = self._generate_from_helion() if is_helion(spec.model) else {}
+        if self._generated:
+            self.spec = dataclasses.replace(spec, model=function_of(self._generated.values()))
+
+    @functools.cached_property
+    def calls(self) -> list[CapturedCall]:
+        with self.working("tracing the model"):
+            return capture(self.spec, self._examples, self.settings, self.device)
+
+    def trace(self) -> Trace:
+        calls = tuple(captured.describe() for captured in self.calls)
+        if self._generated:
+            calls = tuple(structs.replace(call, generated=self._generated[call.arguments]) for call in calls)
+        with using(self.device):
+            content = tensor_files.digest([*owned_tensors(self.spec.model), *self._given()])
+        shape = [
+            (call.arguments, call.bounds, [(graph.fingerprint, graph.runs) for graph in call.graphs]) for call in calls
+        ]
+        content += " with draw" if self.spec.draw else ""
+        digest = hashlib.sha256(repr((shape, content)).encode()).hexdigest()
+        target = Target(environment(self.device, self.settings.frozen), self.device.index or 0)
+        exclusive = self.device.type == "cuda" and is_exclusive(target.index)
+        return Trace(self.name, target, calls, digest, _warnings(self.spec, calls), exclusive)
+
+    def export(self, call: int, graph: int, files: dict[int, str], sample: int = 0) -> None:
+        """Runs a graph, and writes the value of each node in `files` to its path."""
+        source = self.calls[call].runs[sample].graphs[graph].source
+        wanted = {source.origins[number]: path for number, path in files.items()}
+        writer = tensor_files.TensorWriter(lock_for(self.device))
+
+        class Export(fx.Interpreter):
+            def run_node(self, node: fx.Node) -> Any:
+                value: Any = super().run_node(node) if wanted else None
+                if node in wanted:
+                    writer.add(value, wanted.pop(node))
+                return value
+
+        device = self.device
+        with using(device), own_kernels(device), autocast_off(), seeded(self.settings.seed, device):
+            Export(source.module).run(*with_own_inputs(source).inputs)
+        writer.flush()
+
+    @contextlib.contextmanager
+    def working(self, doing: str) -> Iterator[None]:
+        """Around kopt's own work on the model. It holds the device, and an error says who is at fault."""
+
+        def without_kopt() -> None:
+            with lock_for(self.device).held(), torch.no_grad():  # `using` would patch the compilers
+                run_without_kopt(self.spec, self._examples, self.settings, self.device)
+
+        with own_work(doing, self.device, without_kopt), using(self.device):
+            yield
+
+    def _generate_from_helion(self) -> dict[tuple[Argument, ...], str]:
+        if self.spec.dynamic_shapes is not None:
+            raise SpecError("A Helion kernel is built for fixed shapes. Give a list of inputs, not dynamic_shapes.")
+        calls = {arguments_of(call.args, call.kwargs): signature(call.args, call.kwargs) for call in self._examples}
+
+        def without_kopt() -> None:
+            for call in calls.values():
+                with blame("Helion fails on the kernel"):
+                    helion_code(self.spec.model, call)
+
+        with own_work("reading the Helion kernel", self.device, without_kopt), using(self.device):
+            return {arguments: generate(self.spec.model, call) for arguments, call in calls.items()}
+
+    def _tensors(self) -> list[torch.Tensor]:
+        leaves = tree_leaves([(call.args, call.kwargs) for call in self._examples])
+        return [*owned_tensors(self.spec.model), *(leaf for leaf in leaves if isinstance(leaf, torch.Tensor))]
+
+    def _given(self) -> Iterator[torch.Tensor]:
+        """The calls' tensors, with those inside a cache or another object."""
+        return (tensor for call in self._examples for tensor in Reachable(None, call).tensors.values())
+
+
+def _warnings(spec: Spec, calls: Sequence[TracedCall]) -> tuple[str, ...]:
+    warnings = []
+    if isinstance(spec.model, torch.nn.Module) and spec.model.training:
+        warnings.append("The model is in train mode. Call model.eval() first if it serves in eval mode.")
+    if not all(call.graphs for call in calls):
+        warnings.append("torch.compile captures no graph of a call, so nothing in that call can be replaced.")
+    fixed = [traced.graph for call in calls if not call.bounds for traced in call.graphs]
+    if any(not graph.nodes[i].tensor for graph in fixed for i in graph.inputs):
+        warnings.append("A graph has an input of no fixed shape, and ops on it stay. Declare it in dynamic_shapes.")
+    nodes = (node for call in calls for traced in call.graphs for node in traced.graph.nodes)
+    kept = dict.fromkeys((own_launch(node).name, node.obstacle) for node in nodes if node.obstacle)
+    warnings += [f"The kernel {name} stays as it is, because {obstacle}." for name, obstacle in kept]
+    return tuple(warnings)

@@ -1,0 +1,77 @@
+"""What capturing a model gives, as plain data. Imports no torch."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from kopt.bundle.schema import Argument, Bound, Environment
+from kopt.graph.ir import Graph
+
+
+class Range(Struct, frozen=True):
+    """A call with named dimensions."""
+
+    arguments: tuple[Argument, ...]
+    bounds: tuple[Bound, ...]
+
+
+class Settings(Struct, frozen=True, omit_defaults=True):
+    """The options that a job's result depends on. If `ranges` is None, the model's `dynamic_shapes` gives them.
+
+    `graphs` are the fingerprints in a bundle that is being verified.
+    """
+
+    compile: dict[str, Any]
+    seed: int
+    tolerance: float | None
+    ranges: tuple[Range, ...] | None = ()
+    graphs: tuple[str, ...] = ()
+    frozen: bool = False
+
+
+class Target(Struct, frozen=True):
+    """The device that the model is on. `index` is a GPU's, as the model's process counts them."""
+
+    environment: Environment
+    index: int
+
+
+class TracedGraph(Struct, frozen=True):
+    """`runs` counts how often one call of the model runs the graph."""
+
+    fingerprint: str
+    graph: Graph
+    runs: int
+
+
+class Sample(Struct, frozen=True):
+    """A graph with symbolic sizes, at these."""
+
+    sizes: dict[str, int]
+    graph: Graph
+
+
+class TracedCall(Struct, frozen=True):
+    """A range has one of these for each graph that it needs. `graphs` then holds that graph at the first sample.
+
+    `samples` are the sizes to gate it at, and `probes` those at which to ask the rules.
+    """
+
+    arguments: tuple[Argument, ...]
+    graphs: tuple[TracedGraph, ...]
+    bounds: tuple[Bound, ...] = ()
+    samples: tuple[Sample, ...] = ()
+    probes: tuple[Sample, ...] = ()
+    generated: str | None = None
+    recurrent: bool = False
+
+
+class Trace(Struct, frozen=True):
+    """A model as jobs know it. `digest` covers its graphs and the content of its inputs and weights."""
+
+    name: str
+    target: Target
+    calls: tuple[TracedCall, ...]
+    digest: str
+    warnings: tuple[str, ...]
+    exclusive: bool = False  # its GPU is in exclusive-process mode

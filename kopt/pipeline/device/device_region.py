@@ -1,0 +1,100 @@
+"""A region on a worker's device: its captured inputs, Inductor's code for it, and timing against that."""
+
+import functools
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kopt._torch.building.parallel_tuning import tune
+from kopt._torch.serving import inductor
+from kopt.bundle.schema import Timing
+from kopt.capture import tensor_files
+from kopt.gates.region import RegionGate
+from kopt.gates.static import split_inputs
+from kopt.graph.environment import set_precision
+from kopt.graph.rebuild import to_module
+from kopt.graph.replacement import LoadedReplacement
+from kopt.graph.tensors import copy
+from kopt.graph.trace import AtenGraph
+from kopt.pipeline.device.schema import RegionInputs
+from kopt.profile.timing import compare, device_times
+from kopt.runtime.prepared import WeightStore
+from kopt.runtime.stitching import PlacedReplacement, compile_stitched
+from kopt.workers.device import lock_for
+
+_FEW_PAIRS, _ENOUGH_PAIRS = 7, 21
+_MANY_NODES, _COMPILERS = 600, 4  # from there on, Inductor's pool of compilers repays its start
+
+
+class DeviceRegion:
+    """Make it and use it while holding the device."""
+
+    def __init__(self, region: RegionInputs, device: torch.device) -> None:
+        self.origin, self.graph, self.device = region, region.graph, device
+        self.frozen = region.settings.frozen
+        with lock_for(device).released():
+            contents = [tensor_files.read(path) for path in region.files]
+        self.inputs = [tensor_files.restore(raw, self.graph.tensor(i), device) for i, raw in enumerate(contents)]
+        # A region is timed on the device alone, which CUDA graphs would not change.
+        self._config = inductor.config_for(region.settings.compile) | {"triton.cudagraphs": False}
+        if device.type == "cuda" and len(self.graph.nodes) > _MANY_NODES:
+            self._config["compile_threads"] = _COMPILERS
+
+    @functools.cached_property
+    def baseline(self) -> Callable[..., Any]:
+        return self.compile(None)
+
+    @functools.cached_property
+    def gate(self) -> RegionGate:
+        settings = self.origin.settings
+        return RegionGate(self.graph, self.inputs, self.baseline, settings.seed, settings.tolerance)
+
+    def compile(self, program: LoadedReplacement | None, store: WeightStore | None = None) -> Callable[..., Any]:
+        module = to_module(self.graph)
+        source = AtenGraph(module, self.graph, list(module.graph.nodes), self.inputs, self.inputs, ())
+        placed = [PlacedReplacement(program, self.graph.inputs, self.graph.outputs)] if program else []
+        # A candidate's ATen ops will fuse with their neighbours in the model, so tuning them here would be wasted.
+        untuned = {"coordinate_descent_tuning": False, "max_autotune_pointwise": False} if program else {}
+        compiled = compile_stitched(source, placed, store or WeightStore(frozen=self.frozen), self._config | untuned)
+        tune(lambda: compiled(*self.inputs))
+        return compiled
+
+    def time_against_baseline(self, stitched: Callable[..., Any]) -> Timing:
+        """A slow region gets so few pairs that the interval spans them all, and one stall would hide any gain."""
+        fns = [functools.partial(fn, *self.inputs) for fn in (self.baseline, stitched)]
+        timing = compare(*device_times(self.device, fns, seconds=0.1, least=_FEW_PAIRS))
+        if timing.low <= 1 < timing.speedup and len(timing.kopt_ms) < _ENOUGH_PAIRS:
+            return compare(*device_times(self.device, fns, seconds=0.1, least=_ENOUGH_PAIRS))
+        return timing
+
+    def eager_ms(self, program: LoadedReplacement) -> float:
+        data, weights = split_inputs(self.graph, self.inputs)
+        # Nothing has shown yet that `prepare` leaves the weights alone, and later candidates share them.
+        run = functools.partial(program.run, data, program.prepare(list(map(copy, weights))))
+        return statistics.median(device_times(self.device, [run], seconds=0.02, least=3)[0])
+
+
+_last: DeviceRegion | None = None
+
+
+def device_region(region: RegionInputs, device: torch.device) -> DeviceRegion:
+    """The last region is kept, since its next candidate will need the same baseline and references."""
+    global _last
+    if _last is None or _last.origin != region:
+        forget_region()  # before this one is loaded
+        _last = DeviceRegion(region, device)
+    return _last
+
+
+def forget_region() -> None:
+    global _last
+    _last = None
+
+
+def device_of(region: RegionInputs) -> torch.device:
+    """The region's device, with this process set to the model's precision flags."""
+    environment = region.target.environment
+    set_precision(environment.device, environment.precision)
+    return torch.device("cuda", region.target.index) if environment.device == "cuda" else torch.device("cpu")

@@ -1,0 +1,62 @@
+"""The models that this process holds for its jobs, which name them by a ModelRef."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+
+import torch
+
+from kopt.capture.model import CapturedModel
+from kopt.capture.schema import Settings
+from kopt.capture.spec_loader import load_spec
+from kopt.errors import SpecError
+from kopt.pipeline.device.model_gates import ModelGates
+from kopt.pipeline.device.schema import ModelRef
+from kopt.spec import Spec, SpecRef, split_spec
+from kopt.workers.device import lock_for, start
+
+_models: dict[str, CapturedModel] = {}
+_gates: dict[CapturedModel, ModelGates] = {}  # for one call at a time, since they hold references on the device
+_tokens = itertools.count()
+
+
+@contextlib.contextmanager
+def holding(spec: Spec, settings: Settings) -> Iterator[ModelRef]:
+    """Lets jobs that run in this process work on a user's model."""
+    token = f"held-{next(_tokens)}"
+    _models[token] = CapturedModel(spec, settings)
+    try:
+        yield ModelRef(token, settings)
+    finally:
+        _gates.pop(_models.pop(token), None)
+
+
+def model_for(ref: ModelRef) -> CapturedModel:
+    """A SPEC is loaded by the first job that names it."""
+    if isinstance(ref.spec, str):
+        return _models[ref.spec]
+    if (key := repr(ref)) not in _models:
+        _models[key] = _load(ref.spec, ref.settings)
+    return _models[key]
+
+
+def gates_for(ref: ModelRef, call: int) -> ModelGates:
+    model = model_for(ref)
+    if model not in _gates or _gates[model].captured is not model.calls[call]:
+        _gates[model] = ModelGates(model, call)
+    return _gates[model]
+
+
+def _load(ref: SpecRef, settings: Settings) -> CapturedModel:
+    gpu = ref.device != "cpu" and torch.cuda.is_available()
+    if gpu and not split_spec(ref.text)[1]:  # a factory may choose another device
+        start(torch.device("cuda", 0))
+    with lock_for(torch.device("cuda", 0)).held() if gpu else contextlib.nullcontext():
+        spec = load_spec(ref, settings.seed)
+    model = CapturedModel(spec, settings, ref.text.rpartition("/")[2])
+    if ref.device and ref.device != model.device.type:
+        raise SpecError(
+            f"--device is {ref.device}, and the factory's model is on {model.device}. "
+            "A factory's model is used as returned, so move it there in the factory."
+        )
+    return model
