@@ -1,9 +1,5 @@
-"""Takes the rules through KernelBench with no GPU, to find crashes and wrong kernels. It measures no speed.
+"""The rehearsal's command."""
 
-python -m benchmarks.rehearsal full|small KERNELBENCH results.jsonl PROBLEM...
-"""
-
-import argparse
 import itertools
 import multiprocessing
 import sys
@@ -12,6 +8,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import click
 import torch
 import triton
 
@@ -25,21 +22,23 @@ from kopt.bundle.schema import Environment
 from kopt.capture.spec_loader import load_spec
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.rehearsal", description=__doc__)
-    parser.add_argument("size", choices=["full", "small"])
-    parser.add_argument("kernelbench", type=Path, help="a checkout of KernelBench")
-    parser.add_argument("results", type=Path, help="a file of JSON lines to add to")
-    parser.add_argument("problems", nargs="+", help=f"ids such as 2-12, or: {', '.join([*SETS, *MODELS])}")
-    parser.add_argument("--variant", choices=["float32", "tf32"], default="float32")
-    parser.add_argument("--frozen", action="store_true", help="for frozen weights; give it its own results file")
-    args = parser.parse_args()
-    rows = read_rows(args.results, Row)
-    for problem in dict.fromkeys(problem for name in args.problems for problem in SETS.get(name, [name])):
-        if all((row.problem, row.variant) != (problem, args.variant) for row in rows):
+@click.command(epilog=f"PROBLEMS are ids such as 2-12, or: {', '.join([*SETS, *MODELS])}.")
+@click.argument("size", type=click.Choice(["full", "small"]))
+@click.argument("kernelbench", type=click.Path(file_okay=False, path_type=Path))
+@click.argument("results", type=click.Path(dir_okay=False, path_type=Path))
+@click.argument("problems", nargs=-1, required=True)
+@click.option("--variant", type=click.Choice(["float32", "tf32"]), default="float32")
+@click.option("--frozen", is_flag=True, help="For frozen weights. Give it its own results file.")
+def main(size: str, kernelbench: Path, results: Path, problems: tuple[str, ...], variant: str, frozen: bool) -> None:
+    """Takes the rules through problems with no GPU, to find crashes and wrong kernels. It measures no speed."""
+    precision = {"matmul": "tf32" if variant == "tf32" else "ieee", "conv": "tf32"}
+    h100 = Environment("cuda", "H100", "sm_90", torch.__version__, triton.__version__, precision, frozen)
+    rows = read_rows(results, Row)
+    for problem in dict.fromkeys(problem for name in problems for problem in SETS.get(name, [name])):
+        if all((row.problem, row.variant) != (problem, variant) for row in rows):
             with multiprocessing.get_context("fork").Pool(1) as pool:  # Dynamo remembers a SPEC's module by name
-                rows.append(row := pool.apply(_row, (args, problem)))
-            append_row(args.results, row)
+                rows.append(row := pool.apply(_row, (size, kernelbench, problem, variant, h100)))
+            append_row(results, row)
             rules = [one.rule + " FAULT" * bool(one.fault) for one in row.tried]
             print(problem, "skipped" if row.skipped else ", ".join(rules), flush=True)
     tried = [one for row in rows for one in row.tried]
@@ -48,24 +47,24 @@ def main() -> None:
     sys.exit(bool(faults))
 
 
-def _row(args: argparse.Namespace, problem: str) -> Row:
+def _row(size: str, kernelbench: Path, problem: str, variant: str, environment: Environment) -> Row:
     start, runs, tried = time.monotonic(), list[Iterator[Tried]](), list[Tried]()
-    skipped = fault(lambda: runs.extend(_set_up(args, problem)))
+    skipped = fault(lambda: runs.extend(_set_up(size, kernelbench, problem, variant, environment)))
     if crash := fault(lambda: tried.extend(itertools.chain(*runs))):
         tried.append(Tried("propose", "", crash))
-    return Row(problem, args.variant, tried, skipped, round(time.monotonic() - start, 1))
+    return Row(problem, variant, tried, skipped, round(time.monotonic() - start, 1))
 
 
-def _set_up(args: argparse.Namespace, problem: str) -> list[Iterator[Tried]]:
+def _set_up(
+    size: str, kernelbench: Path, problem: str, variant: str, environment: Environment
+) -> list[Iterator[Tried]]:
     """A run for each graph, not yet started."""
-    precision = {"matmul": "tf32" if args.variant == "tf32" else "ieee", "conv": "tf32"}
-    environment = Environment("cuda", "H100", "sm_90", torch.__version__, triton.__version__, precision, args.frozen)
     with tempfile.TemporaryDirectory() as folder:
         if problem in MODELS:
             spec = getattr(models, problem)("meta")
         else:
-            ref = problem_case(args.kernelbench, problem, args.variant, "meta", Path(folder)).spec
-            if args.size == "small":
+            ref = problem_case(kernelbench, problem, variant, "meta", Path(folder)).spec
+            if size == "small":
                 return [small.rehearse(*graph, environment) for graph in small.graphs_of(ref)]
             spec = load_spec(ref, seed=0)
     return [full.rehearse(source, environment) for source in full.sources_of(spec)]

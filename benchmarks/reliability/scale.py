@@ -1,11 +1,8 @@
 """Builds one model locally and then spread out, and fails unless every build keeps the same replacements.
 
-python -m benchmarks.reliability.scale                  two CPU nodes on loopback; then again, with one killed midway
-python -m benchmarks.reliability.scale --devices 0,1    this machine's GPUs
-python -m benchmarks.reliability.scale --ray ADDRESS    your own cluster
+With no flag, it spreads over two CPU nodes on loopback, and then again with one killed midway.
 """
 
-import argparse
 import os
 import subprocess
 import sys
@@ -14,6 +11,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import click
 import torch
 from torch import nn
 
@@ -78,16 +76,14 @@ def on_loopback(cluster: Loopback, spec: list[str]) -> list[list[str]]:
     return [whole, maimed]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    where = parser.add_mutually_exclusive_group()
-    where.add_argument("--devices", metavar="N,N")
-    where.add_argument("--ray", metavar="ADDRESS")
-    parser.add_argument("--spec", help="Another model. Near ties between its candidates may fall either way.")
-    args = parser.parse_args()
-    flags = ["--devices", args.devices] if args.devices else ["--ray", args.ray] if args.ray else []
+@click.command(help=__doc__)
+@click.option("--devices", metavar="N,N", help="This machine's GPUs.")
+@click.option("--ray", metavar="ADDRESS", help="Your own cluster.")
+@click.option("--spec", "other", help="Another model. Near ties between its candidates may fall either way.")
+def main(devices: str | None, ray: str | None, other: str | None) -> None:
+    flags = [f"--{name}={value}" for name, value in (("devices", devices), ("ray", ray)) if value]
     device = "cuda" if flags and torch.cuda.is_available() else "cpu"
-    spec = [args.spec] if args.spec else ["benchmarks.reliability.scale:heads", "--arg", f"device={device}"]
+    spec = [other] if other else ["benchmarks.reliability.scale:heads", "--arg", f"device={device}"]
     spec += ["--device", device]
     local = build("local", spec)
     if flags:

@@ -1,9 +1,5 @@
-"""One BERT bundle under traffic of every size, from four threads, with a weight swap midway.
+"""One BERT bundle under traffic of every size, from four threads, with a weight swap midway."""
 
-python -m benchmarks.serving.traffic [--calls 10000] [--layers 12] [--bundle bert.kopt]
-"""
-
-import argparse
 import concurrent.futures
 import itertools
 import json
@@ -14,6 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import click
 import torch
 import transformers
 
@@ -42,32 +39,31 @@ def memory_mb(device: torch.device) -> dict[str, float]:
     return {"host": round(host / 1e6, 1), "gpu": round(gpu / 1e6, 1)}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"calls": 10_000, "layers": 12, "width": 768, "batch": 64, "length": 512}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--requests", type=int, default=400, help="distinct ones, each with eager's answer")
-    parser.add_argument("--work-dir", help="the build's")
-    parser.add_argument("--bundle", default="bert.kopt", help="built if it does not exist")
-    parser.add_argument("--no-speed-gate", action="store_true", help="so that replacements serve every size")
-    args = parser.parse_args()
+@click.command(help=__doc__)
+@click.option("--calls", default=10_000)
+@click.option("--layers", default=12)
+@click.option("--width", default=768)
+@click.option("--batch", default=64, help="The largest.")
+@click.option("--length", default=512, help="The largest.")
+@click.option("--requests", "distinct", default=400, help="Distinct ones, each with eager's answer.")
+@click.option("--bundle", default="bert.kopt", help="Built if it does not exist.")
+@click.option("--no-speed-gate", is_flag=True, help="So that replacements serve every size.")
+def main(
+    calls: int, layers: int, width: int, batch: int, length: int, distinct: int, bundle: str, no_speed_gate: bool
+) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    shape = {"hidden_size": args.width, "intermediate_size": 4 * args.width, "num_attention_heads": args.width // 64}
+    shape = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": width // 64}
     torch.manual_seed(0)
     with device:
-        model = transformers.BertModel(transformers.BertConfig(num_hidden_layers=args.layers, **shape)).eval()
-    sizes = {
-        0: torch.export.Dim("batch", min=1, max=args.batch),
-        1: torch.export.Dim("length", min=16, max=args.length),
-    }
-    example = inputs(max(2, args.batch // 4), max(16, args.length // 4), device)
-    if not os.path.exists(args.bundle):
-        options = {"work_dir": args.work_dir, "speed_gate": not args.no_speed_gate}
-        kopt.build(model, example, args.bundle, dynamic_shapes=[sizes, sizes], **options)
-    fast = kopt.load(model, args.bundle, strict=True, on_miss="raise")
+        model = transformers.BertModel(transformers.BertConfig(num_hidden_layers=layers, **shape)).eval()
+    sizes = {0: torch.export.Dim("batch", min=1, max=batch), 1: torch.export.Dim("length", min=16, max=length)}
+    example = inputs(max(2, batch // 4), max(16, length // 4), device)
+    if not os.path.exists(bundle):
+        kopt.build(model, example, bundle, dynamic_shapes=[sizes, sizes], speed_gate=not no_speed_gate)
+    fast = kopt.load(model, bundle, strict=True, on_miss="raise")
     with using(device):
         before = kopt.warmup(fast, example).calls
-    requests = [inputs(*size, device) for size in request_sizes(args.requests, args.batch, args.length)]
+    requests = [inputs(*size, device) for size in request_sizes(distinct, batch, length)]
     answers: list[torch.Tensor] = []
 
     @torch.no_grad()
@@ -93,7 +89,7 @@ def main() -> None:
                 swap_changes = float((model(**requests[0]).last_hidden_state - answers[0]).abs().max())
             if phase in (0, PHASES // 2):
                 answers[:] = [model(**request).last_hidden_state for request in requests]
-            errors += threads.map(error, range(phase, args.calls, PHASES))
+            errors += threads.map(error, range(phase, calls, PHASES))
             memory.append(memory_mb(device))
             so_far = f"{len(errors)} calls in {time.monotonic() - start:.0f} s, largest error {max(errors):.2g}"
             print(f"{so_far}, MB in use {memory[-1]}", file=sys.stderr, flush=True)
