@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
 
-from kopt.gates.numerics.draws import INFINITIES, INFINITY, OUTLIER
+from kopt.gates.numerics.draws import HUGE_LINE, INFINITIES, INFINITY
 
 # Each twin, with the problem that it solves.
 TWINS = {name: name for name in ("relu", "gelu", "softmax", "masked_softmax", "layer_norm", "row_max", "linear")}
@@ -91,10 +91,10 @@ class Lazy(torch.Tensor):
 """
 
 RELEASED = [
-    Released("split_matmul", "linear", (OUTLIER,)),
-    Released("fused_matmul", "rounded_layer", (OUTLIER,)),
-    Released("gemm_conv", "convolution", (OUTLIER,)),
-    Released("flash_attention", "attention", (INFINITY, INFINITIES, OUTLIER)),
+    Released("split_matmul", "linear", (HUGE_LINE,)),
+    Released("fused_matmul", "rounded_layer", (HUGE_LINE,)),
+    Released("gemm_conv", "convolution", (HUGE_LINE,)),
+    Released("flash_attention", "attention", (INFINITY, INFINITIES, HUGE_LINE)),
     Released("reduce_first", "mean_score", (INFINITY, INFINITIES)),
     Released("merge_linears", "adapter", (INFINITY, INFINITIES)),
     Released("pool_first", "pooled_convolution", (INFINITY, INFINITIES)),

@@ -12,8 +12,9 @@ from benchmarks.gates.judging import Run
 from benchmarks.gates.paper import GAMMA
 from benchmarks.gates.problems import PROBLEMS, spec
 from benchmarks.gates.rows import Row
-from kopt.gates.region import Compiled, RegionGate
-from kopt.gates.verdicts import judge_gain
+from kopt.gates.harness.region_runs import Compiled
+from kopt.gates.region import RegionGate
+from kopt.gates.speed_verdict import judge_gain
 from kopt.graph import tensors
 from kopt.graph.rebuild import to_module
 from kopt.graph.replacement import LoadedReplacement

@@ -11,13 +11,13 @@ from torch import Tensor
 from kopt._torch.serving.interpreter import around_launches
 from kopt._torch.serving.ops import OpOverload, schema_of, tree_leaves
 from kopt._torch.serving.tensors import storage_id
-from kopt.capture.watcher import Watcher
+from kopt.capture.dispatch_mode import EagerDispatchMode
 from kopt.graph import tensors
 from kopt.runtime.snapshot import Snapshot
 from kopt.spec import Call
 
 
-class _CopyOnWrite(Watcher):
+class _CopyOnWrite(EagerDispatchMode):
     """Calls `save` with each tensor that an op is about to write, and `keep` with each that NumPy may be handed."""
 
     def __init__(self, save: Callable[[Tensor], None], keep: Callable[[Tensor], None]) -> None:

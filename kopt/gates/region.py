@@ -3,59 +3,26 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from fractions import Fraction
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from kopt._torch.serving.tracing import autocast_off
 from kopt.bundle.schema import GateResult
 from kopt.errors import Cause
-from kopt.gates.guards import Guarded
-from kopt.gates.numerics import draws, outlier, slices
-from kopt.gates.numerics.accuracy import Draw, Exam, Examiner
-from kopt.gates.numerics.float64 import Float64, widen
+from kopt.gates.harness.guard_bands import BandedReplacement
+from kopt.gates.harness.region_runs import Compiled, RegionRuns
+from kopt.gates.numerics import draws, huge_lines, slices
+from kopt.gates.numerics.accuracy import AccuracyJudge, DrawChecker
+from kopt.gates.numerics.huge_lines import Attempt, HugeLines
 from kopt.gates.numerics.measure import Verdict
+from kopt.gates.numerics.references import Draw
 from kopt.graph import tensors
-from kopt.graph.convert import allocate
 from kopt.graph.ir import Graph
-from kopt.graph.rebuild import to_module
 from kopt.graph.replacement import LoadedReplacement
-
-Compiled = Callable[..., Sequence[Tensor]]
 
 _SECOND = "on a second run, which suggests a race or a read of unwritten memory"
 _COMPILED = "once compiled by Inductor, though right when run directly"
 _RUN_SECONDS = 0.02  # for one float64 run, of which the gate makes about ninety
-
-
-class _Runs:
-    """The region in eager mode, through Inductor, and in float64."""
-
-    def __init__(self, graph: Graph, compiled: Compiled) -> None:
-        self._graph, self._compiled = graph, compiled
-        self._module = to_module(graph)
-        for made, node in zip(self._module.graph.nodes, graph.nodes, strict=False):
-            if node.tensor:
-                made.meta["val"] = allocate(node.tensor, "meta")
-
-    def eager(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        with autocast_off():
-            return list(self._module(*inputs))
-
-    def compiled(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        return list(self._compiled(*inputs))
-
-    def exact(
-        self, inputs: Sequence[Tensor], promote: Callable[[Tensor], Tensor] = widen, leaky: bool = False
-    ) -> list[Tensor]:
-        traced = (self._graph.tensor(i).shape for i in self._graph.inputs)
-        pairs = zip(inputs, traced, strict=True)
-        shares = (Fraction(x.numel(), math.prod(shape)) for x, shape in pairs if x.shape != shape)
-        return Float64(self._module, promote, next(shares, Fraction(1)), leaky)(*inputs)
-
-    def label(self, output: int) -> str:
-        return f"output {output}"
 
 
 class RegionGate:
@@ -70,8 +37,15 @@ class RegionGate:
         self._seed, self._tolerance = seed, tolerance
         self._device = next((x.device for x in inputs if x.is_cuda), inputs[0].device)
         self._draws = draws.Draws(graph, inputs)
-        self._runs = _Runs(graph, compiled)
-        self._outliers: dict[int, list[outlier.Outlier]] = {}  # by the seed of each form of their draw
+        self._runs = RegionRuns(graph, compiled)
+        self._huge_lines: dict[int, list[HugeLines]] = {}  # by the seed of each form of their draw
+
+    def judge(self, program: LoadedReplacement, stitched: Compiled) -> GateResult:
+        """Takes `program`, and `stitched`, which is the same through Inductor, through every draw."""
+        accuracy = self._accuracy
+        banded = BandedReplacement(program, self._draws.real, self._draws.data)
+        series = map(self._forms, self._draws.names())
+        return accuracy.judge("region", series, lambda checker: self._on_draw(checker, banded, stitched))
 
     def screen(self, program: LoadedReplacement) -> GateResult | None:
         """What is wrong on the real inputs, if anything. It is for choosing among configs, and proves nothing."""
@@ -84,49 +58,45 @@ class RegionGate:
         verdict = self._on_real_inputs(program)
         return math.inf if verdict.fault else verdict.rho or 0.0
 
-    def judge(self, program: LoadedReplacement, stitched: Compiled) -> GateResult:
-        """Takes `program`, and `stitched`, which is the same through Inductor, through every draw."""
-        examiner = self._examiner
-        guarded = Guarded(program, self._draws.real, self._draws.data)
-        series = map(self._series, self._draws.names())
-        return examiner.judge("region", series, lambda exam: self._sit(exam, guarded, stitched))
-
     def _on_real_inputs(self, program: LoadedReplacement) -> Verdict:
-        exam = self._examiner.exam(next(self._series(draws.REAL)))
-        outputs, fault = Guarded(program, exam.draw.inputs, self._draws.data).run(exam.draw.inputs)
-        return Verdict(fault) if fault else exam.check(outputs)
+        checker = self._accuracy.checker(next(self._forms(draws.REAL)))
+        outputs, fault = BandedReplacement(program, checker.draw.inputs, self._draws.data).run(checker.draw.inputs)
+        return Verdict(fault) if fault else checker.check(outputs)
 
-    def _sit(self, exam: Exam, guarded: Guarded, stitched: Compiled) -> Verdict:
-        attempts: dict[str, outlier.Attempt] = {
-            "": guarded.run,
-            _SECOND: functools.partial(guarded.run, large=True),
+    def _on_draw(self, checker: DrawChecker, banded: BandedReplacement, stitched: Compiled) -> Verdict:
+        """Runs it directly, then on other poison, and then as Inductor compiled it."""
+        attempts: dict[str, Attempt] = {
+            "": banded.run,
+            _SECOND: functools.partial(banded.run, large=True),
             _COMPILED: _attempt(lambda inputs: list(stitched(*inputs))),
         }
-        if exam.draw.name in (draws.INFINITY, draws.INFINITIES, draws.OUTLIER):
+        if checker.draw.name in (draws.INFINITY, draws.INFINITIES, draws.HUGE_LINE):
             del attempts[_SECOND]  # to keep the gate short: the compiled run is a second one too
-        if exam.draw.name != draws.OUTLIER:
-            return _verdict(exam, attempts)
-        right, verdict = self._runs.eager(exam.draw.inputs), Verdict()
-        for huge in self._outliers[exam.draw.seed]:
-            if (verdict := verdict.then(self._beside(huge, exam, attempts, right))).fault:
+        if checker.draw.name != draws.HUGE_LINE:
+            return _check_attempts(checker, attempts)
+        right, verdict = self._runs.eager(checker.draw.inputs), Verdict()
+        for huge in self._huge_lines[checker.draw.seed]:
+            if (verdict := verdict.then(self._with_huge_lines(huge, checker, attempts, right))).fault:
                 break
         return verdict
 
-    def _beside(
-        self, huge: outlier.Outlier, exam: Exam, attempts: dict[str, outlier.Attempt], right: Sequence[Tensor]
+    def _with_huge_lines(
+        self, huge: HugeLines, checker: DrawChecker, attempts: dict[str, Attempt], right: Sequence[Tensor]
     ) -> Verdict:
-        verdict = _verdict(exam, {occasion: huge.beside(attempt, right) for occasion, attempt in attempts.items()})
+        inflated = {occasion: huge.beside(attempt, right) for occasion, attempt in attempts.items()}
+        verdict = _check_attempts(checker, inflated)
         if not verdict.fault:
             return verdict
         # Eager was tried with one line at a time, and Inductor, whose library calls may differ, not at all.
         baselines = (huge.beside(_attempt(run), right) for run in (self._runs.eager, self._runs.compiled))
-        if not any(_verdict(exam, {"": baseline}).fault for baseline in baselines):
+        if not any(_check_attempts(checker, {"": baseline}).fault for baseline in baselines):
             return dataclasses.replace(verdict, fault=f"{huge}, {verdict.fault}")
         first = dataclasses.replace(huge, lines=huge.lines[:1])
-        return self._beside(first, exam, attempts, right) if huge.lines[1:] else Verdict()
+        return self._with_huge_lines(first, checker, attempts, right) if huge.lines[1:] else Verdict()
 
     @functools.cached_property
-    def _examiner(self) -> Examiner:
+    def _accuracy(self) -> AccuracyJudge:
+        """It covers slices of the rows where float64 would take too long over all of them."""
         data = self._draws.data
         with slices.Meter(self._draws.real[:data]) as meter:
             self._runs.eager(self._draws.real)
@@ -135,45 +105,46 @@ class RegionGate:
             # Real rows may all be alike, and would then seem independent.
             inputs = self._draws.make("random 1", self._seed)
             slicing = slices.find(inputs, data, self._runs.eager(inputs), self._runs.exact, share, axis)
-        return Examiner(self._device, self._tolerance, slicing)
+        return AccuracyJudge(self._device, self._tolerance, slicing)
 
-    def _series(self, name: str) -> Iterator[Draw]:
+    def _forms(self, name: str) -> Iterator[Draw]:
+        """A draw at each of its strengths, the harshest first."""
         strengths = draws.strengths(name)
         for strength in strengths:
             seed = draws.derive(self._seed, name, strength)
-            if name == draws.OUTLIER and not self._find_outliers(seed, strength):
+            if name == draws.HUGE_LINE and not self._find_huge_lines(seed, strength):
                 continue
             inputs = self._draws.make(name, seed, strength)
-            slicing = self._examiner.slicing
+            slicing = self._accuracy.slicing
             planted = self._draws.plant(name, inputs, seed, slicing.axis if slicing else 0)
             last = bool(planted) or strength == strengths[-1]
             # What an infinity saturates has no error, so it can leave as few rows to measure as uneven scales do.
             uneven = name in (draws.UNEVEN, draws.INFINITY, draws.INFINITIES) and strength > 0
-            yield Draw(name, seed, inputs, self._runs, last, uneven, planted, finite_only=name == draws.HUGE)
+            yield Draw(name, seed, inputs, self._runs, last, uneven, planted, finite_only=name == draws.PAST_FLOAT16)
 
-    def _find_outliers(self, seed: int, strength: float) -> list[outlier.Outlier]:
-        if seed not in self._outliers:
-            inputs = self._draws.make(draws.OUTLIER, seed, strength)
-            self._outliers[seed] = outlier.find(inputs, self._draws.domains, self._draws.data, seed, self._runs.eager)
-        return self._outliers[seed]
+    def _find_huge_lines(self, seed: int, strength: float) -> list[HugeLines]:
+        if seed not in self._huge_lines:
+            inputs, domains = self._draws.make(draws.HUGE_LINE, seed, strength), self._draws.domains
+            self._huge_lines[seed] = huge_lines.find(inputs, domains, self._draws.data, seed, self._runs.eager)
+        return self._huge_lines[seed]
 
 
-def _attempt(run: outlier.Eager) -> outlier.Attempt:
+def _attempt(run: huge_lines.Eager) -> Attempt:
     return lambda inputs: (run(inputs), None)
 
 
-def _verdict(exam: Exam, attempts: dict[str, outlier.Attempt]) -> Verdict:
+def _check_attempts(checker: DrawChecker, attempts: dict[str, Attempt]) -> Verdict:
     """`attempts` are keyed by the words for their occasion. The first needs none."""
     (_, direct), *reruns = attempts.items()
-    first, fault = direct(exam.draw.inputs)
-    verdict = Verdict(fault) if fault else exam.check(first)
+    first, fault = direct(checker.draw.inputs)
+    verdict = Verdict(fault) if fault else checker.check(first)
     for occasion, rerun in reruns:
         if verdict.fault:
             break
-        outputs, fault = rerun(exam.draw.inputs)
+        outputs, fault = rerun(checker.draw.inputs)
         # Atomics may reorder a sum, so other bits are judged and not refused.
         if fault or len(outputs) != len(first) or not all(map(tensors.same_bits, outputs, first)):
-            again = Verdict(fault) if fault else exam.check(outputs)
+            again = Verdict(fault) if fault else checker.check(outputs)
             if again.fault:  # the first run was precise enough, so precision is not the cause
                 cause = Cause.RACE if occasion == _SECOND else None
                 again = dataclasses.replace(again, fault=f"{occasion}, {again.fault}", cause=cause)

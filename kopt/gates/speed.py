@@ -1,4 +1,4 @@
-"""Gate 4's measurement: two compiled models, timed in turn as a caller would see them. `verdicts` judges it."""
+"""Gate 4: two compiled models, timed in turn as a caller would see them. `speed_verdict` judges it."""
 
 import itertools
 from collections.abc import Callable
@@ -20,7 +20,7 @@ _CHECKED_RUNS = (0, _LEAST_ROUNDS - 1)
 
 
 @dataclass(frozen=True)
-class Contender:
+class WarmModel:
     """A compiled model that is ready to be timed, and the GPU memory that its call needs besides prepared weights."""
 
     fn: Callable[..., Any]
@@ -48,22 +48,22 @@ class Contender:
 
 
 def time_models(
-    baseline: Contender, ours: Contender, state: Snapshot, device: torch.device, check: Callable[[Any], str | None]
+    baseline: WarmModel, ours: WarmModel, state: Snapshot, device: torch.device, check: Callable[[Any], str | None]
 ) -> GateResult:
     """Passed here means only that the timed runs that were checked gave right answers."""
     clock, call = Clock(device), state.call
     wrong: list[str] = []
 
-    def sampler(contender: Contender) -> Callable[[], float]:
+    def sampler(model: WarmModel) -> Callable[[], float]:
         runs, writes = itertools.count(), True
 
         def sample() -> float:
             nonlocal writes
             outputs, run = [], next(runs)
-            ms = clock.call_ms(lambda: outputs.append(contender.fn(*call.args, **call.kwargs)))
+            ms = clock.call_ms(lambda: outputs.append(model.fn(*call.args, **call.kwargs)))
             # Looking through a model's state evicts the host's caches, which can double a short call's time.
             writes = writes and (run > 0 or state.is_altered())
-            if contender is ours and run in _CHECKED_RUNS and (fault := check(outputs[0])):
+            if model is ours and run in _CHECKED_RUNS and (fault := check(outputs[0])):
                 wrong.append(fault)
             if writes:
                 state.restore()

@@ -8,14 +8,19 @@ from typing import Any
 import torch
 import triton
 
-from kopt.bundle.schema import Environment
+from kopt.bundle.schema import Environment, GateResult, Setting
+from kopt.capture.model import CapturedModel
 from kopt.errors import ReplacementError
-from kopt.gates.errors import explain_error
-from kopt.gates.guards import Allocator
+from kopt.gates.errors import explain_error, failed_by
+from kopt.gates.harness.guard_bands import BandedAllocator
 from kopt.graph.convert import allocate, tensor_type
 from kopt.graph.cross_compile import cross_compile
 from kopt.graph.ir import Graph, Tensor
+from kopt.graph.regions import Site
 from kopt.graph.replacement import LoadedReplacement
+from kopt.runtime.prepared import WeightStore
+from kopt.runtime.stitching import PlacedReplacement, patches_for
+from kopt.workers.device import using
 
 Types = list[Tensor]
 
@@ -39,7 +44,7 @@ def check_static(
     if not any(tensor.is_cuda for tensor in inputs):
         _cross_compile(program, data, weights, _CROSS_ARCH)
     # Copies and guard bands, because a stray write must not spoil the inputs and references of the next program.
-    allocator = Allocator()
+    allocator = BandedAllocator()
     data, weights = ([allocator.copy(tensor) for tensor in group] for group in (data, weights))
     with allocator:
         prepared = program.prepare(weights)
@@ -53,6 +58,25 @@ def check_static(
     if breach := allocator.breach():
         raise ReplacementError(f"The dry run {breach}. Check each store's offsets and mask.")
     return types
+
+
+def gate_open_sizes(
+    model: CapturedModel,
+    call: int,
+    source: str,
+    pinned: tuple[dict[str, Setting], dict[str, int]],
+    sites: Sequence[Site],
+) -> GateResult:
+    """For a range: the candidate assumes no size, since it traces at each site with symbolic ones, as when served."""
+    graph = model.calls[call].runs[0].graphs[0].source
+    try:
+        program = LoadedReplacement(source, *pinned)
+        with using(model.device):
+            placed = [PlacedReplacement(program, site.inputs, site.outputs) for site in sites]
+            patches_for(graph, placed, WeightStore(frozen=model.settings.frozen))
+    except Exception as error:  # noqa: BLE001 - a gate that throws has failed
+        return failed_by(error, "static")
+    return GateResult("static", "passed", "It assumes nothing of the sizes but their bounds.")
 
 
 def trace_ahead(

@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 
 from kopt.errors import UsageError
-from kopt.gates.verdicts import judge_gain
+from kopt.gates.speed_verdict import judge_gain
 from kopt.options import Options
 from kopt.pipeline.assemble import assemble
 from kopt.pipeline.candidates import try_source

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from kopt.bundle.schema import Bundle, GateResult, Replacement
 from kopt.bundle.sizes import SIZE_PREFIX, describe
-from kopt.gates.verdicts import judge_gain, summary
+from kopt.gates.speed_verdict import judge_gain, summary
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.regions import Site, extract
 from kopt.pipeline.concurrency import together

@@ -14,7 +14,7 @@ from kopt.bundle.stamp import Stamp, stamp_for
 from kopt.capture.schema import Range
 from kopt.config import configure
 from kopt.errors import TRANSIENT, IncompatibleBundle, UsageError
-from kopt.gates.verdicts import judge_no_loss
+from kopt.gates.speed_verdict import judge_no_loss
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.regions import Site, extract
 from kopt.options import Options

@@ -12,12 +12,12 @@ from torch import nn
 
 from kopt._torch.serving import inductor
 from kopt._torch.serving.interpreter import interpreting
+from kopt.capture.dispatch_mode import EagerDispatchMode
 from kopt.capture.model import CapturedModel
 from kopt.capture.schema import Settings
-from kopt.capture.watcher import Watcher
 from kopt.capture.writes import preserved
 from kopt.gates import model as model_gate
-from kopt.gates.bounds import Bounds
+from kopt.gates.harness.index_checks import IndexChecker
 from kopt.gates.model import ModelGate
 from kopt.pipeline.device.model_gates import ModelGates
 from kopt.runtime import snapshot
@@ -98,7 +98,7 @@ class Decoder(nn.Module):
         return self.cache.sum(0)
 
 
-class Indices(Watcher):
+class Indices(EagerDispatchMode):
     def __init__(self):
         super().__init__()
         self.seen = []
@@ -237,15 +237,15 @@ def test_calls_in_a_row_are_sliced_where_one_call_is(monkeypatch):
         return total.add_(x).sin()
 
     gate = gate_of(model, Call(randn(64, 64), torch.zeros(64, 64)))
-    assert gate.judge(model).status == "passed" and gate._row_examiner.slicing
+    assert gate.judge(model).status == "passed" and gate._sequence_judge.slicing
     assert gate.judge(lambda x, total: total.copy_(x).sin()).draws[-1].name == "4 calls in a row"
 
 
 @pytest.mark.parametrize("name", INDEXING)
 def test_an_index_is_refused_from_the_first_that_is_out_of_bounds(name):
-    bounds = Bounds()
-    bounds.later = True
-    with bounds.watching():
+    checker = IndexChecker()
+    checker.past_first_call = True
+    with checker.checking():
         INDEXING[name](torch.zeros(4, 4), torch.tensor([3]))
         with pytest.raises(IndexError, match="might index out of bounds"):
             INDEXING[name](torch.zeros(4, 4), torch.tensor([4]))
@@ -253,10 +253,10 @@ def test_an_index_is_refused_from_the_first_that_is_out_of_bounds(name):
 
 @pytest.mark.parametrize("op", [lambda cache, at: put[(1,)](cache, at), torch.take])
 def test_an_op_whose_bounds_are_unknown_gets_only_the_integers_of_the_first_call(op):
-    bounds = Bounds()
-    with interpreting(), bounds.watching():
+    checker = IndexChecker()
+    with interpreting(), checker.checking():
         op(torch.zeros(4), torch.tensor([1]))
-        bounds.later = True
+        checker.past_first_call = True
         op(torch.ones(4), torch.tensor([1]))
         with pytest.raises(IndexError, match="might index out of bounds"):
             op(torch.zeros(4), torch.tensor([2]))

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from stand_ins import judge, rand, randn
 
-from kopt.gates.guards import Banded
+from kopt.gates.harness.guard_bands import BandedTensor
 from kopt.gates.numerics import draws
 from kopt.graph import tensors
 from kopt.graph.trace import trace_function
@@ -80,12 +80,12 @@ def test_ones_are_a_mask_beside_other_numbers_and_else_are_drawn_both_ways():
 def test_only_what_is_added_to_scores_is_masked(fn, masked):
     drawn = all_draws(fn, [randn(1, 2, 8, 8, seed=seed) for seed in range(3)])
     assert [bool(x.isneginf().any()) for x in drawn[draws.MASKED]] == masked
-    assert all(x.isfinite().any(-1).all() for x in drawn[draws.MASKED]) and draws.HUGE not in drawn
+    assert all(x.isfinite().any(-1).all() for x in drawn[draws.MASKED]) and draws.PAST_FLOAT16 not in drawn
 
 
 def test_values_pass_the_range_of_float16_only_in_a_region_without_it():
-    assert all_draws(torch.sin, [randn(64)])[draws.HUGE][0].half().isinf().any()
-    assert draws.HUGE not in all_draws(lambda x: x.half().sin(), [randn(64)])
+    assert all_draws(torch.sin, [randn(64)])[draws.PAST_FLOAT16][0].half().isinf().any()
+    assert draws.PAST_FLOAT16 not in all_draws(lambda x: x.half().sin(), [randn(64)])
 
 
 def test_redrawn_weights_change_sign_unless_they_are_variances():
@@ -107,13 +107,13 @@ def test_infinities_are_planted_in_data_and_meet_no_weight_of_zero(shape):
 
 def test_a_draw_that_leaves_nothing_finite_is_made_milder():
     result = judge(torch.sqrt, torch.sqrt, [rand(16, 64)])
-    assert all(draw.group_rho is not None for draw in result.draws if draw.name != draws.HUGE)
+    assert all(draw.group_rho is not None for draw in result.draws if draw.name != draws.PAST_FLOAT16)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 def test_guarded_memory_is_nan_aligned_and_starts_its_own_storage(dtype):
     for serial in (0, 62, 63):
-        buffer = Banded(torch.empty(3, 5, dtype=dtype).T, torch.device("cpu"), serial)
+        buffer = BandedTensor(torch.empty(3, 5, dtype=dtype).T, torch.device("cpu"), serial)
         assert buffer.tensor.isnan().all() and buffer.bands[1].view(dtype).isnan().all()
         assert (buffer.tensor.data_ptr() - buffer.bands[0].data_ptr()) % 256 == 0
         assert (buffer.tensor.storage_offset(), buffer.tensor.stride()) == (0, (1, 5))

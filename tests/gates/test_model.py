@@ -185,7 +185,7 @@ def test_a_costly_model_is_checked_in_slices(monkeypatch):
 def test_a_run_of_another_form_is_blamed_on_its_maker(odd, error):
     forms = {"model": tuple, "float64": tuple}
     gate = gate_of(lambda x: forms["model"]([x.sin()]), Call(rand(4, 4)))
-    gate.wide.run = lambda x: forms["float64"]([x.sin()])
+    gate._versions.float64.run = lambda x: forms["float64"]([x.sin()])
     forms["float64"] = forms[odd] = lambda _: ()
     with pytest.raises(error, match="in form"):
         gate._runs.exact(gate._runs.inputs)

@@ -137,8 +137,8 @@ def test_the_compiled_form_meets_the_huge_values_too():
 
 
 def test_the_huge_values_share_one_reference_and_excuses_cost_nothing_until_a_value_differs(monkeypatch):
-    runs, exact = [], region._Runs.exact
-    monkeypatch.setattr(region._Runs, "exact", lambda *args, **kwargs: runs.append(1) or exact(*args, **kwargs))
+    runs, exact = [], region.RegionRuns.exact
+    monkeypatch.setattr(region.RegionRuns, "exact", lambda *args, **kwargs: runs.append(1) or exact(*args, **kwargs))
     result = judge(F.linear, F.linear, layer(32, 64, 48)(0), 2)
     assert result.draws[-1].name == HUGE and len(runs) <= 5 * len(result.draws)
 

@@ -3,8 +3,8 @@ import torch
 
 from kopt.bundle.schema import GateResult, Timing
 from kopt.gates import speed
-from kopt.gates.speed import Contender, time_models
-from kopt.gates.verdicts import judge_gain, judge_no_loss
+from kopt.gates.speed import WarmModel, time_models
+from kopt.gates.speed_verdict import judge_gain, judge_no_loss
 from kopt.runtime.snapshot import Snapshot
 from kopt.spec import Call
 
@@ -34,8 +34,8 @@ def test_a_failure_without_a_timing_stands():
 def timed(ours, monkeypatch):
     monkeypatch.setattr(speed, "_SECONDS", -1)
     state = Snapshot(None, Call(torch.zeros(1)))
-    contenders = Contender(lambda x: x.add_(1), None), Contender(ours, None)
-    return time_models(*contenders, state, torch.device("cpu"), lambda y: None if y == 1 else f"It is {int(y)}.")
+    models = WarmModel(lambda x: x.add_(1), None), WarmModel(ours, None)
+    return time_models(*models, state, torch.device("cpu"), lambda y: None if y == 1 else f"It is {int(y)}.")
 
 
 def test_every_timed_run_starts_from_the_same_state(monkeypatch):
@@ -53,12 +53,12 @@ def test_a_model_that_writes_nothing_is_left_alone_between_timed_runs(monkeypatc
     monkeypatch.setattr(speed, "_SECONDS", -1)
     state, restored = Snapshot(None, Call(torch.zeros(1))), []
     monkeypatch.setattr(state, "restore", lambda: restored.append(1))
-    result = time_models(*[Contender(torch.sin, None)] * 2, state, torch.device("cpu"), lambda y: None)
+    result = time_models(*[WarmModel(torch.sin, None)] * 2, state, torch.device("cpu"), lambda y: None)
     assert result.status == "passed" and restored == [1]
 
 
 def test_state_that_is_no_tensor_is_restored_between_timed_runs_too(monkeypatch):
     monkeypatch.setattr(speed, "_SECONDS", -1)
-    counter = Contender(lambda seen: seen.append(0) or len(seen), None)
+    counter = WarmModel(lambda seen: seen.append(0) or len(seen), None)
     result = time_models(counter, counter, Snapshot(None, Call([])), torch.device("cpu"), lambda y: "Stale." * (y > 1))
     assert result.status == "passed"

@@ -13,7 +13,7 @@ from kopt.bundle.schema import Bound, GateResult, Launch
 from kopt.capture.dynamic_shapes import declared_range
 from kopt.capture.model import CapturedModel
 from kopt.capture.schema import Sample, Settings
-from kopt.gates.open_sizes import gate_open_sizes
+from kopt.gates.static import gate_open_sizes
 from kopt.graph.replacement import LoadedReplacement
 from kopt.options import Options
 from kopt.pipeline.agent_targets import Targets

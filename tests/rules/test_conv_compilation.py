@@ -15,7 +15,7 @@ from kopt import Spec
 from kopt._torch.serving import interpreter
 from kopt.capture.model import CapturedModel
 from kopt.capture.schema import Settings
-from kopt.gates.open_sizes import gate_open_sizes
+from kopt.gates.static import gate_open_sizes
 from kopt.graph.convert import tensor_type
 from kopt.graph.cross_compile import cross_compile
 from kopt.graph.replacement import LoadedReplacement

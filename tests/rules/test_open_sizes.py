@@ -10,7 +10,7 @@ from torch.export import Dim
 from kopt import Spec
 from kopt.capture.model import CapturedModel
 from kopt.capture.schema import Settings
-from kopt.gates.open_sizes import gate_open_sizes
+from kopt.gates.static import gate_open_sizes
 from kopt.graph.replacement import LoadedReplacement
 from kopt.pipeline.range_proposals import general_proposals
 

@@ -14,8 +14,8 @@ from kopt.graph import tensors
 from kopt.graph.ir import Graph
 
 REAL, RANDOM, UNEVEN, PLANTED = "real inputs", "random 2", "uneven rows", "planted NaN"
-WEIGHTS, TIES, OUTLIER = "redrawn weights", "ties", "huge column or weight"
-LOWERED, ZEROS, MASKED, HUGE = "shifted down", "zeros", "masked scores", "past float16"
+WEIGHTS, TIES, HUGE_LINE = "redrawn weights", "ties", "huge column or weight"
+LOWERED, ZEROS, MASKED, PAST_FLOAT16 = "shifted down", "zeros", "masked scores", "past float16"
 INFINITY, INFINITIES = "infinity of one sign", "infinities of both signs"
 
 LINE = 1  # the index that is made huge. Many models read the first or the last token alone, which must not be all zeros
@@ -23,7 +23,7 @@ LINE = 1  # the index that is made huge. Many models read the first or the last 
 # A draw's strength: in full, milder, and then within the range of the real values.
 _STRENGTHS = (1.0, 0.5, 0.0)
 _OWN_STRENGTHS = {
-    **dict.fromkeys((REAL, HUGE, INFINITY, INFINITIES), (1.0,)),
+    **dict.fromkeys((REAL, PAST_FLOAT16, INFINITY, INFINITIES), (1.0,)),
     **dict.fromkeys(("negated", LOWERED, ZEROS, MASKED), (1.0, 0.0)),
 }
 
@@ -63,11 +63,11 @@ class Draws:
             if any(found.scores for found in self.domains[: self.data]):
                 names.append(MASKED)
             if takes_huge_values(self.graph):
-                names.append(HUGE)
+                names.append(PAST_FLOAT16)
             if not all("float" in self.graph.tensor(i).dtype for i in self.graph.outputs):
                 names.append(TIES)
         names += [WEIGHTS] * (self.data < len(self.real))
-        return [*names, *[INFINITY, INFINITIES] * bool(self._may_be_infinite()), OUTLIER]
+        return [*names, *[INFINITY, INFINITIES] * bool(self._may_be_infinite()), HUGE_LINE]
 
     def make(self, name: str, seed: int, strength: float = 1.0) -> list[Tensor]:
         """The inputs of a draw. Those that it leaves alone are the real tensors themselves."""
@@ -76,10 +76,10 @@ class Draws:
             # Neighbouring inputs go opposite ways, or their product would be positive again.
             form = "shifted" if name == LOWERED and i % 2 else name
             drawn[i] = _redraw(drawn[i], self.domains[i], form, derive(seed, i), strength)
-        for i, found in enumerate(self.domains if name in (OUTLIER, INFINITY, INFINITIES) else ()):
-            if found.is_unconstrained and name == OUTLIER and strength == 1:
+        for i, found in enumerate(self.domains if name in (HUGE_LINE, INFINITY, INFINITIES) else ()):
+            if found.is_unconstrained and name == HUGE_LINE and strength == 1:
                 drawn[i] = _without_lines(drawn[i] if i < self.data else tensors.copy(drawn[i]))
-            elif found.is_unconstrained and name != OUTLIER and i >= self.data:
+            elif found.is_unconstrained and name != HUGE_LINE and i >= self.data:
                 drawn[i] = _away_from_zero(drawn[i], _LEAST_WEIGHT * found.size)
         return drawn
 
@@ -154,7 +154,7 @@ def _numbers(values: Tensor, old: Tensor, found: Domain, name: str, strength: fl
         mean = max(2**shift * found.spread, _OVERFLOWS_EXP**strength)
         # Twice as far down, so that their sum is negative too.
         normal(-2 * mean if name == LOWERED else mean, mean / 2**shift)
-    elif name == HUGE:
+    elif name == PAST_FLOAT16:
         normal(0, _OVERFLOWS_FLOAT16 * max(found.size, 1))
     elif name == ZEROS:
         _clear(normal(0, found.size), source)

@@ -15,7 +15,7 @@ from kopt._torch.serving.ops import OpOverload, schema_of
 from kopt._torch.serving.recurrent import RECURRENT_OPS
 from kopt._torch.serving.tracing import autocast_off
 from kopt._torch.serving.triton_launches import functional_launch
-from kopt.gates.numerics.convolution import convolve
+from kopt.gates.numerics.float64_convolution import convolve
 from kopt.graph import tensors
 
 aten: Any = torch.ops.aten

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kopt._torch.serving.ops import OpOverload, tree_leaves
-from kopt.capture.watcher import Watcher
+from kopt.capture.dispatch_mode import EagerDispatchMode
 from kopt.gates.numerics.measure import RHO, where
 from kopt.gates.numerics.yardstick import Reference, flat
 from kopt.graph import tensors
@@ -32,7 +32,7 @@ def device_memory(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else _CPU_MEMORY
 
 
-class Meter(Watcher):
+class Meter(EagerDispatchMode):
     """Counts the work of an eager run, to estimate that of a float64 run."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:

@@ -70,7 +70,7 @@ class GateOpenSizes(Job[GateResult], frozen=True):
     sites: tuple[Site, ...]
 
     def execute(self) -> GateResult:
-        from kopt.gates.open_sizes import gate_open_sizes
+        from kopt.gates.static import gate_open_sizes
 
         return gate_open_sizes(_model(self.model), self.call, self.source, self.pinned, self.sites)
 

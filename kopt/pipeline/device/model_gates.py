@@ -20,10 +20,9 @@ from kopt.capture.graphs import own_kernels, user_context
 from kopt.capture.model import CapturedModel
 from kopt.capture.writes import preserved
 from kopt.errors import FallbackWarning, IncompatibleBundle, ResourceError, SpecError
-from kopt.gates.coverage import judge_loaded
 from kopt.gates.errors import failed_by
-from kopt.gates.model import ModelGate
-from kopt.gates.speed import Contender, time_models
+from kopt.gates.model import ModelGate, judge_loaded
+from kopt.gates.speed import WarmModel, time_models
 from kopt.graph.weights import owned_tensors
 from kopt.runtime.load import bundle_server, load
 from kopt.runtime.loaded import Loaded
@@ -47,8 +46,8 @@ class ModelGates:
         self.captured = model.calls[call]
         self._spec, self._settings, self._device = model.spec, model.settings, model.device
         self._sample = 0
-        self._stitched: dict[str, tuple[Loaded, dict[int, Contender]]] = {}
-        self._baselines: dict[int, Contender] = {}
+        self._stitched: dict[str, tuple[Loaded, dict[int, WarmModel]]] = {}
+        self._baselines: dict[int, WarmModel] = {}
 
     def compile_baseline(self) -> None:
         with self._running(0):
@@ -79,9 +78,9 @@ class ModelGates:
         return self.captured.runs[self._sample].call
 
     @property
-    def _baseline(self) -> Contender:
+    def _baseline(self) -> WarmModel:
         if self._sample not in self._baselines:
-            self._baselines[self._sample] = Contender.warmed(self._compiled, self._state, self._device)
+            self._baselines[self._sample] = WarmModel.warmed(self._compiled, self._state, self._device)
         return self._baselines[self._sample]
 
     @functools.cached_property
@@ -103,7 +102,7 @@ class ModelGates:
         baseline, recurrent = self._baseline.fn, self.captured.recurrent
         return ModelGate(model, self._call, baseline, settings.seed, settings.tolerance, fresh, whole, recurrent)
 
-    def _load(self, staged: Bundle) -> tuple[Loaded, Contender]:
+    def _load(self, staged: Bundle) -> tuple[Loaded, WarmModel]:
         with tempfile.TemporaryDirectory(prefix="kopt-") as folder:
             path = Path(folder, "staged.kopt")
             digest = write_bundle(staged, path)
@@ -111,7 +110,7 @@ class ModelGates:
             options: dict[str, Any] = {"frozen": self._settings.frozen, "strict": True, "on_miss": "eager"}
             fast, warmed = known or (load(self._spec.model, path, sha256=digest, **options), {})
         if self._sample not in warmed:
-            warmed[self._sample] = Contender.warmed(fast, self._state, self._device)
+            warmed[self._sample] = WarmModel.warmed(fast, self._state, self._device)
             if miss := bundle_server(fast).last_miss:  # only fresh inputs may take a branch that the bundle lacks
                 raise IncompatibleBundle(miss)
         self._stitched = dict(list(self._stitched.items())[-1:]) | {digest: (fast, warmed)}

@@ -7,7 +7,7 @@ from kopt.bundle.schema import GateResult
 from kopt.capture import tensor_files
 from kopt.capture.schema import Settings, Target
 from kopt.errors import Cause
-from kopt.gates.guards import Guarded
+from kopt.gates.harness.guard_bands import Guarded
 from kopt.gates.region import RegionGate
 from kopt.graph.environment import environment
 from kopt.graph.replacement import LoadedReplacement

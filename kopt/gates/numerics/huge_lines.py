@@ -41,7 +41,7 @@ class Line:
 
 
 @dataclass(frozen=True)
-class Outlier:
+class HugeLines:
     """Lines that are huge together, in a draw whose first `data` inputs are not weights."""
 
     lines: tuple[Line, ...]
@@ -82,15 +82,15 @@ class Outlier:
         return run
 
 
-def find(inputs: Sequence[Tensor], domains: Sequence[Domain], data: int, seed: int, eager: Eager) -> list[Outlier]:
+def find(inputs: Sequence[Tensor], domains: Sequence[Domain], data: int, seed: int, eager: Eager) -> list[HugeLines]:
     """What to try on a draw's inputs, which are not the real ones.
 
     A kernel may take another path for all of its work once it sees one wide row. So columns, and lines that meet only
     zeros, are tried apart: each by itself, or each input's if they are many. Samples, rows and filters go together.
     """
 
-    def outlier(*lines: Line) -> Outlier:
-        return Outlier(lines, domains, data, seed)
+    def huge(*lines: Line) -> HugeLines:
+        return HugeLines(lines, domains, data, seed)
 
     if not (probes := list(itertools.islice(_lines(inputs, domains, data), _PROBES))):
         return []
@@ -99,18 +99,18 @@ def find(inputs: Sequence[Tensor], domains: Sequence[Domain], data: int, seed: i
     apart: dict[tuple[int, ...], list[Line]] = {}
     together: list[Line] = []
     for probe in probes:
-        with outlier(probe).inflated(inputs) as given:
+        with huge(probe).inflated(inputs) as given:
             line = Line(probe.inputs, probe.dim, tuple(map(_reach, plain, eager(given), noise)))
         share, first = _least_share(line.reaches), line.inputs[0]
         is_sample = first < data and line.dim == 0 and inputs[first].dim() > 2
         is_column = 0 < line.dim == inputs[first].dim() - 1
         if (share == 0 and not is_sample) or (share < 1 and is_column):
             apart.setdefault(line.inputs, []).append(line)
-        elif _least_share(outlier(*together, line).reaches) <= _MOST_REACHED_TOGETHER:
+        elif _least_share(huge(*together, line).reaches) <= _MOST_REACHED_TOGETHER:
             together.append(line)
     each = [[line] for lines in apart.values() for line in lines]
     groups = each if len(each) <= _APART else list(apart.values())[:_APART]
-    return [outlier(*lines) for lines in (*groups, together) if lines]
+    return [huge(*lines) for lines in (*groups, together) if lines]
 
 
 def _lines(inputs: Sequence[Tensor], domains: Sequence[Domain], data: int) -> Iterator[Line]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kopt._torch.serving.interpreter import around_launches
 from kopt._torch.serving.ops import OpOverload, schema_of, tree_leaves
-from kopt.capture.watcher import Watcher
+from kopt.capture.dispatch_mode import EagerDispatchMode
 from kopt.graph import tensors
 
 _FLAGS = (torch.bool, torch.uint8)
@@ -22,20 +22,20 @@ _TRUSTED = {"index", "indices", "target", "targets", "offsets", "lengths", "repe
 _TRUSTING = ("assert", "one_hot")
 
 
-class Bounds(Watcher):
+class IndexChecker(EagerDispatchMode):
     """Raises IndexError in place of an op that might index out of bounds.
 
-    The first call is the user's own, so what it does is safe. In `later` ones, ATen's common indexing ops are checked.
+    The first call is the user's own, so what it does is safe. In later ones, ATen's common indexing ops are checked.
     Any other op that may index, such as a model's own kernel, must get the shapes and integers that it got at first.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.later = False
+        self.past_first_call = False
         self._safe: set[str] = set()
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def checking(self) -> Iterator[None]:
         def launch(run: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
             self._require_known(id(kernel), (args, kwargs))
             return run(kernel, *args, **kwargs)
@@ -58,7 +58,7 @@ class Bounds(Watcher):
     def _require_known(self, op: object, arguments: Any) -> None:
         leaves = tree_leaves(arguments)
         key = repr([op, *((x.shape, _range(x)) if isinstance(x, Tensor) else isinstance(x, int) and x for x in leaves)])
-        if self.later and key not in self._safe:
+        if self.past_first_call and key not in self._safe:
             raise IndexError(f"{op} might index out of bounds.")
         self._safe.add(key)
 

@@ -21,7 +21,6 @@ _channels: dict[str, int] = {}
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
     """Takes the arguments of `aten.convolution`."""
-
     if not x.is_cuda or not torch.backends.cudnn.enabled:
         return torch.ops.aten.convolution.default(x, weight, bias, *settings)
     room = min(_MOST_UNFOLDED, int(torch.cuda.get_device_properties(x.device).total_memory * _UNFOLDED_SHARE / 8))

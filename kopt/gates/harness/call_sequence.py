@@ -10,21 +10,21 @@ from torch import Tensor
 
 from kopt._torch.serving.ops import tree_leaves, tree_map_only
 from kopt.capture.writes import probe
-from kopt.gates.bounds import Bounds
+from kopt.gates.harness.index_checks import IndexChecker
 from kopt.graph import tensors
 from kopt.runtime.snapshot import Reachable, Snapshot
 from kopt.spec import Call
 
 
 @dataclass(frozen=True)
-class Calls:
+class CallSequence:
     """The example call, and then the same with other tensors in the places of its own. `given` are each call's."""
 
     example: Call
     given: Sequence[Sequence[Tensor]]
 
     @classmethod
-    def single(cls, call: Call) -> "Calls":
+    def single(cls, call: Call) -> "CallSequence":
         arguments = tree_leaves((call.args, call.kwargs))
         return cls(call, [_distinct([x for x in arguments if isinstance(x, Tensor) and not tensors.is_opaque(x)])])
 
@@ -36,7 +36,7 @@ class Calls:
         """Each tensor once, the first call's first. One that several calls share carries its state along."""
         return _distinct([x for own in self.given for x in own])
 
-    def first(self, count: int) -> "Calls":
+    def first(self, count: int) -> "CallSequence":
         return replace(self, given=self.given[:count])
 
     def made_with(self, inputs: Sequence[Tensor]) -> list[Call]:
@@ -60,13 +60,13 @@ class Calls:
         return Call(*args, **kwargs)
 
 
-def rehearse(model: Callable[..., Any], calls: Calls) -> tuple[Calls, set[str]]:
+def usable_calls(model: Callable[..., Any], calls: CallSequence) -> tuple[CallSequence, set[str]]:
     """Those of the calls that the model can take in a row, and the tensors that it writes or rebinds on the way.
 
     They end where it raises or might index out of bounds. They also end where it has changed the shapes of its
     arguments, as with a cache that grows, since the next would no longer be the call that the bundle is for.
     """
-    bounds, done = Bounds(), 0
+    indices, done = IndexChecker(), 0
 
     def shapes() -> dict[str, torch.Size]:
         return {name: x.shape for name, x in Reachable(None, calls.example).tensors.items()}
@@ -79,16 +79,16 @@ def rehearse(model: Callable[..., Any], calls: Calls) -> tuple[Calls, set[str]]:
             if shapes() != start:
                 raise ValueError("The arguments have other shapes now.")
             model(*args, **kwargs)
-            bounds.later = True
+            indices.past_first_call = True
 
-        with bounds.watching():
-            done = completed(checked, calls)
+        with indices.checking():
+            done = count_completed(checked, calls)
 
     written = probe(calls.snapshot(model, calls.example, calls.inputs), run)
     return calls.first(done), written
 
 
-def completed(fn: Callable[..., Any], calls: Calls) -> int:
+def count_completed(fn: Callable[..., Any], calls: CallSequence) -> int:
     """Makes the calls until a later one raises, and counts the others. The caller restores the state."""
     for done, call in enumerate(calls.made_with(calls.inputs)):
         try:

@@ -1,4 +1,4 @@
-"""Watching the ops that a run makes."""
+"""A dispatch mode that sees every op, also of code that would compile itself."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ import torch
 from kopt._torch.building.dispatch import TorchDispatchMode
 
 
-class Watcher(TorchDispatchMode):
+class EagerDispatchMode(TorchDispatchMode):
     """Sees each ATen op that runs inside its block."""
 
     supports_higher_order_operators = True

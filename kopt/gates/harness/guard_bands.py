@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kopt._torch.serving.ops import OpOverload, tree_leaves
 from kopt._torch.serving.tensors import storage_id
-from kopt.capture.watcher import Watcher
+from kopt.capture.dispatch_mode import EagerDispatchMode
 from kopt.gates.numerics import slices
 from kopt.graph import tensors
 from kopt.graph.replacement import LoadedReplacement
@@ -21,7 +21,7 @@ _UNWRITTEN = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_emp
 _WRITTEN = {"zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "full", "full_like", "new_full"}
 
 
-class Banded:
+class BandedTensor:
     """A poisoned tensor with the type of `like`, and a band on each side.
 
     The poison is a small negative integer, whose bits are a NaN in every float type. It differs from buffer to
@@ -45,7 +45,7 @@ class Banded:
         return "past the end" if after else "before the start" if before else None
 
 
-def _intact(buffers: Sequence[Banded]) -> bool:
+def _intact(buffers: Sequence[BandedTensor]) -> bool:
     """All bands at one look: a deep region has thousands, and each answer from the GPU is a wait."""
     alike: dict[tuple[int, torch.dtype, torch.device], list[Tensor]] = {}
     for buffer in buffers:
@@ -53,13 +53,13 @@ def _intact(buffers: Sequence[Banded]) -> bool:
     return all(bool((torch.cat(bands) == key[0]).all()) for key, bands in alike.items())
 
 
-class Allocator(Watcher):
+class BandedAllocator(EagerDispatchMode):
     """Hands out banded tensors in place of new ones. With `large`, unwritten memory is huge where it would be NaN."""
 
     def __init__(self, serial: int = 0, large: bool = False) -> None:
         super().__init__()
         self.serial, self.large = serial, large
-        self.buffers: list[Banded] = []
+        self.buffers: list[BandedTensor] = []
         self._results_bytes = 0
 
     def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -72,7 +72,7 @@ class Allocator(Watcher):
         like, device = _type_of(made), made.device
         if name in _UNWRITTEN:
             made = None  # its memory can serve the banded one
-        buffer = Banded(like, device, self.serial + len(self.buffers))
+        buffer = BandedTensor(like, device, self.serial + len(self.buffers))
         self.buffers.append(buffer)
         if made is not None:
             tensors.fill(buffer.tensor, made)
@@ -84,7 +84,7 @@ class Allocator(Watcher):
 
     def copy(self, tensor: Tensor) -> Tensor:
         offset = int(tensor.storage_offset()) % 16
-        self.buffers.append(Banded(tensor, tensor.device, self.serial + len(self.buffers), offset))
+        self.buffers.append(BandedTensor(tensor, tensor.device, self.serial + len(self.buffers), offset))
         return tensors.fill(self.buffers[-1].tensor, tensor.detach())
 
     def breach(self) -> str | None:
@@ -107,17 +107,17 @@ class Allocator(Watcher):
         return self.copy(made)
 
 
-class Guarded:
+class BandedReplacement:
     """A replacement with banded copies of its inputs. From draw to draw, their values change and not their place."""
 
     def __init__(self, program: LoadedReplacement, inputs: Sequence[Tensor], data: int) -> None:
         self.program, self.data = program, data
-        self._copies = [Banded(x, x.device, i, int(x.storage_offset()) % 16) for i, x in enumerate(inputs)]
+        self._copies = [BandedTensor(x, x.device, i, int(x.storage_offset()) % 16) for i, x in enumerate(inputs)]
 
     def run(self, inputs: Sequence[Tensor], large: bool = False) -> tuple[list[Tensor], str | None]:
         """The outputs, and what the replacement did wrong other than compute them."""
         copies = [tensors.fill(buffer.tensor, x) for buffer, x in zip(self._copies, inputs, strict=True)]
-        with Allocator(len(copies), large) as allocator:
+        with BandedAllocator(len(copies), large) as allocator:
             prepared = self.program.prepare(copies[self.data :])
         before = [tensors.copy(x) for x in prepared] if self.program.prepares else []
         with allocator:

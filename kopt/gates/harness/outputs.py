@@ -13,10 +13,10 @@ from kopt.graph import tensors
 _PLAIN = (str, bytes, type(None), enum.Enum, torch.dtype, torch.device)
 _DEPTH = 12
 
-Leaves = dict[str, Tensor | str]
+NamedOutputs = dict[str, Tensor | str]
 
 
-def leaves(output: Any) -> Leaves:
+def named_outputs(output: Any) -> NamedOutputs:
     """Tensors and numbers as tensors, and anything else as a description that must match."""
     return dict(_walk("output", output, _DEPTH))
 

@@ -1,4 +1,4 @@
-"""Gate 4's bounds, applied to a measurement. Imports no torch."""
+"""Gate 4's verdict on a timing. The process that steers a build makes it, so this imports no torch."""
 
 from msgspec import structs
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kopt.gates.numerics import convolution
+from kopt.gates.numerics import float64_convolution as convolution
 
 
 @pytest.mark.gpu
