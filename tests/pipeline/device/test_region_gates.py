@@ -7,7 +7,7 @@ from kopt.bundle.schema import GateResult
 from kopt.capture import tensor_files
 from kopt.capture.schema import Settings, Target
 from kopt.errors import Cause
-from kopt.gates.harness.guard_bands import Guarded
+from kopt.gates.harness.guard_bands import BandedReplacement
 from kopt.gates.region import RegionGate
 from kopt.graph.environment import environment
 from kopt.graph.replacement import LoadedReplacement
@@ -108,13 +108,13 @@ def test_a_stand_in_that_is_too_slow_says_so_after_the_first_verdict(region, mon
 
 
 def test_a_config_that_races_has_no_stand_in(region, monkeypatch):
-    run = Guarded.run
+    run = BandedReplacement.run
 
     def racing(self, inputs, large=False):
         outputs, fault = run(self, inputs, large=large)
         return [x + 1 for x in outputs] if large else outputs, fault
 
-    monkeypatch.setattr(Guarded, "run", racing)
+    monkeypatch.setattr(BandedReplacement, "run", racing)
     monkeypatch.setattr(
         "kopt.pipeline.device.region_gates._more_precise", lambda *_: pytest.fail("it was given a second try")
     )
