@@ -51,6 +51,12 @@ class Loopback:
         with self.nodes.pop(name) as node:
             _kill(node.pid)
 
+    def freeze(self, name: str) -> None:
+        """It keeps its connections open, and answers none."""
+        for pid in _session(self.nodes[name].pid):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGSTOP)
+
     def tensors(self, name: str) -> list[int]:
         """The size of each captured tensor that the node holds."""
         sizes = []

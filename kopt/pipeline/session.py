@@ -18,6 +18,7 @@ from kopt.gates.trial import Trial
 from kopt.graph.regions import Site
 from kopt.options import Options
 from kopt.pipeline.device import jobs
+from kopt.pipeline.device.placement import Spread
 from kopt.pipeline.device.schema import ModelRef, RegionInputs
 from kopt.pipeline.exports import Exports, Run
 from kopt.pipeline.journal import Journal, journal_key
@@ -28,7 +29,6 @@ from kopt.spec import SpecRef, split_spec
 from kopt.version import VERSION
 from kopt.workers.job import Job, JobFailed
 from kopt.workers.pool import Pool
-from kopt.workers.spread import Spread
 
 T = TypeVar("T")
 Frozen = tuple[dict[str, Setting], dict[str, int]]
@@ -80,7 +80,7 @@ class Session:
         for warning in self.trace.warnings:
             self.progress.warn(warning)
         if self._spread:
-            await self._spread.enlist(self.trace.target)
+            await self._spread.choose(self.trace.target)
 
     @functools.cached_property
     def scope(self) -> str:

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from kopt.capture.schema import Range, Settings
 from kopt.options import Options
+from kopt.pipeline.device.placement import Spread, region_pool, spread_for
 from kopt.pipeline.device.schema import ModelRef
 from kopt.pipeline.journal import Journal
 from kopt.pipeline.session import Session
@@ -14,10 +15,7 @@ from kopt.pipeline.workdir import DEFAULT, JOURNAL, work_folder
 from kopt.progress import Progress
 from kopt.spec import Spec, SpecRef, split_spec
 from kopt.workers.caller import Caller, drive
-from kopt.workers.gpus import Gpus
-from kopt.workers.pool import Pool, region_pool, workers_each
-from kopt.workers.ray.cluster import Cluster
-from kopt.workers.spread import Spread
+from kopt.workers.pool import Pool
 
 T = TypeVar("T")
 
@@ -67,14 +65,10 @@ async def _workers(
     options: Options, logs: Path, progress: Progress, building: bool
 ) -> AsyncIterator[tuple[Pool, Pool, Spread | None]]:
     """Only a build is spread. The other commands speak of this device, whatever the configuration says."""
-    spread: Spread | None = None
-    if building and options.ray is not None:
-        spread = Cluster(options, logs, progress.say, progress.warn)
-    elif building and options.devices:
-        spread = Gpus(options, logs, progress.say, progress.warn)
+    spread = spread_for(options, logs, progress) if building else None
     async with (
         Pool(1, options.job_timeout * _MODEL_TIMEOUT_FACTOR, logs, keep_credentials=True) as model_pool,
-        region_pool(workers_each(options.workers), options.job_timeout, logs) as pool,
+        region_pool(options, logs) as pool,
         spread or contextlib.nullcontext(),
     ):
         yield model_pool, pool, spread

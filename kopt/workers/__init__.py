@@ -1,1 +1,1 @@
-"""Device work, and the replaceable processes that run it."""
+"""Runs jobs in processes that can be replaced, here or on a Ray cluster, and lets them take turns on a device."""

@@ -1,9 +1,9 @@
 """A job: work that is sent to a worker process as data, and what it can tell the pool while it runs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar, get_args, get_origin
+from typing import Any, Generic, Protocol, Self, TypeVar, get_args, get_origin
 
 from msgspec import Struct
 
@@ -17,6 +17,14 @@ class Job(Struct, Generic[R], frozen=True):
 
     def execute(self) -> R:
         raise NotImplementedError(f"{type(self).__qualname__} does not define execute().")
+
+    def input_files(self) -> tuple[str, ...]:
+        """What must be copied to another machine for the job to run there."""
+        return ()
+
+    def moved(self, input_files: Sequence[str]) -> Self:
+        """The same job for a worker that finds its input files at these paths, and sees only one GPU."""
+        return self
 
 
 class JobFailed(KoptError):
@@ -40,7 +48,7 @@ def result_type(job: Job[Any] | type[Job[Any]]) -> Any:
     cls = job if isinstance(job, type) else type(job)
     for ancestor in cls.__mro__:
         for base in vars(ancestor).get("__orig_bases__", ()):
-            if get_origin(base) is Job and not isinstance(result := get_args(base)[0], TypeVar):
+            if issubclass(get_origin(base) or object, Job) and not isinstance(result := get_args(base)[0], TypeVar):
                 return result
     raise TypeError(f"{cls.__qualname__} does not name its result. Derive it from Job[SomeType].")
 

@@ -1,4 +1,4 @@
-"""One worker, seen from the pool: starting it, following a job through it, and saying how it ended."""
+"""One worker, seen from outside: starting it, following a job through it, and saying how it ended."""
 
 import asyncio
 import os
@@ -16,11 +16,11 @@ from pathlib import Path
 import msgspec
 
 from kopt.errors import Cause, KoptError, ResourceError, diagnose
-from kopt.workers import serve
+from kopt.workers import main, messages
 from kopt.workers.disk import disk_fault
-from kopt.workers.job import JobFailed
+from kopt.workers.job import Job, JobFailed, R, result_type
 
-START_SECONDS = 600.0  # Importing torch from a cold network disk can take minutes.
+_START_SECONDS = 600.0  # Importing torch from a cold network disk can take minutes.
 _DEATH_SECONDS = 5.0
 _TAIL_BYTES = 1 << 16
 _QUOTE_CHARACTERS = 1200
@@ -31,20 +31,29 @@ _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT, s
 class Worker:
     """A process group that serves one job at a time. The kernel kills it if the thread that started it ends."""
 
-    def __init__(self, log_dir: Path, env: dict[str, str], preload: tuple[str, ...]) -> None:
+    def __init__(self, log_dir: Path, env: dict[str, str], preload: tuple[str, ...], name: str = "worker") -> None:
         self.affinity: str | None = None
         self._ready = False
         self._killed = False
         self._busy = False
         self._job = self._stage = ""
         self._log_start = 0
+        try:
+            self._spawn(log_dir, env, preload, name)
+        except OSError as error:
+            raise ResourceError(
+                f"Could not start a worker with its log in {log_dir}: {error}. "
+                "Check that the folder is writable and that the machine has disk space and memory left."
+            ) from error
+
+    def _spawn(self, log_dir: Path, env: dict[str, str], preload: tuple[str, ...], name: str) -> None:
         log_dir.mkdir(parents=True, exist_ok=True)
-        descriptor, path = tempfile.mkstemp(".log", "worker-", log_dir)
+        descriptor, path = tempfile.mkstemp(".log", f"{name}-", log_dir)
         self.log = Path(path)
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
         # -P keeps files in the working folder from shadowing modules; -u gets output into the log before a crash.
-        command = [sys.executable, "-P", "-u", "-m", serve.__name__, str(theirs.fileno()), str(os.getpid()), *preload]
+        command = [sys.executable, "-P", "-u", "-m", main.__name__, str(theirs.fileno()), str(os.getpid()), *preload]
         with theirs, open(descriptor, "wb") as log:
             self._process = subprocess.Popen(
                 command,
@@ -70,38 +79,42 @@ class Worker:
             self.kill()
         return not self._killed
 
-    async def ask(self, request: serve.Request, limit: float) -> bytes:
-        """The job's encoded result. The worker is killed unless it is fit for another job."""
-        self._job, self._stage, self._busy = request.name.rpartition(":")[2], "", True
+    async def run(self, job: Job[R], limit: float) -> R:
+        """The worker is killed unless it is fit for another job."""
+        expected, request = result_type(job), messages.Request.of(job)
+        self._job, self._stage, self._busy = type(job).__qualname__, "", True
         with suppress(OSError):
             self._log_start = self.log.stat().st_size if self._ready else 0
         fit = False
         try:
             answer = await self._follow(request, limit)
-            fit = not isinstance(answer, serve.Raised) and not answer.retire
+            fit = not isinstance(answer, messages.Raised) and not answer.retire
         except TimeoutError:
-            raise self.failure(Cause.TIMEOUT, f"ran past its limit of {limit:g} s", self._output()) from None
+            raise self._failure(Cause.TIMEOUT, f"ran past its limit of {limit:g} s", self._output()) from None
         except (EOFError, ConnectionError, msgspec.DecodeError):
             self.kill()
             await self.wait()
             cause = Cause.KILLED if -(self._process.returncode or 0) in _FROM_OUTSIDE else Cause.CRASH
-            raise self.failure(cause, f"crashed with {self._ending()}", self._output()) from None
+            raise self._failure(cause, f"crashed with {self._ending()}", self._output()) from None
         finally:
             self._busy = False
             if not fit:
                 self.kill()
-        if isinstance(answer, serve.Raised):
-            raise self.failure(Cause.OTHER, "raised an exception", answer.summary)
-        if isinstance(answer, serve.Refused):
+        if isinstance(answer, messages.Raised):
+            raise self._failure(Cause.OTHER, "raised an exception", answer.summary)
+        if isinstance(answer, messages.Refused):
             raise _rebuild(answer)
-        return answer.result
+        try:
+            return msgspec.msgpack.decode(answer.result, type=expected)
+        except msgspec.ValidationError as error:
+            raise self._failure(Cause.OTHER, "returned a result of the wrong type", str(error)) from None
 
     def kill(self) -> None:
         if not self._killed:
             self._killed = True
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
-        if not self._busy:  # Otherwise the loop is watching the socket, and `ask` closes it.
+        if not self._busy:  # Otherwise the loop is watching the socket, and `run` closes it.
             self._socket.close()
 
     async def wait(self) -> None:
@@ -113,7 +126,7 @@ class Worker:
     def reaped(self) -> bool:
         return self._process.poll() is not None
 
-    def failure(self, cause: Cause, what: str, detail: str) -> KoptError:
+    def _failure(self, cause: Cause, what: str, detail: str) -> KoptError:
         if cause in (Cause.CRASH, Cause.KILLED) and (fault := disk_fault(None, self.log.parent)):
             return fault
         detail = " ".join(detail.split())
@@ -121,31 +134,31 @@ class Worker:
             detail = f"{detail[: _QUOTE_CHARACTERS // 2]} ... {detail[-_QUOTE_CHARACTERS // 2 :]}"
         quote = f": {detail}" if detail else "."
         if not self._ready:  # No job is to blame, so none should be recorded as having failed.
-            what = f"took over {START_SECONDS:g} s" if cause is Cause.TIMEOUT else what
+            what = f"took over {_START_SECONDS:g} s" if cause is Cause.TIMEOUT else what
             return ResourceError(f"A worker {what} while starting (its log is {self.log}){quote}")
         where = f" ({self._stage})" if self._stage else ""
         return JobFailed(f"The job {self._job}{where} {what}{quote}", diagnose(detail) or cause, self._stage, self.log)
 
-    async def _follow(self, request: serve.Request, limit: float) -> serve.Answer:
+    async def _follow(self, request: messages.Request, limit: float) -> messages.Answer:
         loop = asyncio.get_running_loop()
         started, waiters, left, since = False, 0, limit, loop.time()
-        async with asyncio.timeout(START_SECONDS) as clock:
-            await loop.sock_sendall(self._socket, serve.frame(request))
+        async with asyncio.timeout(_START_SECONDS) as clock:
+            await loop.sock_sendall(self._socket, messages.frame(request))
             while True:
-                (size,) = serve.LENGTH.unpack(await self._receive(serve.LENGTH.size))
-                message = msgspec.msgpack.decode(await self._receive(size), type=serve.Message)
+                (size,) = messages.LENGTH.unpack(await self._receive(messages.LENGTH.size))
+                message = msgspec.msgpack.decode(await self._receive(size), type=messages.Message)
                 now = loop.time()
                 if started and waiters <= 0:
                     left -= now - since
                 since = now
                 match message:
-                    case serve.Ready():
+                    case messages.Ready():
                         self._ready = True
-                    case serve.Started():
+                    case messages.Started():
                         started = True
-                    case serve.Stage(name):
+                    case messages.Stage(name):
                         self._stage = name
-                    case serve.Waiting(change):
+                    case messages.Waiting(change):
                         waiters += change
                     case _:
                         return message
@@ -187,7 +200,7 @@ class Worker:
         return " | ".join(lines)
 
 
-def _rebuild(answer: serve.Refused) -> KoptError:
+def _rebuild(answer: messages.Refused) -> KoptError:
     for name in answer.classes:
         with suppress(ImportError, AttributeError, ValueError):  # It is local, or only the worker has its module.
             cls = pkgutil.resolve_name(name)

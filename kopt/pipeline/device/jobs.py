@@ -1,6 +1,10 @@
 """Every kind of device work. A job imports the code that executes it only when it runs, since that needs torch."""
 
-from typing import TYPE_CHECKING
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self
+
+from msgspec import structs
 
 from kopt.bundle.schema import Bundle, Environment, GateResult
 from kopt.capture.schema import Trace
@@ -9,7 +13,7 @@ from kopt.graph.ir import Graph
 from kopt.graph.regions import Site
 from kopt.pipeline.device.schema import ModelRef, Pinned, Precompiled, RegionInputs
 from kopt.profile.schema import Counters, Profile
-from kopt.workers.job import Job
+from kopt.workers.job import Job, R
 
 if TYPE_CHECKING:
     from kopt.capture.model import CapturedModel
@@ -120,16 +124,26 @@ class Precompile(Job[Precompiled], frozen=True):
         return precompile_graphs(_model(self.model), self.bundle)
 
 
-# Jobs on one region, which any worker on a device like the model's can run.
+# Jobs for any worker on a device like the model's.
 
 
-class TryCandidate(Job[Trial], frozen=True):
+class RegionJob(Job[R], frozen=True):
+    region: RegionInputs
+
+    def input_files(self) -> tuple[str, ...]:
+        return self.region.files
+
+    def moved(self, input_files: Sequence[str]) -> Self:
+        target = structs.replace(self.region.target, index=0)
+        return structs.replace(self, region=structs.replace(self.region, target=target, files=tuple(input_files)))
+
+
+class TryCandidate(RegionJob[Trial], frozen=True):
     """Gates 1 and 2, with the `pinned` choices or else with the fastest right ones.
 
     With `must_win`, a candidate that is slower than Inductor's code fails on speed, and gate 2 is not spent on it.
     """
 
-    region: RegionInputs
     source: str
     pinned: Pinned | None = None
     must_win: bool = False
@@ -140,10 +154,9 @@ class TryCandidate(Job[Trial], frozen=True):
         return try_candidate(self.region, self.source, self.pinned, self.must_win)
 
 
-class CountRegion(Job[Counters], frozen=True):
+class CountRegion(RegionJob[Counters], frozen=True):
     """Profiles a candidate that has passed with `pinned`, or Inductor's code for the region if `source` is None."""
 
-    region: RegionInputs
     source: str | None
     pinned: Pinned | None
     use_ncu: bool
@@ -202,16 +215,18 @@ class ListGpus(Job[tuple[Environment, ...]], frozen=True):
         return tuple(environment(torch.device("cuda", index)) for index in range(count))
 
 
-class DescribeDevice(Job[Environment], frozen=True):
-    """What this worker would run candidates on, once it has taken the model's precision flags."""
+class DescribeDevice(Job[tuple[Environment, dict[str, str]]], frozen=True):
+    """What this worker would run candidates on, once it has the model's precision flags, and its `variables`."""
 
     wanted: Environment
+    variables: tuple[str, ...]
 
-    def execute(self) -> Environment:
+    def execute(self) -> tuple[Environment, dict[str, str]]:
         import torch
 
         from kopt.graph.environment import environment, set_precision
 
         set_precision(self.wanted.device, self.wanted.precision)
         gpu = self.wanted.device == "cuda" and torch.cuda.is_available()
-        return environment(torch.device("cuda", 0) if gpu else torch.device("cpu"))
+        found = environment(torch.device("cuda", 0) if gpu else torch.device("cpu"))
+        return found, {name: os.environ.get(name, "unset") for name in self.variables}

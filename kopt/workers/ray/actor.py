@@ -1,144 +1,92 @@
-"""kopt's end on one node of a cluster: its copies of captured tensors, and a pool of workers for each device.
+"""The Ray actor on each node: a shell round the same pools that run jobs on the build's own machine.
 
-It takes orders and gives outcomes as bytes, and knows nothing of what carries them.
+Jobs run in kopt's workers and not in Ray's, which have the node's credentials and no time limit.
 """
 
 import asyncio
 import contextlib
+import hashlib
 import os
-import pkgutil
 import resource
-import shutil
 import tempfile
-from typing import IO, Any
+from collections.abc import Awaitable, Mapping
+from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from kopt.errors import Cause, KoptError, ResourceError
+from kopt.version import VERSION
 from kopt.workers.job import JobFailed
-from kopt.workers.pool import Pool, region_pool
+from kopt.workers.messages import Request
+from kopt.workers.pool import PoolOptions
 
-# These override the precision flags, and torch does not report them.
-_PRECISION_VARIABLES = (
-    "NVIDIA_TF32_OVERRIDE",
-    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
-    "TRITON_F32_DEFAULT",
-    "ONEDNN_DEFAULT_FPMATH_MODE",
-    "DNNL_DEFAULT_FPMATH_MODE",
-)
 _GRACE_SECONDS = 2.0
 
 
-class Open(Struct, frozen=True, tag=True):
-    """With no GPUs, there is one pool for the CPU. Gives the node's precision variables."""
+class Outcome(Struct, frozen=True):
+    """An encoded result, or the arguments of a job's JobFailed, or what is wrong with the node itself."""
 
-    gpus: int
-    workers: int
-    timeout: float
-
-
-class Append(Struct, frozen=True, tag=True):
-    """Adds to a tensor's file. Gives the path at which workers read it."""
-
-    name: str
-    content: bytes
+    result: bytes = b""
+    job_failure: tuple[str, Cause, str] | None = None
+    node_failure: str | None = None
 
 
-class Run(Struct, frozen=True, tag=True):
-    """Gives the result of a job, whose class is `name`."""
-
-    pool: int
-    name: str
-    fields: bytes
-    affinity: str | None
+def installed_kopt() -> str:
+    """With a digest of its code, since two installs from git may share a version."""
+    sources = sorted(Path(__file__).parents[2].rglob("*.py"))
+    return f"{VERSION} (code {hashlib.sha256(b''.join(map(Path.read_bytes, sources))).hexdigest()[:8]})"
 
 
-class Ping(Struct, frozen=True, tag=True):
-    pass
+class NodeActor:
+    """Each call carries all that it needs, so Ray may restart the actor and repeat the call."""
 
-
-class Close(Struct, frozen=True, tag=True):
-    pass
-
-
-class Done(Struct, frozen=True, tag=True):
-    result: bytes
-
-
-class Failed(Struct, frozen=True, tag=True):
-    """The job's own failure."""
-
-    message: str
-    cause: Cause
-    stage: str
-
-
-class Broken(Struct, frozen=True, tag=True):
-    """The node's own failure."""
-
-    message: str
-
-
-Order = Open | Append | Run | Ping | Close
-Outcome = Done | Failed | Broken
-
-
-def precision_variables() -> dict[str, str]:
-    return {name: os.environ.get(name, "unset") for name in _PRECISION_VARIABLES}
-
-
-class Station:
-    def __init__(self) -> None:
-        self._pools: list[Pool] = []
-        self._files: dict[str, IO[bytes]] = {}
+    def __init__(self, options: PoolOptions, cpus: int, gpus: int) -> None:
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each copy stays open
         self._held = contextlib.ExitStack()
+        logs = self._held.enter_context(tempfile.TemporaryDirectory(prefix="kopt-logs-", ignore_cleanup_errors=True))
+        self._pools = options.pools(Path(logs), range(gpus) or [None], cpus)
+        self._copies: dict[str, asyncio.Task[str]] = {}
 
-    async def obey(self, order: bytes) -> bytes:
-        outcome: Outcome
+    async def check_kopt(self, expected: str) -> Outcome:
+        found = installed_kopt()
+        return Outcome(node_failure=None if found == expected else f"kopt is {found} there and {expected} here")
+
+    async def run(
+        self, device: int, request: Request, files: Mapping[str, Awaitable[Any]], affinity: str | None
+    ) -> Outcome:
+        """`files` refers to each input file in Ray's object store, by its path on the build's machine."""
         try:
-            outcome = Done(msgspec.msgpack.encode(await self._obey(msgspec.msgpack.decode(order, type=Order))))
+            job = request.job()
+            job = job.moved([await self._copy_once(path, files[path]) for path in job.input_files()])
+            return Outcome(msgspec.msgpack.encode(await self._pools[device].run(job, affinity)))
         except JobFailed as failed:
             if failed.cause in (Cause.CRASH, Cause.KILLED):
                 # A node that shuts down may kill its workers first. Then this must not live to blame the job.
                 await asyncio.sleep(_GRACE_SECONDS)
-            outcome = Failed(str(failed), failed.cause, failed.stage)
+            return Outcome(job_failure=(str(failed), failed.cause, failed.stage))
         except ResourceError as error:
-            outcome = Broken(str(error))
+            return Outcome(node_failure=str(error).rstrip("."))
         except KoptError as error:
-            outcome = Failed(str(error), Cause.OTHER, "")
+            return Outcome(job_failure=(str(error), Cause.OTHER, ""))
         except OSError as error:
-            outcome = Broken(f"it could not write to its temporary folder: {error.strerror}")
-        return msgspec.msgpack.encode(outcome)
+            return Outcome(node_failure=f"it could not write to its temporary folder: {error.strerror}")
 
-    async def _obey(self, order: Order) -> Any:
-        match order:
-            case Open(gpus, workers, timeout):
-                most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-                resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each tensor stays open
-                logs = tempfile.mkdtemp(prefix="kopt-logs-")
-                self._held.callback(shutil.rmtree, logs, ignore_errors=True)
-                devices = range(gpus) if gpus else [None]
-                self._pools = [region_pool(workers, timeout, logs, gpu) for gpu in devices]
-                return precision_variables()
-            case Append(name, content):
-                return await asyncio.to_thread(_append, self._file(name), content)
-            case Run(pool, name, fields, affinity):
-                job = msgspec.msgpack.decode(fields, type=pkgutil.resolve_name(name))
-                return await self._pools[pool].run(job, affinity)
-            case Close():
-                await asyncio.gather(*(pool.close() for pool in self._pools))
-                self._held.close()
-        return None
+    async def close(self) -> Outcome:
+        await asyncio.gather(*(pool.close() for pool in self._pools))
+        self._held.close()
+        return Outcome()
 
-    def _file(self, name: str) -> IO[bytes]:
-        """It has no name on the disk, so the kernel deletes it with this process, however that ends."""
-        if name not in self._files:
-            self._files[name] = self._held.enter_context(tempfile.TemporaryFile(prefix="kopt-tensor-"))  # noqa: SIM115
-        return self._files[name]
+    def _copy_once(self, path: str, content: Awaitable[Any]) -> Awaitable[str]:
+        if path not in self._copies:
+            self._copies[path] = asyncio.create_task(self._copy(content))
+        return self._copies[path]
 
-
-def _append(file: IO[bytes], content: bytes) -> str:
-    file.write(content)
-    file.flush()
-    return f"/proc/{os.getpid()}/fd/{file.fileno()}"
+    async def _copy(self, content: Awaitable[Any]) -> str:
+        """The copy has no name on the disk, so the kernel deletes it with this process, however that ends."""
+        file = self._held.enter_context(tempfile.TemporaryFile(prefix="kopt-input-"))  # noqa: SIM115
+        await asyncio.to_thread(file.write, await content)
+        file.flush()
+        return f"/proc/{os.getpid()}/fd/{file.fileno()}"

@@ -1,14 +1,13 @@
-"""`--devices` and `--ray` on pretend GPUs. test_ray.py has a real cluster."""
+"""`--devices` and `--ray` on pretend GPUs. tests/workers/test_ray.py has a real cluster."""
 
 import asyncio
 import functools
 import os
-import pkgutil
 import socket
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
-import msgspec
 import pretend
 import pytest
 from msgspec import structs
@@ -20,15 +19,13 @@ from kopt.capture.schema import Settings, Target
 from kopt.errors import ResourceError, UsageError
 from kopt.options import Options
 from kopt.pipeline.build import _build
-from kopt.pipeline.device import jobs
+from kopt.pipeline.device import jobs, placement
 from kopt.pipeline.device.schema import RegionInputs
 from kopt.pipeline.session import Session
-from kopt.workers import pool
-from kopt.workers.gpus import Gpus
 from kopt.workers.job import JobFailed
-from kopt.workers.ray import actor, cluster, node
-from kopt.workers.ray.link import Link, Offer
-from kopt.workers.spread import Lost, moved
+from kopt.workers.ray import actor, cluster
+from kopt.workers.ray.connection import Connection
+from kopt.workers.ray.driver import RayNode, Release, Reserve
 
 OTHER = structs.replace(GPU, name="Other GPU")
 CPU = structs.replace(GPU, device="cpu", name="CPU", arch="x86_64")
@@ -36,7 +33,7 @@ CPU = structs.replace(GPU, device="cpu", name="CPU", arch="x86_64")
 
 @pytest.fixture(autouse=True)
 def quick_workers(monkeypatch):
-    monkeypatch.setattr(pool, "_REGION_MODULES", ())
+    monkeypatch.setattr(placement, "_PRELOAD", ())
     monkeypatch.setattr(actor, "_GRACE_SECONDS", 0)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
@@ -46,11 +43,16 @@ def trial_of(*files, index=0):
     return jobs.TryCandidate(region, pretend.source(2.0))
 
 
+def spread_for(folder, warnings=None, **options):
+    progress = SimpleNamespace(say=print, warn=print if warnings is None else warnings.append)
+    return placement.spread_for(Options(**options), folder, progress)
+
+
 def on_gpus(folder, devices, visible, model=GPU, work=lambda spread: asyncio.sleep(0)):
     async def main():
-        async with Gpus(Options(devices=devices, workers=1), folder, print, print) as spread:
+        async with spread_for(folder, devices=devices, workers=1) as spread:
             await spread.find(lambda job: asyncio.sleep(0, visible))
-            await spread.enlist(Target(model, 0))
+            await spread.choose(Target(model, 0))
             return await work(spread)
 
     return asyncio.run(main())
@@ -66,7 +68,7 @@ def test_each_gpu_has_workers_that_see_it_alone(tmp_path, monkeypatch, mask, exp
 
 
 def test_a_moved_job_runs_on_its_workers_only_gpu():
-    assert moved(trial_of("a", index=3)) == trial_of("a")
+    assert trial_of("a", index=3).moved(["b"]) == trial_of("b")
 
 
 @pytest.mark.parametrize(
@@ -105,39 +107,38 @@ def test_a_build_refuses_before_it_runs_the_model(tmp_path, options, words):
 @pytest.mark.parametrize("address", ["local", "127.0.0.1", "http://127.0.0.1:1", "127.0.0.1:99999", "127.0.0.1:1/x"])
 def test_a_malformed_address_is_refused(tmp_path, address):
     with pytest.raises(UsageError, match="not a Ray address"):
-        Link(address, tmp_path)
+        Connection(address, tmp_path)
 
 
 def test_a_missing_extra_and_a_closed_port_are_named(tmp_path, monkeypatch):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        link = Link(f"127.0.0.1:{closed.getsockname()[1]}", tmp_path)
+        connection = Connection(f"127.0.0.1:{closed.getsockname()[1]}", tmp_path)
         monkeypatch.setitem(sys.modules, "ray", None)
         with pytest.raises(UsageError, match=r"kopt-sdk\[ray\]"):
-            asyncio.run(link.connect())
+            asyncio.run(connection.open())
         monkeypatch.setitem(sys.modules, "ray", os)
         with pytest.raises(ResourceError, match=r"Nothing answers at .*: Connection refused"):
-            asyncio.run(link.connect())
+            asyncio.run(connection.open())
 
 
-class Machine(actor.Station):
-    """A real station with pretend GPUs. `fate` is what happens to it during its first trial."""
+class Machine:
+    """A node with pretend GPUs. `fate` is what happens to it during its first trial."""
 
     def __init__(self, *gpus, fate=None, variables=None):
-        super().__init__()
         self.gpus, self.fate, self.variables = gpus, fate, variables or {}
         self.state, self.sent, self.tried = "up", 0, []
 
-    async def _obey(self, order):
-        if isinstance(order, actor.Open):
-            return await super()._obey(order) | self.variables
-        if isinstance(order, actor.Append):
-            self.sent += len(order.content)
-        if not isinstance(order, actor.Run) or order.name.startswith("worker_jobs"):
-            return await super()._obey(order)
-        job = msgspec.msgpack.decode(order.fields, type=pkgutil.resolve_name(order.name))
+    def start(self, order):
+        self.actor = actor.NodeActor(order.options, order.node.cpus, order.gpus)
+        for gpu, pool in zip(self.gpus, self.actor._pools, strict=True):
+            pool.run = functools.partial(self.run, gpu, pool.run)
+
+    async def run(self, gpu, really, job, affinity):
         if isinstance(job, jobs.DescribeDevice):
-            return self.gpus[order.pool]
+            return gpu, {name: os.environ.get(name, "unset") for name in job.variables} | self.variables
+        if not isinstance(job, jobs.TryCandidate):
+            return await really(job, affinity)
         self.tried.append([Path(path).read_bytes() for path in job.region.files])
         self.files, self.state = job.region.files, self.fate or "up"
         if self.fate == "full":
@@ -145,34 +146,48 @@ class Machine(actor.Station):
         return await pretend.Device().run(job)
 
 
-class Wire:
-    """Stands in for the link, the relay and Ray."""
+class Stored:
+    """A file in Ray's object store."""
+
+    def __init__(self, path, reader):
+        self.content, self.reader = Path(path).read_bytes(), reader
+
+    def __await__(self):
+        self.reader.sent += len(self.content)
+        return asyncio.sleep(0, self.content).__await__()
+
+
+class PretendRay:
+    """Stands in for the connection, the driver and Ray. The actors are real."""
 
     def __init__(self, machines):
         self.machines = machines
 
-    async def connect(self):
+    async def open(self):
         pass
 
-    def close(self):
-        pass
+    close = open
 
-    async def ask(self, verb, name="", body=b""):
-        if verb == "survey":
-            return msgspec.msgpack.encode([Offer(key, key, 1, len(one.gpus)) for key, one in self.machines.items()])
-        outcome = await self.machines[name].obey(body) if verb == "tell" else b""
-        if self.machines[name].state == "frozen" and verb == "tell":
-            await asyncio.Event().wait()
-        if self.machines[name].state == "down":
-            raise Lost("it went down")
-        return outcome
+    async def list_nodes(self):
+        return [RayNode(name, name, 1, len(machine.gpus)) for name, machine in self.machines.items()]
+
+    async def send(self, order):
+        machine = self.machines[order.node.id]
+        if isinstance(order, Reserve):
+            machine.start(order)
+            return actor.Outcome()
+        if isinstance(order, Release):
+            return await machine.actor.close()
+        files = {path: Stored(path, machine) for path in order.files}
+        outcome = await machine.actor.run(order.device, order.request, files, order.affinity)
+        return actor.Outcome(node_failure="it went down") if machine.state == "down" else outcome
 
 
 @pytest.fixture
 def make_cluster(tmp_path, monkeypatch):
     def make(warnings, **machines):
-        monkeypatch.setattr(cluster, "Link", lambda *_: Wire(machines))
-        return cluster.Cluster(Options(ray="auto", job_timeout=1), tmp_path, print, warnings.append)
+        monkeypatch.setattr(cluster, "Connection", lambda *_: PretendRay(machines))
+        return spread_for(tmp_path, warnings, ray="auto", job_timeout=1)
 
     return make
 
@@ -180,14 +195,13 @@ def make_cluster(tmp_path, monkeypatch):
 def on_cluster(spread, work):
     async def main():
         async with spread:
-            await spread.enlist(Target(GPU, 0))
+            await spread.choose(Target(GPU, 0))
             return await work(spread)
 
     return asyncio.run(main())
 
 
-def test_a_tensor_travels_once_a_node_and_is_gone_afterwards(tmp_path, monkeypatch, make_cluster):
-    monkeypatch.setattr(node, "_CHUNK_BYTES", 4)
+def test_a_tensor_travels_once_a_node_and_is_gone_afterwards(tmp_path, make_cluster):
     contents = [b"", b"12345678", b"abcdefghij"]
     for i, content in enumerate(contents):
         (tmp_path / str(i)).write_bytes(content)
@@ -232,11 +246,8 @@ def test_a_crash_or_a_hang_on_a_node_is_the_jobs_own_and_costs_a_worker(make_clu
     assert not warnings
 
 
-@pytest.mark.parametrize("fate", ["down", "full", "frozen"])
-def test_a_lost_nodes_job_runs_elsewhere(monkeypatch, make_cluster, fate):
-    if fate == "frozen":
-        for name, seconds in ("_PING_SECONDS", 0.01), ("_ANSWER_SECONDS", 1), ("_CLOSE_SECONDS", 0.1):
-            monkeypatch.setattr(node, name, seconds)
+@pytest.mark.parametrize("fate", ["down", "full"])
+def test_a_lost_nodes_job_runs_elsewhere(make_cluster, fate):
     doomed, warnings = Machine(GPU, GPU, GPU, fate=fate), []
     spread = make_cluster(warnings, a=doomed, b=(sound := Machine(GPU)))
     trials = on_cluster(spread, lambda spread: asyncio.gather(*(spread.run(trial_of()) for _ in range(6))))

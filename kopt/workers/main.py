@@ -1,9 +1,6 @@
-"""The worker process, and the messages between it and its pool.
+"""The program that a worker runs.
 
-    python -m kopt.workers.serve SOCKET_FD PARENT_PID [MODULE_TO_PRELOAD ...]
-
-A frame is a length and then msgpack. The worker sends Ready once. It answers each Request with Started, any number of
-Stage and Waiting, and then one of Done, Refused and Raised.
+python -m kopt.workers.main SOCKET_FD PARENT_PID [MODULE_TO_PRELOAD ...]
 """
 
 import contextlib
@@ -11,10 +8,8 @@ import ctypes
 import faulthandler
 import importlib
 import os
-import pkgutil
 import signal
 import socket
-import struct
 import sys
 import threading
 import time
@@ -22,71 +17,13 @@ import traceback
 from pathlib import Path
 
 import msgspec
-from msgspec import Struct
 
 from kopt.errors import KoptError, ResourceError
+from kopt.workers import messages
 from kopt.workers.disk import disk_fault
 from kopt.workers.job import report_to
 
-LENGTH = struct.Struct("<Q")
 _PR_SET_PDEATHSIG = 1
-
-
-class Request(Struct, frozen=True):
-    """A job's class, as module:qualname, and its fields."""
-
-    name: str
-    fields: msgspec.Raw
-
-
-class Ready(Struct, frozen=True, tag=True):
-    """The preloaded modules are imported."""
-
-
-class Started(Struct, frozen=True, tag=True):
-    """The job's module is imported, and its time starts now."""
-
-
-class Stage(Struct, frozen=True, tag=True):
-    name: str
-
-
-class Waiting(Struct, frozen=True, tag=True):
-    """A thread began (+1) or ended (-1) a wait for the device lock."""
-
-    change: int
-
-
-class Done(Struct, frozen=True, tag=True):
-    result: bytes
-    retire: bool
-
-
-class Refused(Struct, frozen=True, tag=True):
-    """A KoptError. `classes` names its class and then its bases, since the pool may be unable to import the first."""
-
-    classes: tuple[str, ...]
-    message: str
-    retire: bool
-
-
-class Raised(Struct, frozen=True, tag=True):
-    """Any other exception."""
-
-    summary: str
-
-
-Answer = Done | Refused | Raised
-Message = Ready | Started | Stage | Waiting | Answer
-
-
-def frame(message: Request | Message) -> bytes:
-    body = msgspec.msgpack.encode(message)
-    return LENGTH.pack(len(body)) + body
-
-
-def class_name(cls: type) -> str:
-    return f"{cls.__module__}:{cls.__qualname__}"
 
 
 class _Server:
@@ -98,10 +35,10 @@ class _Server:
         self._retire = False
 
     def stage(self, name: str) -> None:
-        self._send(Stage(name))
+        self._send(messages.Stage(name))
 
     def waiting(self, change: int) -> None:
-        self._send(Waiting(change))
+        self._send(messages.Waiting(change))
 
     def retire(self) -> None:
         self._retire = True
@@ -111,29 +48,30 @@ class _Server:
         self._socket.close()
 
     def serve(self) -> None:
-        self._send(Ready())
-        while header := self._receive(LENGTH.size):
-            request = msgspec.msgpack.decode(self._receive(*LENGTH.unpack(header)), type=Request)
+        self._send(messages.Ready())
+        while header := self._receive(messages.LENGTH.size):
+            request = msgspec.msgpack.decode(self._receive(*messages.LENGTH.unpack(header)), type=messages.Request)
             self._send(self._answer(request))
 
-    def _answer(self, request: Request) -> Answer:
+    def _answer(self, request: messages.Request) -> messages.Answer:
         try:
-            job = msgspec.msgpack.decode(request.fields, type=pkgutil.resolve_name(request.name))
-            self._send(Started())
-            return Done(msgspec.msgpack.encode(job.execute()), self._retire)
+            job = request.job()
+            self._send(messages.Started())
+            return messages.Done(msgspec.msgpack.encode(job.execute()), self._retire)
         except BaseException as error:  # noqa: BLE001 - a job runs foreign code, which may even call sys.exit
             with contextlib.suppress(OSError):  # The log's disk may be full.
                 traceback.print_exc()
             known = disk_fault(error, *_log_folder()) or error
             if isinstance(known, KoptError):
-                classes = tuple(class_name(cls) for cls in type(known).__mro__ if issubclass(cls, KoptError))
+                classes = tuple(messages.class_name(cls) for cls in type(known).__mro__ if issubclass(cls, KoptError))
                 # A compiler remembers what it failed to build, and would go on without it.
-                return Refused(classes, _encodable(str(known)), self._retire or isinstance(known, ResourceError))
-            return Raised(_encodable("".join(traceback.format_exception_only(error))))
+                retire = self._retire or isinstance(known, ResourceError)
+                return messages.Refused(classes, _encodable(str(known)), retire)
+            return messages.Raised(_encodable("".join(traceback.format_exception_only(error))))
 
-    def _send(self, message: Message) -> None:
+    def _send(self, message: messages.Message) -> None:
         with self._sending:
-            self._socket.sendall(frame(message))
+            self._socket.sendall(messages.frame(message))
 
     def _receive(self, size: int) -> bytearray:
         """`size` bytes, or fewer once the pool has gone."""
