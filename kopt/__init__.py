@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from kopt.pipeline.build import build
     from kopt.pipeline.inspection import inspect
     from kopt.pipeline.verify import verify
-    from kopt.runtime.load import load, refresh, status, warmup
+    from kopt.runtime.load import load, refresh, status
+    from kopt.runtime.warmup import warmup
     from kopt.spec import Call, Spec
 
 __all__ = [
@@ -52,7 +53,7 @@ __all__ = [
 
 _HOMES = {"build": "pipeline.build", "verify": "pipeline.verify", "inspect": "pipeline.inspection"}
 _HOMES |= dict.fromkeys(("Call", "Spec"), "spec")
-_HOMES |= dict.fromkeys(("load", "refresh", "status", "warmup"), "runtime.load")
+_HOMES |= dict.fromkeys(("load", "refresh", "status"), "runtime.load") | {"warmup": "runtime.warmup"}
 
 
 def __getattr__(name: str) -> Any:

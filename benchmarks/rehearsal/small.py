@@ -22,12 +22,13 @@ from kopt.bundle.schema import Environment
 from kopt.capture.spec_loader import load_spec
 from kopt.gates.region import RegionGate
 from kopt.gates.static import split_inputs
+from kopt.graph.convert import from_module
 from kopt.graph.ir import Graph
 from kopt.graph.printing import op_names
 from kopt.graph.rebuild import to_module
 from kopt.graph.regions import Cutter, extract
 from kopt.graph.replacement import LoadedReplacement
-from kopt.graph.trace import trace
+from kopt.graph.trace import trace, weight_positions
 from kopt.rules import propose
 from kopt.rules.conv import depthwise, direct, plan
 from kopt.rules.reductions import cross_entropy, extreme, fused, scan
@@ -94,7 +95,7 @@ def graphs_of(ref: SpecRef) -> list[tuple[Graph, list[Any]]]:
 
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         traced = trace(module, inputs)
-        graph, origins = traced.convert(spec.model)
+        graph, origins = from_module(traced.module, weight_positions(traced, spec.model))
 
         def run(*args: Any) -> Any:
             interpreter = fx.Interpreter(traced.module, garbage_collect_values=False)

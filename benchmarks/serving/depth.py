@@ -31,9 +31,10 @@ from kopt.bundle.writer import write_bundle
 from kopt.capture.model import CapturedModel
 from kopt.capture.schema import Settings
 from kopt.graph.regions import Cutter
+from kopt.pipeline.device.saving_compiler import SavingCompiler
 from kopt.profile.timing import interleave
-from kopt.runtime.precompiled import Part, Shelf, machine
-from kopt.runtime.server import serve_with
+from kopt.runtime.precompiled import Part, machine
+from kopt.runtime.routing import BundleServer
 from kopt.workers.device import lock_for
 
 
@@ -67,9 +68,10 @@ def host_us(fn: Callable[..., Any], inputs: tuple[torch.Tensor]) -> float:
 def save(layers: int, path: Path, device: torch.device) -> tuple[str, float]:
     """The digest of a precompiled bundle, and the seconds that its first call took from source."""
     model, inputs = narrow_bert(layers, device.type)
-    bundle, shelf = ungated_bundle(model, inputs), Shelf(saving=True)
-    _, seconds = timed(lambda: serve_with(model, bundle, shelf)(*inputs))
-    return write_bundle(with_part(bundle, machine(device), Part(tuple(shelf.graphs)).encode()), path), seconds
+    bundle = ungated_bundle(model, inputs)
+    saver = SavingCompiler(model, bundle)
+    _, seconds = timed(lambda: BundleServer(saver).serve(inputs, {}))
+    return write_bundle(with_part(bundle, machine(device), Part(tuple(saver.saved)).encode()), path), seconds
 
 
 @torch.no_grad()

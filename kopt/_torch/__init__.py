@@ -1,1 +1,1 @@
-"""Every use of a private API of torch, so that a new torch version is checked in one place."""
+"""Every use of a private API of torch, and Triton's interpreter, so that a new version is checked in one place."""

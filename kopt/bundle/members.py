@@ -1,4 +1,4 @@
-"""A bundle as named members, and the rules that tie them together."""
+"""Reading a bundle from its named members, under the rules that tie them together."""
 
 import hashlib
 import re
@@ -10,7 +10,6 @@ from msgspec import Struct
 
 from kopt.bundle.container import MAX_BYTES, MAX_MANIFEST_BYTES, MAX_SOURCE_BYTES, REBUILD, Container
 from kopt.bundle.schema import FORMAT_VERSION, BuildRecord, Bundle, CoveredCall, Evidence, Manifest, Stitch
-from kopt.bundle.sizes import MAX_DIMENSIONS, terms
 from kopt.errors import BundleError
 from kopt.version import VERSION
 
@@ -117,7 +116,7 @@ def _check_stitch(stitch: Stitch) -> None:
         allowed = ", ".join(CompileArguments.__struct_fields__)
         raise BundleError(f"a compile argument is not allowed ({error}); the known are {allowed}. {REBUILD}") from None
     for call in stitch.calls:
-        _check_bounds(call)
+        _check_sizes(call)
     ids = {replacement.id for replacement in stitch.replacements}
     for placement in (each for call in stitch.calls for graph in call.graphs for each in graph.placements):
         if placement.replacement not in ids:
@@ -127,16 +126,17 @@ def _check_stitch(stitch: Stitch) -> None:
             raise BundleError(f"{found}, and nodes count from 0. {REBUILD}")
 
 
-def _check_bounds(call: CoveredCall) -> None:
-    names = {bound.name for bound in call.bounds}
+def _check_sizes(call: CoveredCall) -> None:
     tensors = [argument.tensor for argument in call.arguments if argument.tensor]
-    try:
-        used = {name for x in tensors for size in (*x.shape, *x.stride) for _, some in terms(size) for name in some}
-    except ValueError as error:
-        raise BundleError(f"a size is malformed: {error}. {REBUILD}") from None
-    sound = used == names and names <= {size for x in tensors for size in x.shape}
-    sound &= all(len(x.shape) == len(x.stride) for x in tensors) and all(1 <= b.min <= b.max for b in call.bounds)
-    if not sound or len(names) != len(call.bounds) or len(names) > MAX_DIMENSIONS:
+    sound = all(len(x.shape) == len(x.stride) for x in tensors)
+    if call.bounds or any(isinstance(size, str) for x in tensors for size in (*x.shape, *x.stride)):
+        from kopt.bundle.sizes import agree
+
+        try:
+            sound &= agree(tensors, call.bounds)
+        except ValueError as error:
+            raise BundleError(f"a size is malformed: {error}. {REBUILD}") from None
+    if not sound:
         raise BundleError(f"a call's shapes and strides do not agree with its bounds. {REBUILD}")
 
 

@@ -10,7 +10,6 @@ from msgspec import Struct
 from kopt.bundle.container import MAX_BYTES, Container, check_limit
 from kopt.bundle.members import from_members
 from kopt.bundle.schema import Bundle
-from kopt.bundle.signing import check_signature, claimed_signer
 from kopt.errors import BundleError
 
 Path = str | os.PathLike[str]
@@ -39,10 +38,15 @@ def open_bundle(path: str, sha256: str | None, trusted: Sequence[bytes] | None) 
         if sha256 is not None and digest != sha256.strip().lower():
             raise BundleError(f"its SHA-256 digest is {digest}, not the pinned {sha256!r}. Check the file or the pin.")
         container = Container(data)
-        if trusted is not None:
-            check_signature(container, trusted)
+        signed_by = None
+        if trusted is not None or "signature" in container.members:
+            from kopt.bundle.signing import check_signature, claimed_signer
+
+            if trusted is not None:
+                check_signature(container, trusted)
+            signed_by = claimed_signer(container)
         bundle, version = from_members(container)
-        return BundleFile(bundle, digest, version, path, claimed_signer(container)), container
+        return BundleFile(bundle, digest, version, path, signed_by), container
     except BundleError as error:
         raise BundleError(f"Cannot open the bundle {path}: {error}") from None
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kopt.bundle.schema import Argument, Bound
+from kopt.bundle.schema import Argument, Bound, TensorType
 
 Sizes = dict[str, int]
 
@@ -44,6 +44,14 @@ def times(left: int | str, right: int | str) -> int | str:
     return "+".join("*".join([str(number)] * (number != 1 or not names) + names) for number, names in products)
 
 
+def agree(tensors: Sequence[TensorType], bounds: Sequence[Bound]) -> bool:
+    """Whether the bounds are sound, and name just the dimensions that the tensors use. Raises what `terms` does."""
+    names = {bound.name for bound in bounds}
+    used = {name for x in tensors for size in (*x.shape, *x.stride) for _, some in terms(size) for name in some}
+    named = used == names and names <= {size for x in tensors for size in x.shape}
+    return named and len(names) == len(bounds) <= MAX_DIMENSIONS and all(1 <= b.min <= b.max for b in bounds)
+
+
 def sizes_of(pattern: Sequence[Argument], call: Sequence[Argument]) -> Sizes | None:
     """The sizes at which `pattern` is this call, whatever their bounds; None if there are none."""
     if len(pattern) != len(call):
@@ -54,12 +62,9 @@ def sizes_of(pattern: Sequence[Argument], call: Sequence[Argument]) -> Sizes | N
         a, b = wanted.tensor, found.tensor
         if not (a and b) and wanted == found:
             continue
-        if not (a and b) or (wanted.path, a.dtype, a.device, len(a.shape)) != (
-            found.path,
-            b.dtype,
-            b.device,
-            len(b.shape),
-        ):
+        if not (a and b and wanted.path == found.path):
+            return None
+        if (a.dtype, a.device, len(a.shape)) != (b.dtype, b.device, len(b.shape)):
             return None
         for name, size, step, stride in zip(a.shape, b.shape, a.stride, b.stride, strict=True):
             facts += [(name, size), (step, stride)] if size != 1 else [(name, size)]

@@ -1,19 +1,18 @@
-"""Between torch.fx graphs and the plain-data form in `ir`."""
+"""From torch.fx graphs to the plain-data form in `ir`."""
 
 import hashlib
 import math
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from kopt._torch.serving.ops import OpOverload, schema_of, tree_leaves
-from kopt._torch.serving.recurrent import RECURRENT_OPS
 from kopt._torch.serving.triton_launches import functional_launch
-from kopt.graph import own_kernels
-from kopt.graph.ir import Arg, Atom, Const, Graph, Kind, Node, Ref, Tensor
+from kopt.graph.ir import RECURRENT, Arg, Atom, Const, Graph, Kind, Node, Ref, Tensor
 
 Evaluate = Callable[[Any], Any]
 
@@ -43,6 +42,15 @@ def is_size(node: fx.Node) -> bool:
 def allocate(tensor: Tensor, device: torch.device | str | None = None) -> torch.Tensor:
     dtype = getattr(torch, tensor.dtype)
     return torch.empty_strided(tensor.shape, tensor.stride, dtype=dtype, device=device or tensor.device)
+
+
+def with_strides(tensor: torch.Tensor, strides: Sequence[Any]) -> torch.Tensor:
+    """The tensor itself, or a copy if it has others. Inductor is free to fuse that copy away."""
+    steps = zip(tensor.shape, strides, tensor.stride(), strict=True)
+    if all(statically_known_true(size < 2) or statically_known_true(wanted == step) for size, wanted, step in steps):
+        return tensor
+    distinct = tensor[tuple(slice(None) if wanted else slice(1) for wanted in strides)]
+    return distinct.new_empty_strided(distinct.shape, strides).copy_(distinct).expand(tensor.shape)
 
 
 def from_module(
@@ -104,6 +112,8 @@ def _node(
         kind: Kind = source.kind if tensor and not source.is_input else "fixed"
         return Node("getitem", kind, tensor, tuple(_arg(arg, known) for arg in node.args))
     if target is functional_launch:
+        from kopt.graph import own_kernels
+
         return own_kernels.read(node.kwargs, lambda value: _atom(value, known), nodes)
     if not isinstance(target, OpOverload):
         # A higher-order op's other arguments hold table indices, which differ from process to process.
@@ -130,7 +140,8 @@ def _op_name(node: fx.Node) -> str:
     # Newer torch versions reshape a linear layer's result so. One name keeps a bundle's graphs across an upgrade.
     if target is aten._unsafe_view.default and node.all_input_nodes[0].target is aten.addmm.default:
         return str(aten.view.default)
-    return RECURRENT_OPS.get(target, str(target))
+    stands_for = f"aten.{target.overloadpacket.__name__}.input"
+    return stands_for if target.namespace == "kopt" and stands_for in RECURRENT else str(target)
 
 
 def _unrepeatable(target: Any, node: Node) -> bool:

@@ -19,6 +19,7 @@ from triton.language.extra import libdevice
 from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime.jit import JITFunction
 
+from kopt.bundle.allowlist.syntax import RefusedLine
 from kopt.bundle.parsing import parsed
 from kopt.errors import ReplacementError
 
@@ -57,14 +58,12 @@ def launcher_source(function: types.FunctionType) -> str:
 
 def refused_line(source: str, error: ReplacementError) -> str:
     """The allow-list's refusal with the line's text, since its number is in a source that the user has never seen."""
-    place, _, cause = str(error).partition(": ")
-    number = place.removeprefix("Line ")
-    if not number.isdigit():
+    if not isinstance(error, RefusedLine):
         return str(error).rstrip(".")
-    line = source.splitlines()[int(number) - 1].strip()[:200]
+    line = source.splitlines()[error.line - 1].strip()[:200]
     if _UNKNOWN in line:
         return f"it uses `{line.partition(' ')[0]}`, which is no constant, no @triton.jit function and not Triton's"
-    return f"in `{line}`, {cause.partition('. ')[0].rstrip('.')}"
+    return f"in `{line}`, {error.found}"
 
 
 def spelling(value: Any) -> str | None:

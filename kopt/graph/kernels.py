@@ -1,4 +1,4 @@
-"""The ways to carry out a replacement's Triton launch: run it, interpret it, record it, or only compile it."""
+"""A replacement's Triton launches, which are either run at once or recorded in a trace."""
 
 import functools
 import hashlib
@@ -14,16 +14,14 @@ from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from kopt._torch.serving.interpreter import interpret
 from kopt._torch.serving.tensors import storage_id
-from kopt._torch.serving.tracing import record_launch
+from kopt._torch.serving.triton_launches import record_launch
 from kopt.bundle.allowlist import check_source
 from kopt.errors import ReplacementError
 
 FILE_PREFIX = "<replacement "
 # Inductor drops every other launch option, so the kernel that served would not be the one that was gated.
 OPTIONS = {"num_warps": 4, "num_stages": 3}
-_interpreted: dict[str, Callable[[list[torch.Tensor], list[torch.Tensor], list[int]], None]] = {}
 
 
 @dataclass(frozen=True)
@@ -110,6 +108,8 @@ class Launcher:
 def launch_now(call: KernelCall) -> None:
     gpus = [tensor.device for tensor in call.tensors().values() if tensor.is_cuda]
     if not gpus:
+        from kopt._torch.serving.interpreter import interpret
+
         interpret(call.kernel, call.grid, call.arguments)
         return
     with torch.cuda.device(gpus[0]):
@@ -119,32 +119,14 @@ def launch_now(call: KernelCall) -> None:
 def record(call: KernelCall, source: str, read_only: Collection[int]) -> None:
     """Adds the launch to the trace in progress. `read_only` holds the storage ids of the replacement's inputs."""
     tensors, descriptors = call.tensors(), call.descriptors()
-    for parameter in call.kernel.params:
-        if parameter.is_constexpr and isinstance(call.arguments[parameter.name], torch.SymInt):
-            call.arguments[parameter.name] = int(
-                call.arguments[parameter.name]
-            )  # which the trace notes as an assumption
+    for name in (parameter.name for parameter in call.kernel.params if parameter.is_constexpr):
+        if isinstance(call.arguments[name], torch.SymInt):
+            call.arguments[name] = int(call.arguments[name])  # which the trace notes as an assumption
     if any(tensor.is_cuda for tensor in tensors.values()):
         kernel = triton.autotune([triton.Config({}, **call.options)], key=[])(call.kernel)
         record_launch(kernel, call.grid, call.arguments | tensors, descriptors)
-        return
-    # The interpreter cannot be traced, so a custom op calls it. Inductor's caches see the source through the key.
-    written = [name for name, tensor in tensors.items() if storage_id(tensor) not in read_only]
-    read = [name for name in tensors if name not in written]
-    scalars = {name: value for name, value in call.arguments.items() if name not in tensors}
-    varying = [name for name, value in scalars.items() if isinstance(value, torch.SymInt)]
-    sizes, kernel = [*call.grid, *map(scalars.pop, varying)], call.kernel
-    key = hashlib.sha256(repr((source, kernel.__name__, scalars, varying, descriptors, written)).encode()).hexdigest()
+    else:
+        from kopt._torch.serving.cpu_launches import record_interpreted
 
-    def launch(outputs: list[torch.Tensor], inputs: list[torch.Tensor], numbers: list[int]) -> None:
-        given: dict[str, Any] = dict(zip(written + read + varying, [*outputs, *inputs, *numbers[3:]], strict=True))
-        given |= {name: TensorDescriptor.from_tensor(given[name], block) for name, block in descriptors.items()}
-        interpret(kernel, tuple(numbers[:3]), scalars | given)
-
-    _interpreted[key] = launch
-    _interpret_op(key, [tensors[name] for name in written], [tensors[name] for name in read], sizes)
-
-
-@torch.library.custom_op("kopt::interpret", mutates_args=("written",))
-def _interpret_op(key: str, written: list[torch.Tensor], read: list[torch.Tensor], sizes: list[int]) -> None:
-    _interpreted[key](list(written), list(read), sizes)
+        written = [name for name, tensor in tensors.items() if storage_id(tensor) not in read_only]
+        record_interpreted(call.kernel, source, call.grid, call.arguments | tensors, descriptors, written)

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from kopt._torch.serving import tracing
 from kopt._torch.serving.ops import NEEDS_VALUES
@@ -18,20 +17,16 @@ from kopt._torch.serving.tensors import storage_id, version
 from kopt._torch.serving.tracing import autocast_off
 from kopt.bundle.parsing import parsed
 from kopt.bundle.schema import ASSUMED_MULTIPROCESSORS, Setting
-from kopt.bundle.sizes import SIZE_PREFIX
 from kopt.errors import ReplacementError
 from kopt.graph import kernels
-from kopt.graph.convert import allocate, tensor_type
+from kopt.graph.convert import allocate, tensor_type, with_strides
 from kopt.graph.ir import Tensor
-from kopt.graph.printing import describe
 from kopt.graph.traced_prepare import TracedPrepare, analyse
 
 FILE_PREFIX = kernels.FILE_PREFIX
 _MULTIPROCESSORS = "MULTIPROCESSORS"
 
 Tensors = tuple[torch.Tensor, ...]
-# From the open sizes to the types of the inputs and outputs, and the size of every named dimension.
-Types = Callable[[Mapping[str, Any]], tuple[Sequence[Tensor], Sequence[Tensor], Mapping[str, Any]]]
 
 
 class LoadedReplacement:
@@ -57,7 +52,7 @@ class LoadedReplacement:
 
     @functools.cached_property
     def preparation(self) -> str:
-        """Equal for programs whose `prepare` is the same code, which can then share what it makes."""
+        """Equal for replacements whose `prepare` is the same code, which can then share what it makes."""
         bound = [(_names(statement), statement) for statement in parsed(self.source).body]
         needed: dict[ast.stmt, None] = {}
         wanted = {"prepare"}
@@ -113,36 +108,16 @@ class LoadedReplacement:
         """
         prepare = None if weights is None else self.traced_prepare(weights)
         likes = [functools.partial(allocate, tensor) for tensor in inputs]
-        return tracing.trace_ops(lambda *args: self._recorded(args, outputs, {}, prepare), likes)
+        return tracing.trace_ops(lambda *args: self.record(args, outputs, prepare), likes)
 
-    def trace_open(
-        self, ranges: Mapping[str, tuple[int, int, int]], types: Types, weights: tuple[Tensor, ...] | None = None
-    ) -> fx.GraphModule:
-        """The same for named dimensions, each (example, least, most), which are the graph's first inputs."""
-        prepare = None if weights is None else self.traced_prepare(weights)
-
-        def at(sizes: Sequence[Any]) -> Any:
-            return types(dict(zip(ranges, sizes, strict=False)))
-
-        def run(*args: Any) -> Tensors:
-            _, outputs, sizes = at(args)
-            return self._recorded(args[len(ranges) :], outputs, sizes, prepare)
-
-        module, assumed = tracing.trace_open(run, ranges, lambda *sizes: list(map(allocate, at(sizes)[0])))
-        if assumed:
-            raise ReplacementError(
-                f"`run` holds only where {' and '.join(assumed[:3])}, and must serve every size in the bounds. Do not "
-                "branch on a size that varies, pass it as a constexpr, or use len() or next_power_of_2 on it."
-            )
-        return module
-
-    def _recorded(
+    def record(
         self,
         args: Sequence[torch.Tensor],
         outputs: Sequence[Tensor],
-        sizes: Mapping[str, Any],
         prepare: TracedPrepare | None,
+        sizes: Mapping[str, Any] = {},
     ) -> Tensors:
+        """Adds `run` to the trace in progress. `sizes` are keywords that it gets if it names them."""
         args = prepare.arguments(args) if prepare else args
         read_only, versions = set(map(storage_id, args)), list(map(version, args))
         results = _tensors(self._recording(args)["run"](*args, **self.keywords(args, sizes)), "run")
@@ -158,7 +133,7 @@ class LoadedReplacement:
         self, tensors: Sequence[torch.Tensor], sizes: Mapping[str, Any] = {}, multiprocessors: int = 0
     ) -> dict[str, Any]:
         """The config, with those of the sizes and of the GPU's facts that `run` names."""
-        given = {SIZE_PREFIX + name: size for name, size in sizes.items() if SIZE_PREFIX + name in self._taken}
+        given = {name: size for name, size in sizes.items() if name in self._taken}
         if _MULTIPROCESSORS in self._taken:
             given[_MULTIPROCESSORS] = multiprocessors or _multiprocessors(tensors)
         return self.config | given
@@ -232,13 +207,11 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 def _conform(position: int, result: torch.Tensor, expected: Tensor) -> torch.Tensor:
     found = tensor_type(result, lambda size: size)
     if found is None or (found.shape, found.dtype, found.device) != (expected.shape, expected.dtype, expected.device):
-        raise ReplacementError(
-            f"Output {position} is {f'{describe(found)} on {found.device}' if found else 'not a dense tensor'}, "
-            f"and the region's is {describe(expected)} on {expected.device}."
-        )
-    steps = list(zip(expected.shape, expected.stride, found.stride, strict=True))
-    if all(statically_known_true(size < 2) or statically_known_true(wanted == step) for size, wanted, step in steps):
-        return result
-    # Later views rely on eager's strides. Inductor is free to fuse this copy away.
-    distinct = result[tuple(slice(None) if wanted else slice(1) for _, wanted, _ in steps)]
-    return distinct.new_empty_strided(distinct.shape, expected.stride).copy_(distinct).expand(expected.shape)
+        raise ReplacementError(f"Output {position} is {_describe(found)}, and the region's is {_describe(expected)}.")
+    return with_strides(result, expected.stride)  # later views rely on eager's
+
+
+def _describe(tensor: Tensor | None) -> str:
+    if tensor is None:
+        return "not a dense tensor"
+    return f"{tensor.dtype}{list(tensor.shape)} stride {list(tensor.stride)} on {tensor.device}"

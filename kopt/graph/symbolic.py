@@ -10,13 +10,18 @@ from typing import Any
 
 from torch import fx
 
-from kopt._torch.serving.tracing import evaluator, state_bound, symbol_of
+from kopt._torch.serving import symbolic_shapes
+from kopt._torch.serving.symbolic_shapes import evaluator, state_bound, symbol_of
 from kopt.bundle.schema import Bound, TensorType
-from kopt.bundle.sizes import Sizes, evaluate
-from kopt.graph.convert import from_module, is_size, tensor_type
+from kopt.bundle.sizes import SIZE_PREFIX, Sizes, evaluate
+from kopt.errors import ReplacementError
+from kopt.graph.convert import allocate, from_module, is_size, tensor_type
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.ir import Graph, Tensor
 from kopt.graph.replacement import LoadedReplacement
+
+# From the open sizes to the types of the inputs and outputs, and the size of every named dimension.
+Types = Callable[[Mapping[str, Any]], tuple[Sequence[Tensor], Sequence[Tensor], Mapping[str, Any]]]
 
 _PRIMES = (3, 5, 7, 11)
 
@@ -84,7 +89,7 @@ class Symbolic:
 
     def trace(
         self,
-        program: LoadedReplacement,
+        replacement: LoadedReplacement,
         inputs: Sequence[int],
         prepared: Sequence[Tensor],
         outputs: Sequence[int],
@@ -101,19 +106,44 @@ class Symbolic:
             b.name: (self._sizes[b.name], max(b.min, 2), b.max) for b in self._bounds if b.name in self.dimensions
         }
         ends = (graph.tensor(i) for graph in (self.graph, self._at_primes) for i in (*inputs, *outputs))
-        key = (program, weights, *prepared, *ends)
+        key = (replacement, weights, *prepared, *ends)
         if key not in self._traces:
-            self._traces[key] = program.trace_open(ranges, types, weights)
+            self._traces[key] = trace_open(replacement, ranges, types, weights)
         return self._traces[key]
 
-    def work(self) -> Callable[[Sequence[Any]], int]:
-        """The product of the dimensions, from the graph's arguments."""
-        positions = [self.origins.index(node) for node in self.dimensions.values()]
+    def size_factors(self) -> tuple[tuple[int, ...], int]:
+        """The positions of `dimensions` among the graph's inputs, and the product of the other dimensions."""
         fixed = math.prod(size for name, size in self._sizes.items() if name not in self.dimensions)
-        return lambda args: math.prod([args[position] for position in positions], start=fixed)
+        return tuple(map(self.origins.index, self.dimensions.values())), fixed
 
     def _read(self, sizes: Sizes) -> tuple[Graph, list[fx.Node]]:
         return from_module(self.module, self._weights, self._evaluator(sizes))
 
     def _evaluator(self, sizes: Mapping[str, Any]) -> Any:
         return evaluator({symbol: evaluate(meaning, sizes) for symbol, meaning in self._meanings.items()})
+
+
+def trace_open(
+    replacement: LoadedReplacement,
+    ranges: Mapping[str, tuple[int, int, int]],
+    types: Types,
+    weights: tuple[Tensor, ...] | None = None,
+) -> fx.GraphModule:
+    """`LoadedReplacement.trace` for named dimensions, each (example, least, most), which are the first inputs."""
+    prepare = None if weights is None else replacement.traced_prepare(weights)
+
+    def at(sizes: Sequence[Any]) -> Any:
+        return types(dict(zip(ranges, sizes, strict=False)))
+
+    def run(*args: Any) -> Sequence[Any]:
+        _, outputs, sizes = at(args)
+        keywords = {SIZE_PREFIX + name: size for name, size in sizes.items()}
+        return replacement.record(args[len(ranges) :], outputs, prepare, keywords)
+
+    module, assumed = symbolic_shapes.trace_open(run, ranges, lambda *sizes: list(map(allocate, at(sizes)[0])))
+    if assumed:
+        raise ReplacementError(
+            f"`run` holds only where {' and '.join(assumed[:3])}, and must serve every size in the bounds. Do not "
+            "branch on a size that varies, pass it as a constexpr, or use len() or next_power_of_2 on it."
+        )
+    return module

@@ -1,153 +1,169 @@
-"""Getting a loaded model's graphs compiled: from the bundle's precompiled code where it fits, and else from source."""
+"""Compiling a loaded model's graphs from source: trace, look the fingerprint up in the bundle, and stitch."""
 
-import hashlib
+import contextlib
+import logging
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
-from msgspec import structs
-from torch import Tensor, fx
+from msgspec import Struct, structs
+from torch import fx
 
 from kopt._torch.serving import inductor
 from kopt._torch.serving.call_overhead import without_idle_wrapper
-from kopt._torch.serving.encoder_layer import fused_layers
-from kopt._torch.serving.tensors import storage_id
-from kopt.bundle.schema import Placement
+from kopt._torch.serving.tracing import FunctionalGraph, has_fused_layers
+from kopt.bundle.schema import Bundle, Placement, StitchedGraph
+from kopt.errors import BundleError, IncompatibleBundle, ReplacementError
+from kopt.graph.convert import from_module
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.ir import Node
 from kopt.graph.replacement import LoadedReplacement
-from kopt.graph.trace import AtenGraph, Traced, bind_directly, trace
-from kopt.runtime.precompiled import Request, Shelf
+from kopt.graph.trace import AtenGraph, trace, weight_positions
+from kopt.runtime.load_options import LoadOptions
 from kopt.runtime.prepared import WeightStore
-from kopt.runtime.ranges import CallRange
-from kopt.runtime.stitching import PlacedReplacement, Plan, compile_code, wired
+from kopt.runtime.status import add_reason
+from kopt.runtime.stitching import CallingConvention, Compiled, PlacedReplacement, compile_code, with_prepared_inputs
 
-Compiled = Callable[..., Any]
+if TYPE_CHECKING:
+    from kopt.runtime.ranges import CallRange
 
-_PLAIN = "a graph without replacements"
+_log = logging.getLogger("kopt")
+
+
+@dataclass
+class DynamoGraph:
+    """A graph as Dynamo hands it over. `placements` holds those of its call's graphs in the bundle, by fingerprint.
+
+    Where there is precompiled code, `key` and `settings` find it, and `not_precompiled` says what stands in its way.
+    """
+
+    module: fx.GraphModule
+    inputs: list[Any]
+    placements: Mapping[str, Sequence[Placement]] = field(default_factory=dict)
+    call_range: "CallRange | None" = None
+    key: str = ""
+    settings: dict[str, str] = field(default_factory=dict)
+    not_precompiled: str = ""
+    started: float = field(default_factory=time.perf_counter)
+
+
+class StitchedMetadata(Struct, frozen=True):
+    """All that serving a covered graph needs from its trace, besides the code.
+
+    `direct` is the trace's, and `replaced` has the ops that went. In a range, the product of the call's dimensions is
+    `fixed` times the inputs at `dimensions`.
+    """
+
+    fingerprint: str
+    direct: bool
+    convention: CallingConvention = CallingConvention()
+    replaced: tuple[Node, ...] = ()
+    dimensions: tuple[int, ...] = ()
+    fixed: int = 1
 
 
 class Compiler:
-    def __init__(
-        self,
-        model: Any,
-        programs: Mapping[str, LoadedReplacement],
-        store: WeightStore,
-        config: Mapping[str, Any],
-        shelf: Shelf,
-    ) -> None:
-        self._model, self._programs, self._store, self._config = model, programs, store, config
-        self.shelf = shelf
+    """For one model with one bundle. Subclasses load precompiled code, or save it."""
 
-    def request(self, module: fx.GraphModule, inputs: list[Any]) -> Request:
-        return self.shelf.request(module, inputs, self._model, self._config)
+    def __init__(self, model: Callable[..., Any], bundle: Bundle, options: LoadOptions) -> None:
+        self.model, self.bundle, self.options = model, bundle, options
+        self.replacements = _load_replacements(bundle, options.exclude)
+        self.config = _inductor_config(bundle.stitch.compile)
+        self.store = WeightStore(model, options.frozen)
+        self.counts = {"precompiled": 0, "from_source": 0}
+        self.not_precompiled: dict[str, None] = {}
 
-    def plain(self, request: Request) -> Compiled:
-        """What torch.compile would run."""
-        _, code = self.shelf.find(request, self._config) or (None, None)
-        if code:
-            self.shelf.loaded(request, _PLAIN)
-            return code
-        with self.shelf.compiling(), without_idle_wrapper():  # which pays for routing the call
-            code = inductor.compile_graph(request.module, request.inputs, self._config)
-        self.shelf.compiled(request, _PLAIN, code)
+    def placements(self, graph: StitchedGraph) -> list[Placement]:
+        """Those that are not excluded."""
+        return [placement for placement in graph.placements if placement.replacement in self.replacements]
+
+    def plain(self, graph: DynamoGraph) -> Compiled:
+        with self._compiling(), without_idle_wrapper():  # which pays for routing the call
+            code = inductor.compile_graph(graph.module, graph.inputs, self.config)
+        self._compiled(graph, code, None)
         return code
 
-    def stitched(
-        self, request: Request, placements: Mapping[str, Sequence[Placement]], opener: CallRange | None
-    ) -> tuple[Plan, Compiled | None]:
-        """No code where `placements` lacks the graph's fingerprint, or a range's graph has nothing to place."""
-
-        def recipe(fingerprint: str) -> str:
-            return self._recipe(placements[fingerprint], opener) if fingerprint in placements else ""
-
-        found_on_shelf = self.shelf.find(request, self._config, lambda x: x.recipe == recipe(x.fingerprint))
-        saved, code = found_on_shelf or (None, None)
-        plan = saved.plan if saved else None
-        bind = bind_directly
-        # The key stands for the fingerprint, so the trace is needed only for the wrapper that some graphs run in.
-        if plan is None or not plan.direct:
-            traced, source, found = read_graph(request.module, request.inputs, self._model, opener, placements)
-            bind = traced.bind
-            if found not in placements:
-                return Plan(found, ""), None
-            if plan is None or plan.fingerprint != found:
-                plan = Plan(found, recipe(found), direct=traced.direct)
-                plan, code = self._from_source(request, source, placements[found], plan)
-                saved = None
-        if code is None:
-            return plan, None
-        if saved:
-            self.shelf.loaded(request, _describe(plan))
-        programs = [self._programs[p.replacement] for p in placements[plan.fingerprint]]
-        return plan, bind(wired(code, plan.wiring, programs, self._store))
-
-    def _from_source(
-        self, request: Request, source: AtenGraph, placements: Sequence[Placement], plan: Plan
-    ) -> tuple[Plan, Compiled | None]:
-        if symbolic := source.symbolic:
+    def stitched(self, graph: DynamoGraph) -> tuple[StitchedMetadata, Compiled | None]:
+        """No code where the bundle lacks the graph, or a range's graph has nothing to place."""
+        functional, aten, found = read_graph(graph.module, graph.inputs, self.model, graph.call_range, graph.placements)
+        metadata = StitchedMetadata(found, functional.direct)
+        if (placements := graph.placements.get(found)) is None:
+            return metadata, None
+        if symbolic := aten.symbolic:
             if not placements:
-                self.shelf.compiled(request, _describe(plan), None, plan)
-                return plan, None
+                self._compiled(graph, None, metadata)
+                return metadata, None
             symbolic.state_bounds()
-            dimensions = tuple(map(symbolic.origins.index, symbolic.dimensions.values()))
-            plan = structs.replace(plan, dimensions=dimensions, fixed=symbolic.work()([1] * len(request.inputs)))
-        placed = [PlacedReplacement(self._programs[p.replacement], p.inputs, p.outputs) for p in placements]
-        with self.shelf.compiling():
-            code, wiring = compile_code(source, placed, self._store, self._config)
-        nodes = (source.graph.nodes[i] for p in placements for i in p.nodes)
+            dimensions, fixed = symbolic.size_factors()
+            metadata = structs.replace(metadata, dimensions=dimensions, fixed=fixed)
+        placed = [PlacedReplacement(self.replacements[p.replacement], p.inputs, p.outputs) for p in placements]
+        with self._compiling():
+            code, convention = compile_code(aten, placed, self.store, self.config)
+        nodes = (aten.graph.nodes[i] for placement in placements for i in placement.nodes)
         replaced = tuple(Node(*kind) for kind in dict.fromkeys((x.op, x.kind, x.tensor) for x in nodes))
-        plan = structs.replace(plan, wiring=wiring, replaced=replaced)
-        on_cpu = not any(x.tensor and x.tensor.device == "cuda" for x in replaced)
-        if request.key and on_cpu and any(piece.program.uses_triton for piece in placed):
-            request.why = "its Triton kernels run in the interpreter"
-        self.shelf.compiled(request, _describe(plan), code, plan)
-        return plan, code
+        metadata = structs.replace(metadata, convention=convention, replaced=replaced)
+        self._compiled(graph, code, metadata)
+        return metadata, functional.bind(self._with_prepared_inputs(graph, code, metadata))
 
-    def _recipe(self, placements: Sequence[Placement], opener: CallRange | None) -> str:
-        used = {p.replacement: self._programs[p.replacement] for p in placements}
-        programs = [(x.source, sorted(x.config.items()), sorted(x.autotune.items())) for x in used.values()]
-        sites = [(p.replacement, p.nodes, p.inputs, p.outputs) for p in placements]
-        sizes = opener and (opener.pattern, opener.bounds)
-        return hashlib.sha256(repr((programs, sites, sizes, self._store.frozen)).encode()).hexdigest()
+    def _with_prepared_inputs(self, graph: DynamoGraph, code: Compiled, metadata: StitchedMetadata) -> Compiled:
+        used = [self.replacements[placement.replacement] for placement in graph.placements[metadata.fingerprint]]
+        return with_prepared_inputs(code, metadata.convention, used, self.store)
 
+    def _compiling(self) -> contextlib.AbstractContextManager[Any]:
+        """Around Inductor's work."""
+        return contextlib.nullcontext()
 
-def with_own_outputs(backend: Callable[..., Compiled]) -> Callable[..., Compiled]:
-    """A CUDA graph overwrites its last outputs. Callers keep a recurrent layer's, which is eager in torch.compile."""
-
-    def compile_graph(module: fx.GraphModule, inputs: list[Any]) -> Compiled:
-        compiled = backend(module, inputs)
-
-        def run(*args: Any) -> list[Any]:
-            outputs = compiled(*args)
-            given = {storage_id(x) for x in args if isinstance(x, Tensor)}
-            return [x.clone() if isinstance(x, Tensor) and storage_id(x) not in given else x for x in outputs]
-
-        return run
-
-    return compile_graph
+    def _compiled(self, graph: DynamoGraph, code: Compiled | None, metadata: StitchedMetadata | None) -> None:
+        """After a graph has been compiled from source. torch.compile's own code has no `metadata`."""
+        if code:
+            self.counts["from_source"] += 1
+            _log.info("Compiled %s in %.1f s", describe(metadata), time.perf_counter() - graph.started)
+        if graph.not_precompiled:
+            add_reason(self.not_precompiled, f"A graph is compiled from source, because {graph.not_precompiled}.")
 
 
-def _describe(plan: Plan) -> str:
-    return f"the graph {plan.fingerprint[:8]}"
+def describe(metadata: StitchedMetadata | None) -> str:
+    return f"the graph {metadata.fingerprint[:8]}" if metadata else "a graph without replacements"
 
 
 def read_graph(
-    module: fx.GraphModule, inputs: Sequence[Any], model: Any, opener: CallRange | None, known: Collection[str]
-) -> tuple[Traced, AtenGraph, str]:
+    module: fx.GraphModule, inputs: Sequence[Any], model: Any, call_range: "CallRange | None", known: Collection[str]
+) -> tuple[FunctionalGraph, AtenGraph, str]:
     """A graph that Dynamo has just captured, and its fingerprint.
 
     A bundle may hold a graph with its fused layers whole. If that form is among the `known` ones, it is the answer.
     """
-    found = _read(trace(module, inputs), model, opener)
-    if known and found[2] not in known and fused_layers(module):
-        whole = _read(Traced(module, inputs), model, opener)
+
+    def read(functional: FunctionalGraph) -> tuple[FunctionalGraph, AtenGraph, str]:
+        weights = weight_positions(functional, model)
+        symbolic = call_range.symbolic(functional, weights) if call_range else None
+        graph, origins = (symbolic.graph, symbolic.origins) if symbolic else from_module(functional.module, weights)
+        real = list(map(functional.inputs.get, range(len(functional.fakes))))
+        aten = AtenGraph(functional.module, graph, origins, real, functional.fakes, functional.static, symbolic)
+        return functional, aten, symbolic.fingerprint if symbolic else fingerprint(graph)
+
+    found = read(trace(module, inputs))
+    if known and found[2] not in known and has_fused_layers(module):
+        whole = read(FunctionalGraph(module, inputs))
         return whole if whole[2] in known else found
     return found
 
 
-def _read(traced: Traced, model: Any, opener: CallRange | None) -> tuple[Traced, AtenGraph, str]:
-    symbolic = opener.symbolic(traced, model) if opener else None
-    graph, origins = (symbolic.graph, symbolic.origins) if symbolic else traced.convert(model)
-    inputs = list(map(traced.inputs.get, range(len(traced.fakes))))
-    source = AtenGraph(traced.module, graph, origins, inputs, traced.fakes, traced.static, symbolic)
-    return traced, source, symbolic.fingerprint if symbolic else fingerprint(graph)
+def _load_replacements(bundle: Bundle, excluded: Collection[str]) -> dict[str, LoadedReplacement]:
+    loaded = {}
+    for one in bundle.stitch.replacements:
+        if one.id not in excluded:
+            try:
+                loaded[one.id] = LoadedReplacement(bundle.sources[one.id], one.config, one.autotune)
+            except ReplacementError as error:
+                raise BundleError(f"Replacement {one.id} is not allowed to run: {error}") from None
+    return loaded
+
+
+def _inductor_config(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        return inductor.config_for(arguments)
+    except RuntimeError as error:
+        cause = str(error).split(", known options")[0]
+        raise IncompatibleBundle(f"This torch refuses the bundle's compile arguments: {cause}. Build again.") from None

@@ -15,10 +15,13 @@ from typing import Any
 import torch
 
 from kopt.bundle.allowlist import check_source
+from kopt.bundle.compat import mismatch
 from kopt.bundle.parsing import parsed
 from kopt.bundle.schema import Bundle
 from kopt.errors import BundleError, IncompatibleBundle, ReplacementError, SpecError, UsageError
+from kopt.graph.environment import environment
 from kopt.graph.kernel_source import launcher_source, refused_line, spelling
+from kopt.runtime.bundle_choice import device_of
 
 # For each argument: its keyword or position, and then a tensor's shape, strides, dtype and device, or a plain value.
 Signature = tuple[tuple[Any, ...], ...]
@@ -29,6 +32,23 @@ _serial = itertools.count()
 
 def is_helion(model: Any) -> bool:
     return type(model).__module__.startswith("helion.") and type(model).__name__ == "Kernel"
+
+
+def as_triton(kernel: Any, bundles: Sequence[Bundle]) -> Callable[..., Any]:
+    """What to load: a bundle's own Triton if `kernel` is None. A kernel generates it again, so that an edit is seen."""
+    fits = [one for one in bundles if not mismatch(one.evidence, environment(device_of(kernel, one)))]
+    if kernel is not None and not (fits and is_helion(kernel)):
+        return kernel
+    bundle = (fits or bundles)[0]
+    sources = [call.generated for call in bundle.stitch.calls if call.generated]
+    if kernel is None and not sources:
+        raise UsageError("The model is None, which only a Helion kernel's bundle allows. Call kopt.load(model, path).")
+    try:
+        if kernel is not None:
+            sources = [generate(kernel, signature_of(source)) for source in sources]
+        return function_of(sources, kernel)
+    except ReplacementError as error:
+        raise BundleError(f"The bundle's generated Triton is not allowed to run: {error}") from None
 
 
 def signature(args: Sequence[Any], kwargs: dict[str, Any]) -> Signature:
@@ -132,16 +152,3 @@ def _module(source: str) -> types.ModuleType:
     exec(compile(source, filename, "exec", dont_inherit=True), vars(module))
     sys.modules[name] = module
     return module
-
-
-def as_triton(kernel: Any, bundle: Bundle) -> Callable[..., Any]:
-    """The bundle's own Triton if `kernel` is None. A kernel generates it again, so that an edit is seen."""
-    sources = [call.generated for call in bundle.stitch.calls if call.generated]
-    if kernel is None and not sources:
-        raise UsageError("The model is None, which only a Helion kernel's bundle allows. Call kopt.load(model, path).")
-    try:
-        if kernel is not None:
-            sources = [generate(kernel, signature_of(source)) for source in sources]
-        return function_of(sources, kernel)
-    except ReplacementError as error:
-        raise BundleError(f"The bundle's generated Triton is not allowed to run: {error}") from None

@@ -1,32 +1,22 @@
-"""`load`, `warmup`, `status` and `refresh`."""
+"""`kopt.load`, `kopt.status` and `kopt.refresh`."""
 
-import itertools
 import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, get_args
 
-import torch
-
-from kopt.bundle.compat import mismatch
 from kopt.bundle.reader import read_bundle
-from kopt.bundle.signing import Key, public_keys
 from kopt.errors import IncompatibleBundle, UsageError
-from kopt.graph.environment import environment
-from kopt.runtime.choice import LoadOptions, OnMiss, Serving, device_of, is_disabled
-from kopt.runtime.helion import as_triton, is_helion
+from kopt.runtime.fallback import PlainServer
+from kopt.runtime.load_options import LoadOptions, OnMiss, is_disabled
 from kopt.runtime.loaded import Loaded, wrap
-from kopt.runtime.plain import PlainServer
-from kopt.runtime.snapshot import Snapshot
 from kopt.runtime.status import Status
-from kopt.spec import as_calls
 
 if TYPE_CHECKING:
-    from kopt.runtime.server import Server
+    from kopt.runtime.routing import BundleServer
 
 PathLike = str | os.PathLike[str]
 _log = logging.getLogger("kopt")
-_log.addHandler(logging.NullHandler())
 
 
 def load(
@@ -38,7 +28,7 @@ def load(
     on_miss: OnMiss = "compile",
     exclude: Iterable[str] = (),
     sha256: str | Sequence[str] | None = None,
-    trusted_keys: Key | Iterable[Key] | None = None,
+    trusted_keys: PathLike | bytes | Iterable[PathLike | bytes] | None = None,
     disable: bool = False,
 ) -> Loaded:
     """The model, compiled with a bundle's replacements. `model` is left unchanged. A bundle is code: trust its source.
@@ -63,37 +53,21 @@ def load(
     if not paths or len(digests) != len(paths):
         raise UsageError(f"There are {len(paths)} paths and {len(digests)} digests. Give at least one, and as many.")
     excluded = {exclude} if isinstance(exclude, str) else set(exclude)
-    keys = None if trusted_keys is None else public_keys(trusted_keys)
+    keys = None
+    if trusted_keys is not None:
+        from kopt.bundle.signing import public_keys
+
+        keys = public_keys(trusted_keys)
     bundles = tuple(read_bundle(one, digest, keys) for one, digest in zip(paths, digests, strict=True))
-    if unknown := excluded - {name for opened in bundles for name in opened.bundle.sources}:
+    if unknown := excluded - {name for file in bundles for name in file.bundle.sources}:
         raise UsageError(f"exclude names {sorted(unknown)}, which the bundle lacks. `kopt inspect` lists its ids.")
-    if model is None or is_helion(model):
-        fits = [x for x in bundles if not mismatch(x.bundle.evidence, environment(device_of(model, x.bundle)))]
-        model = as_triton(model, (fits or bundles)[0].bundle) if fits or model is None else model
+    if model is None or any(call.generated for file in bundles for call in file.bundle.stitch.calls):
+        from kopt.runtime.helion import as_triton
+
+        model = as_triton(model, [file.bundle for file in bundles])
     trusted = tuple(x.sha256 for x, pin in zip(bundles, digests, strict=True) if pin is not None or keys is not None)
     options = LoadOptions(bundles, trusted, strict, on_miss, tuple(sorted(excluded)), frozen)
     return _started(wrap(model, LoadOptions() if disable else options))
-
-
-def warmup(fast: Loaded, inputs: Any) -> Status:
-    """Compiles now, by calling the model on `inputs` without gradients. Under `strict`, a miss raises.
-
-    A call within the bundle's bounds is also made at other sizes, enough to compile for them all. What a call
-    writes to its arguments, such as a KV cache, is undone after it.
-    """
-    server = server_of(fast)
-    calls = (one for given in as_calls(inputs) for one in server.warm_up_calls(given))
-    for call, repeats in itertools.groupby(calls):
-        arguments = Snapshot(None, call, spill=True)
-        for _ in repeats:
-            try:
-                with torch.no_grad():
-                    fast(*call.args, **call.kwargs)
-            finally:
-                arguments.restore()
-            if fast._kopt_options.strict and server.last_miss:
-                raise IncompatibleBundle(server.last_miss)
-    return server.status()
 
 
 def status(fast: Loaded) -> Status:
@@ -107,20 +81,19 @@ def refresh(fast: Loaded) -> None:
     _log.info("Prepared the weights again")
 
 
-def server_of(fast: Any) -> Serving:
+def server_of(fast: Any) -> "BundleServer | PlainServer":
     if not isinstance(fast, Loaded):
         raise UsageError(f"This is a {type(fast).__name__}. Pass what kopt.load returned.")
     return fast._kopt_server
+
+
+def bundle_server(fast: Loaded) -> "BundleServer":
+    if isinstance(server := server_of(fast), PlainServer):
+        raise IncompatibleBundle("No bundle is in use, so there is nothing to check. Unset KOPT_DISABLE.")
+    return server
 
 
 def _started(fast: Loaded) -> Loaded:
     """So that `load` itself raises or warns of a bundle that does not fit."""
     server_of(fast)
     return fast
-
-
-def bundle_server(fast: Loaded) -> "Server":
-    server: Any = fast._kopt_server
-    if isinstance(server, PlainServer):
-        raise IncompatibleBundle("No bundle is in use, so there is nothing to check. Unset KOPT_DISABLE.")
-    return server

@@ -2,12 +2,17 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from kopt._torch.serving.compiled_module import OptimizedModule, has_global_hooks
-from kopt.runtime.choice import LoadOptions, Serving, server_for
+from kopt.runtime.bundle_choice import server_for
+from kopt.runtime.fallback import PlainServer
+from kopt.runtime.load_options import LoadOptions
+
+if TYPE_CHECKING:
+    from kopt.runtime.routing import BundleServer
 
 _untraced: Callable[[Any], Callable[..., Any]] = torch.compiler.disable
 
@@ -23,7 +28,7 @@ class Loaded:
         return self._kopt_server.serve(args, kwargs)
 
     @functools.cached_property
-    def _kopt_server(self) -> Serving:
+    def _kopt_server(self) -> "BundleServer | PlainServer":
         """A copy makes its own on first use, since its model may be half built while the copy is made."""
         return server_for(self._kopt_model, self._kopt_options)
 

@@ -21,7 +21,7 @@ _pointer = torch.Tensor.data_ptr
 
 @dataclass
 class _Slot:
-    program: LoadedReplacement
+    replacement: LoadedReplacement
     # Holding the storage stops a new tensor from coming back at the same address.
     weights: list[torch.Tensor]
     tensors: tuple[torch.Tensor, ...]
@@ -35,7 +35,7 @@ class WeightStore:
         self._model, self.frozen = model, frozen
         self._slots: dict[object, _Slot] = {}
         self._homes: dict[int, Home] = {}
-        self.feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
+        self.readers: weakref.WeakSet[PreparedInputs] = weakref.WeakSet()
         self.lock = threading.RLock()
         self.temporary_bytes = 0  # the most that one replacement prepares within a call
 
@@ -47,16 +47,16 @@ class WeightStore:
         sizes = {storage_id(x): x.untyped_storage().nbytes() for slot in slots for x in slot.tensors}
         return self.temporary_bytes + sum(size for storage, size in sizes.items() if storage not in weights)
 
-    def get(self, program: LoadedReplacement, weights: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    def get(self, replacement: LoadedReplacement, weights: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         places = [_pointer(x) if self.frozen else x.device for x in weights]
-        key = (program.preparation, *places, *map(tensor_type, weights))
+        key = (replacement.preparation, *places, *map(tensor_type, weights))
         if key in self._slots:
             return self._slots[key].tensors
-        made = program.prepare(weights)
+        made = replacement.prepare(weights)
         if self.frozen:
-            slot = _Slot(program, [x.detach() for x in weights], made, list(map(self._home, weights)))
+            slot = _Slot(replacement, [x.detach() for x in weights], made, list(map(self._home, weights)))
         else:
-            slot = _Slot(program, [], program.constants(weights, made), [])
+            slot = _Slot(replacement, [], replacement.constants(weights, made), [])
         self._slots[key] = slot
         return slot.tensors
 
@@ -68,21 +68,21 @@ class WeightStore:
         for key in dead:
             del self._slots[key]
         if dead:
-            for feed in self.feeds:
-                feed.forget()
+            for reader in self.readers:
+                reader.forget()
 
     def refresh(self) -> None:
         """Prepares every weight again, also those that the model has replaced since the last call."""
         if not self.frozen:
             return
         with self.lock:
-            wanted = [(slot.program, _successors(slot)) for slot in self._slots.values()]
+            wanted = [(slot.replacement, _successors(slot)) for slot in self._slots.values()]
             self.drop_unused()
             for slot in self._slots.values():
-                _overwrite(slot.tensors, slot.program.prepare(slot.weights))
-            for program, weights in wanted:
+                _overwrite(slot.tensors, slot.replacement.prepare(slot.weights))
+            for replacement, weights in wanted:
                 if weights:
-                    self.get(program, weights)
+                    self.get(replacement, weights)
             _settle([tensor for slot in self._slots.values() for tensor in slot.tensors])
 
     def _home(self, weight: torch.Tensor) -> Home | None:
@@ -102,7 +102,7 @@ def _successors(slot: _Slot) -> list[torch.Tensor]:
     return found if same else []
 
 
-class Feed:
+class PreparedInputs:
     """Finds the prepared tensors for one compiled graph. Layers that share the graph each bring their own weights."""
 
     def __init__(
@@ -115,16 +115,17 @@ class Feed:
         self._ready: dict[tuple[int, ...], list[torch.Tensor]] = {}
         self._layouts = layouts
         with store.lock:
-            store.feeds.add(self)
+            store.readers.add(self)
 
     def __call__(self, args: Sequence[Any]) -> list[torch.Tensor]:
         weights = self._pick(args)
         key = tuple(map(_pointer, weights))
         if (known := self._ready.get(key)) is not None:
             return known
-        with self._store.lock:
+        with self._store.lock, on_gpu_of(args):
             self._store.drop_unused(weights)
-            tensors = [tensor for group in self.groups(args) for tensor in group]
+            groups = [self._store.get(one, [args[i] for i in positions]) for one, positions in self._needs]
+            tensors = [tensor for group in groups for tensor in group]
             _check_layouts(list(map(layout_of, tensors)), self._layouts)
             _settle(tensors)
             self._ready[key] = tensors
@@ -132,10 +133,6 @@ class Feed:
 
     def forget(self) -> None:
         self._ready.clear()
-
-    def groups(self, args: Sequence[Any]) -> list[tuple[torch.Tensor, ...]]:
-        with self._store.lock, on_gpu_of(args):
-            return [self._store.get(program, [args[i] for i in positions]) for program, positions in self._needs]
 
 
 def on_gpu_of(values: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:

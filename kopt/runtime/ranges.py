@@ -1,23 +1,23 @@
 """Calls over a range of sizes: knowing one, making one of any size, and compiling for them all."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from kopt._torch.serving.dynamo import dynamic_axes
 from kopt._torch.serving.ops import tree_map_only
+from kopt._torch.serving.symbolic_shapes import dynamic_axes
+from kopt._torch.serving.tracing import FunctionalGraph
 from kopt.bundle.schema import Argument, Bound, TensorType
 from kopt.bundle.sizes import Sizes, evaluate, samples, sizes_of, within
 from kopt.graph.symbolic import Symbolic
-from kopt.graph.trace import Traced
 from kopt.runtime.signature import arguments_of, leaves_of
 from kopt.spec import Call
 
 
 class CallRange:
-    """Has Dynamo leave the named dimensions of a call open."""
+    """The calls that fit a pattern of arguments, with its named dimensions within their bounds."""
 
     def __init__(self, pattern: tuple[Argument, ...], bounds: tuple[Bound, ...]) -> None:
         self.pattern, self.bounds = pattern, bounds
@@ -51,6 +51,7 @@ class CallRange:
 
     @contextlib.contextmanager
     def compiling(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[None]:
+        """Inside the block, Dynamo leaves this call's named dimensions open."""
         with contextlib.ExitStack() as stack:
             self._compiling = Call(*args, **kwargs)
             stack.callback(setattr, self, "_compiling", None)
@@ -58,15 +59,15 @@ class CallRange:
                 stack.enter_context(dynamic_axes(tensor, _axes(wanted)))
             yield
 
-    def symbolic(self, traced: Traced, model: Any) -> Symbolic | None:
+    def symbolic(self, functional: FunctionalGraph, weights: Collection[int]) -> Symbolic | None:
         """None for a graph that follows a break, or has sizes that the call's dimensions do not give."""
         if (call := self._compiling) is None:
             return None
         types = {id(tensor): wanted for tensor, wanted in self._open(call)}
-        given = {position: types[id(x)] for position, x in traced.inputs.items() if id(x) in types}
+        given = {position: types[id(x)] for position, x in functional.inputs.items() if id(x) in types}
         sizes = self.sizes(call.args, call.kwargs) or {}
         try:
-            return Symbolic(traced.module, traced.weights(model), given, self.bounds, sizes)
+            return Symbolic(functional.module, weights, given, self.bounds, sizes)
         except KeyError:
             return None
 

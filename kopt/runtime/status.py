@@ -2,15 +2,16 @@
 
 import itertools
 import logging
-import warnings
+from typing import Literal, get_args
 
 import msgspec
 from msgspec import Struct
 
-from kopt.errors import FallbackWarning
+CallPath = Literal["optimised", "compiled", "eager"]
 
 _MAX_REASONS = 100
 _log = logging.getLogger("kopt")
+_log.addHandler(logging.NullHandler())
 
 
 class Status(Struct, frozen=True):
@@ -33,23 +34,20 @@ class Status(Struct, frozen=True):
         return msgspec.json.encode(self).decode()
 
 
-class Tally:
-    """Counts calls by path, and collects the reasons for falling back."""
+class CallCounts:
+    """`next` on a counter is one step that no other thread can interrupt, which `+= 1` is not."""
 
     def __init__(self) -> None:
-        # `next` on a count is one step that no other thread can interrupt, which `+= 1` is not.
-        self.counts = {path: itertools.count() for path in ("optimised", "compiled", "eager")}
-        self.fallbacks: dict[str, None] = {}
+        self.counters = {path: itertools.count() for path in get_args(CallPath)}
 
-    @property
-    def calls(self) -> dict[str, int]:
-        """A count shows its value only as text."""
-        return {path: int(repr(count).removeprefix("count(")[:-1]) for path, count in self.counts.items()}
+    def read(self) -> dict[str, int]:
+        """A counter shows its value only as text."""
+        return {path: int(repr(counter).removeprefix("count(")[:-1]) for path, counter in self.counters.items()}
 
-    def report(self, reason: str) -> None:
-        """Records a fallback. Only the first is a warning; `status` and the log have them all."""
-        if reason not in self.fallbacks and len(self.fallbacks) < _MAX_REASONS:
-            self.fallbacks[reason] = None
-            _log.warning("%s", reason)
-            if len(self.fallbacks) == 1:
-                warnings.warn(f"{reason} kopt.status() lists further fallbacks.", FallbackWarning, stacklevel=2)
+
+def add_reason(reasons: dict[str, None], reason: str) -> bool:
+    """Keeps and logs a reason that is new, up to a limit. Says whether it did."""
+    if is_new := reason not in reasons and len(reasons) < _MAX_REASONS:
+        reasons[reason] = None
+        _log.warning("%s", reason)
+    return is_new

@@ -12,6 +12,7 @@ from benchmarks.rehearsal.pretend import Done, code_of
 from kopt._torch.serving import inductor
 from kopt._torch.serving.dynamo import compile_isolated
 from kopt.examples.matmul import matmul
+from kopt.graph.convert import from_module
 from kopt.graph.rebuild import to_module
 from kopt.graph.regions import Cutter, extract
 from kopt.graph.replacement import LoadedReplacement
@@ -27,7 +28,7 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the builds on
 def test_the_matmul_is_one_launch_with_no_copy_as_a_region_and_once_retuned():
     def backend(module, inputs):
         traced = trace(module, inputs)
-        graph, origins = traced.convert(None)
+        graph, origins = from_module(traced.module, ())
         proposal = next(launch_configs(Cutter(graph)))
         source = AtenGraph(traced.module, graph, origins, traced.fakes, traced.fakes, ())
         placed = PlacedReplacement(LoadedReplacement(proposal.source), proposal.site.inputs, proposal.site.outputs)
@@ -60,7 +61,7 @@ def test_a_float_reaches_the_models_own_kernel_as_float32_as_in_eager_mode():
 
     def backend(module, inputs):
         traced = trace(module, inputs)
-        region = to_module(traced.convert(None)[0])
+        region = to_module(from_module(traced.module, ())[0])
         raise Done(*(code_of(functools.partial(inductor.compile_graph, x, traced.fakes, {})) for x in (region, module)))
 
     with FakeTensorMode():
@@ -98,7 +99,7 @@ def run(x):
 def test_a_replacement_s_descriptors_reach_inductor():
     def backend(module, inputs):
         traced = trace(module, inputs)
-        graph, origins = traced.convert(None)
+        graph, origins = from_module(traced.module, ())
         source = AtenGraph(traced.module, graph, origins, traced.fakes, traced.fakes, ())
         placed = PlacedReplacement(LoadedReplacement(DESCRIBED), graph.inputs, graph.outputs)
         raise Done(code_of(lambda: compile_stitched(source, [placed], WeightStore(), {}), quoted=False))

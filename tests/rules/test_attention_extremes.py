@@ -8,7 +8,7 @@ import torch
 from infinities import PLANTED, assert_same, planted
 from proposals import Case, environment
 
-from kopt.graph import kernels
+from kopt._torch.serving import interpreter
 from kopt.graph.ir import Graph
 from kopt.graph.rebuild import to_module
 
@@ -155,7 +155,11 @@ def test_ordinary_values_padding_and_hidden_rows_do_not_take_the_exact_path(monk
     q, k, v = normal((2, 37, 24), (2, 37, 24), (2, 37, 24))
     q[0, 5:9], v[1], k[0, 3], keep = 0, 0, 0, torch.ones(37, 37, dtype=torch.bool).tril(-1)
     q[1, 7, 7] = 2e-6  # below its row's floor, as one element in a million is
-    attention, usual, changed = Attention(added(-math.inf, aten._safe_softmax), [q, k, v, keep]), kernels.interpret, []
+    attention, usual, changed = (
+        Attention(added(-math.inf, aten._safe_softmax), [q, k, v, keep]),
+        interpreter.interpret,
+        [],
+    )
 
     def interpret(kernel, grid, arguments):
         if kernel.__name__ != "attend_exactly":
@@ -164,7 +168,7 @@ def test_ordinary_values_padding_and_hidden_rows_do_not_take_the_exact_path(monk
         usual(kernel, grid, arguments | {"out": blank})
         changed.append(not blank.isnan().all())
 
-    monkeypatch.setattr(kernels, "interpret", interpret)
+    monkeypatch.setattr(interpreter, "interpret", interpret)
     assert_same(*attention(q, k, v, keep))
     q[1, :, 7] = 1e-7
     attention(q, k, v, keep)

@@ -12,7 +12,7 @@ from torch._higher_order_ops import triton_kernel_wrap
 from torch.export import Dim
 
 from kopt import Spec
-from kopt._torch.serving import interpreter
+from kopt._torch.serving import cpu_tracing
 from kopt.capture.model import CapturedModel
 from kopt.capture.schema import Settings
 from kopt.gates.static import gate_open_sizes
@@ -94,7 +94,7 @@ def test_no_kernel_gets_a_warning_or_seems_to_write_what_it_only_reads(monkeypat
     }
     for call in calls:
         kernel, tensors = call.kernel.__name__, call.tensors()
-        with warnings.catch_warnings(record=True) as caught, interpreter.targeting_a_gpu():
+        with warnings.catch_warnings(record=True) as caught, cpu_tracing.targeting_a_gpu():
             warnings.simplefilter("always", UserWarning)
             found = written_by(call)
         assert not [str(one.message) for one in caught if one.category is UserWarning]

@@ -20,6 +20,7 @@ from stitching import OFFSET, bundle_for, saved
 from torch import nn
 
 import kopt
+from kopt._torch.building import saving
 from kopt._torch.serving import compiled_code, graph_identity, inductor
 from kopt._torch.serving.dynamo import compile_isolated
 from kopt.bundle.precompiled import parts, with_part
@@ -92,7 +93,7 @@ def test_a_checkpoint_that_prepares_into_other_shapes_than_the_codes_is_refused(
 
 @contextlib.contextmanager
 def no_compiler():
-    with mock.patch.object(inductor, "compile_graph", None), mock.patch.object(compiler, "read_graph", None):
+    with mock.patch.object(inductor, "compile_graph", None), mock.patch.object(compiler, "trace", None):
         yield
 
 
@@ -341,7 +342,7 @@ def test_triton_s_files_are_found_again_in_another_cache(tmp_path, monkeypatch):
     key, cpu = "ab" * 32, torch.device("cpu")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "build"))
     get_cache_manager("cd" * 32).put(b"a config that lost", "other.cubin")
-    with compiled_code.collecting(cpu) as binaries:
+    with saving.collecting(cpu) as binaries:
         cache = get_cache_manager(key)
         cache.put_group("kernel.json", {"kernel.cubin": cache.put(b"binary", "kernel.cubin")})
     assert len(binaries.triton) == 2
@@ -379,14 +380,16 @@ def test_a_stamp_adds_this_machine_s_part_to_the_others(stamped):
 
 
 @pytest.mark.parametrize(
-    ("name", "fault", "words"),
+    ("module", "name", "fault", "words"),
     [
-        ("restore", {"return_value": lambda *args: [torch.zeros(4, 6)]}, "failed the model gate"),
-        ("collecting", {"side_effect": KeyError("moved")}, "KeyError: 'moved'"),
+        (compiled_code, "restore", {"return_value": lambda *args: [torch.zeros(4, 6)]}, "failed the model gate"),
+        (saving, "collecting", {"side_effect": KeyError("moved")}, "KeyError: 'moved'"),
     ],
 )
-def test_code_that_is_wrong_or_cannot_be_saved_is_left_out_and_nothing_else_is_lost(stamped, capfd, name, fault, words):
-    with mock.patch.object(compiled_code, name, **fault):
+def test_code_that_is_wrong_or_cannot_be_saved_is_left_out_and_nothing_else_is_lost(
+    stamped, capfd, module, name, fault, words
+):
+    with mock.patch.object(module, name, **fault):
         assert len(stamped().precompiled) == 1
     assert words in capfd.readouterr().err
 

@@ -19,8 +19,9 @@ import kopt
 from kopt._torch.building.compiler_hooks import recording_output
 from kopt._torch.serving import inductor, tracing
 from kopt._torch.serving.ops import tree_leaves
-from kopt.runtime.precompiled import Shelf
-from kopt.runtime.server import serve_with
+from kopt.runtime.compiler import Compiler
+from kopt.runtime.load_options import LoadOptions
+from kopt.runtime.routing import BundleServer
 
 
 @dataclasses.dataclass
@@ -121,7 +122,7 @@ def test_the_wrapper_around_compiled_code_stays_where_it_has_writes_or_aliases_t
     made.reset_mock()
     with torch.no_grad():  # a graph without replacements too
         expected = fn(x.clone())
-        assert_close(serve_with(lambda x: fn(x), bundle, Shelf())(x), expected)
+        assert_close(BundleServer(Compiler(lambda x: fn(x), bundle, LoadOptions())).serve((x,), {}), expected)
     assert made.called == wrapped
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import functools
 import os
 import shlex
 import types
@@ -17,7 +16,8 @@ import torch
 import torch._inductor.config
 
 from kopt._torch.building.tuning import quick_tuning
-from kopt._torch.serving import tracing
+from kopt._torch.serving import symbolic_shapes, tracing
+from kopt._torch.serving.compiled_code import settle_assembler
 
 _compilation = contextvars.ContextVar[contextlib.ExitStack | None]("compilation", default=None)
 
@@ -74,7 +74,8 @@ def around_compiler(
     # Triton 3.9 says this of any kernel that torch analyses. It is about 3.10, which kopt does not install.
     warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION is unset")
     hooks = [(compiling, convert_frame, "_compile"), (compiling, compile_fx, "compile_fx")]
-    hooks += [(compiling, build, "_build"), (compiling, tracing, "trace_ops"), (compiling, tracing, "trace_open")]
+    hooks += [(compiling, build, "_build"), (compiling, tracing, "trace_ops")]
+    hooks += [(compiling, symbolic_shapes, "trace_open")]
     with contextlib.ExitStack() as stack:
         for context, owner, name in hooks:
             stack.enter_context(mock.patch.object(owner, name, within(context, getattr(owner, name))))
@@ -82,17 +83,6 @@ def around_compiler(
         stack.enter_context(quick_tuning(compiling, timing))
         stack.enter_context(whole_cache_files())
         yield
-
-
-@functools.cache
-def settle_assembler() -> None:
-    """Torch 2.11 switches to its own ptxas at its first kernel. Triton keys its cache by the one that it met first, so
-    without this, two processes can look for the same binary under different keys."""
-    from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
-    from triton.backends.nvidia.compiler import get_ptxas_version
-
-    _set_triton_ptxas_path()
-    get_ptxas_version.cache_clear()
 
 
 @contextlib.contextmanager

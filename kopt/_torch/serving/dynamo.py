@@ -10,20 +10,17 @@ import threading
 import traceback
 import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 import torch._dynamo
+import torch.compiler.config
 from torch import fx
 from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.types import ConvertFrameReturn
 from torch.fx import _symbolic_trace
-
-from kopt._torch.serving.recurrent import tracing_recurrent_layers
-from kopt._torch.serving.triton_launches import tracing_kernels
 
 Backend = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
 Around = Callable[[Any, Any], contextlib.AbstractContextManager[Any]]
@@ -64,8 +61,8 @@ def compile_isolated(
     _patch_dynamo()
     code = forward.__code__.replace(co_name=f"forward_{next(_serial)}")
     own = types.FunctionType(code, forward.__globals__, closure=forward.__closure__)
-    turn, kept = _Turn() if around else None, _Kept(backend)
-    weak = _WeakBackend(weakref.ref(kept), code, turn, guard_hooks)
+    lock, kept = _LookupLock() if around else None, _Kept(backend)
+    weak = _WeakBackend(weakref.ref(kept), code, lock, guard_hooks)
     context: Any = torch._dynamo.optimize(weak, nopython=fullgraph, dynamic=dynamic or None, **_ISOLATION)
     if hasattr(context, "callback"):  # absent under TORCHDYNAMO_DISABLE
         settings: dict[str, Any] = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
@@ -73,18 +70,15 @@ def compile_isolated(
             settings |= {"automatic_dynamic_shapes": False, "assume_static_by_default": True}
         if guard_hooks:
             settings["skip_nnmodule_hook_guards"] = False
-        layers = _whole_layers(weakref.ref(model)) if recurrent else contextlib.nullcontext
+        recurrent_model = weakref.ref(model) if recurrent else None
         least = _STATIC_COMPILE_LIMIT if dynamic is False else 0
         usual = context.callback._torchdynamo_orig_backend
-        context.callback._torchdynamo_orig_backend = _FrameCompiler(usual, settings, least, code, around, layers)
+        frames = _FrameCompiler(usual, settings, least, code, around, recurrent_model)
+        context.callback._torchdynamo_orig_backend = frames
     compiled = context(own)
     compiled._kopt_kept = kept
     call = functools.partial(_call, compiled, weak)
-    return functools.partial(turn.take, call) if turn else call
-
-
-def _whole_layers(model: Callable[[], object]) -> Callable[[], contextlib.AbstractContextManager[None]]:
-    return lambda: tracing_recurrent_layers(model())
+    return functools.partial(lock.call, call) if lock else call
 
 
 def _call(compiled: Callable[..., Any], backend: "_WeakBackend", /, *args: Any, **kwargs: Any) -> Any:
@@ -142,6 +136,8 @@ def _global_hooks() -> tuple[int, ...]:
 
 
 class _Kept:
+    """What the compiled function alone keeps alive."""
+
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.graphs: list[Callable[..., Any]] = []
@@ -152,11 +148,13 @@ class _WeakBackend:
 
     __name__ = "kopt"
 
-    def __init__(self, kept: Callable[[], Any], root: types.CodeType, turn: "_Turn | None", guard_hooks: bool) -> None:
-        self._kept, self._root, self._turn, self._guard_hooks = kept, root, turn, guard_hooks
+    def __init__(
+        self, kept: Callable[[], Any], root: types.CodeType, lock: "_LookupLock | None", guard_hooks: bool
+    ) -> None:
+        self._kept, self._root, self._lock, self._guard_hooks = kept, root, lock, guard_hooks
 
     def __call__(self, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        kept, turn = self._kept(), self._turn
+        kept, lock = self._kept(), self._lock
         kept.graphs.append(compiled := kept.backend(module, inputs))
         graph: Any = weakref.ref(compiled)
         # Past a function's recompile limit, Dynamo runs any of its graphs whose guards pass, whoever made it.
@@ -167,30 +165,30 @@ class _WeakBackend:
             recompile_unless(lambda: _global_hooks() == hooks, "the same global module hooks")
 
         def run(*args: Any) -> Any:
-            if turn:
-                turn.end()
+            if lock:
+                lock.release()
             return graph()(*args)
 
         return run
 
 
-class _Turn:
+class _LookupLock:
     """One thread at a time looks for its graph. Dynamo reorders a frame's graphs on every hit, so a thread that is
     searching them meanwhile can miss its own, and compile it again."""
 
     def __init__(self) -> None:
         self._lock, self._holder = threading.Lock(), 0
 
-    def take(self, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self.end()  # a model may call itself
+    def call(self, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.release()  # a model may call itself
         self._lock.acquire()
         self._holder = threading.get_ident()
         try:
             return compiled(*args, **kwargs)
         finally:
-            self.end()
+            self.release()
 
-    def end(self) -> None:
+    def release(self) -> None:
         if self._holder == threading.get_ident():
             self._holder = 0
             self._lock.release()
@@ -203,11 +201,18 @@ class _FrameCompiler:
     """
 
     def __init__(
-        self, usual: Any, settings: dict[str, Any], least: int, root: types.CodeType, around: Around | None, layers: Any
+        self,
+        usual: Any,
+        settings: dict[str, Any],
+        least: int,
+        root: types.CodeType,
+        around: Around | None,
+        recurrent_model: Callable[[], object] | None,
     ) -> None:
         # torch expects to find the backend just below this.
         self._usual, self._torchdynamo_orig_backend = usual, usual._torchdynamo_orig_backend
-        self._settings, self._least, self._root, self._around, self._layers = settings, least, root, around, layers
+        self._settings, self._least, self._root, self._around = settings, least, root, around
+        self._recurrent_model = recurrent_model
         self._states: weakref.WeakKeyDictionary[types.CodeType, dict[str, int]] = weakref.WeakKeyDictionary()
 
     def __getattr__(self, name: str) -> Any:
@@ -219,22 +224,23 @@ class _FrameCompiler:
 
     def __call__(self, frame: Any, entry: Any, hooks: Any, shared_state: Any, **kwargs: Any) -> Any:
         state = self._states.setdefault(frame.f_code, {"compilations": 0})
-        if state["compilations"] >= max(torch._dynamo.config.recompile_limit, self._least):
+        if state["compilations"] >= max(torch.compiler.config.recompile_limit, self._least):
             return ConvertFrameReturn(apply_to_code=False)
-        around = self._around if frame.f_code is self._root else None
-        inside = around(frame.f_locals["args"], frame.f_locals["kwargs"]) if around else contextlib.nullcontext()
-        with torch._dynamo.config.patch(self._settings), inside, tracing_kernels(), self._layers():
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch._dynamo.config.patch(self._settings))
+            if self._around and frame.f_code is self._root:
+                stack.enter_context(self._around(frame.f_locals["args"], frame.f_locals["kwargs"]))
+            if not torch.cuda.is_available():
+                from kopt._torch.serving.cpu_tracing import tracing_kernels
+
+                stack.enter_context(tracing_kernels())
+            if self._recurrent_model:
+                from kopt._torch.serving.recurrent import tracing_recurrent_layers
+
+                stack.enter_context(tracing_recurrent_layers(self._recurrent_model()))
             result = self._usual(frame, entry, hooks, state, **kwargs)
         state["compilations"] += 1
         return result
-
-
-@contextlib.contextmanager
-def dynamic_axes(tensor: torch.Tensor, axes: Sequence[int]) -> Iterator[None]:
-    """What Dynamo compiles inside the block leaves these sizes open. The tensor keeps no mark."""
-    with mock.patch.dict(vars(tensor), _dynamo_weak_dynamic_indices=set()):
-        torch._dynamo.maybe_mark_dynamic(tensor, list(axes))
-        yield
 
 
 def recompile_unless(holds: Callable[[], bool], description: str) -> None:

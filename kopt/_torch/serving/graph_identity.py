@@ -10,20 +10,19 @@ import torch._inductor.config
 from torch import fx
 
 from kopt._torch.serving.tensors import storage_id
-from kopt.graph.environment import environment
 
 _ALIGNMENT = 16
 _KNOWN_OPS = ("aten", "prims", "kopt")
-_SWITCHES = (
-    "_get_flash_sdp_enabled",
-    "_get_mem_efficient_sdp_enabled",
-    "_get_cudnn_sdp_enabled",
-    "_get_math_sdp_enabled",
-    "_get_math_sdp_allow_fp16_bf16_reduction",
-    "_get_cudnn_enabled",
-    "_get_mkldnn_enabled",
-    "_get_deterministic_algorithms",
-)
+_SWITCHES = {
+    "flash_sdp_enabled": torch.backends.cuda.flash_sdp_enabled,
+    "mem_efficient_sdp_enabled": torch.backends.cuda.mem_efficient_sdp_enabled,
+    "cudnn_sdp_enabled": torch.backends.cuda.cudnn_sdp_enabled,
+    "math_sdp_enabled": torch.backends.cuda.math_sdp_enabled,
+    "math_sdp_allow_fp16_bf16_reduction": torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed,
+    "cudnn_enabled": lambda: torch.backends.cudnn.enabled,
+    "mkldnn_enabled": lambda: torch.backends.mkldnn.enabled,
+    "deterministic_algorithms": torch.are_deterministic_algorithms_enabled,
+}
 
 
 class NotPortable(Exception):
@@ -104,7 +103,7 @@ def _span(x: torch.Tensor) -> tuple[int, int]:
     return first * x.element_size(), (last + 1) * x.element_size()
 
 
-def settings(inputs: Sequence[Any], config: Mapping[str, Any]) -> dict[str, str]:
+def settings(config: Mapping[str, Any], precision: Mapping[str, str], on_gpu: bool) -> dict[str, str]:
     """A digest of each setting that the compiled code depends on, by name."""
     inductor: Any = torch._inductor.config
     with inductor.patch(dict(config)):
@@ -114,12 +113,11 @@ def settings(inputs: Sequence[Any], config: Mapping[str, Any]) -> dict[str, str]
         values |= {name: getattr(inductor, name) for name in inductor._config if "custom" in name and "." not in name}
     # A server need have no compiler at all.
     found: dict[str, Any] = {f"Inductor's {name}": x for name, x in values.items() if not name.endswith("cxx")}
-    found |= {name.removeprefix("_get_"): getattr(torch._C, name)() for name in _SWITCHES}
-    gpu = next((x.device for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda), None)
-    found |= {f"the flag {name}": value for name, value in environment(gpu or torch.device("cpu")).precision.items()}
+    found |= {name: read() for name, read in _SWITCHES.items()}
+    found |= {f"the flag {name}": value for name, value in precision.items()}
     found["autocast"] = [torch.is_autocast_enabled(x) and torch.get_autocast_dtype(x) for x in ("cpu", "cuda")]
     found["the default dtype"] = torch.get_default_dtype()
-    found["the number of threads"] = None if gpu else torch.get_num_threads()
+    found["the number of threads"] = None if on_gpu else torch.get_num_threads()
     found["torch's commit"] = torch.version.git_version
     return {name: _digest(sorted(x, key=repr) if isinstance(x, set) else x)[:12] for name, x in found.items()}
 

@@ -1,5 +1,6 @@
 """Compiling a graph with Inductor."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -9,16 +10,13 @@ import torch._inductor.config
 from torch import fx
 from torch._dynamo.source import ConstantSource
 
-from kopt._torch.serving import tracing
 from kopt._torch.serving.call_overhead import without_idle_wrapper
-from kopt._torch.serving.tracing import (
-    autocast_off,
-)
+from kopt._torch.serving.tracing import FUSED_CONVOLUTIONS, autocast_off
 from kopt._torch.serving.triton_launches import (
     analysing_once,
     functional_launch,
     kernel_table,
-    launching_on_cpu,
+    may_launch,
     mutating_launch,
 )
 
@@ -32,7 +30,11 @@ def config_for(arguments: Mapping[str, Any]) -> dict[str, Any]:
 def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], config: Mapping[str, Any]) -> Callable[..., Any]:
     from torch._inductor import compile_fx
 
-    with launching_on_cpu(module, inputs):
+    with contextlib.ExitStack() as stack:
+        if not any(isinstance(x, torch.Tensor) and x.is_cuda for x in inputs) and may_launch(module):
+            from kopt._torch.serving.cpu_launches import diverting_launches
+
+            stack.enter_context(diverting_launches())
         compiled: Any = compile_fx.compile_fx(module, list(inputs), config_patches=_float_settings(module) | {**config})
     return compiled
 
@@ -54,7 +56,7 @@ def compile_aten(
         compiled = compile_graph(module, inputs, _launch_settings(module) | dict(config))
     # Dynamo hides whatever a backend returns from itself, so the wrapper that does the same here only costs time.
     compiled = getattr(compiled, "_torchdynamo_orig_callable", compiled)
-    # Inductor reads these again when it loads the kernels, so `compiled_code.save` keeps them.
+    # Inductor reads these again when it loads the kernels, so they are saved with precompiled code.
     vars(compiled)["_kopt_settings"] = _launch_settings(module)
     return compiled
 
@@ -87,6 +89,6 @@ def _keep_layouts(module: fx.GraphModule) -> None:
     """Inductor would hand a fused convolution contiguous operands, which it would then copy."""
     from torch._inductor import lowering
 
-    for op in tracing.FUSED_CONVOLUTIONS:
+    for op in FUSED_CONVOLUTIONS:
         if module.graph.find_nodes(op="call_function", target=op):
             lowering.make_fallback(op, lowering.constrain_to_fx_strides, warn=False)

@@ -12,9 +12,7 @@ from unittest import mock
 
 import numpy as np
 import torch
-import triton
 import triton.language as tl
-from triton.backends.compiler import GPUTarget
 from triton.language.extra import libdevice
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
@@ -110,14 +108,6 @@ def run_on_cpu(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: An
     bound = kernel.signature.bind(*args, **given)
     bound.apply_defaults()
     interpret(kernel, tuple(grid(bound.arguments) if callable(grid) else grid), dict(bound.arguments))
-
-
-@contextlib.contextmanager
-def targeting_a_gpu() -> Iterator[None]:
-    """Lets Triton make a kernel's IR, from which torch learns what the kernel writes."""
-    driver = types.SimpleNamespace(get_current_target=lambda: GPUTarget("cuda", 90, 32))
-    with mock.patch.object(triton.runtime.driver, "_active", driver):
-        yield
 
 
 @functools.lru_cache(maxsize=256)

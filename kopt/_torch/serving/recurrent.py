@@ -85,7 +85,7 @@ def _handler(op: Any) -> Callable[..., Any]:
 
         settings = [x.as_python_constant() for x in args[3:] if x.is_python_constant()]
         packed = len(settings) != 6
-        if packed or torch.is_grad_enabled() or torch._C._is_any_autocast_enabled():
+        if packed or torch.is_grad_enabled() or any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
             why = "kopt traces a recurrent layer only for inference on a padded sequence, without autocast."
             unimplemented(gb_type="Recurrent layer", context=str(op), explanation=why, hints=[])
         if not settings[-1]:

@@ -1,8 +1,8 @@
-"""A model's own Triton launches as torch traces them, and tracing and compiling them without a GPU."""
+"""Triton launches as torch traces them."""
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Sequence
+import inspect
 from typing import Any
 from unittest import mock
 
@@ -11,43 +11,12 @@ import torch
 from torch import fx
 from torch._higher_order_ops import triton_kernel_wrap
 from torch._library.triton import triton_ops_to_kernels
-from torch._prims_common import clone_preserve_strides
-from torch.utils._pytree import tree_leaves, tree_map_only
-
-from kopt._torch.serving import interpreter
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 # A launch in the model's own code. It returns, by name, new values for the arguments that it writes.
 functional_launch = triton_kernel_wrap.triton_kernel_wrapper_functional
 mutating_launch = triton_kernel_wrap.triton_kernel_wrapper_mutation
 kernel_table = triton_kernel_wrap.kernel_side_table
-
-_cpu_launches: list[Callable[..., list[torch.Tensor]]] = []
-
-
-@contextlib.contextmanager
-def tracing_kernels() -> Iterator[None]:
-    """Has Dynamo capture a model's Triton launches without a GPU, as it does with one."""
-    if torch.cuda.is_available():
-        yield
-        return
-    from torch._dynamo.guards import GuardBuilder
-    from torch._dynamo.variables.builder import VariableBuilder
-    from torch._dynamo.variables.functions import TritonKernelVariable
-
-    usual = VariableBuilder._wrap
-
-    def wrap(builder: Any, value: Any) -> Any:
-        if not issubclass(type(value), interpreter.KERNELS):
-            return usual(builder, value)
-        builder.install_guards(GuardBuilder.ID_MATCH)
-        return TritonKernelVariable(value, None, None, source=builder.source)
-
-    analyse = interpreter.targeting_a_gpu()(triton_kernel_wrap.generate_ttir)
-    with (
-        mock.patch.object(VariableBuilder, "_wrap", wrap),
-        mock.patch.object(triton_kernel_wrap, "generate_ttir", analyse),
-    ):
-        yield
 
 
 def analysing_once() -> contextlib.AbstractContextManager[Any]:
@@ -72,55 +41,34 @@ def analysing_once() -> contextlib.AbstractContextManager[Any]:
     return mock.patch.object(triton_kernel_wrap, name, analyse)
 
 
-@contextlib.contextmanager
-def launching_on_cpu(module: fx.GraphModule, inputs: Sequence[Any]) -> Iterator[None]:
-    """Inductor cannot launch Triton on a CPU, so there each launch becomes a custom op that interprets it."""
-    on_gpu = any(isinstance(x, torch.Tensor) and x.is_cuda for x in inputs)
-    if on_gpu or not _may_launch(module):
-        yield
-        return
-    usual = type(functional_launch).__call__
-
-    def divert(op: Any, **call: Any) -> dict[str, torch.Tensor]:
-        given, written = call["kwargs"], call["tensors_to_clone"]
-        if any(isinstance(x, torch.Tensor) and x.is_cuda for x in given.values()):
-            return usual(op, **call)
-        names = [*written, *(name for name, x in given.items() if isinstance(x, torch.Tensor) and name not in written)]
-        # From torch 2.15, a written view comes with its base, for Inductor's sake. The interpreter gets real memory.
-        call.pop("tensor_bases", None)
-        rest = call | {"kwargs": {name: x for name, x in given.items() if name not in names}}
-        sizes = [x for x in tree_leaves(rest) if isinstance(x, torch.SymInt)]
-
-        def launch(tensors: list[torch.Tensor], numbers: list[int]) -> list[torch.Tensor]:
-            known = iter(numbers)
-            now = tree_map_only(torch.SymInt, lambda _: next(known), rest)
-            with interpreter.interpreting():
-                made = usual(op, **now | {"kwargs": now["kwargs"] | dict(zip(names, tensors, strict=True))})
-            return [made[name] for name in written]
-
-        _cpu_launches.append(launch)
-        results = _launch_on_cpu(len(_cpu_launches) - 1, [given[name] for name in names], sizes, len(written))
-        return dict(zip(written, results, strict=True))
-
-    # A hit in AOTAutograd's cache would skip the trace that fills `_cpu_launches`.
-    with (
-        mock.patch.object(type(functional_launch), "__call__", divert),
-        torch._functorch.config.patch(enable_autograd_cache=False),
-    ):
-        yield
-
-
-def _may_launch(module: fx.GraphModule) -> bool:
+def may_launch(module: fx.GraphModule) -> bool:
+    """Whether it launches Triton kernels, itself or inside a `torch.library.triton_op`."""
     ops = {node.target for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes}
     names = {"::".join(str(op).split(".")[:2]) for op in ops}
     return bool(ops & {functional_launch, mutating_launch} or names & triton_ops_to_kernels.keys())
 
 
-@torch.library.custom_op("kopt::launch_on_cpu", mutates_args=())
-def _launch_on_cpu(number: int, tensors: list[torch.Tensor], sizes: list[int], written: int) -> list[torch.Tensor]:
-    return _cpu_launches[number](tensors, sizes)
+def record_launch(
+    kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any], descriptors: dict[str, list[int]]
+) -> None:
+    """Adds a Triton launch to the trace in progress. This is `wrap_triton`'s last step, which drops descriptors."""
+    # Torch 2.11 fails on a plain int that needs 64 bits, and takes the same number in symbolic form.
+    varying = {parameter.name for parameter in kernel.fn.params if not parameter.is_constexpr}
+    wide = {name: x for name, x in arguments.items() if name in varying and isinstance(x, int) and x >= 2**31}
+    arguments = arguments | {name: sympy.Integer(x) for name, x in wide.items()}
+    in_graph = {name: value for name, value in arguments.items() if isinstance(value, fx.node.base_types)}
+    others = {name: value for name, value in arguments.items() if name not in in_graph}
+    mutating_launch(
+        kernel_idx=kernel_table.add_kernel(kernel),
+        constant_args_idx=kernel_table.add_constant_args(others),
+        grid=[grid],  # type: ignore[list-item]
+        tma_descriptor_metadata={name: _descriptor_metadata(list(block)) for name, block in descriptors.items()},
+        kwargs=in_graph,
+    )
 
 
-@_launch_on_cpu.register_fake
-def _(number: int, tensors: list[torch.Tensor], sizes: list[int], written: int) -> list[torch.Tensor]:
-    return list(map(clone_preserve_strides, tensors[:written]))
+def _descriptor_metadata(block: list[Any]) -> Any:
+    create: Any = triton_kernel_wrap.create_tma_stable_metadata
+    if "descriptor_class" in inspect.signature(create).parameters:  # from torch 2.16
+        return create(block, TensorDescriptor.__module__, TensorDescriptor.__name__)
+    return create(block)

@@ -20,9 +20,18 @@ _HIDDEN = re.compile(
 _CODING = re.compile(r"[ \t]*#.*?coding[:=][ \t]*([-\w.]+)")
 
 
-def refusal(where: ast.AST | int, cause: str, remedy: str) -> ReplacementError:
+class RefusedLine(ReplacementError):
+    """The allow-list refuses a line of the source, for the reason in `found`."""
+
+    line: int
+    found: str
+
+
+def refusal(where: ast.AST | int, found: str, remedy: str) -> RefusedLine:
     line = where if isinstance(where, int) else vars(where).get("lineno", 1)
-    return ReplacementError(f"Line {line}: {cause}. {remedy}")
+    error = RefusedLine(f"Line {line}: {found}. {remedy}")
+    error.line, error.found = line, found
+    return error
 
 
 def parse(source: str) -> ast.Module:

@@ -10,10 +10,9 @@ from torch import Tensor, fx
 
 from kopt._torch.serving.dynamo import compile_isolated
 from kopt._torch.serving.tensors import storage_id
-from kopt._torch.serving.tracing import autocast_off
+from kopt._torch.serving.tracing import FunctionalGraph, autocast_off
 from kopt.gates.numerics.float64 import WIDER, Float64, conform, widen
 from kopt.graph import tensors
-from kopt.graph.trace import Traced
 
 
 class Float64Model:
@@ -64,7 +63,7 @@ class Float64Model:
         tensors.fill(_view(mirror, tensor), twin.expand(tensor.shape))
 
     def _backend(self, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        traced = Traced(module, inputs)  # a reference must not rely on what kopt spells out
+        traced = FunctionalGraph(module, inputs)  # a reference must not rely on what kopt spells out
         results: Any = traced.module.graph.output_node().args[0]
         likes = [node.meta.get("val") if isinstance(node, fx.Node) else None for node in results]
 

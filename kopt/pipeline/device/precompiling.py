@@ -2,16 +2,18 @@
 
 import warnings
 
-from kopt._torch.serving import compiled_code
+from kopt._torch.building import saving
 from kopt.bundle.schema import Bundle
 from kopt.capture.graphs import own_kernels, user_context
 from kopt.capture.model import CapturedModel
 from kopt.capture.writes import preserved
 from kopt.errors import FallbackWarning
 from kopt.graph import kernels
+from kopt.pipeline.device.saving_compiler import SavingCompiler
 from kopt.pipeline.device.schema import Precompiled
-from kopt.runtime.precompiled import Part, Shelf, machine
-from kopt.runtime.server import serve_with
+from kopt.runtime.compiler import Compiler
+from kopt.runtime.precompiled import Part, PrecompiledCompiler, machine
+from kopt.runtime.routing import BundleServer
 from kopt.workers.device import using
 from kopt.workers.job import stage
 
@@ -20,21 +22,21 @@ def precompile_graphs(captured: CapturedModel, bundle: Bundle) -> Precompiled:
     spec, device = captured.spec, captured.device
     examples = [run.call for call in captured.calls for run in call.runs]
 
-    def run(shelf: Shelf) -> Shelf:
-        fast = serve_with(spec.model, bundle, shelf)
+    def run(compiler: Compiler) -> Compiler:
+        server = BundleServer(compiler)
         for call in examples:  # once each: a second run would start from the state that the first left
             with user_context(spec), own_kernels(device), preserved(spec.model, call):
-                fast(*call.args, **call.kwargs)
-        return shelf
+                server.serve(call.args, call.kwargs)
+        return compiler
 
     stage("precompiling")
     with using(device), warnings.catch_warnings(action="ignore", category=FallbackWarning):
-        saved = run(Shelf(saving=True))
-        graphs = tuple(saved.graphs)
+        run(saver := SavingCompiler(spec.model, bundle))
+        graphs = tuple(saver.saved)
         # Loading what was saved shows that it loads, and which of all the binaries that tuning made are needed.
         kernels.execute.cache_clear()  # or the kernels in `prepare` would not look on disk
-        with compiled_code.collecting(device) as binaries:
-            loaded = run(Shelf(Part(graphs))) if graphs else saved
+        with saving.collecting(device) as binaries:
+            loader = run(PrecompiledCompiler(spec.model, bundle, saver.options, Part(graphs))) if graphs else saver
         here = machine(device, cpu_code=bool(binaries.libraries))
-    code = Part(graphs, binaries).encode() if loaded.counts["precompiled"] else b""
-    return Precompiled(here, code, tuple(saved.reasons or loaded.reasons))
+    code = Part(graphs, binaries).encode() if loader.counts["precompiled"] else b""
+    return Precompiled(here, code, tuple(saver.not_precompiled or loader.not_precompiled))

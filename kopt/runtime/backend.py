@@ -1,0 +1,127 @@
+"""A loaded model's backend for Dynamo. It decides whether each graph gets the bundle's replacements or falls back."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, fx
+
+from kopt._torch.serving.dynamo import recompile_unless
+from kopt._torch.serving.tensors import storage_id
+from kopt.bundle.compat import mismatch
+from kopt.bundle.schema import Argument, CoveredCall
+from kopt.errors import ReplacementError
+from kopt.graph.environment import environment, unguarded_flags
+from kopt.runtime import fallback
+from kopt.runtime.compiler import Compiler, DynamoGraph
+from kopt.runtime.stitching import Compiled
+
+if TYPE_CHECKING:
+    from kopt.runtime.ranges import CallRange
+
+
+class Backend:
+    """Each function that it returns notes its path in the current call. `applied` holds ids of replacements."""
+
+    def __init__(
+        self, compiler: Compiler, fallbacks: fallback.Fallbacks, on_unknown: Callable[[tuple[Argument, ...], str], None]
+    ) -> None:
+        self._compiler, self._fallbacks, self._on_unknown = compiler, fallbacks, on_unknown
+        self.applied: dict[str, None] = {}
+
+    def plain(self, module: fx.GraphModule, inputs: list[Any]) -> Compiled:
+        """What torch.compile would run."""
+        return self._plain(DynamoGraph(module, inputs))
+
+    def covered(
+        self,
+        calls: Sequence[CoveredCall],
+        call_range: "CallRange | None",
+        awaited: set[str],
+        module: fx.GraphModule,
+        inputs: list[Any],
+    ) -> Compiled:
+        """For a graph of one of these calls. If the bundle has it, its fingerprint is taken out of `awaited`."""
+        placements = {one.fingerprint: self._compiler.placements(one) for call in calls for one in call.graphs}
+        graph = DynamoGraph(module, inputs, placements, call_range)
+        if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
+            return self._miss(graph, fallback.gradients_on())
+        if difference := self._changed_since_load(inputs):
+            _guard(unguarded_flags())
+            return self._miss(graph, difference)
+        try:
+            metadata, compiled = self._compiler.stitched(graph)
+        except ReplacementError as error:  # gate 1 traced it in the build's mode, and this may be the other
+            return self._miss(graph, fallback.unusable_replacement(error))
+        if (found := metadata.fingerprint) not in placements:
+            self._on_unknown(calls[0].arguments, found)
+            return self._miss(graph, fallback.unknown_graph(found, list(placements)))
+        awaited.discard(found)
+        if compiled is None:
+            return self._plain(graph)
+        _guard(unguarded_flags(metadata.replaced))
+        self.applied |= dict.fromkeys(placement.replacement for placement in placements[found])
+        current = self._fallbacks.current
+
+        def run(*args: Any) -> Any:
+            if current.miss is None:
+                current.path = "optimised"
+            return compiled(*args)
+
+        least = {one.fingerprint: call.least for call in calls for one in call.graphs}[found]
+        if not least:
+            return run
+        dimensions, fixed, plain = metadata.dimensions, metadata.fixed, self._plain(graph)
+        return lambda *args: (run if math.prod([args[i] for i in dimensions], start=fixed) >= least else plain)(*args)
+
+    def _changed_since_load(self, inputs: Sequence[Any]) -> str | None:
+        """Dynamo compiles again when precision flags or the device change, so the check at load is repeated."""
+        evidence = self._compiler.bundle.evidence
+        gpu = next((x.device for x in inputs if isinstance(x, Tensor) and x.is_cuda), None)
+        if gpu is None and any(one.environment.device == "cuda" for one in evidence):
+            return None  # a model on a GPU may have graphs on the CPU
+        return mismatch(evidence, environment(gpu or torch.device("cpu")))
+
+    def _plain(self, graph: DynamoGraph) -> Compiled:
+        compiled, current = self._compiler.plain(graph), self._fallbacks.current
+
+        def run(*args: Any) -> Any:
+            current.path = "compiled"
+            return compiled(*args)
+
+        return run
+
+    def _miss(self, graph: DynamoGraph, reason: str) -> Compiled:
+        fallbacks = self._fallbacks
+        instead = self._plain(graph) if fallbacks.on_miss == "compile" else graph.module.forward
+
+        def run(*args: Any) -> Any:
+            fallbacks.miss(reason)
+            fallbacks.current.path = "eager"
+            return instead(*args)
+
+        return run
+
+
+def with_own_outputs(backend: Callable[..., Compiled]) -> Callable[..., Compiled]:
+    """A CUDA graph overwrites its last outputs. Callers keep a recurrent layer's, which is eager in torch.compile."""
+
+    def compile_graph(module: fx.GraphModule, inputs: list[Any]) -> Compiled:
+        compiled = backend(module, inputs)
+
+        def run(*args: Any) -> list[Any]:
+            outputs = compiled(*args)
+            given = {storage_id(x) for x in args if isinstance(x, Tensor)}
+            return [x.clone() if isinstance(x, Tensor) and storage_id(x) not in given else x for x in outputs]
+
+        return run
+
+    return compile_graph
+
+
+def _guard(read: Callable[[], object] | None) -> None:
+    """Has Dynamo compile the frame again once `read` gives something else."""
+    if read:
+        now = read()
+        recompile_unless(lambda: read() == now, f"precision flags == {now}")

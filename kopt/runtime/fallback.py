@@ -1,0 +1,142 @@
+"""Falling back: each reason why a bundle may not serve, and what runs in its place.
+
+A model can fall back at four points. The reasons below come in the same order.
+
+1. At load, `bundle_choice.server_for` finds no evidence for this machine. The model gets a `PlainServer`.
+2. Before a call, `routing.BundleServer` finds that the bundle does not cover its arguments.
+3. When Dynamo hands over a graph of a covered call, `backend.Backend.covered` finds that it cannot be stitched.
+4. After a covered call, `Fallbacks.ran_without_graphs` learns that Dynamo never ran the bundle's graphs.
+
+The last three are misses, and `on_miss` says what runs. This is the way out when kopt fails, so it patches nothing.
+"""
+
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from kopt._torch.serving.compiled_module import unusual_stance
+from kopt.bundle.calls import describe_call
+from kopt.bundle.schema import Argument
+from kopt.errors import FallbackWarning, IncompatibleBundle
+from kopt.runtime.load_options import OnMiss
+from kopt.runtime.status import CallCounts, CallPath, Status, add_reason
+
+
+def other_machine(path: str, difference: str) -> str:
+    return f"{path}: {difference.rstrip('.')}. To prove it here: kopt verify {path} SPEC --stamp -o NEW.kopt"
+
+
+def uncovered_call(arguments: Sequence[Argument], covered: Sequence[str]) -> str:
+    return (
+        f"No evidence covers the call {describe_call(arguments)}; the bundle covers {' or '.join(covered[:3])}. "
+        "Add this call to the build's example inputs or dynamic_shapes."
+    )
+
+
+def unsteady_call(arguments: Sequence[Argument], times: int) -> str:
+    return (
+        f"The call {describe_call(arguments)} has brought new graphs {times} times, so the bundle no longer serves it. "
+        "Its graphs depend on values or on state, as after .item() or a boolean mask."
+    )
+
+
+def gradients_on() -> str:
+    return "Gradients are on, and a bundle is for inference. Call the model under torch.no_grad()."
+
+
+def unusable_replacement(error: Exception) -> str:
+    return f"A replacement cannot be used. {error}"
+
+
+def unknown_graph(fingerprint: str, known: Sequence[str]) -> str:
+    return (
+        f"The model's graph {fingerprint[:8]} is not among the bundle's ({', '.join(name[:8] for name in known[:5])}): "
+        "its code, mode, weight types, hooks or autocast differ from the build's. Call it as it was built, in eval "
+        "mode, or build it again."
+    )
+
+
+def graphs_never_ran(path: CallPath) -> str:
+    return (
+        f"A call ran {'eagerly' if path == 'eager' else 'without some of its graphs'}: the model took another "
+        "branch than in the build, or Dynamo does not compile its code. Dynamo stops under a dispatch mode, when "
+        "it is disabled, and past a function's recompile limit. TORCH_LOGS=dynamo shows which."
+    )
+
+
+class CurrentCall(threading.local):
+    """How this thread's latest call is being served. `miss` is the reason why it fell back, if it did."""
+
+    path: CallPath = "eager"
+    miss: str | None = None
+
+
+class Fallbacks:
+    """The fallbacks of one loaded model."""
+
+    def __init__(self, on_miss: OnMiss = "compile") -> None:
+        self.on_miss, self.current = on_miss, CurrentCall()
+        self.reasons: dict[str, None] = {}
+
+    def miss(self, reason: str) -> None:
+        if self.on_miss == "raise":
+            raise IncompatibleBundle(reason)
+        self.current.miss = reason
+        self.report(reason)
+
+    def ran_without_graphs(self, path: CallPath) -> None:
+        """Dynamo can leave a call, or a part of it, to eager mode without ever asking a backend."""
+        if stance := unusual_stance():  # the user's own wish, so it is no miss
+            self.report(f"The compiler's stance is {stance}, so the bundle did not serve a call.")
+        elif path == "eager":
+            self.miss(graphs_never_ran(path))
+        else:  # the bundle served a part of it, so nothing is raised
+            self.current.miss = graphs_never_ran(path)
+            self.report(self.current.miss)
+
+    def report(self, reason: str) -> None:
+        """Only the first is a warning; `kopt.status` and the log have them all."""
+        if add_reason(self.reasons, reason) and len(self.reasons) == 1:
+            warnings.warn(f"{reason} kopt.status() lists further fallbacks.", FallbackWarning, stacklevel=2)
+
+
+class PlainServer:
+    """Serves a model with torch.compile itself, and the bundle's `arguments` for it. `reason` says why."""
+
+    last_miss = None
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        arguments: Mapping[str, Any] = {},
+        reason: str | None = None,
+        sha256: str | None = None,
+    ) -> None:
+        try:
+            compiled = torch.compile(model, **arguments)
+        except RuntimeError:  # another torch version may not know them, which must not stop a fallback
+            arguments, compiled = {}, torch.compile(model)
+        self._run = compiled.forward if isinstance(compiled, torch.nn.Module) else compiled
+        self.uses_cuda_graphs = arguments.get("mode") in ("reduce-overhead", "max-autotune") or bool(
+            (arguments.get("options") or {}).get("triton.cudagraphs")
+        )
+        self._calls, self._fallbacks, self._sha256 = CallCounts(), Fallbacks(), sha256
+        if reason:
+            self._fallbacks.report(f"{reason}\nUsing plain torch.compile.")
+
+    def serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = self._run(*args, **kwargs)
+        next(self._calls.counters["eager" if unusual_stance() == "force_eager" else "compiled"])
+        return result
+
+    def range_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """No call lies in a range."""
+
+    def refresh(self) -> None:
+        """Nothing is prepared."""
+
+    def status(self) -> Status:
+        return Status((), tuple(self._fallbacks.reasons), self._calls.read(), self._sha256)
