@@ -28,7 +28,7 @@ def profile(model, **arguments):
 @pytest.mark.parametrize(
     ("step", "doing"),
     [
-        ("kopt.capture.graphs.read", "tracing"),  # inside Dynamo
+        ("kopt.capture.graphs.read_graph", "tracing"),  # inside Dynamo
         ("kopt.profile.launches._time", "profiling"),
         ("kopt.profile.launches.measure_ceilings", "profiling"),
     ],
@@ -55,7 +55,7 @@ def test_torch_compile_is_blamed_for_what_it_fails_at_without_kopt():
 
 
 def test_torch_compile_is_not_tried_on_a_device_that_kopt_has_broken(monkeypatch):
-    monkeypatch.setattr("kopt.capture.graphs.read", failing(RuntimeError("device-side assert")))
+    monkeypatch.setattr("kopt.capture.graphs.read_graph", failing(RuntimeError("device-side assert")))
     monkeypatch.setattr("kopt.capture.blame.is_usable", lambda device: False)
     monkeypatch.setattr(torch, "compile", failing(RuntimeError("device-side assert")))
     with pytest.raises(InternalError, match="left the GPU unusable"):

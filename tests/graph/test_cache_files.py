@@ -68,11 +68,12 @@ KERNEL_KEY = """
 import torch
 from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
 from triton.backends.nvidia.compiler import get_ptxas_version
+from kopt.graph.cross_compile import cross_compile
 from kopt.graph.replacement import LoadedReplacement
 from kopt.workers.device import using
 {first}
 with using(torch.device("cpu")):
-    print(LoadedReplacement(open({source!r}).read()).cross_compile([torch.empty(4, 8)], [])[0].hash)
+    print(cross_compile(LoadedReplacement(open({source!r}).read()), [torch.empty(4, 8)], [])[0].hash)
 """
 
 

@@ -8,7 +8,6 @@ from proposals import environment
 
 from benchmarks.rehearsal import pretend
 from kopt.gates.static import compiled_kernels
-from kopt.graph import kernels
 from kopt.graph.convert import allocate
 from kopt.graph.cross_compile import cross_compile
 from kopt.graph.regions import Cutter, extract
@@ -62,9 +61,9 @@ def persistent(monkeypatch):
     """A program that was built for 132 multiprocessors, its region, and the grids of its launches."""
     source, region = proposed("fused_matmul", linear, HALF, [(4096, 512), (2048, 512)], 132)
     grids = []
-    for way in ("launch_now", "record", "compile_for"):
+    for way in ("kernels.launch_now", "kernels.record", "cross_compile.compile_for"):
         monkeypatch.setattr(
-            kernels, way, lambda call, *_, **__: grids.append((call.grid[0], call.arguments["PROGRAMS"]))
+            f"kopt.graph.{way}", lambda call, *_, **__: grids.append((call.grid[0], call.arguments["PROGRAMS"]))
         )
     return LoadedReplacement(source, next(x for x in LoadedReplacement(source).configs if x["STAY"])), region, grids
 

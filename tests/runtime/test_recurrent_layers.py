@@ -150,7 +150,7 @@ def test_gate_3_has_the_layer_in_float64():
     assert_close(found, copy.deepcopy(model).double()(x.double())[0], rtol=1e-12, atol=1e-12)
     gates = ModelGates(CapturedModel(kopt.Spec(model, (x,)), Settings({}, 0, None)), 0)
     assert gates.accuracy(bundle_for(model, (x,), source=LINEAR)).status == "passed"
-    assert gates._gate.wide.twin(gates._gate.wide.run(x)[0]).equal(found)
+    assert (used := gates._gate._versions.float64).twin(used.run(x)[0]).equal(found)
 
 
 @pytest.mark.gpu
