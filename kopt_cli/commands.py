@@ -158,7 +158,7 @@ def doctor(as_json: bool) -> int:
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON array instead.")
 def trajectories(work_dir: str, as_json: bool) -> int:
     """Print the agents' conversations with their gate results, as JSON Lines."""
-    from kopt.agents.trajectories import trajectories
+    from kopt.pipeline.trajectories import trajectories
 
     _print(lambda: list(trajectories(work_dir)), lambda found: list(map(json_text, found)), as_json)
     return 0

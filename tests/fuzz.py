@@ -77,8 +77,9 @@ def ncu(data):
 
 def batch(data):
     from kopt.agents.endpoint.batch import RESULTS, Batch, taken_reply
-    from kopt.agents.endpoint.replies import Question, normalise
-    from kopt.pipeline.journal import Journal
+    from kopt.agents.endpoint.chat import Question
+    from kopt.agents.endpoint.replies import to_reply
+    from kopt.pipeline.session.journal import Journal
 
     class Silent:
         def warn(self, words):
@@ -88,7 +89,7 @@ def batch(data):
         Path(folder, RESULTS).write_bytes(data)
         Batch(folder, "model", journal, ["a-secret-key"], Silent()).take_results()
         if reply := taken_reply(journal, "a"):
-            normalise(reply, Question((), ()))
+            to_reply(reply, Question((), ()))
 
 
 def _sample():

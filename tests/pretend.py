@@ -14,20 +14,22 @@ import torch
 from msgspec import structs
 from scripted_server import call, say
 
-from kopt.agents.endpoint.replies import Completion, Question, normalise
+from kopt.agents.endpoint.chat import Question
+from kopt.agents.endpoint.replies import Completion, to_reply
 from kopt.bundle.schema import Argument, Environment, GateResult, Launch, Timing
 from kopt.capture.schema import Settings, Target, Trace, TracedCall, TracedGraph
 from kopt.errors import Cause
 from kopt.gates.trial import Trial
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.trace import trace_function
-from kopt.options import parse_options
-from kopt.pipeline.build import _build
+from kopt.options import Options, parse_options
+from kopt.pipeline.build import run_stages
 from kopt.pipeline.device import jobs
 from kopt.pipeline.device.schema import ModelRef
-from kopt.pipeline.journal import Journal
-from kopt.pipeline.session import Session
-from kopt.pipeline.workdir import JOURNAL
+from kopt.pipeline.session.journal import Journal
+from kopt.pipeline.session.session import Session
+from kopt.pipeline.session.workdir import JOURNAL
+from kopt.pipeline.stages.survey import Survey, run_rules
 from kopt.profile.roofline import Ceilings
 from kopt.profile.schema import Advice, Counters, KernelCounters, Profile
 from kopt.progress import Progress
@@ -155,18 +157,18 @@ class Troubled(Device):
 
 def build(folder, device=None, **options):
     """The bundle that a build makes on the pretend device, with `folder` as its work folder."""
-    return in_session(functools.partial(_build, False), folder, device, **{"llm_model": "scripted"} | options)
+    return in_session(run_stages, folder, device, **{"llm_model": "scripted"} | options)
 
 
 def in_session(work, folder, device=None, **options):
     device = device or Device()
     defaults = {"memory_file": folder / "memory.json", "iterations": 2, "plans": 2}
     options = parse_options(defaults | options)
-    subject = ModelRef(SpecRef("example:encoder"), Settings({}, 0, None))
+    model = ModelRef(SpecRef("example:encoder"), Settings({}, 0, None))
 
     async def main():
         with Journal(folder / JOURNAL) as journal:
-            session = Session(options, subject, device.run, device, journal, folder, Progress(quiet=True))
+            session = Session(options, model, device.run, device, journal, folder, Progress(quiet=True))
             try:
                 await session.start()
                 return await work(session)
@@ -174,6 +176,10 @@ def in_session(work, folder, device=None, **options):
                 await session.close()
 
     return asyncio.run(main())
+
+
+def survey_of(trace, profile, **options):
+    return Survey(run_rules(trace, Progress(quiet=True)), profile, Options(**options))
 
 
 def speedup(bundle):
@@ -222,4 +228,4 @@ class ScriptedLlm:
         if isinstance(reply := self.replies.pop(0), Exception):
             raise reply
         message = (say(reply) if isinstance(reply, str) else call("submit", reply)).message
-        return normalise(Completion(message, False, 1, 1), Question(messages, tuple(tools)))
+        return to_reply(Completion(message, False, 1, 1), Question(messages, tuple(tools)))

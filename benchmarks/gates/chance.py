@@ -20,11 +20,13 @@ from kopt.graph.rebuild import to_module
 from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.trace import AtenGraph, trace_function
 from kopt.options import Options
-from kopt.pipeline.assemble import assemble
-from kopt.pipeline.candidates import try_source
-from kopt.pipeline.selection import choose
-from kopt.pipeline.session import Session
-from kopt.pipeline.session_setup import run_session
+from kopt.pipeline.session.session import Session
+from kopt.pipeline.session.setup import run_session
+from kopt.pipeline.stages.gate_1_2_region import try_source
+from kopt.pipeline.stages.gate_4_speed import time_model
+from kopt.pipeline.stages.selection import choose
+from kopt.pipeline.stages.stitching import stitch
+from kopt.pipeline.stages.survey import survey_model
 from kopt.runtime.prepared import WeightStore
 from kopt.runtime.stitching import PlacedReplacement, compile_stitched
 
@@ -79,13 +81,13 @@ def judge_speed(run: Run, runs: int) -> None:
     """The replacement is the region's own op. Against itself, not even the cost of `kopt.load`'s wrapper differs."""
 
     async def work(session: Session) -> None:
-        survey = await session.survey()
+        survey = await survey_model(session)
         region = survey.whole_graph()
         assert region is not None
         candidate = await try_source(session, region, _UNCHANGED, "file:unchanged", "the same op")
-        staged = assemble(session, {0: choose(survey, 0, [candidate])})
+        staged = stitch(session, 0, choose(survey, 0, [candidate]))
         for name, against in {"against `torch.compile`": None, "against itself": staged}.items():
-            results = [await session.gate_speed(0, staged, against) for _ in range(runs)]
+            results = [await time_model(session, 0, staged, against) for _ in range(runs)]
             speedups = sorted(result.timing.speedup for result in results if result.timing)
             if len(speedups) < runs:
                 raise RuntimeError(f"A timing failed: {max(result.detail for result in results)}")

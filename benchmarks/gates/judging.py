@@ -26,8 +26,9 @@ from kopt.graph.replacement import LoadedReplacement
 from kopt.options import Options
 from kopt.pipeline.check import check_region
 from kopt.pipeline.results import CheckResult
-from kopt.pipeline.session import Session
-from kopt.pipeline.session_setup import run_session
+from kopt.pipeline.session.session import Session
+from kopt.pipeline.session.setup import run_session
+from kopt.pipeline.stages.survey import survey_model
 
 T = TypeVar("T")
 
@@ -111,7 +112,7 @@ def _judge(
     run: Run, problems: Sequence[str], entries_of: Callable[[str, Cutter], tuple[Site, list[Entry]]], seconds: float
 ) -> None:
     async def work(session: Session) -> None:
-        survey = await session.survey()
+        survey = await survey_model(session)
         for call, problem in enumerate(problems):
             site, entries = entries_of(problem, survey.cutters[call, 0])
             for entry in entries:

@@ -21,11 +21,12 @@ import kopt
 from kopt.bundle.schema import Bundle
 from kopt.bundle.writer import write_bundle
 from kopt.options import Options
-from kopt.pipeline.assemble import assemble
-from kopt.pipeline.candidates import try_source
-from kopt.pipeline.selection import choose
-from kopt.pipeline.session import Session
-from kopt.pipeline.session_setup import run_session
+from kopt.pipeline.session.session import Session
+from kopt.pipeline.session.setup import run_session
+from kopt.pipeline.stages.gate_1_2_region import try_source
+from kopt.pipeline.stages.selection import choose
+from kopt.pipeline.stages.stitching import stitch
+from kopt.pipeline.stages.survey import survey_model
 from kopt.profile.timing import Clock, compare, interleave
 from kopt.workers.device import using
 
@@ -37,14 +38,14 @@ BURST = 20
 
 
 async def stitch_each(session: Session) -> dict[str, Bundle]:
-    survey = await session.survey()
+    survey = await survey_model(session)
     bundles = {}
     for op, path in SOURCES.items():
         region = next(region for region in survey.regions if region.ops == (op,))
         candidate = await try_source(session, region, path.read_text(), f"file:{path.stem}", "the same work")
         if candidate.trial.failure:
             raise SystemExit(candidate.outcome)
-        bundles[path.stem] = assemble(session, {0: choose(survey, 0, [candidate])})
+        bundles[path.stem] = stitch(session, 0, choose(survey, 0, [candidate]))
     return bundles
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from kopt.agents.prompting import clip, prompt
+from kopt.agents.prompting import prompt
 from kopt.bundle import sizes
 from kopt.bundle.schema import Bound, Environment, Launch
 from kopt.graph.ir import Graph
@@ -66,10 +66,6 @@ def _target(environment: Environment) -> str:
     tf32 = f"TF32 is allowed in float32 {' and '.join(allowed)} ops only" if allowed else "TF32 is not allowed"
     versions = f"torch {environment.torch.partition('+')[0]}, Triton {environment.triton}"
     return f"Target: {environment.name} ({environment.arch}), {versions}. {tf32}. {mode}"
-
-
-def reference(heading: str, source: str, tokens: int) -> str:
-    return f"## {heading}\n\n```\n{clip(source.strip(), tokens)}\n```" if source.strip() else ""
 
 
 def kernel_lines(counters: Counters, most: int) -> str:

@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 import msgspec
 
 from kopt.agents.endpoint.chat import Tool, ToolCall
-from kopt.progress import printable
 
 T = TypeVar("T", bound=msgspec.Struct)
 
@@ -41,7 +40,3 @@ def arguments_of(call: ToolCall, expected: Tool, arguments: type[T]) -> T:
         return msgspec.convert(given, arguments, strict=False)
     except msgspec.ValidationError as error:
         raise BadCall(f"The arguments do not fit `{expected.name}`: {str(error)[:300]}.") from None
-
-
-def one_line(text: str, length: int) -> str:
-    return " ".join(printable(text).split())[:length]

@@ -1,21 +1,18 @@
 """The agents' conversations with their gate results: kept in the journal, and exported for fine-tuning."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
+from kopt.agents.conversation import Conversation
 from kopt.agents.endpoint.chat import Message, Slot
-from kopt.agents.loop import Conversation
-from kopt.agents.roles.writer import Attempt
-from kopt.errors import UsageError
-from kopt.pipeline.journal import Journal, journal_key
-from kopt.pipeline.workdir import JOURNAL
+from kopt.agents.protocols import Journal
+from kopt.gates.candidate import Candidate
 
 
-class Verdict(Struct, frozen=True):
+class Attempt(Struct, frozen=True):
     """One submission. `gate` is the one that failed; `speedup` is over torch.compile, on the region alone."""
 
     source: str
@@ -32,25 +29,22 @@ class Trajectory(Struct, frozen=True):
     slot: Slot
     messages: list[Message]
     tools: list[dict[str, Any]]
-    attempts: list[Verdict]
+    attempts: list[Attempt]
 
 
-def keep(journal: Journal, model: str, conversation: Conversation, attempts: Sequence[Attempt] = ()) -> None:
+def save_trajectory(conversation: Conversation, attempts: Sequence[Candidate] = ()) -> None:
     if not any(message["role"] == "assistant" for message in conversation.transcript):
         return
+    journal, model = conversation.llm.journal, conversation.llm.model
     tools = [{"type": "function", "function": msgspec.to_builtins(tool)} for tool in conversation.tools.values()]
-    trajectory = Trajectory(model, conversation.slot, conversation.transcript, tools, list(map(_verdict, attempts)))
-    key = journal_key(trajectory)
+    trajectory = Trajectory(model, conversation.slot, conversation.transcript, tools, list(map(_attempt, attempts)))
+    key = journal.key(trajectory)
     if journal.get(key, Trajectory) is None:
         journal.put(key, "trajectory", trajectory)
 
 
-def trajectories(work_dir: str) -> Iterator[Trajectory]:
-    folder = Path(work_dir, JOURNAL)
-    if not (folder / "journal.jsonl").is_file():
-        raise UsageError(f"{work_dir} holds no journal. Give the --work-dir of a build; by default that is .kopt.")
-    with Journal(folder) as journal:
-        found: list[Trajectory] = list(journal.entries("trajectory", Trajectory))
+def read_trajectories(journal: Journal) -> Iterator[Trajectory]:
+    found = list(journal.entries("trajectory", Trajectory))
     return (one for one in found if not any(_goes_on_from(one, other) for other in found))
 
 
@@ -61,7 +55,7 @@ def _goes_on_from(start: Trajectory, whole: Trajectory) -> bool:
     return len(start.messages) < len(whole.messages) and whole.messages[: len(start.messages)] == start.messages
 
 
-def _verdict(attempt: Attempt) -> Verdict:
-    failure, timing = attempt.trial.failure, attempt.trial.timing
+def _attempt(candidate: Candidate) -> Attempt:
+    failure, timing = candidate.trial.failure, candidate.trial.timing
     gate, detail = (failure.gate, failure.detail) if failure else (None, "")
-    return Verdict(attempt.source, failure is None, gate, detail, timing.speedup if timing else None)
+    return Attempt(candidate.source, failure is None, gate, detail, timing.speedup if timing else None)

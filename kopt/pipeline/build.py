@@ -1,29 +1,31 @@
-"""model -> capture -> regions -> candidates -> gates 1-2 -> stitch -> gates 3-4 -> bundle"""
+"""model -> capture -> regions -> candidates (rules, agents) -> gates 1-2 -> stitch -> gates 3-4 -> bundle"""
 
 import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from kopt.agents.team import Report, check_setup
 from kopt.bundle.schema import Bundle
 from kopt.bundle.writer import check_writable, write_bundle
 from kopt.config import configure
 from kopt.errors import SpeedupNotReached
 from kopt.options import Options
-from kopt.pipeline.agent_search import check_endpoint_first, hire
-from kopt.pipeline.assemble import assemble
-from kopt.pipeline.candidates import try_rules
-from kopt.pipeline.early_trials import start_ahead
 from kopt.pipeline.inspection import inspect
-from kopt.pipeline.precompile import precompile
-from kopt.pipeline.proof import Proof, prove_calls
-from kopt.pipeline.record import Findings, build_record
+from kopt.pipeline.record.build_record import build_record
 from kopt.pipeline.results import Inspection
-from kopt.pipeline.reuse import Carry, read_old
-from kopt.pipeline.session import Session
-from kopt.pipeline.session_setup import run_session
+from kopt.pipeline.session.session import Session
+from kopt.pipeline.session.setup import run_session
+from kopt.pipeline.session.workdir import DEFAULT, existing_journal
+from kopt.pipeline.stages.agent_candidates import AgentSearch, start_agents
+from kopt.pipeline.stages.precompile import precompile
+from kopt.pipeline.stages.proof import Proof, prove_calls, proven_bundle
+from kopt.pipeline.stages.reuse import Reuse, read_old_bundle
+from kopt.pipeline.stages.rule_candidates import try_likeliest_early, try_rules
+from kopt.pipeline.stages.survey import Survey, run_rules
 from kopt.spec import Spec, SpecRef
+from kopt.workers.concurrency import together
 
 
 def build(
@@ -41,39 +43,48 @@ def build(
 
 
 def build_bundle(spec: Spec | SpecRef, path: str, options: Options) -> Inspection:
+    # A bad path, old bundle or endpoint fails before any long work.
     check_writable(path)
-    read_old(options)  # so that a bad one fails before any long work
-    work = functools.partial(_build, check_endpoint_first(options))
-    write_bundle(run_session(spec, options, work, journalled=True, ranges=None), path)
+    read_old_bundle(options)
+    with existing_journal(options.work_dir or DEFAULT) if options.llm_url else contextlib.nullcontext() as journal:
+        stages = functools.partial(run_stages, endpoint_checked=check_setup(options, journal))
+    write_bundle(run_session(spec, options, stages, journalled=True, ranges=None), path)
     return inspect(path)
 
 
-async def _build(endpoint_checked: bool, session: Session) -> Bundle:
-    options, old = session.options, read_old(session.options)
+async def run_stages(session: Session, endpoint_checked: bool = False) -> Bundle:
+    # Capture: the session began by tracing the model.
+    options, trace, old = session.options, session.trace, read_old_bundle(session.options)
     await session.require_workers()
-    async with hire(session, endpoint_checked) if options.llm_model else contextlib.nullcontext() as agents:
-        await start_ahead(session)
-        survey = await session.survey()
-        carry = Carry(old, session, survey) if old else None
-        candidates = await (carry.try_with_rules() if carry else try_rules(session, survey))
-        if agents:
-            findings = await agents.search(survey, candidates)
+    async with start_agents(session, endpoint_checked) as team:
+        # Regions: what the rules match, and what each of Inductor's launches computes.
+        matches = run_rules(trace, session.progress)
+        await try_likeliest_early(session, matches)
+        survey = Survey(matches, await session.profile(), options)
+
+        # Candidates from the rules and from an old bundle, each through gates 1 and 2.
+        reuse = Reuse(old, session, survey) if old else None
+        candidates = await (reuse.try_with_rules() if reuse else try_rules(session, survey))
+
+        # Stitch the best into the model, and take it through gates 3 and 4.
+        if team is None:
+            session.rest_workers()
+            proofs, agents = await prove_calls(session, survey, candidates), Report()
         else:
-            session.end_trials()
-            findings = Findings(candidates, await prove_calls(session, survey, candidates))
-    if carry:
-        findings.notes += carry.notes(findings)
+            # Meanwhile the agents write more candidates. Those stay only where they beat the rules' result.
+            search = AgentSearch(session, survey, team, candidates)
+            by_rules, _ = await together([prove_calls(session, survey, candidates), search.write_candidates()])
+            proofs, agents = await search.prove_against(by_rules or []), search.finish()
+
+    # Bundle.
     if session.reused:
         session.progress.say(f"{session.reused} results came from the journal; a new --work-dir measures afresh")
-    _require(findings.proofs, options.require_speedup)
-    chosen = {call: proof.kept for call, proof in enumerate(findings.proofs)}
-    least = {call: proof.least for call, proof in enumerate(findings.proofs)}
-    gates = [gate for proof in findings.proofs for gate in proof.gates]
-    bundle = assemble(session, chosen, gates, build_record(survey, findings), least)
+    _require_speedup(proofs, options.require_speedup)
+    bundle = proven_bundle(session, proofs, build_record(survey, candidates, proofs, agents, reuse))
     return await precompile(session, bundle) if options.precompile else bundle
 
 
-def _require(proofs: list[Proof], speedup: float | None) -> None:
+def _require_speedup(proofs: Sequence[Proof], speedup: float | None) -> None:
     for call, proof in enumerate(proofs):
         if speedup and proof.speedup < speedup:
             raise SpeedupNotReached(

@@ -6,13 +6,16 @@ from pathlib import Path
 from kopt.errors import UsageError
 from kopt.gates.speed_verdict import judge_gain
 from kopt.options import Options
-from kopt.pipeline.assemble import assemble
-from kopt.pipeline.candidates import try_source
+from kopt.pipeline.region import Region
 from kopt.pipeline.results import CheckResult
-from kopt.pipeline.selection import choose
-from kopt.pipeline.session import Session
-from kopt.pipeline.session_setup import run_session
-from kopt.pipeline.survey import Region, Survey
+from kopt.pipeline.session.session import Session
+from kopt.pipeline.session.setup import run_session
+from kopt.pipeline.stages.gate_1_2_region import try_source
+from kopt.pipeline.stages.gate_3_model import gate_model
+from kopt.pipeline.stages.gate_4_speed import time_model
+from kopt.pipeline.stages.selection import choose
+from kopt.pipeline.stages.stitching import stitch
+from kopt.pipeline.stages.survey import Survey, survey_model
 from kopt.spec import Spec, SpecRef
 
 
@@ -27,20 +30,20 @@ def check(spec: Spec | SpecRef, candidate_path: str, region: str | None, options
 
 
 async def _check(source: str, name: str, wanted: str | None, session: Session) -> CheckResult:
-    survey = await session.survey()
+    survey = await survey_model(session)
     return await check_region(session, survey, _find(survey, wanted), source, name)
 
 
 async def check_region(session: Session, survey: Survey, region: Region, source: str, name: str) -> CheckResult:
     candidate = await try_source(session, region, source, f"file:{name}", "from a file")
     gates = list(candidate.trial.gates)
-    for call in dict.fromkeys(place.call for place in region.occurrences):
+    for call in dict.fromkeys(place.call for place in region.places):
         if gates[-1].status == "failed":
             break
-        staged = assemble(session, {call: choose(survey, call, [candidate])})
-        gates.append(await session.gate_model(call, staged))
+        staged = stitch(session, call, choose(survey, call, [candidate]))
+        gates += await gate_model(session, call, staged)
         if gates[-1].status != "failed" and session.options.speed_gate:
-            gates.append(judge_gain(await session.gate_speed(call, staged)))
+            gates.append(judge_gain(await time_model(session, call, staged)))
     environment = session.trace.target.environment
     return CheckResult(gates[-1].status != "failed", region.id, candidate.trial.config, environment, tuple(gates))
 

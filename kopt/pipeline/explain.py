@@ -2,10 +2,11 @@
 
 from kopt.graph.printing import as_replacement
 from kopt.options import Options
+from kopt.pipeline.region import Region
 from kopt.pipeline.results import Explanation, GraphLaunches, RegionProfile
-from kopt.pipeline.session import Session
-from kopt.pipeline.session_setup import run_session
-from kopt.pipeline.survey import Region, Survey
+from kopt.pipeline.session.session import Session
+from kopt.pipeline.session.setup import run_session
+from kopt.pipeline.stages.survey import Survey, survey_model
 from kopt.spec import Spec, SpecRef
 
 
@@ -14,7 +15,7 @@ def explain(spec: Spec | SpecRef, options: Options) -> Explanation:
 
 
 async def _explain(session: Session) -> Explanation:
-    survey = await session.survey()
+    survey = await survey_model(session)
     trace, profile = survey.trace, survey.profile
     graphs = tuple(
         GraphLaunches(c, trace.calls[c].graphs[g].fingerprint, profile.launches[c][g]) for c, g in survey.cutters

@@ -18,16 +18,17 @@ from kopt.gates.speed_verdict import judge_no_loss
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.regions import Site, extract
 from kopt.options import Options
-from kopt.pipeline import range_gates
-from kopt.pipeline.assemble import evidence
-from kopt.pipeline.concurrency import together
-from kopt.pipeline.precompile import precompile
+from kopt.pipeline.region import Place, Region
 from kopt.pipeline.results import Verification
-from kopt.pipeline.session import Session
-from kopt.pipeline.session_setup import run_session
-from kopt.pipeline.staging import match_calls, stage_call
-from kopt.pipeline.survey import Occurrence, Region
+from kopt.pipeline.session.session import Session
+from kopt.pipeline.session.setup import run_session
+from kopt.pipeline.stages.gate_1_2_region import gate_across_range, gate_region
+from kopt.pipeline.stages.gate_3_model import gate_model
+from kopt.pipeline.stages.gate_4_speed import size_products, time_and_report
+from kopt.pipeline.stages.precompile import precompile
+from kopt.pipeline.stages.stitching import evidence, match_calls, stage_call, trial_evidence
 from kopt.spec import Spec, SpecRef
+from kopt.workers.concurrency import together
 
 _OPTIONS = ("seed", "work_dir", "workers", "job_timeout", "quiet", "precompile")
 
@@ -86,16 +87,13 @@ async def _verify(bundle: Bundle, session: Session) -> Evidence:
     session.progress.say(f"Checking {len(regions)} replacements on their regions")
     replacements = [one for one in bundle.stitch.replacements if one.id in regions]
     trials = await together(
-        session.trial(regions[one.id], bundle.sources[one.id], (one.config, one.autotune)) for one in replacements
+        gate_region(session, regions[one.id], bundle.sources[one.id], (one.config, one.autotune))
+        for one in replacements
     )
-    gates = [
-        structs.replace(gate, replacement=one.id, timing=trial.timing if gate.gate == "region" else None)
-        for one, trial in zip(replacements, trials, strict=True)
-        for gate in trial.gates
-    ]
+    gates = [gate for one, trial in zip(replacements, trials, strict=True) for gate in trial_evidence(one.id, trial)]
     staged = {index: stage_call(session, bundle, bundle.stitch.calls[index]) for index in matches}
     for index, call in matches.items():
-        found = await range_gates.gate_regions(session, call, staged[index], first=0)
+        found = await gate_across_range(session, call, staged[index], first=0)
         gates += [structs.replace(gate, call=index) for gate in found]
     # A replacement that failed in a worker may crash whatever runs it, so the model never does.
     blocked = "A replacement failed an earlier gate." if any(gate.status == "failed" for gate in gates) else None
@@ -117,15 +115,13 @@ def _with_remedy(gate: GateResult) -> GateResult:
 
 async def _model_gates(session: Session, call: int, staged: Bundle) -> list[GateResult]:
     session.progress.say(f"Call {call}: checking the whole model")
-    gates = await range_gates.gate_model(session, call, staged)
+    gates = await gate_model(session, call, staged)
     if gates[-1].status == "failed" or not session.options.speed_gate:
         why = "The model gate failed." if session.options.speed_gate else "Only accuracy was asked for."
         return [*gates, GateResult("speed", "skipped", why)]
-    for sample, work in enumerate(range_gates.work(session, call)):
-        if work >= staged.stitch.calls[0].least:
-            speed = await session.gate_speed(call, staged, sample=sample)
-            range_gates.report(session, call, speed)
-            gates.append(judge_no_loss(speed))
+    for sample, product in enumerate(size_products(session, call)):
+        if product >= staged.stitch.calls[0].least:
+            gates.append(judge_no_loss(await time_and_report(session, call, staged, sample)))
     return gates
 
 
@@ -147,7 +143,7 @@ def _regions(bundle: Bundle, session: Session, matches: dict[int, int]) -> dict[
                     raise IncompatibleBundle(
                         f"The stitch map puts {placement.replacement} where its region is not. Build the bundle again."
                     )
-                region = Region(claimed[placement.replacement], content, [Occurrence(call, number, site)])
+                region = Region(claimed[placement.replacement], content, [Place(call, number, site)])
                 if not ranged:
                     regions.setdefault(placement.replacement, region)
     return regions

@@ -13,33 +13,36 @@ from scripted_server import in_turn, reply, scripted_server
 
 from kopt.agents.endpoint.chat import Slot
 from kopt.agents.endpoint.llm import Llm
-from kopt.agents.roles.writer import Writer
+from kopt.agents.roles.writers import Writer
 from kopt.bundle.schema import GateResult
+from kopt.gates.candidate import Candidate
 from kopt.gates.trial import Trial
 from kopt.graph.cross_compile import cross_compile
 from kopt.graph.replacement import LoadedReplacement
-from kopt.pipeline.journal import Journal
+from kopt.options import Options
+from kopt.pipeline.session.journal import Journal
 from kopt.progress import Progress
 
 RECORD = json.loads(Path(__file__).with_name("model_written.json").read_text())
 TASK = RECORD["messages"][1]["content"]
 
 
-async def recorded_verdict(source):
-    (verdict,) = [attempt for attempt in RECORD["attempts"] if attempt["source"] == source]
-    failed = GateResult(verdict["gate"], "failed", verdict["detail"])
-    return Trial((GateResult("region", "passed") if verdict["passed"] else failed,))
+class RecordedVerdicts:
+    async def try_source(self, region, source, origin, summary):
+        (verdict,) = [attempt for attempt in RECORD["attempts"] if attempt["source"] == source]
+        failed = GateResult(verdict["gate"], "failed", verdict["detail"])
+        trial = Trial((GateResult("region", "passed") if verdict["passed"] else failed,))
+        return Candidate(region, source, origin, summary, trial)
 
 
 def test_the_same_replies_make_the_same_sources_and_hear_the_same_feedback(tmp_path):
     turns = [reply(message) for message in RECORD["messages"] if message["role"] == "assistant"]
     parent = re.search(r"## The current replacement\n\n```python\n(.*?)```", TASK, re.DOTALL)
-    unlimited = {"batch": None, "concurrency": 1, "max_tokens": None, "max_seconds": None, "progress": Progress(True)}
 
     async def replay(url, journal):
-        async with Llm(model=RECORD["model"], url=url, journal=journal, scope="", **unlimited) as llm:
+        async with Llm(Options(llm_model=RECORD["model"], llm_url=url), journal, "", Progress(True)) as llm:
             writer = Writer(llm, Slot(**RECORD["slot"]), lambda latest, room: TASK, parent[1] if parent else "")
-            return writer, await writer.write(recorded_verdict, attempts=4)
+            return writer, await writer.write(RecordedVerdicts(), attempts=4)
 
     with scripted_server(in_turn(*turns)) as server, Journal(tmp_path) as journal:
         writer, passed = asyncio.run(replay(server.url, journal))

@@ -9,7 +9,7 @@ from worker_jobs import python
 
 import kopt
 from kopt import rules
-from kopt.pipeline import survey
+from kopt.pipeline.stages import survey
 from kopt.workers.pool import Pool
 
 KERNEL = """

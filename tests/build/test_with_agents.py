@@ -97,6 +97,15 @@ def test_a_killed_build_resumes_mends_a_wrong_source_and_leaks_no_key(tmp_path):
     assert not [path for path in files if KEY.encode() in path.read_bytes()] and KEY not in said + out + err
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts background jobs with SIGINT ignored, and children inherit that. They do not inherit a handler."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("interruptible")
 def test_ctrl_c_while_a_reply_is_awaited_ends_the_build_and_keeps_the_old_bundle(tmp_path):
     (tmp_path / "spec.py").write_text(SPEC)
     old = write_bundle(sample_bundle(), tmp_path / "model.kopt")

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 from msgspec import structs
-from pretend import Device, in_session, source, timing
+from pretend import Device, in_session, source, survey_of, timing
 from torch.export import Dim
 
 from kopt import Call, Spec, SpecError
@@ -15,12 +15,11 @@ from kopt.capture.model import CapturedModel
 from kopt.capture.schema import Sample, Settings
 from kopt.gates.static import gate_open_sizes
 from kopt.graph.replacement import LoadedReplacement
-from kopt.options import Options
-from kopt.pipeline.agent_targets import Targets
-from kopt.pipeline.candidates import try_source
-from kopt.pipeline.proof import prove_calls
 from kopt.pipeline.range_proposals import general_proposals, generalise
-from kopt.pipeline.survey import Survey
+from kopt.pipeline.stages.agent_regions import AgentRegions
+from kopt.pipeline.stages.gate_1_2_region import try_source
+from kopt.pipeline.stages.proof import prove_calls
+from kopt.pipeline.stages.survey import survey_model
 from kopt.profile.roofline import Ceilings
 from kopt.profile.schema import Profile
 
@@ -135,7 +134,7 @@ def test_the_agents_are_told_the_bounds_and_which_inputs_vary():
     products = [[i for i, node in enumerate(call.graphs[0].graph.nodes) if node.name == "mm"] for call in trace.calls]
     launches = tuple(((Launch("mm", "vendor", 1.0, tuple(nodes), ("mm",)),),) for nodes in products)
     profile = Profile(launches, (({"mm": ""},),) * 2, Ceilings(1e6, 1e9, 0.001))
-    texts = [target.brief.text() for target in Targets(Survey(trace, profile, Options()), [], []).pick([])]
+    texts = [one.brief.text() for one in AgentRegions(survey_of(trace, profile), []).assign([])]
     varying = next(text for text in texts if "`size_batch=3`, `size_length=10`" in text).partition("sizes vary")[2]
     assert "1 <= batch <= 8 and 4 <= length <= 40" in varying
     assert "[320, 32]" in varying and "[32, 32]" not in varying
@@ -180,7 +179,7 @@ class Ranged(Device):
 
 def proved(folder, words):
     async def work(session):
-        survey = Survey(session.trace, await session.profile(), session.options)
+        survey = await survey_model(session)
         candidate = await try_source(session, survey.regions[0], source(2.0, words), "file:test", "")
         return (await prove_calls(session, survey, [candidate]))[0]
 

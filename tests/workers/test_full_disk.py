@@ -11,7 +11,7 @@ from worker_jobs import Pid, Script
 
 from kopt.errors import ResourceError, SpecError
 from kopt.gates.errors import explain_error
-from kopt.pipeline.workdir import work_folder
+from kopt.pipeline.session.workdir import work_folder
 from kopt.workers.caller import drive
 from kopt.workers.job import JobFailed
 from kopt.workers.pool import Pool

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from kopt.agents.endpoint.chat import Slot
-from kopt.agents.endpoint.client import Dialect
-from kopt.agents.endpoint.replies import Completion, Failure, Question, parse_json, read_response
+from kopt.agents.endpoint.chat import Question, Slot
+from kopt.agents.endpoint.dialect import Dialect
+from kopt.agents.endpoint.replies import Completion, Failure, parse_json, read_response
+from kopt.agents.files import replace_file
+from kopt.agents.protocols import Journal
 from kopt.errors import BatchPending, ResourceError
-from kopt.pipeline.journal import Journal, journal_key
 from kopt.progress import Progress
 
 REQUESTS, RESULTS = "requests.jsonl", "results.jsonl"
@@ -28,18 +29,18 @@ def custom_id(slot: Slot, key: str) -> str:
 
 def taken_reply(journal: Journal, name: str) -> Completion | None:
     """A reply that some earlier reading of a results file put into the journal."""
-    return journal.get(_key(name), Completion) or journal.get(_key(name + PLAIN), Completion)
+    return journal.get(_key(journal, name), Completion) or journal.get(_key(journal, name + PLAIN), Completion)
 
 
-def _key(name: str, what: str = "reply") -> str:
-    return journal_key("llm-batch", what, name)
+def _key(journal: Journal, name: str, what: str = "reply") -> str:
+    return journal.key("llm-batch", what, name)
 
 
 class Batch:
     def __init__(self, folder: str, model: str, journal: Journal, secrets: Sequence[str], progress: Progress) -> None:
         self._folder = Path(folder)
         self._model, self._journal, self._secrets, self._progress = model, journal, secrets, progress
-        self._dialect_key = _key(model, "dialect")
+        self._dialect_key = _key(journal, model, "dialect")
         self._pending: dict[str, dict[str, Any]] = {}
         self._final: dict[str, Failure] = {}
 
@@ -56,7 +57,7 @@ class Batch:
                 self._progress.warn(f"Line {number} of {self._folder / RESULTS} is malformed and was skipped: {cause}.")
                 continue
             if isinstance(outcome, Completion) or outcome.kind in ("overflow", "refused"):
-                key = _key(name, "reply" if isinstance(outcome, Completion) else "refusal")
+                key = _key(self._journal, name, "reply" if isinstance(outcome, Completion) else "refusal")
                 if self._journal.get(key, type(outcome)) is None:
                     self._journal.put(key, "llm-batch", outcome)
             else:
@@ -68,16 +69,16 @@ class Batch:
 
     def refusal(self, name: str, question: Question) -> Failure | None:
         """Why this question gets no answer, unless a plainer request may still get one."""
-        if failure := self._journal.get(_key(name + PLAIN, "refusal"), Failure):
+        if failure := self._refused(name + PLAIN):
             return failure
-        failure = self._journal.get(_key(name, "refusal"), Failure)
+        failure = self._refused(name)
         return None if failure is None or Dialect(limit=None).adapted(failure, question) else failure
 
     def defer(self, name: str, question: Question) -> Exception:
         """Remembers the question for `flush`, and returns what to raise."""
         full = Dialect(limit=None)
         dialect = self._journal.get(self._dialect_key, Dialect) or full
-        failure = self._journal.get(_key(name, "refusal"), Failure) or self._final.get(name)
+        failure = self._refused(name) or self._final.get(name)
         if failure and (adapted := dialect.adapted(failure, question)):
             self._journal.put(self._dialect_key, "llm-batch", dialect := adapted)
         body = dialect.body(self._model, question)
@@ -92,19 +93,18 @@ class Batch:
 
     def flush(self) -> int:
         target = self._folder / REQUESTS
-        temporary = self._folder / f".{REQUESTS}.{os.getpid()}"
+        lines = "".join(json.dumps(self._pending[name]) + "\n" for name in sorted(self._pending))
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            try:
-                temporary.write_text("".join(json.dumps(self._pending[name]) + "\n" for name in sorted(self._pending)))
-                os.replace(temporary, target)
-            finally:
-                temporary.unlink(missing_ok=True)
+            replace_file(target, lines.encode(), self._folder / f".{REQUESTS}.{os.getpid()}")
         except OSError as error:
             raise ResourceError(
                 f"Could not write {target}: {error.strerror}. Give --llm-batch a writable folder."
             ) from None
         return len(self._pending)
+
+    def _refused(self, name: str) -> Failure | None:
+        return self._journal.get(_key(self._journal, name, "refusal"), Failure)
 
     def _lines(self) -> list[str]:
         try:

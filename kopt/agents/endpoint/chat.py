@@ -26,6 +26,14 @@ class Tool(Struct, frozen=True):
     parameters: dict[str, Any]
 
 
+class Question(Struct, frozen=True):
+    """With `schema`, it asks for that tool's arguments as JSON, and offers no tools."""
+
+    messages: list[Message]
+    tools: tuple[Tool, ...] = ()
+    schema: Tool | None = None
+
+
 class ToolCall(Struct, frozen=True):
     """`arguments` is None where the model's were not a JSON object."""
 

@@ -3,21 +3,24 @@
 import asyncio
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import NoReturn, Self
 
 from msgspec import Struct
 
-from kopt.agents.budget import Budget, Usage
 from kopt.agents.endpoint.batch import Batch, custom_id, taken_reply
-from kopt.agents.endpoint.chat import ContextOverflow, Message, Reply, Slot, Stopped, Tool, Unanswered
-from kopt.agents.endpoint.client import Client, Dialect, Endpoint, Patience, api_keys
-from kopt.agents.endpoint.replies import Completion, Failure, Question, clean, normalise
+from kopt.agents.endpoint.budget import Budget
+from kopt.agents.endpoint.chat import ContextOverflow, Message, Question, Reply, Slot, Stopped, Tool, Unanswered
+from kopt.agents.endpoint.client import Client, Endpoint, RetryPolicy, api_keys
+from kopt.agents.endpoint.dialect import Dialect
+from kopt.agents.endpoint.replies import Completion, Failure, clean, to_reply
+from kopt.agents.protocols import Journal
+from kopt.bundle.schema import LlmUse
 from kopt.errors import ResourceError
-from kopt.pipeline.journal import Journal, journal_key
+from kopt.options import Options
 from kopt.progress import Progress
 
-PATIENCE = Patience()
-CHECK_PATIENCE = Patience(seconds=30.0, delays=(0.5, 1.0), heed_server=False)
+CHECK_RETRIES = RetryPolicy(seconds=30.0, delays=(0.5, 1.0), heed_server=False)
 
 _REMEDIES = {
     0: "Check --llm-url, and that the server is running and has loaded its model.",
@@ -40,34 +43,25 @@ class Answer(Struct, frozen=True):
 class Llm:
     """An async context manager. `stopped` says why new questions are refused, in words that may go into a bundle."""
 
-    def __init__(
-        self,
-        *,
-        model: str,
-        url: str | None,
-        batch: str | None,
-        journal: Journal,
-        scope: str,
-        concurrency: int,
-        max_tokens: int | None,
-        max_seconds: float | None,
-        progress: Progress,
-    ) -> None:
+    def __init__(self, options: Options, journal: Journal, scope: str, progress: Progress) -> None:
         self.stopped: str | None = None
-        self._model, self._journal, self._scope, self._progress = model, journal, scope, progress
-        self._budget = Budget(max_tokens, max_seconds)
-        self._endpoint = None if url is None else Endpoint(url)
+        self.model, self.journal, self.scope = str(options.llm_model), journal, scope
+        self._progress = progress
+        self._budget = Budget(options.max_tokens, options.max_time)
+        self._endpoint = Endpoint(options.llm_url) if options.llm_url else None
         self._secrets = self._endpoint.secrets if self._endpoint else api_keys()
-        self._batch = None if batch is None else Batch(batch, model, journal, self._secrets, progress)
+        folder = options.llm_batch
+        self._batch = Batch(folder, self.model, journal, self._secrets, progress) if folder else None
         self._client: Client | None = None
-        self._turns = asyncio.Semaphore(concurrency)
+        self._turns = asyncio.Semaphore(options.concurrency)
         self._died = self._warned_of_cuts = False
+        self._refusals: set[str] = set()
 
     async def __aenter__(self) -> Self:
         if self._batch:
             self._batch.take_results()
         elif self._endpoint:
-            self._client = Client(self._endpoint, self._model, PATIENCE, Dialect())
+            self._client = Client(self._endpoint, self.model, RetryPolicy(), Dialect())
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -75,8 +69,9 @@ class Llm:
             await self._client.close()
 
     @property
-    def usage(self) -> Usage:
-        return self._budget.usage
+    def usage(self) -> LlmUse:
+        # A local server may know its model by a path, which no bundle holds.
+        return self._budget.usage(Path(self.model).name if self.model.startswith("/") else self.model)
 
     def flush(self) -> int:
         """Writes the questions that raised BatchPending to the batch's folder, and returns their number."""
@@ -87,20 +82,25 @@ class Llm:
     ) -> Reply:
         """With `schema`, asks for that tool's arguments as JSON, offers no tools, and returns the JSON as a call."""
         question = Question(clean(list(messages), depth=64), () if schema else tuple(tools), schema)
-        key = journal_key("llm", self._scope, self._model, slot, question)
-        answer = await self._journal.once(key, "llm", Answer, lambda: self._answer(key, slot, question))
-        if answer.reply is None:
-            raise (ContextOverflow if answer.overflow else Unanswered)(answer.refusal)
-        self._budget.count(key, answer.reply.prompt_tokens, answer.reply.completion_tokens)
-        return answer.reply
+        key = self.journal.key("llm", self.scope, self.model, slot, question)
+        answer = await self.journal.once(key, "llm", Answer, lambda: self._answer(key, slot, question))
+        if answer.reply:
+            self._budget.count(key, answer.reply)
+            return answer.reply
+        if answer.overflow:
+            raise ContextOverflow(answer.refusal)
+        if answer.refusal not in self._refusals:
+            self._refusals.add(answer.refusal)
+            self._progress.warn(f"The endpoint refused a question, and the search goes on without it: {answer.refusal}")
+        raise Unanswered(answer.refusal)
 
     async def _answer(self, key: str, slot: Slot, question: Question) -> Answer:
         name = custom_id(slot, key)
-        outcome: Completion | Failure | None = taken_reply(self._journal, name)
+        outcome: Completion | Failure | None = taken_reply(self.journal, name)
         if outcome is None and self._batch:
             outcome = self._batch.refusal(name, question)
         if outcome is None:
-            if reason := self._journal.get(self._budget_key(key), str):
+            if reason := self.journal.get(self._budget_key(key), str):
                 self.stopped = self.stopped or reason
                 raise Stopped(reason)
             self._admit(key)
@@ -110,7 +110,7 @@ class Llm:
         if isinstance(outcome, Failure):
             return Answer(refusal=str(outcome), overflow=outcome.kind == "overflow")
         self._notice_cuts(outcome, question)
-        return Answer(normalise(outcome, question, self._secrets))
+        return Answer(to_reply(outcome, question, self._secrets))
 
     async def _request(self, key: str, question: Question) -> Completion | Failure:
         if self._client is None or self._endpoint is None:
@@ -137,11 +137,11 @@ class Llm:
         """Journalled, as a replay is faster and meets its replies in another order, so would stop elsewhere."""
         self.stopped = self.stopped or reason
         if not self._died:
-            self._journal.put(self._budget_key(key), "llm-budget", self.stopped)
+            self.journal.put(self._budget_key(key), "llm-budget", self.stopped)
         raise Stopped(self.stopped)
 
     def _budget_key(self, key: str) -> str:
-        return journal_key("llm-budget", key, self._budget.max_tokens, self._budget.max_seconds)
+        return self.journal.key("llm-budget", key, self._budget.max_tokens, self._budget.max_seconds)
 
     def _die(self, reason: str, warning: str) -> NoReturn:
         if not self._died:
@@ -173,12 +173,12 @@ def check_endpoint(url: str, model: str) -> None:
 
 
 async def _probe(endpoint: Endpoint, model: str) -> Completion | Failure:
-    client = Client(endpoint, model, CHECK_PATIENCE, Dialect(limit=16))
+    client = Client(endpoint, model, CHECK_RETRIES, Dialect(limit=16))
     try:
-        async with asyncio.timeout(CHECK_PATIENCE.seconds):
+        async with asyncio.timeout(CHECK_RETRIES.seconds):
             return await client.complete(Question([{"role": "user", "content": "Say OK."}]))
     except TimeoutError:
-        return Failure("retry", 0, f"no answer in {CHECK_PATIENCE.seconds:g} s")
+        return Failure("retry", 0, f"no answer in {CHECK_RETRIES.seconds:g} s")
     finally:
         await client.close()
 

@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from kopt.agents.endpoint.chat import Message, Reply, Tool, ToolCall
+from kopt.agents.endpoint.chat import Question, Reply, Tool, ToolCall
 
 MAX_DEPTH = 32
 # Local servers are given keys such as "x" or "EMPTY", and blanking those out would ruin the code in a reply.
@@ -32,18 +32,17 @@ _ACCOUNT = {
 }
 
 
-class Question(Struct, frozen=True):
-    messages: list[Message]
-    tools: tuple[Tool, ...] = ()
-    schema: Tool | None = None
-
-
 class Failure(Struct, frozen=True):
     """`overflow` and `refused` concern one request, `final` the endpoint. `status` is 0 where none came."""
 
     kind: Literal["retry", "overflow", "refused", "final"]
     status: int
     detail: str
+    web_page: bool = False
+
+    @property
+    def is_wrong_address(self) -> bool:
+        return self.status in (404, 405) or (self.status == 200 and self.web_page)
 
     def __str__(self) -> str:
         return f"HTTP {self.status}: {self.detail}" if self.status else self.detail
@@ -91,7 +90,12 @@ def read_response(status: int, body: Any, secrets: Sequence[str]) -> Completion 
         except ValueError:
             if body.lstrip().startswith("<"):
                 title = re.search(r"<title>([^<]*)<", body, re.IGNORECASE)
-                body = "an HTML page" + (f" ({title[1]})" if title else "")
+                page = "an HTML page" + (f" ({title[1]})" if title else "")
+                return structs.replace(_read_body(status, page, secrets), web_page=True)
+    return _read_body(status, body, secrets)
+
+
+def _read_body(status: int, body: Any, secrets: Sequence[str]) -> Completion | Failure:
     body = clean(body, secrets)
     if isinstance(body, list) and body:
         body = body[0]
@@ -137,7 +141,7 @@ def _words(error: Any, secrets: Sequence[str]) -> str:
     return " ".join("[secret]" if "****" in word else word for word in text[:600].split()) or "an empty body"
 
 
-def normalise(completion: Completion, question: Question, secrets: Sequence[str] = ()) -> Reply:
+def to_reply(completion: Completion, question: Question, secrets: Sequence[str] = ()) -> Reply:
     message = completion.message
     content = _text(message.get("content"))
     thought = re.match(r"\s*<think>.*?(</think>|\Z)", content, re.DOTALL)

@@ -1,20 +1,22 @@
 """What a planner can recall: this build's experiences, earlier builds' counts, and the shipped guidelines."""
 
 import functools
-from importlib import resources
+from collections import deque
 
 from msgspec import Struct
 
-from kopt.agents.beam import normalise
-from kopt.agents.memory.tracker import Snapshot, Strategy
+from kopt.agents.beam import canonical
+from kopt.agents.memory.tracker import Counts, Strategy
+from kopt.agents.prompting import prompt_file
 from kopt.graph.ir import Graph, Node
 
 KINDS = ("matmul", "convolution", "attention", "reduction", "pointwise")
 
 _GAIN = 1.05
 _LOSS = 1.20
+_CAPACITY = 8
 _LINE_LIMIT = 320
-_FILLER = frozenset(normalise("a an and are as at be by for from how in is it of on or that the this to with").split())
+_FILLER = frozenset(canonical("a an and are as at be by for from how in is it of on or that the this to with").split())
 _MATMULS = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "linear", "matmul"}
 # Words of an op's name, such as `norm` in `native_layer_norm`.
 _REDUCING = {"sum", "nansum", "mean", "prod", "var", "std", "max", "min", "amax", "amin", "aminmax", "argmax", "argmin"}
@@ -38,9 +40,8 @@ def worth_keeping(speedup: float) -> bool:
 class Queue:
     """The latest experiences worth keeping, oldest first: for each direction, one gain and one loss at most."""
 
-    def __init__(self, capacity: int = 8) -> None:
-        self.capacity = capacity
-        self.items: list[Experience] = []
+    def __init__(self) -> None:
+        self.items: deque[Experience] = deque(maxlen=_CAPACITY)
 
     def add(self, experience: Experience) -> bool:
         """Whether it was kept. It displaces its duplicate only if its effect is the larger."""
@@ -53,25 +54,23 @@ class Queue:
                 self.items.remove(item)
                 break
         self.items.append(experience)
-        if len(self.items) > self.capacity:
-            del self.items[0]
-        return bool(self.items)
+        return True
 
 
-def search(query: str, kind: str, queue: Queue, snapshot: Snapshot, limit: int = 5) -> list[str]:
+def search(query: str, kind: str, queue: Queue, counts: Counts, limit: int = 5) -> list[str]:
     """The lines that share the most words with the query. On a tie, this build comes first and guidelines last."""
     experiences = sorted(reversed(queue.items), key=lambda item: item.kind != kind)
     entries = [(f"{item.direction} {item.lesson}", _experience_line(item)) for item in experiences]
-    entries += [(strategy.direction, _strategy_line(strategy)) for strategy in snapshot.strategies(kind)]
+    entries += [(strategy.direction, _strategy_line(strategy)) for strategy in counts.strategies(kind)]
     entries += [(text, f"Guideline: {text}") for text in guidelines(kind)]
     wanted = _words(query)
     scored = [(shared, line) for text, line in entries if (shared := len(wanted & _words(text)))]
     return [_short(line) for _, line in sorted(scored, key=lambda pair: -pair[0])[:limit]]
 
 
-def overview(kind: str, queue: Queue, snapshot: Snapshot) -> list[str]:
+def overview(kind: str, queue: Queue, counts: Counts) -> list[str]:
     """What every planner is told: this region's experiences, the best and the worst directions, and the guidelines."""
-    strategies = snapshot.strategies(kind)
+    strategies = counts.strategies(kind)
     best = [strategy for strategy in strategies if strategy.successes and not strategy.avoid][:4]
     worst = [strategy for strategy in strategies if strategy.avoid][-4:]
     lines = [*map(_experience_line, queue.items), *map(_strategy_line, (*best, *worst))]
@@ -109,17 +108,16 @@ def _kind(node: Node) -> str:
 
 @functools.cache
 def _shipped() -> dict[str, tuple[str, ...]]:
-    text = resources.files("kopt.agents").joinpath("prompts", "guidelines.md").read_text(encoding="utf-8")
-    sections = (section.splitlines() for section in text.split("\n## ")[1:])
+    sections = (section.splitlines() for section in prompt_file("guidelines").split("\n## ")[1:])
     return {title.strip(): tuple(line[2:] for line in lines if line.startswith("- ")) for title, *lines in sections}
 
 
 def _identity(experience: Experience) -> tuple[str, bool]:
-    return normalise(experience.direction), experience.speedup > 1
+    return canonical(experience.direction), experience.speedup > 1
 
 
 def _words(text: str) -> set[str]:
-    return {word.removesuffix("s") for word in normalise(text).split() if word not in _FILLER}
+    return {word.removesuffix("s") for word in canonical(text).split() if word not in _FILLER}
 
 
 def _experience_line(item: Experience) -> str:

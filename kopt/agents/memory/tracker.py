@@ -11,7 +11,8 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from kopt.agents.beam import normalise
+from kopt.agents.beam import canonical
+from kopt.agents.files import replace_file
 from kopt.errors import KoptError, ResourceError
 
 FORMAT = 1
@@ -54,7 +55,7 @@ class Strategy(Struct, frozen=True):
     avoid: bool
 
 
-class Snapshot(Struct, frozen=True):
+class Counts(Struct, frozen=True):
     """The counts at one moment."""
 
     tallies: tuple[Tally, ...] = ()
@@ -82,9 +83,9 @@ def default_path() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "kopt", "memory.json")
 
 
-def read_tracker(path: str | os.PathLike[str]) -> Snapshot:
+def read_tracker(path: str | os.PathLike[str]) -> Counts:
     """A missing file is an empty one. No lock is needed, as the file is only ever replaced whole."""
-    return Snapshot(msgspec.convert(_read(Path(path)), _Content).strategies)
+    return Counts(msgspec.convert(_read(Path(path)), _Content).strategies)
 
 
 def record(path: str | os.PathLike[str], outcomes: Sequence[Outcome]) -> None:
@@ -97,7 +98,9 @@ def record(path: str | os.PathLike[str], outcomes: Sequence[Outcome]) -> None:
         with _locked(target):
             document = _read(target)
             if _count(document, outcomes):
-                _replace(target, msgspec.json.format(msgspec.json.encode(document), indent=1) + b"\n")
+                data = msgspec.json.format(msgspec.json.encode(document), indent=1) + b"\n"
+                # Only the lock's holder writes the temporary file, so killed builds leave one at most.
+                replace_file(target, data, Path(f"{target}.tmp"))
     except OSError as error:
         raise ResourceError(
             f"Could not update the memory in {path}: {error.strerror}. "
@@ -139,7 +142,7 @@ def _count(document: dict[str, Any], outcomes: Sequence[Outcome]) -> bool:
     known = len(seen)
     for outcome in outcomes:
         digest = hashlib.sha256(outcome.id.encode()).hexdigest()[:16]
-        direction = normalise(outcome.direction)[:_MAX_DIRECTION].rstrip()
+        direction = canonical(outcome.direction)[:_MAX_DIRECTION].rstrip()
         if digest in seen or not direction:
             continue
         seen[digest] = None
@@ -159,15 +162,3 @@ def _locked(target: Path) -> Iterator[None]:
             yield
         finally:
             fcntl.flock(file, fcntl.LOCK_UN)  # Closing is not enough while a forked child has a copy.
-
-
-def _replace(target: Path, data: bytes) -> None:
-    temporary = Path(f"{target}.tmp")  # Only the lock's holder writes it, so a killed build leaves one at most.
-    try:
-        with temporary.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(target)
-    finally:
-        temporary.unlink(missing_ok=True)

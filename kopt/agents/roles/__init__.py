@@ -1,1 +1,1 @@
-"""One module for each agent."""
+"""What each agent is asked, and how its answer is read."""

@@ -1,15 +1,30 @@
 """The strategy analyst decides, in one question, which regions to fuse and which to optimise alone."""
 
-import contextlib
 from collections.abc import Sequence
 
 from msgspec import Struct
 
-from kopt.agents.endpoint.chat import Slot, Unanswered
+from kopt.agents.conversation import Conversation
+from kopt.agents.endpoint.chat import Slot
 from kopt.agents.endpoint.llm import Llm
-from kopt.agents.loop import Conversation
-from kopt.agents.prompting import clip, prompt
-from kopt.agents.tools import BadCall, arguments_of, tool
+from kopt.agents.prompting import clip, one_line, prompt
+from kopt.agents.tools import tool
+from kopt.agents.trajectories import save_trajectory
+from kopt.graph.ir import Graph
+from kopt.graph.printing import describe
+
+
+class Listing(Struct, frozen=True):
+    """What the analyst is told of a region. Times are sums over its `count` places; `feeds` names its readers."""
+
+    id: str
+    ops: tuple[str, ...]
+    graph: Graph
+    calls_vendor: bool
+    count: int
+    ms: float
+    floor_ms: float
+    feeds: tuple[str, ...]
 
 
 class Group(Struct):
@@ -17,23 +32,33 @@ class Group(Struct):
     reason: str = ""
 
 
-class Decision(Struct):
+class Groups(Struct):
     """Lists the groups of region ids to fuse, each with its reason. Every other region is optimised alone."""
 
     fuse: list[Group]
 
 
-DECIDE = tool("decide", Decision)
+DECIDE = tool("decide", Groups)
 
 
-class Analyst:
-    def __init__(self, llm: Llm, regions: Sequence[str]) -> None:
-        table = "\n\n".join(regions)
-        self.conversation = Conversation(llm, Slot("analyst", "model"), prompt("analyst"), lambda n: clip(table, n))
-
-    async def decide(self) -> list[Group]:
-        """Without a usable answer, nothing is fused."""
-        with contextlib.suppress(Unanswered, BadCall):
-            call, *_ = await self.conversation.next_calls([DECIDE])
-            return arguments_of(call, DECIDE, Decision).fuse
+async def choose_fusions(llm: Llm, regions: Sequence[Listing]) -> list[Group]:
+    """Nothing is fused if no two regions are adjacent, or without a usable answer."""
+    if not any(region.feeds for region in regions):
         return []
+    table = "\n\n".join(map(_describe, regions))
+    conversation = Conversation(llm, Slot("analyst", "model"), prompt("analyst"), lambda room: clip(table, room))
+    answer = await conversation.ask_once(DECIDE, Groups)
+    save_trajectory(conversation)
+    return [Group(group.regions, one_line(group.reason, 400)) for group in answer.fuse] if answer else []
+
+
+def _describe(region: Listing) -> str:
+    def types(numbers: Sequence[int]) -> str:
+        return ", ".join(describe(region.graph.tensor(i)).partition(" stride")[0] for i in numbers[:8])
+
+    return (
+        f"{region.id}: {', '.join(region.ops)}{' (with a library call)' if region.calls_vendor else ''}\n"
+        f"  occurs {region.count} times; {region.ms:.4g} ms in all, floor {region.floor_ms:.4g} ms\n"
+        f"  reads {types(region.graph.inputs)}\n  writes {types(region.graph.outputs)}\n"
+        f"  feeds: {', '.join(region.feeds) or 'none of these'}"
+    )

@@ -1,18 +1,19 @@
 """The planner proposes the next changes to a replacement, from its profile and from experience."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from msgspec import Struct
 
+from kopt.agents.bottleneck import bottleneck
 from kopt.agents.brief import Brief, advice_lines, kernel_lines
+from kopt.agents.conversation import Conversation
 from kopt.agents.endpoint.chat import Slot, ToolCall, Unanswered
 from kopt.agents.endpoint.llm import Llm
-from kopt.agents.loop import Conversation
-from kopt.agents.prompting import clip, prompt
-from kopt.agents.tiers import tier
-from kopt.agents.tools import BadCall, arguments_of, one_line, tool
+from kopt.agents.memory.recall import RegionMemory
+from kopt.agents.prompting import clip, one_line, prompt
+from kopt.agents.tools import BadCall, arguments_of, tool
 from kopt.profile.schema import Counters
 
 _TURNS = 5
@@ -62,9 +63,8 @@ class Situation:
     counters: Counters
     baseline: Counters
     history: Sequence[str]
-    memory: Sequence[str]
     repeated: Sequence[str]
-    search: Callable[[str], Sequence[str]]
+    memory: RegionMemory
 
 
 class Planner:
@@ -108,12 +108,12 @@ class Planner:
             which = arguments_of(call, SOURCE, WhichSource).which
             return now.source if which == "current" else now.brief.inductor_source
         if call.name == SEARCH.name:
-            return _bullets(now.search(arguments_of(call, SEARCH, Query).query))
+            return _bullets(now.memory.search(arguments_of(call, SEARCH, Query).query))
         return None
 
     def _opening(self, room: int) -> str:
         now = self._situation
-        name, why = tier(now.counters, now.ms, now.brief.floor_ms, now.brief.memory_bound)
+        name, why = bottleneck(now.counters, now.ms, now.brief.floor_ms, now.brief.memory_bound)
         return prompt(
             "planning",
             room,
@@ -123,7 +123,7 @@ class Planner:
             counters=f"{kernel_lines(now.counters, 4)}\n\n{advice_lines(now.counters, 1)}",
             source=now.source,
             history=_bullets(now.history[-12:]) or "Nothing yet.",
-            memory=_bullets(now.memory) or "None.",
+            memory=_bullets(now.memory.overview()) or "None.",
             count="one plan" if self._count == 1 else f"{self._count} plans",
             diversity=prompt("diversity", directions=", ".join(now.repeated)) if now.repeated else "",
         )

@@ -1,15 +1,15 @@
 """The summariser turns a change and its measured effect into a lesson for later plans."""
 
-import contextlib
 import difflib
 
 from msgspec import Struct
 
-from kopt.agents.endpoint.chat import Slot, Unanswered
+from kopt.agents.conversation import Conversation
+from kopt.agents.endpoint.chat import Slot
 from kopt.agents.endpoint.llm import Llm
-from kopt.agents.loop import Conversation
-from kopt.agents.prompting import clip, prompt
-from kopt.agents.tools import BadCall, arguments_of, one_line, tool
+from kopt.agents.prompting import clip, one_line, prompt
+from kopt.agents.tools import tool
+from kopt.agents.trajectories import save_trajectory
 
 _LESSON_LENGTH = 400
 
@@ -23,20 +23,14 @@ class Lesson(Struct):
 RECORD = tool("record", Lesson)
 
 
-class Summariser:
-    def __init__(self, llm: Llm, slot: Slot, plan: str, before: str, after: str, effect: str) -> None:
-        diff = "\n".join(difflib.unified_diff(before.splitlines(), after.splitlines(), lineterm="", n=1))
-        self._plan = plan
+async def summarise(llm: Llm, slot: Slot, plan: str, before: str, after: str, effect: str) -> str:
+    """Without a usable answer, the plan stands for the lesson."""
+    diff = "\n".join(difflib.unified_diff(before.splitlines(), after.splitlines(), lineterm="", n=1))
 
-        def opening(room: int) -> str:
-            return f"Plan: {plan}\n\nEffect: {effect}\n\n```diff\n{clip(diff, min(2500, room // 2))}\n```"
+    def opening(room: int) -> str:
+        return f"Plan: {plan}\n\nEffect: {effect}\n\n```diff\n{clip(diff, min(2500, room // 2))}\n```"
 
-        self.conversation = Conversation(llm, slot, prompt("summariser"), opening)
-
-    async def summarise(self) -> str:
-        """Without a usable answer, the plan stands for the lesson."""
-        lesson = self._plan
-        with contextlib.suppress(Unanswered, BadCall):
-            call, *_ = await self.conversation.next_calls([RECORD])
-            lesson = arguments_of(call, RECORD, Lesson).lesson.strip() or lesson
-        return one_line(lesson, _LESSON_LENGTH)
+    conversation = Conversation(llm, slot, prompt("summariser"), opening)
+    answer = await conversation.ask_once(RECORD, Lesson)
+    save_trajectory(conversation)
+    return one_line(answer.lesson if answer and answer.lesson.strip() else plan, _LESSON_LENGTH)

@@ -18,10 +18,10 @@ import kopt
 from kopt.capture.schema import Settings, Target
 from kopt.errors import ResourceError, UsageError
 from kopt.options import Options
-from kopt.pipeline.build import _build
+from kopt.pipeline.build import run_stages
 from kopt.pipeline.device import jobs, placement
 from kopt.pipeline.device.schema import RegionInputs
-from kopt.pipeline.session import Session
+from kopt.pipeline.session.session import Session
 from kopt.workers.job import JobFailed
 from kopt.workers.ray import actor, cluster
 from kopt.workers.ray.connection import Connection
@@ -274,7 +274,7 @@ def test_losing_the_last_node_blames_no_candidate_and_the_build_resumes(tmp_path
     def build(folder, spread):
         async def work(session):
             async with spread:
-                return await _build(False, session)
+                return await run_stages(session)
 
         monkeypatch.setattr(pretend, "Session", functools.partial(Session, spread=spread))
         return pretend.in_session(work, folder, Exporting(pretend.matmul_then_scan))

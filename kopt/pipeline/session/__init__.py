@@ -1,0 +1,1 @@
+"""One run of a command: its workers, its work folder and its journal."""

@@ -1,0 +1,136 @@
+"""Which regions the agents work on: those with the most time left to win, alone or fused with their neighbours."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from kopt.agents.brief import Brief
+from kopt.agents.roles.analyst import Group, Listing
+from kopt.agents.search import Assignment
+from kopt.gates.candidate import Candidate
+from kopt.graph.regions import extract
+from kopt.pipeline.region import Place, Region
+from kopt.pipeline.stages.selection import choose, contenders
+from kopt.pipeline.stages.survey import Survey, with_views_between
+from kopt.profile.roofline import bytes_moved
+
+_MOST_ASSIGNED = 8
+_MOST_SHOWN = 16
+_MOST_NODES = 60
+_LEAST_SHARE = 0.02
+_NEAR_FLOOR = 1.15
+
+
+class AgentRegions:
+    """`given` holds the candidates that the agents start from."""
+
+    def __init__(self, survey: Survey, given: Sequence[Candidate]) -> None:
+        self._survey = survey
+        self._passed = [candidate for candidate in given if candidate.trial.timing]
+        contending = contenders(given, survey.options.speed_gate)
+        self._chosen = [
+            choice for call in range(len(survey.trace.calls)) for choice in choose(survey, call, contending)
+        ]
+        self._open = [r for r in survey.regions if len(r.graph.nodes) <= _MOST_NODES and not survey.is_kept(r)]
+        groups = sorted((r for r in self._open if r.is_group), key=lambda r: (-self._left_ms(r), r.fingerprint))
+        self._shown = {region.id: region for region in groups[:_MOST_SHOWN] if self._share(region, 0) > _LEAST_SHARE}
+
+    def listings(self) -> list[Listing]:
+        """The costliest of Inductor's fusion groups, for the analyst."""
+
+        def listing(r: Region) -> Listing:
+            feeds = tuple(other.id for other in self._shown.values() if self._feeds_anywhere(r, other))
+            return Listing(r.id, r.ops, r.graph, r.calls_vendor, r.count, self._left_ms(r), r.floor_ms, feeds)
+
+        return list(map(listing, self._shown.values()))
+
+    def assign(self, groups: Sequence[Group]) -> list[Assignment]:
+        """The analyst's groups that are valid, then single regions that overlap none that came before."""
+        assigned: dict[Region, Assignment] = {}
+
+        def add(region: Region, members: tuple[str, ...] = (), reason: str = "") -> None:
+            if not any(self._survey.overlap(region.places, known.places) for known in assigned):
+                brief, (root, part) = self._brief(region), self._starting_points(region)
+                assigned[region] = Assignment(region.fingerprint, region.label, brief, root, part, members, reason)
+
+        for group in groups[:_MOST_ASSIGNED]:
+            members = [self._shown[name] for name in group.regions[:_MOST_NODES] if name in self._shown]
+            if 1 < len(members) == len(group.regions) and (fused := self._fuse(members)):
+                add(fused, tuple(", ".join(member.ops) for member in members), group.reason)
+        replaced = {self._survey[choice.candidate.region] for choice in self._chosen}
+        for region in sorted(self._open, key=lambda r: (r not in replaced, -self._share(r, r.floor_ms), r.fingerprint)):
+            if self._worth_a_search(region):
+                add(region)
+        ranked = sorted(assigned, key=lambda region: -self._share(region, region.floor_ms))
+        return [assigned[region] for region in ranked[:_MOST_ASSIGNED]]
+
+    def _worth_a_search(self, region: Region) -> bool:
+        if self._survey.is_forced(region):
+            return self._share(region, 0) > _LEAST_SHARE
+        far = self._left_ms(region) > _NEAR_FLOOR * region.floor_ms
+        return far and self._survey.objection(region) is None and self._share(region, region.floor_ms) > _LEAST_SHARE
+
+    def _left_ms(self, region: Region) -> float:
+        """Its time once the rules' replacements are in."""
+        saved = sum(
+            max(0.0, choice.candidate.gain_ms) * place.runs
+            for choice in self._chosen
+            for place in choice.places
+            if self._survey.overlap([place], region.places)
+        )
+        return max(region.ms - saved, 0.0)
+
+    def _share(self, region: Region, floor_ms: float) -> float:
+        calls = {place.call for place in region.places}
+        saved = sum(max(0.0, choice.gain_ms) for choice in self._chosen if choice.places[0].call in calls)
+        return (self._left_ms(region) - floor_ms) / max(sum(self._survey.call_ms[c] for c in calls) - saved, 1e-6)
+
+    def _starting_points(self, region: Region) -> tuple[Candidate | None, Candidate | None]:
+        own = [candidate for candidate in self._passed if candidate.region == region.fingerprint]
+        parts = [x.candidate for x in self._chosen if self._survey.overlap(x.places, region.places)]
+        return max(own, key=lambda c: c.gain_ms, default=None), max(parts, key=lambda c: c.gain_ms, default=None)
+
+    def _brief(self, region: Region) -> Brief:
+        survey, first = self._survey, region.places[0]
+        sources = survey.profile.sources[first.call][first.graph]
+        source = "\n\n".join(sources[name] for name in dict.fromkeys(launch.name for launch in first.launches))
+        ceilings = survey.profile.ceilings
+        memory_bound = ceilings.launch_ms + bytes_moved(region.graph) / ceilings.bytes >= region.floor_each_ms
+        environment, ms = survey.trace.target.environment, first.ms / first.runs
+        call = survey.trace.calls[first.call]
+        by_size = sorted(call.samples[1:], key=lambda sample: math.prod(sample.sizes.values()))
+        shown = [*call.samples[:1], *by_size[:1], *by_size[1:][-1:]]
+        samples = tuple((sample.sizes, extract(sample.graph, first.site)) for sample in shown)
+        floor_ms, launches = region.floor_each_ms, first.launches
+        return Brief(region.graph, environment, ms, floor_ms, memory_bound, launches, source, call.bounds, samples)
+
+    def _feeds(self, one: Place, other: Place) -> bool:
+        if one is other or (one.call, one.graph) != (other.call, other.graph):
+            return False
+        graph = self._survey.cutters[one.call, one.graph].graph
+        return any(graph.base(i) in one.site.nodes for i in other.site.inputs)
+
+    def _feeds_anywhere(self, one: Region, other: Region) -> bool:
+        return any(self._feeds(ours, theirs) for ours in one.places for theirs in other.places)
+
+    def _fuse(self, members: Sequence[Region]) -> Region | None:
+        """The members as one region, in every place where they all meet."""
+        first, *others = sorted(members, key=lambda member: member.places[0].site.outputs)
+        fused = []
+        for start in first.places:
+            places, missing = [start], list(others)
+            while found := self._neighbour(places, missing):
+                missing.remove(found[0])
+                places.append(found[1])
+            cutter = self._survey.cutters[start.call, start.graph]
+            nodes = with_views_between(cutter.graph, [i for place in places for i in place.site.nodes])
+            if not missing and len(nodes) <= _MOST_NODES and (site := cutter.cut(nodes)):
+                fused.append(self._survey.add(start.call, start.graph, site))
+        return max(fused, key=lambda region: region.ms, default=None)
+
+    def _neighbour(self, places: Sequence[Place], among: Sequence[Region]) -> tuple[Region, Place] | None:
+        """One downstream if there is one, so that repeated layers are all joined the same way round."""
+        free = [(region, place) for region in among for place in region.places if place not in places]
+        downstream = (pair for pair in free if any(self._feeds(known, pair[1]) for known in places))
+        upstream = (pair for pair in free if any(self._feeds(pair[1], known) for known in places))
+        return next(itertools.chain(downstream, upstream), None)

@@ -1,0 +1,136 @@
+"""An old bundle's replacements as candidates of a new build."""
+
+import ast
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from kopt.bundle.parsing import parsed
+from kopt.bundle.reader import BundleFile, read_bundle
+from kopt.bundle.schema import Placement, Replacement
+from kopt.bundle.sizes import SIZE_PREFIX, Sizes
+from kopt.errors import BundleError
+from kopt.gates.candidate import Candidate
+from kopt.graph.fingerprint import fingerprint
+from kopt.graph.printing import op_names
+from kopt.graph.regions import Site, extract
+from kopt.options import Options
+from kopt.pipeline.region import Region
+from kopt.pipeline.session.session import Session
+from kopt.pipeline.stages.gate_1_2_region import try_source
+from kopt.pipeline.stages.locate import Locator, outline
+from kopt.pipeline.stages.rule_candidates import rules_must_win, try_rules
+from kopt.pipeline.stages.survey import Survey
+from kopt.rules.proposal import Proposal
+from kopt.workers.concurrency import together
+
+
+def read_old_bundle(options: Options) -> BundleFile | None:
+    try:
+        return read_bundle(options.start_from) if options.start_from else None
+    except BundleError as error:
+        raise BundleError(f'{error} It is the start_from option; --from "" builds without it.') from None
+
+
+@dataclass
+class OldReplacement:
+    """`lookalike` says that its region's ops occur with other types. `objection` says why it was not tried."""
+
+    replacement: Replacement
+    ops: tuple[str, ...]
+    regions: list[Region] = field(default_factory=list)
+    lookalike: bool = False
+    objection: str | None = None
+    tried: list[Candidate] = field(default_factory=list)
+
+
+class Reuse:
+    """Adds the old replacements' regions to the survey, in every place where they occur."""
+
+    def __init__(self, old: BundleFile, session: Session, survey: Survey) -> None:
+        self.old, self._session, self._survey = old, session, survey
+        self._locators = {place: Locator(cutter) for place, cutter in survey.cutters.items()}
+        ops = {decision.region: decision.ops for decision in old.bundle.build.decisions}
+        self.replacements = [OldReplacement(one, ops.get(one.region, ())) for one in old.bundle.stitch.replacements]
+        for one in self.replacements:
+            self._locate(one)
+
+    async def try_with_rules(self) -> list[Candidate]:
+        """The old candidates, and those of the rules that differ from them."""
+        rules, old = await together([try_rules(self._session, self._survey), self._try_old()])
+        known = {(candidate.region, candidate.source) for candidate in old}
+        return [*old, *(candidate for candidate in rules if (candidate.region, candidate.source) not in known)]
+
+    async def _try_old(self) -> list[Candidate]:
+        session, wanted = self._session, []
+        for one in self.replacements:
+            source = self.old.bundle.sources[one.replacement.id]
+            for region in one.regions:
+                if objection := self._objection(source, region):
+                    one.objection = one.objection or objection
+                else:
+                    wanted.append((one, region, _at_sizes(source, self._sizes(region))))
+        distinct = {(region, source): one.replacement for one, region, source in reversed(wanted)}
+        session.progress.say(f"Trying {len(distinct)} candidates from {self.old.path}")
+        found = await together(
+            try_source(session, region, source, one.origin, one.summary, rules_must_win(session.options))
+            for (region, source), one in distinct.items()
+        )
+        candidates = dict(zip(distinct, found, strict=True))
+        for one, region, source in wanted:
+            one.tried.append(candidates[region, source])
+        return found
+
+    def _locate(self, old: OldReplacement) -> None:
+        """It has several regions only in ranges, whose graphs are each read at a size of their own."""
+        survey, one = self._survey, old.replacement
+        found = [region for region in survey.regions if region.fingerprint == one.region]
+        placed = [
+            (graph.fingerprint, placement)
+            for call in self.old.bundle.stitch.calls
+            for graph in call.graphs
+            for placement in graph.placements
+            if placement.replacement == one.id
+        ]
+        for call, graph in survey.cutters:
+            traced = survey.trace.calls[call]
+            # A range's fingerprint holds at every size, and a region's only at the old example's.
+            same = {p.nodes for name, p in placed if traced.bounds and name == traced.graphs[graph].fingerprint}
+            graphs = [traced.graphs[graph].graph, *(sample.graph for sample in traced.samples)]
+            for site in self._similar_sites(old.ops, [placement for _, placement in placed], call, graph):
+                if site.nodes in same or any(fingerprint(extract(each, site)) == one.region for each in graphs):
+                    found.append(survey.add(call, graph, site))
+                elif old.ops and op_names(graphs[0], site.nodes) == old.ops:
+                    old.lookalike = True
+        old.regions = list(dict.fromkeys(found))
+
+    def _similar_sites(self, ops: Sequence[str], placements: list[Placement], call: int, graph: int) -> Iterator[Site]:
+        patterns = {(outline(p), tuple(i - p.nodes[0] for i in p.nodes)): p for p in placements}
+        for placement in patterns.values():
+            yield from self._locators[call, graph].sites(placement, ops)
+
+    def _sizes(self, region: Region) -> Sizes:
+        samples = self._survey.trace.calls[region.places[0].call].samples
+        return samples[0].sizes if samples else {}
+
+    def _objection(self, source: str, region: Region) -> str | None:
+        """It has won before, so a region at its floor is no reason to leave it untried."""
+        return self._survey.objection(
+            region, Proposal("", region.places[0].site, source, "", "@triton.jit" in source, True)
+        )
+
+
+def _at_sizes(source: str, sizes: Sizes) -> str:
+    """With these as the defaults of `run`'s sizes, since a candidate is first tried at the new example's."""
+    try:
+        runs = [node for node in parsed(source).body if isinstance(node, ast.FunctionDef) and node.name == "run"]
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return source  # gate 1 will say what is wrong
+    lines, wanted = source.encode().splitlines(keepends=True), {SIZE_PREFIX + name: n for name, n in sizes.items()}
+    for run in runs[:1]:
+        positional = zip(reversed(run.args.args), reversed(run.args.defaults), strict=False)
+        keywords = zip(reversed(run.args.kwonlyargs), reversed(run.args.kw_defaults), strict=True)
+        for parameter, default in (*keywords, *positional):
+            if parameter.arg in wanted and isinstance(default, ast.Constant):
+                line, size = lines[default.lineno - 1], b"%d" % wanted[parameter.arg]
+                lines[default.lineno - 1] = line[: default.col_offset] + size + line[default.end_col_offset :]
+    return b"".join(lines).decode(errors="replace")
