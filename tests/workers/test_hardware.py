@@ -29,7 +29,7 @@ BUSY = "CUDA error: CUDA-capable device(s) is/are busy or unavailable"
 @pytest.fixture
 def install(monkeypatch, tmp_path):
     def install(name, gcn_arch_name, hip=None):
-        facts = {"major": 9, "minor": 0, "total_memory": 2**36, "uuid": "test", "multi_processor_count": 104}
+        facts = {"major": 9, "minor": 0, "total_memory": 2**36, "uuid": "fake", "multi_processor_count": 104}
         gpu = types.SimpleNamespace(name=name, gcnArchName=gcn_arch_name, **facts)
         monkeypatch.setenv("KOPT_LOCK_DIR", str(tmp_path))
         monkeypatch.setattr(torch.version, "hip", hip)
