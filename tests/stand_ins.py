@@ -38,7 +38,7 @@ def region_gate(region, inputs, weights=0, seed=0, tolerance=None):
     return RegionGate(graph, inputs, lambda *args: as_tuple(region(*args)), seed, tolerance)
 
 
-def sit(gate, program, weights=0):
+def judge_with(gate, program, weights=0):
     def stitched(*args):
         data = len(args) - weights
         return program.run(args[:data], program.prepare(args[data:]))
@@ -48,7 +48,7 @@ def sit(gate, program, weights=0):
 
 
 def judge(region, candidate, inputs, weights=0, prepare=None, **options):
-    return sit(region_gate(region, inputs, weights, **options), Plain(candidate, prepare), weights)
+    return judge_with(region_gate(region, inputs, weights, **options), Plain(candidate, prepare), weights)
 
 
 def halves(x, dim):

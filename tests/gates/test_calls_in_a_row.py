@@ -6,6 +6,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from model_gates import gate_of
 from stand_ins import randn
 from stitching import bundle_for
 from torch import nn
@@ -18,10 +19,11 @@ from kopt.capture.schema import Settings
 from kopt.capture.writes import preserved
 from kopt.gates import model as model_gate
 from kopt.gates.harness.index_checks import IndexChecker
-from kopt.gates.model import ModelGate
 from kopt.pipeline.device.model_gates import ModelGates
 from kopt.runtime import snapshot
 from kopt.spec import Call, Spec
+
+pytestmark = pytest.mark.usefixtures("no_gradients")
 
 TRANSPOSED = "def prepare(w):\n    return w.T.contiguous()\n\n\ndef run(x, w):\n    return x @ w\n"
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -40,17 +42,6 @@ INDEXING = {
     "gather": lambda cache, at: cache.gather(-1, at[None]),
     "embedding": lambda cache, at: nn.functional.embedding(at, cache),
 }
-
-
-@pytest.fixture(autouse=True)
-def no_gradients():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
-
-
-def gate_of(model, call, draw=None, baseline=None):
-    return ModelGate(model, call, baseline or model, seed=1, tolerance=None, draw=draw)
 
 
 def calls_in_a_row(model, call, baseline=None):

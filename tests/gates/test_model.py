@@ -5,25 +5,16 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from model_gates import gate_of
 from stand_ins import rand, randn, split_matmul, tf32
 from torch import nn
 
 from kopt.errors import InternalError, SpecError
 from kopt.gates import model as model_gate
-from kopt.gates.model import ModelGate
 from kopt.gates.numerics.float64_model import Float64Model
 from kopt.spec import Call
 
-
-@pytest.fixture(autouse=True)
-def no_gradients():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
-
-
-def gate_of(model, call, draw=None, baseline=None):
-    return ModelGate(model, call, baseline or model, seed=1, tolerance=None, draw=draw)
+pytestmark = pytest.mark.usefixtures("no_gradients")
 
 
 @dataclasses.dataclass

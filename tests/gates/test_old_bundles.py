@@ -3,18 +3,31 @@
 from pathlib import Path
 
 import pytest
-import released
+import torch
+from torch import nn
 
 import kopt
 from kopt_cli.main import main
 
+# kopt 0.1.0 built it for `Heads`, on a CPU with `speed_gate=False`.
 BUNDLE = Path(__file__).parents[1] / "fixtures" / "released-v1.kopt"
+
+
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.features, self.score, self.last = nn.Linear(32, 32), nn.Linear(64, 256), nn.Linear(64, 64)
+
+    def forward(self, x, y, tokens):
+        return self.features(x), self.score(y).mean(-1).sigmoid(), self.last(tokens)[:, -1]
 
 
 @pytest.fixture(scope="module")
 def result():
-    spec = released.spec()
-    return kopt.verify(spec.model, spec.inputs, BUNDLE, accuracy_only=True, quiet=True, workers=1)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model, inputs = Heads().eval(), (torch.randn(32, 32), torch.randn(64, 64), torch.randn(2, 128, 64))
+    return kopt.verify(model, inputs, BUNDLE, accuracy_only=True, quiet=True, workers=1)
 
 
 def test_the_faulty_kernels_fail_with_the_advice_to_rebuild_and_the_sound_one_passes(result):
@@ -29,5 +42,5 @@ def test_the_faulty_kernels_fail_with_the_advice_to_rebuild_and_the_sound_one_pa
 def test_the_command_prints_that_advice_and_exits_with_1(result, monkeypatch, capsys):
     monkeypatch.setattr("kopt.pipeline.verify.verify_bundle", lambda *_: result)
     with pytest.raises(SystemExit) as caught:
-        main(["verify", str(BUNDLE), "released:spec"])
+        main(["verify", str(BUNDLE), "heads:spec"])
     assert (caught.value.code, capsys.readouterr().out.count("Rebuild it with `kopt build`.")) == (1, 2)

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from accuracy_cases import CORRECT, HUGE, WRONG, layer, split_linear
-from stand_ins import Plain, judge, rand, randn, region_gate, sit
+from stand_ins import Plain, judge, judge_with, rand, randn, region_gate
 
 from kopt.bundle.schema import GateResult
 from kopt.errors import ReplacementError
@@ -114,8 +114,8 @@ def test_a_huge_column_is_found_though_eager_reorders_its_sums():
         return [F.linear(x[:, order], w[:, order], b)]
 
     gate._runs.eager = atomic
-    assert sit(gate, Plain(case.candidate), 2).draws[-1].name == HUGE
-    assert sit(gate, Plain(split_linear), 2).status == "passed"
+    assert judge_with(gate, Plain(case.candidate), 2).draws[-1].name == HUGE
+    assert judge_with(gate, Plain(split_linear), 2).status == "passed"
 
 
 def test_a_candidate_need_not_hold_back_what_inductor_spreads():
@@ -126,7 +126,7 @@ def test_a_candidate_need_not_hold_back_what_inductor_spreads():
 
     x = randn(8, 64)
     gate = region.RegionGate(trace_function(twice, [x]), [x], lambda x: [spreading(x)], 0, None)
-    assert sit(gate, Plain(spreading)).status == "passed"
+    assert judge_with(gate, Plain(spreading)).status == "passed"
     assert judge(twice, spreading, [x]).status == "failed"
 
 
@@ -145,7 +145,7 @@ def test_the_huge_values_share_one_reference_and_excuses_cost_nothing_until_a_va
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_triton_kernel_passes_in_full(device):
-    assert sit(region_gate(twice, [randn(100).to(device)]), LoadedReplacement(DOUBLE)).status == "passed"
+    assert judge_with(region_gate(twice, [randn(100).to(device)]), LoadedReplacement(DOUBLE)).status == "passed"
 
 
 @pytest.mark.parametrize(
@@ -206,7 +206,7 @@ def test_references_are_kept_for_later_candidates_while_they_fit(monkeypatch):
         runs = []
         graph = region_gate(twice, [randn(8, 8)])._draws.graph
         gate = region.RegionGate(graph, [randn(8, 8)], lambda x: runs.append(x) or [2 * x], 0, None)
-        assert sit(gate, Plain(twice)) == sit(gate, Plain(twice))
+        assert judge_with(gate, Plain(twice)) == judge_with(gate, Plain(twice))
         return len(runs)
 
     kept = runs_of_inductor()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from stand_ins import region_gate, sit
+from stand_ins import judge_with, region_gate
 
 from benchmarks.gates import judging, mutants, paper, rows
 from benchmarks.gates.audit import audit
@@ -33,7 +33,7 @@ def gate_of(name):
 
 
 def judged(name, source):
-    return sit(gate_of(name), LoadedReplacement(source), PROBLEMS[name].weights)
+    return judge_with(gate_of(name), LoadedReplacement(source), PROBLEMS[name].weights)
 
 
 @pytest.mark.parametrize("twin", TWINS)

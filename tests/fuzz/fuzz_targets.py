@@ -1,7 +1,7 @@
 """Fuzz targets for the parsers of outside input. Each must end in a result or in its own error class.
 
 pip install atheris
-PYTHONPATH=.:tests python tests/fuzz.py bundle|members|values|ncu|batch -max_total_time=60
+PYTHONPATH=.:tests python tests/fuzz/fuzz_targets.py bundle|members|values|ncu|batch -max_total_time=60
 """
 
 import contextlib
@@ -123,7 +123,7 @@ def seeds(target):
         b'[{"name":"n","min":1,"max":2}]',
         b"[0,0]",
     ]
-    table = Path(__file__).with_name("fixtures").joinpath("ncu-details.csv").read_bytes().splitlines(keepends=True)
+    table = (Path(__file__).parents[1] / "fixtures/ncu-details.csv").read_bytes().splitlines(keepends=True)
     return {
         "bundle": [pack(_sample())],
         "members": [bytes([i]) + _sample().get(name, b'{"algorithm":"ed25519"}') for i, name in enumerate(NAMES)],

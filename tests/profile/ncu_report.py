@@ -5,4 +5,4 @@ Its launches take a float32 4096 x 4096 matrix: an uncoalesced copy, a coalesced
 
 from pathlib import Path
 
-REPORT = Path(__file__).parent / "fixtures" / "ncu-details.csv"
+REPORT = Path(__file__).parents[1] / "fixtures" / "ncu-details.csv"
