@@ -8,10 +8,11 @@ from kopt.gates.static import check_static
 from kopt.graph.environment import environment as live_environment
 from kopt.graph.ir import Graph
 from kopt.graph.rebuild import to_module
-from kopt.graph.regions import Cutter, extract
+from kopt.graph.regions import extract
 from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.trace import AtenGraph, trace_function
-from kopt.rules import propose
+from kopt.rules import RULES, propose, rendered
+from kopt.rules.matching import RuleGraph
 from kopt.runtime.prepared import WeightStore
 from kopt.runtime.stitching import PlacedReplacement, compile_stitched
 from kopt.workers.device import using
@@ -37,13 +38,31 @@ def scattered(rng, *shape, dtype=torch.float32):
     return x.expand(shape)
 
 
+def drafts(rule, graph, where):
+    return list(RULES[rule](RuleGraph(graph, where)))
+
+
+def proposed_by(rules, graph, where):
+    """These rules' proposals, with those that another's would displace."""
+    return [rendered(rule, draft) for rule in rules for draft in drafts(rule, graph, where)]
+
+
+def across(call, where):
+    """The proposals for a traced call's whole range."""
+    return propose(call.open_graph(), where, sizes=call.samples[0].sizes)
+
+
+def whole_region(graph, where=H100):
+    return RuleGraph(graph, where).region(i for i, node in enumerate(graph.nodes) if not node.is_input)
+
+
 class Case:
     """A rule's proposals for `fn(*tensors)`. The other attributes describe the first."""
 
     def __init__(self, rule, fn, tensors, weights=0, where=None):
         self.fn, self.tensors = fn, tensors
         self.graph = trace_function(fn, tensors, weights)
-        found = propose(Cutter(self.graph), where or environment("x86_64"))
+        found = propose(self.graph, where or environment("x86_64"))
         self.proposals = [proposal for proposal in found if proposal.rule == rule]
         if self.proposals:
             self.proposal = self.proposals[0]

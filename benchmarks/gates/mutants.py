@@ -17,7 +17,7 @@ from kopt.bundle.schema import Environment
 from kopt.graph.regions import Cutter
 from kopt.graph.replacement import FILE_PREFIX
 from kopt.rules import Proposal, propose
-from kopt.rules.reductions import cross_entropy, extreme, fused, scan
+from kopt.rules.reductions import extreme, fused, scan
 
 # The rule that is mutated on each problem.
 SUBJECTS = {
@@ -25,7 +25,6 @@ SUBJECTS = {
     "group_norm": "norm",
     "cumsum": "scan",
     "column_max": "extreme",
-    "cross_entropy": "cross_entropy",
     "average_pool": "pool",
     "depthwise": "depthwise_conv",
     "convolution": "gemm_conv",
@@ -37,7 +36,7 @@ MASK, INDEX, CONSTANT, NARROW = "Dropped mask", "Index off by one", "Changed con
 OPERATORS = (MASK, INDEX, CONSTANT, NARROW)
 
 _H100 = Environment("cuda", "H100", "sm_90", "", "", {"matmul": "ieee", "conv": "ieee"})
-_THRESHOLDS = {fused: "LEAST_ELEMENTS", scan: "LEAST_PROGRAMS", extreme: "LEAST_COLUMNS", cross_entropy: "LEAST_ROWS"}
+_THRESHOLDS = {fused: "LEAST_ELEMENTS", scan: "LEAST_PROGRAMS", extreme: "LEAST_COLUMNS"}
 _SUMS = ("tl.sum", "tl.dot", "tl.cumsum", "tl.fma")
 _NEIGHBOURS: dict[type, type[ast.cmpop]] = {ast.Lt: ast.LtE, ast.LtE: ast.Lt, ast.Gt: ast.GtE, ast.GtE: ast.Gt}
 
@@ -56,7 +55,7 @@ def proposal_of(rule: str, cutter: Cutter) -> Proposal:
     with contextlib.ExitStack() as stack:
         for module, name in _THRESHOLDS.items():
             stack.enter_context(mock.patch.object(module, name, 1))
-        found = [proposal for proposal in propose(cutter, environment) if proposal.rule == rule]
+        found = [proposal for proposal in propose(cutter.graph, environment) if proposal.rule == rule]
     if not found:
         raise LookupError(f"{rule} declines its problem. Change the problem in benchmarks/gates/problems.py.")
     return found[0]

@@ -95,7 +95,6 @@ PROBLEMS = {
     ),
     "cumsum": Problem(lambda x: x.cumsum(0), lambda: [randn(41, 33)]),
     "column_max": Problem(lambda x: tuple(x.max(0)), lambda: [randn(17, 130)]),
-    "cross_entropy": Problem(functional.cross_entropy, lambda: [randn(2, 1100), torch.randint(1100, (2,))]),
     "average_pool": Problem(lambda x: functional.avg_pool1d(x, 3, 2, 1), lambda: [randn(1, 2, 61)]),
     "depthwise": Problem(
         lambda x, w, bias: functional.conv2d(x, w, bias, padding=(1, 0), groups=4),

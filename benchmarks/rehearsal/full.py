@@ -54,7 +54,7 @@ def sources_of(spec: Spec) -> list[AtenGraph]:
 def rehearse(source: AtenGraph, environment: Environment) -> Iterator[Tried]:
     """Each distinct proposal in its own region, then as many as fit together in the whole graph."""
     cutter, tried, chosen, taken = Cutter(source.graph), dict[object, Tried](), list[Proposal](), set[int]()
-    for proposal in sorted(propose(cutter, environment), key=lambda x: -len(x.site.nodes)):
+    for proposal in sorted(propose(cutter.graph, environment), key=lambda x: -len(x.site.nodes)):
         region, core = extract(source.graph, proposal.site), cutter.core(proposal.site)
         if (key := (fingerprint(region), proposal.source)) not in tried:
             tried[key] = _alone(proposal, region, environment)

@@ -26,12 +26,12 @@ from kopt.graph.convert import from_module
 from kopt.graph.ir import Graph
 from kopt.graph.printing import op_names
 from kopt.graph.rebuild import to_module
-from kopt.graph.regions import Cutter, extract
+from kopt.graph.regions import extract
 from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.trace import trace, weight_positions
 from kopt.rules import propose
-from kopt.rules.conv import depthwise, direct, plan
-from kopt.rules.reductions import cross_entropy, extreme, fused, scan
+from kopt.rules.conv import depthwise_conv, direct_conv, gemm_conv
+from kopt.rules.reductions import extreme, fused, scan
 from kopt.spec import SpecRef, as_calls
 
 # The most that a global may be, by its name.
@@ -48,10 +48,9 @@ _THRESHOLDS: list[tuple[Any, str, Any]] = [
     (fused, "LEAST_ELEMENTS", 1),
     (scan, "LEAST_PROGRAMS", 1),
     (extreme, "LEAST_COLUMNS", 1),
-    (cross_entropy, "LEAST_ROWS", 1),
-    (depthwise, "_FEWEST_OUTPUTS", 1),
-    (direct, "_LEAST_FLOPS", 0),
-    (plan, "can_win", lambda *args: True),
+    (depthwise_conv, "_FEWEST_OUTPUTS", 1),
+    (direct_conv, "_LEAST_FLOPS", 0),
+    (gemm_conv, "can_win", lambda *args: True),
 ]
 
 
@@ -61,7 +60,7 @@ def rehearse(graph: Graph, values: Sequence[Any], environment: Environment) -> I
     with contextlib.ExitStack() as stack:
         for threshold in _THRESHOLDS:
             stack.enter_context(mock.patch.object(*threshold))
-        proposals = {x.source: x for x in propose(Cutter(graph), environment) if "cudnn_" not in x.source}
+        proposals = {x.source: x for x in propose(graph, environment) if "cudnn_" not in x.source}
     for proposal in proposals.values():
         region, inputs = extract(graph, proposal.site), [values[i] for i in proposal.site.inputs]
         found = fault(functools.partial(_gated, Interpreted(proposal.source), region, inputs))

@@ -6,6 +6,7 @@ are taken over sum(|a| * |b|), element by element, and given as multiples of cuB
 python -m benchmarks.speed.matmul 1024x8192x8192 1024x512x96x512 [--data] [--frozen] [--draw rand --draw timestamps]
 """
 
+import dataclasses
 import functools
 import re
 import statistics
@@ -20,11 +21,13 @@ from triton.testing import do_bench
 
 from kopt.graph.convert import tensor_type
 from kopt.graph.environment import environment
-from kopt.graph.regions import Cutter
 from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.trace import trace_function
 from kopt.profile.timing import device_times
-from kopt.rules.split import split_matmul
+from kopt.rules.draft import Draft, Function
+from kopt.rules.matching import RuleGraph
+from kopt.rules.render import render
+from kopt.rules.split.split_matmul import split_matmul
 from kopt.workers.device import using
 
 
@@ -54,10 +57,17 @@ DRAWS: dict[str, Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]] = {
 }
 
 
-def unchecked(source: str) -> str:
+def unchecked(draft: Draft) -> Draft:
     """The same product, with scales that hold only their roots and no exact path. The compilers drop what fed those."""
-    source = re.sub(r"return (torch|tl)\.where\(kept .*", "return root", source)
-    return source.replace("if doubts != 0:", "if False:").replace("while doubts != 0:", "if False:")
+    root = "((((x.abs().amax(-1).view(torch.int32) + 0x2000) >> 23) + 113) >> 1).clamp(min=64) << 23"
+    functions = [
+        Function("row_scales", ["x"], [f"return ({root}).contiguous()"], jit=False),
+        Function("full_scale", ["peak", "least", "norm"], ["return peak_scale(peak)"]),
+        Function("any_lossy", ["a_scales", "a_left", "b_scales", "b_left", "BM", "BN"], ["return False"]),
+        Function("tile_doubts", ["doubt", "top", "left", "ENDING", "DIAGONAL"], ["return 0"]),
+    ]
+    # The kernel that splits as it reads has no scales.
+    return dataclasses.replace(draft, functions=functions[3:] if "split.kernels.direct" in draft.kernels else functions)
 
 
 def compiled(
@@ -92,15 +102,15 @@ def compare(sizes: list[int], both_data: bool, frozen: bool, draws: Sequence[str
     product: Callable[..., Tensor] = torch.bmm if batch else torch.mm
     count = 2 if both_data or batch else 1
     graph, given = trace_function(product, normal, 2 - count), (normal[:count], normal[count:])
-    for proposal in split_matmul.propose(Cutter(graph), environment(normal[0].device, frozen)):
-        click.echo(proposal.summary)
-        timed = []
-        for config in LoadedReplacement(proposal.source).configs:
-            served = compiled(LoadedReplacement(proposal.source, config), *given, frozen)
+    for draft in split_matmul(RuleGraph(graph, environment(normal[0].device, frozen))):
+        click.echo(draft.summary)
+        source, timed = render(draft), []
+        for config in LoadedReplacement(source).configs:
+            served = compiled(LoadedReplacement(source, config), *given, frozen)
             timed.append((milliseconds(served(*given)), config, served))
             click.echo(f"  {timed[-1][0]:8.3f} ms  {config}")
         _, config, served = min(timed, key=lambda trial: trial[0])
-        bare = compiled(LoadedReplacement(unchecked(proposal.source), config), *given, frozen)
+        bare = compiled(LoadedReplacement(render(unchecked(draft)), config), *given, frozen)
         click.echo(f"  {'data':10} {'ms':>8} {'cuBLAS':>8} {'speedup':>8} {'unchecked':>9} {'cost':>8}  error ratio")
         for name in draws:
             drawn = DRAWS[name](*normal)

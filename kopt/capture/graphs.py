@@ -19,6 +19,7 @@ from kopt.capture.dynamic_shapes import declared_range
 from kopt.capture.schema import Sample, Settings, TracedCall, TracedGraph
 from kopt.capture.writes import preserved
 from kopt.errors import ResourceError, SpecError
+from kopt.graph.open_sizes import dimension, formulas_of
 from kopt.graph.trace import AtenGraph
 from kopt.runtime.compiler import read_graph
 from kopt.runtime.ranges import CallRange
@@ -58,9 +59,10 @@ class CapturedCall:
         graphs = tuple(TracedGraph(one.fingerprint, one.source.graph, one.runs) for one in seen)
         if not self.opener or not (symbolic := seen[0].source.symbolic):
             return TracedCall(self.arguments, graphs, recurrent=self.recurrent)
-        points = [run.sizes for run in self.runs], symbolic.probes()
-        samples, probes = (tuple(Sample(sizes, symbolic.at(sizes)) for sizes in some) for some in points)
-        return TracedCall(self.arguments, graphs, self.opener.bounds, samples, probes, recurrent=self.recurrent)
+        bounds, samples = self.opener.bounds, tuple(Sample(run.sizes, symbolic.at(run.sizes)) for run in self.runs)
+        varying = {x.name: dimension(x.name, x.max) for x in bounds if x.name in symbolic.dimensions}
+        formulas = formulas_of(symbolic.at(samples[0].sizes | varying), [(x.sizes, x.graph) for x in samples])
+        return TracedCall(self.arguments, graphs, bounds, samples, formulas, recurrent=self.recurrent)
 
     def fixed_sources(self) -> list[AtenGraph]:
         """The first run's graphs. Symbolic sizes compile only inside the trace that made them."""

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from kopt.bundle.schema import Argument, Bound, Environment
 from kopt.graph.ir import Graph
+from kopt.graph.open_sizes import Formulas, opened
 
 
 class Range(Struct, frozen=True):
@@ -54,16 +55,20 @@ class Sample(Struct, frozen=True):
 class TracedCall(Struct, frozen=True):
     """A range has one of these for each graph that it needs. `graphs` then holds that graph at the first sample.
 
-    `samples` are the sizes to gate it at, and `probes` those at which to ask the rules.
+    `samples` are the sizes to gate it at, and `formulas` say how its nodes follow from the sizes.
     """
 
     arguments: tuple[Argument, ...]
     graphs: tuple[TracedGraph, ...]
     bounds: tuple[Bound, ...] = ()
     samples: tuple[Sample, ...] = ()
-    probes: tuple[Sample, ...] = ()
+    formulas: Formulas = {}
     generated: str | None = None
     recurrent: bool = False
+
+    def open_graph(self) -> Graph:
+        """A range's graph, with a Size for each size that varies."""
+        return opened(self.samples[0].graph, self.formulas, {bound.name: bound.max for bound in self.bounds})
 
 
 class Trace(Struct, frozen=True):

@@ -34,26 +34,27 @@ def describe(tensor: Tensor) -> str:
     return f"{tensor.dtype}{list(tensor.shape)} stride {list(tensor.stride)}"
 
 
-def as_replacement(graph: Graph, tuned: Sequence[str] = (), grid: str = "") -> str:
-    """A replacement that runs the region's own ops: the starting point for writing a faster one.
-
-    A region with one launch may take some of its settings as keywords, and then a `grid` that follows them.
-    """
-    parameters = [*(variable(graph, i) for i in graph.inputs), *(["*", *tuned] if tuned else [])]
+def as_replacement(graph: Graph) -> str:
+    """A replacement that runs the region's own ops: the starting point for writing a faster one."""
     head = definitions(own_launch(graph.nodes[i]) for i in graph.launches) or "import torch"
-    lines = [head, "", "", f"def run({', '.join(parameters)}):"]
+    signature = f"def run({', '.join(variable(graph, i) for i in graph.inputs)}):"
+    return f"{head}\n\n\n" + "\n    ".join([signature, *body_of(graph)]) + "\n"
+
+
+def body_of(graph: Graph, tuned: Sequence[str] = (), grid: str = "") -> list[str]:
+    """The lines of that `run`. One launch may take some settings from variables, and a `grid` that follows them."""
+    lines = []
     for i, node in enumerate(graph.nodes):
         note = describe(node.tensor) if node.tensor else "several tensors"
         if node.is_input:
-            lines.append(f"    # {variable(graph, i)}: {node.kind}, {note}")
+            lines.append(f"# {variable(graph, i)}: {node.kind}, {note}")
         elif node.op == LAUNCH:
-            lines += [f"    {line}" for line in _launch(graph, i, own_launch(node), tuned, grid)]
+            lines += _launch(graph, i, own_launch(node), tuned, grid)
         elif node.op == "getitem" and (source := next(node.reads())) in graph.launches:
-            lines.append(f"    {variable(graph, i)} = {variable(graph, source)}_{node.args[1]}  # {note}")
+            lines.append(f"{variable(graph, i)} = {variable(graph, source)}_{node.args[1]}  # {note}")
         else:
-            lines.append(f"    {statement(graph, i)}  # {note}")
-    lines.append(f"    return {', '.join(variable(graph, i) for i in graph.outputs)}")
-    return "\n".join(lines) + "\n"
+            lines.append(f"{statement(graph, i)}  # {note}")
+    return [*lines, f"return {', '.join(variable(graph, i) for i in graph.outputs)}"]
 
 
 def _launch(graph: Graph, number: int, launch: OwnLaunch, tuned: Sequence[str], grid: str) -> list[str]:

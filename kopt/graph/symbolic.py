@@ -58,16 +58,6 @@ class Symbolic:
         graphs = self.at({bound.name: bound.max for bound in self._bounds}), self._at_primes
         return hashlib.sha256("".join(map(fingerprint, graphs)).encode()).hexdigest()[:32]
 
-    def probes(self) -> list[Sizes]:
-        """Odd sizes near the upper bounds, and then those with one dimension at a time a little smaller.
-
-        They lie just under a power of two, so that a rule takes the same decisions at all of them.
-        """
-        base = dict(self._sizes)
-        for i, bound in enumerate(bound for bound in self._bounds if bound.name in self.dimensions):
-            base[bound.name] = max(1 << (bound.max - 1).bit_length(), 16 << i) - 1 - 6 * i
-        return [base, *(base | {name: base[name] - less} for name in self.dimensions for less in (2, 4))]
-
     def at(self, sizes: Sizes) -> Graph:
         return self._read(sizes)[0]
 

@@ -6,7 +6,7 @@ from kopt.bundle.schema import Launch
 from kopt.graph.ir import Graph
 from kopt.graph.printing import op_names
 from kopt.graph.regions import Site
-from kopt.rules.proposal import Proposal
+from kopt.rules import Proposal
 
 
 @dataclass(frozen=True)

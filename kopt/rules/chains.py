@@ -3,28 +3,28 @@
 import heapq
 from collections.abc import Sequence
 
-from kopt.graph.ir import Graph, Ref
-from kopt.graph.regions import Cutter
-from kopt.rules.formulas import BATCH_NORM, FLOATS, formula, keeps_order
+from kopt.graph.ir import Ref
+from kopt.rules.matching import RuleGraph
+from kopt.rules.pointwise import BATCH_NORM, FLOATS, expression, keeps_order
 
 # A residual stream is one chain through the whole model, and only its start can be of use.
 _MOST_NODES = 64
 
 
-def after(cutter: Cutter, values: Sequence[int]) -> list[int]:
+def after(graph: RuleGraph, values: Sequence[int]) -> list[int]:
     """The longest chain that is all that reads `values`, which have equal sizes. Its one result comes last."""
-    graph, size = cutter.graph, cutter.graph.tensor(values[0]).numel
+    size = graph.tensor(values[0]).numel
     reached, seen = list(values), set(values)
-    waiting = sorted({user for value in values for user in cutter.users[value]})
+    waiting = sorted({user for value in values for user in graph.users[value]})
     while waiting and len(reached) < _MOST_NODES:
         number = heapq.heappop(waiting)
         if number in seen:
             continue
         seen.add(number)
         fed = [read for read in graph.nodes[number].reads() if read in reached]
-        if is_step(graph, number, size) and (graph.nodes[number].op != BATCH_NORM or fed == _first(graph, number)):
+        if is_pointwise(graph, number, size) and (graph.nodes[number].op != BATCH_NORM or fed == _first(graph, number)):
             reached.append(number)
-            for user in cutter.users[number]:
+            for user in graph.users[number]:
                 heapq.heappush(waiting, user)
     for result in reversed(reached[len(values) :]):
         tensor = graph.nodes[result].tensor
@@ -34,20 +34,20 @@ def after(cutter: Cutter, values: Sequence[int]) -> list[int]:
         for number in sorted(reached, reverse=True):
             if number in members and number not in values:
                 members.update(read for read in graph.nodes[number].reads() if read in reached)
-        if members.issuperset(values) and all(_serves(cutter, i, members) for i in members - {result}):
+        if members.issuperset(values) and all(_serves(graph, i, members) for i in members - {result}):
             return sorted(members.difference(values))
     return []
 
 
-def before(cutter: Cutter, operand: int, user: int) -> list[int]:
+def before(graph: RuleGraph, operand: int, user: int) -> list[int]:
     """The chain that serves only to make `user`'s operand, which comes last. Empty if it would do no work."""
-    graph, size = cutter.graph, cutter.graph.tensor(operand).numel
+    size = graph.tensor(operand).numel
     members, waiting = {user}, [-operand]
     while waiting and len(members) < _MOST_NODES:
         number = -heapq.heappop(waiting)
-        if number in members or number in cutter.weight_only or not is_step(graph, number, size):
+        if number in members or number in graph.weight_only or not is_pointwise(graph, number, size):
             continue
-        if _serves(cutter, number, members):
+        if _serves(graph, number, members):
             members.add(number)
             for read in graph.nodes[number].reads():
                 heapq.heappush(waiting, -read)
@@ -55,22 +55,22 @@ def before(cutter: Cutter, operand: int, user: int) -> list[int]:
     return [] if all(keeps_order(graph, i) for i in chain) else chain
 
 
-def is_step(graph: Graph, number: int, size: int) -> bool:
+def is_pointwise(graph: RuleGraph, number: int, size: int) -> bool:
     """Whether the emitter can write this node for `size` elements. A batch norm is two: the op, and its first item."""
     node = graph.nodes[number]
     if node.op == "getitem" and node.args[1] == 0:
-        node = graph.nodes[next(node.reads())]
+        node = graph.nodes[graph.operand(number)]
         if node.op != BATCH_NORM:
             return False
     if node.op == BATCH_NORM:
         x = graph.tensor(next(node.reads()))
         return node.kind != "fixed" and x.numel == size and x.dtype in FLOATS
-    return node.tensor is not None and node.tensor.numel == size and formula(graph, number) is not None
+    return node.tensor is not None and node.tensor.numel == size and expression(graph, number) is not None
 
 
-def _first(graph: Graph, number: int) -> list[int]:
+def _first(graph: RuleGraph, number: int) -> list[int]:
     return [arg.node for arg in graph.nodes[number].args[:1] if isinstance(arg, Ref)]
 
 
-def _serves(cutter: Cutter, number: int, members: set[int]) -> bool:
-    return number not in cutter.graph.outputs and members.issuperset(cutter.users[number])
+def _serves(graph: RuleGraph, number: int, members: set[int]) -> bool:
+    return number not in graph.outputs and members.issuperset(graph.users[number])

@@ -4,7 +4,10 @@ import math
 
 from msgspec import Struct
 
-from kopt.graph.ir import Arg, Graph, Ref
+from kopt.graph.ir import Ref
+from kopt.graph.open_sizes import varies
+from kopt.rules.matching import RuleGraph
+from kopt.rules.shapes import per_axis
 
 
 class Convolution(Struct, frozen=True):
@@ -33,17 +36,22 @@ class Convolution(Struct, frozen=True):
     def taps(self) -> int:
         return math.prod(self.kernel)
 
-    def channels(self, graph: Graph) -> tuple[int, int]:
+    def channels(self, graph: RuleGraph) -> tuple[int, int]:
         """Input and output channels of one group."""
         return graph.tensor(self.x).shape[1] // self.groups, graph.tensor(self.node).shape[1] // self.groups
 
-    def flops(self, graph: Graph) -> int:
+    def spatial_varies(self, graph: RuleGraph) -> bool:
+        """Whether more of its input than the batch varies across a range."""
+        x = graph.tensor(self.x)
+        return varies(x.shape[1:], x.stride[1:])
+
+    def flops(self, graph: RuleGraph) -> int:
         c_in, c_out = self.channels(graph)
         terms = graph.tensor(self.x).numel * c_out if self.transposed else graph.tensor(self.node).numel * c_in
         return 2 * terms * self.taps
 
 
-def as_convolution(graph: Graph, number: int) -> Convolution | None:
+def as_convolution(graph: RuleGraph, number: int) -> Convolution | None:
     """None for any other op, and for a convolution with no batch axis or no elements."""
     node = graph.nodes[number]
     if node.op != "aten.convolution.default" or node.kind == "fixed":
@@ -55,17 +63,14 @@ def as_convolution(graph: Graph, number: int) -> Convolution | None:
     if not (isinstance(x, Ref) and isinstance(weight, Ref) and isinstance(groups, int)):
         return None
     kernel = graph.tensor(weight.node).shape[2:]
-    steps, pads, gaps, extra = (_each(arg, len(kernel)) for arg in (stride, padding, dilation, output_padding))
-    if len(graph.tensor(x.node).shape) != len(kernel) + 2 or not (steps and pads and gaps and extra):
+    steps, pads, gaps, extra = (per_axis(arg, len(kernel)) for arg in (stride, padding, dilation, output_padding))
+    if len(graph.tensor(x.node).shape) != len(kernel) + 2 or varies(steps, pads, gaps, extra, groups):
         return None
     added = bias.node if isinstance(bias, Ref) else None
     return Convolution(number, x.node, weight.node, added, kernel, steps, pads, gaps, bool(transposed), extra, groups)
 
 
-def _each(arg: Arg, rank: int) -> tuple[int, ...]:
-    """ATen lets one value stand for every axis. Empty if the values are not plain integers."""
-    values = arg if isinstance(arg, tuple) else (arg,)
-    plain = tuple(value for value in values if isinstance(value, int))
-    if len(plain) != len(values) or len(plain) not in (1, rank):
-        return ()
-    return plain * (rank // len(plain))
+def layers(graph: RuleGraph) -> list[Convolution]:
+    """The convolutions of data with weights."""
+    found = (as_convolution(graph, number) for number in graph.of_data())
+    return [conv for conv in found if conv and graph.are_weights(conv.weight, conv.bias)]

@@ -10,6 +10,8 @@ HOPPER_BYTES = 2.7e6  # that a kernel moves in a microsecond
 
 
 class Gpu(Struct, frozen=True):
+    """`arch` is 90 for sm_90, and for a CPU, where kernels are compiled for that. It is 0 for other makers' GPUs."""
+
     arch: int
     multiprocessors: int
 
@@ -20,18 +22,9 @@ class Gpu(Struct, frozen=True):
 
 
 def gpu_of(environment: Environment) -> Gpu:
-    return Gpu(architecture(environment), environment.multiprocessors or ASSUMED_MULTIPROCESSORS)
-
-
-def architecture(environment: Environment) -> int:
-    """90 for sm_90, and for a CPU, where kernels are compiled for that. 0 for a GPU that is not NVIDIA's."""
-    if environment.arch.startswith("sm_"):
-        return int(environment.arch.removeprefix("sm_"))
-    return 90 if environment.device == "cpu" else 0
-
-
-def power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
+    other = 90 if environment.device == "cpu" else 0
+    arch = int(environment.arch.removeprefix("sm_")) if environment.arch.startswith("sm_") else other
+    return Gpu(arch, environment.multiprocessors or ASSUMED_MULTIPROCESSORS)
 
 
 def tilings(names: str, *rows: Sequence[int]) -> list[dict[str, int]]:

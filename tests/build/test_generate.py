@@ -8,9 +8,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import kopt
 from kopt._torch.serving import inductor
-from kopt.rules.proposal import Proposal
-
-HEAD = "def run(x, weight):\n    return x @ weight.T\n"
+from kopt.rules.draft import Draft
 
 
 def llama(width, vocabulary):
@@ -37,11 +35,11 @@ def recipe(model, prompt, tokens, folder, **building):
 
 
 def test_every_step_is_optimised_and_gives_eager_s_token(tmp_path, monkeypatch):
-    def head(cutter, environment):
-        last = max(i for i, node in enumerate(cutter.graph.nodes) if node.name == "mm")
-        yield Proposal("head", cutter.cut([last]), HEAD, "the same product", uses_triton=False)
+    def head(graph):
+        region = graph.region([max(i for i, node in enumerate(graph.nodes) if node.name == "mm")])
+        yield Draft(region, "the same product", run=[f"return {region.variable(0)} @ {region.variable(1)}.T"])
 
-    monkeypatch.setattr("kopt.rules.RULES", (head,))
+    monkeypatch.setattr("kopt.rules.RULES", {"head": head})
     monkeypatch.setattr(
         inductor, "compile_graph", lambda module, inputs, config: module.forward
     )  # it would take a minute

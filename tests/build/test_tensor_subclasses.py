@@ -69,7 +69,7 @@ def quantised():
 
 
 def test_a_quantised_model_is_built_verified_and_served(tmp_path, monkeypatch):
-    monkeypatch.setattr("kopt.rules.RULES", ())
+    monkeypatch.setattr("kopt.rules.RULES", {})
     model, inputs = quantised()
     start, path = saved(bundle_for(model, inputs, source=LINEAR), tmp_path, "old.kopt"), tmp_path / "m.kopt"
     options = {"work_dir": tmp_path, "workers": 1}

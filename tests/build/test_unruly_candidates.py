@@ -42,8 +42,8 @@ def build_among(sources, device, endless_seconds, workers, folder, monkeypatch):
     """Why each of these failed, in a build that must still keep the rule's own candidate."""
     propose, run = survey.propose, Pool.run
 
-    def with_unruly(cutter, environment, faults):
-        (good,) = (one for one in propose(cutter, environment) if one.rule == "reduce_first")
+    def with_unruly(graph, environment, faults):
+        (good,) = (one for one in propose(graph, environment) if one.rule == "reduce_first")
         return [*(replace(good, source=source) for source in sources), good]
 
     async def impatient(pool, job, affinity=None):
@@ -69,10 +69,10 @@ def test_a_build_goes_on_past_a_loop_a_crash_and_a_lack_of_memory(tmp_path, monk
 
 
 def test_a_build_goes_on_past_a_rule_that_raises(tmp_path, monkeypatch, capfd):
-    def broken(cutter, environment):
+    def broken(graph):
         raise KeyError("no such node")
 
-    monkeypatch.setattr(rules, "RULES", (broken, *rules.RULES))
+    monkeypatch.setattr(rules, "RULES", {"broken": broken, **rules.RULES})
     options = {"work_dir": tmp_path, "workers": 1, "speed_gate": False, "quiet": True}
     built = kopt.build(Pooled(32, 64).eval(), (torch.randn(64, 32),), tmp_path / "model.kopt", **options)
     assert built.stitch.replacements

@@ -6,6 +6,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from proposals import H100, proposed_by
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from benchmarks.rehearsal.pretend import Done, code_of
@@ -14,11 +15,10 @@ from kopt._torch.serving.dynamo import compile_isolated
 from kopt.examples.matmul import matmul
 from kopt.graph.convert import from_module
 from kopt.graph.rebuild import to_module
-from kopt.graph.regions import Cutter, extract
+from kopt.graph.regions import extract
 from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.trace import AtenGraph, trace
 from kopt.profile import generated_code, launches
-from kopt.rules.launches.configs import launch_configs
 from kopt.runtime.prepared import WeightStore
 from kopt.runtime.stitching import PlacedReplacement, compile_stitched
 
@@ -29,7 +29,7 @@ def test_the_matmul_is_one_launch_with_no_copy_as_a_region_and_once_retuned():
     def backend(module, inputs):
         traced = trace(module, inputs)
         graph, origins = from_module(traced.module, ())
-        proposal = next(launch_configs(Cutter(graph)))
+        proposal = proposed_by(["block_sizes", "launch_options"], graph, H100)[0]
         source = AtenGraph(traced.module, graph, origins, traced.fakes, traced.fakes, ())
         placed = PlacedReplacement(LoadedReplacement(proposal.source), proposal.site.inputs, proposal.site.outputs)
         region = to_module(extract(graph, proposal.site))

@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 from msgspec import structs
+from proposals import H100, proposed_by
 from stand_ins import randn
 from stitching import bundle_for, saved, trace_of
 from torch.testing import assert_close
@@ -13,9 +14,7 @@ import kopt
 from kopt._torch.serving import inductor
 from kopt._torch.serving.interpreter import interpreting
 from kopt.errors import FallbackWarning
-from kopt.graph.regions import Cutter
 from kopt.graph.replacement import LoadedReplacement
-from kopt.rules.launches.configs import launch_configs
 from kopt.runtime.helion import function_of
 
 helion = pytest.importorskip("helion")
@@ -48,7 +47,7 @@ def with_generated(bundle, source):
 
 
 def test_its_block_sizes_are_searched(call):
-    source = next(launch_configs(Cutter(call.graphs[0].graph))).source
+    source = proposed_by(["block_sizes"], call.graphs[0].graph, H100)[0].source
     configs = LoadedReplacement(source).configs
     assert len({config["_BLOCK_SIZE_0"] for config in configs}) > 1
     assert all(config["_BLOCK_SIZE_1"] == config["_BLOCK_SIZE_2"] for config in configs)

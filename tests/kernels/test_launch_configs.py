@@ -11,9 +11,8 @@ from torch.torch_version import TorchVersion
 
 from kopt.examples import matmul, softmax
 from kopt.graph.cross_compile import cross_compile
-from kopt.graph.regions import Cutter
 from kopt.graph.replacement import LoadedReplacement
-from kopt.rules.launches.configs import launch_configs
+from kopt.rules import propose
 
 X = randn(5, 24)
 A, B = randn(40, 24).half(), randn(24, 36).half()
@@ -21,8 +20,9 @@ NEEDS_BLOCK_POINTERS = pytest.mark.skipif(TorchVersion(triton.__version__) >= "3
 
 
 def proposals(fn, *inputs):
-    (traced,) = trace_of(fn, inputs).calls[0].graphs
-    return {proposal.rule: proposal.source for proposal in launch_configs(Cutter(traced.graph))}
+    trace = trace_of(fn, inputs)
+    (traced,) = trace.calls[0].graphs
+    return {proposal.rule: proposal.source for proposal in propose(traced.graph, trace.target.environment)}
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import pytest
 import torch
 from msgspec import structs
 from pretend import Device, in_session, source, survey_of, timing
+from proposals import across
 from torch.export import Dim
 
 from kopt import Call, Spec, SpecError
@@ -15,7 +16,6 @@ from kopt.capture.model import CapturedModel
 from kopt.capture.schema import Sample, Settings
 from kopt.gates.static import gate_open_sizes
 from kopt.graph.replacement import LoadedReplacement
-from kopt.pipeline.range_proposals import general_proposals, generalise
 from kopt.pipeline.stages.agent_regions import AgentRegions
 from kopt.pipeline.stages.gate_1_2_region import try_source
 from kopt.pipeline.stages.proof import prove_calls
@@ -66,29 +66,6 @@ def test_a_bad_declaration_names_its_fault(shapes, words):
         declared_range(shapes, attend, Call(torch.ones(2, 6)))
 
 
-POINTS = [{"b": 7, "t": 31}, {"b": 5, "t": 31}, {"b": 3, "t": 31}, {"b": 7, "t": 29}, {"b": 7, "t": 27}]
-
-
-def written(body, head=lambda b, t: ""):
-    return generalise([f"{head(**p)}def run(x):\n    return {body(**p)}\n" for p in POINTS], POINTS, {"b": 2, "t": 9})
-
-
-def test_numbers_that_follow_the_sizes_become_formulas():
-    def numbers(b, t):
-        return 12 * b * t, b * t * t, t - 2, 31, 1.5
-
-    scope = {}
-    exec(written(numbers, lambda b, t: f'"""For {b} rows."""\n'), scope)
-    assert (scope["run"](None), scope["run"](None, size_b=60, size_t=500)) == (numbers(2, 9), numbers(60, 500))
-
-
-def test_a_source_that_follows_the_sizes_in_any_other_way_is_declined():
-    assert written(lambda b, t: t // 4) is None
-    assert written(lambda b, t: 1 / t) is None
-    assert written(lambda b, t: "f(x)" if b > 4 else "g(x)") is None
-    assert written(lambda b, t: "x", lambda b, t: f"ROWS = {b}\n") is None
-
-
 class Pooled(torch.nn.Linear):
     def forward(self, x):
         return super().forward(x).relu() @ self.weight + super().forward(x).mean(1, keepdim=True)
@@ -105,7 +82,7 @@ def test_a_batch_of_one_is_a_call_of_its_own_and_the_rules_serve_both():
     captured, trace = traced()
     assert [{sample.sizes["batch"] == 1 for sample in call.samples} for call in trace.calls] == [{False}, {True}]
     for number, call in enumerate(trace.calls):
-        proposals = list(general_proposals(call.probes, call.samples[0].sizes, trace.target.environment))
+        proposals = across(call, trace.target.environment)
         assert {"reduce_first", "split_matmul"} <= {proposal.rule for proposal in proposals}
         for proposal in proposals:
             for config in LoadedReplacement(proposal.source).configs[:2]:
@@ -120,7 +97,7 @@ def test_a_batch_of_one_is_a_call_of_its_own_and_the_rules_serve_both():
 def test_a_candidate_that_assumes_a_size_fails_gate_1(body):
     captured, trace = traced()
     call = trace.calls[0]
-    proposals = general_proposals(call.probes, call.samples[0].sizes, trace.target.environment)
+    proposals = across(call, trace.target.environment)
     site = min((proposal.site for proposal in proposals if len(proposal.site.inputs) == 3), key=lambda s: len(s.nodes))
     assert (
         gate_open_sizes(captured, 0, "def run(x, w, b):\n    return x @ w.T + b\n", ({}, {}), [site]).status == "passed"
@@ -158,7 +135,7 @@ class Ranged(Device):
     def TraceModel(self, job):
         trace = super().TraceModel(job)
         samples = tuple(Sample({"n": n}, self.graph) for n in self.SIZES)
-        call = structs.replace(trace.calls[0], bounds=(Bound("n", 2, 64),), samples=samples, probes=samples[:1])
+        call = structs.replace(trace.calls[0], bounds=(Bound("n", 2, 64),), samples=samples)
         return structs.replace(trace, calls=(call,))
 
     def GateOpenSizes(self, job):

@@ -35,8 +35,6 @@ FORMS = {
     "batch": ("pool_first", lambda *x: F.conv1d(*x, stride=2, groups=2).sum(0), [(2, 4, 7), (4, 2, 3), (4,)], 2),
     "pooled features": ("merge_linears", lambda *x: F.avg_pool1d(linear(*x), 2), [(3, 4), (8, 4), (8,)], 2),
     "siblings": ("merge_linears", lambda x, v, w: linear(x, v) - 2 * linear(x, w), [(3, 4), (5, 4), (5, 4)], 2),
-    "rows": ("diagonal", lambda x, v: torch.diag_embed(v) @ x, [(2, 4, 3), (2, 4)], 1),
-    "columns": ("diagonal", lambda x, v: x @ torch.diag(v), [(3, 4), (4,)], 0),
     "last": ("slice_first", lambda x, w: linear(x, w).softmax(-1)[:, -1], [(2, 2, 4), (3, 4)], 1),
 }
 # Their last input multiplies a sum that the rule never takes.
@@ -80,7 +78,7 @@ def trials(name, where, device="cpu"):
 @pytest.fixture
 def no_delegates(monkeypatch):
     """ATen then computes what is left, which is quicker than interpreting another rule's kernels."""
-    monkeypatch.setattr("kopt.rules.algebra.remainder.Rewrite.delegated", lambda *args: iter(()))
+    monkeypatch.setattr("kopt.rules.algebra.rewrite.Rewrite.parts", lambda *args: iter(()))
 
 
 @pytest.mark.parametrize("where", [CPU, H100], ids=["aten", "triton"])
@@ -105,12 +103,12 @@ def test_they_do_so_from_a_pools_product_in_blas(monkeypatch, where):
     ],
 )
 def test_they_do_so_from_another_rules_kernel(monkeypatch, rule, fn, shapes):
-    monkeypatch.setattr("kopt.rules.conv.plan.can_win", lambda *args: True)
+    monkeypatch.setattr("kopt.rules.conv.gemm_conv.can_win", lambda *args: True)
     tensors = tensors_for(shapes, 0)
     made = Case(rule, fn, tensors, 2, H100)
     tensors[0] = planted(random.Random(0), tensors[0], PLANTED[0])
     found, exact = results(made, made.proposal, tensors)
-    assert "def remainder_run" in made.proposal.source
+    assert "def part0_run" in made.proposal.source
     assert exact.isnan().any() and exact.isinf().any()
     assert_same(found, exact, 1e-2)
 

@@ -61,7 +61,6 @@ def test_attention_with_the_spans_of_a_mask():
         ("norm", lambda x: x.softmax(1), [(2**8, 2**15)]),
         ("pool", lambda x: F.max_pool1d(x, 2, 1), [(2**13, 1, 1024)]),
         ("extreme", lambda x: x.argmax(0), [(128, 2**16)]),
-        ("cross_entropy", lambda x: F.cross_entropy(x, x[:, 0].long()), [(2**12, 2**11)]),
     ],
 )
 def test_the_other_kernels(rule, fn, shapes):

@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 from networks import batch_norm_as_dynamo_traces_it, flat  # noqa: F401
-from proposals import Case, environment
+from proposals import Case, across, environment
 from torch import nn
 from torch._higher_order_ops import triton_kernel_wrap
 from torch.export import Dim
@@ -19,7 +19,6 @@ from kopt.gates.static import gate_open_sizes
 from kopt.graph.convert import tensor_type
 from kopt.graph.cross_compile import cross_compile
 from kopt.graph.replacement import LoadedReplacement
-from kopt.pipeline.range_proposals import general_proposals
 
 LIVE = environment("x86_64", frozen=False)
 LIVE_H100 = environment("sm_90", frozen=False)
@@ -108,7 +107,7 @@ def test_an_implicit_product_assumes_nothing_of_its_batch():
     spec = Spec(nn.Conv2d(16, 8, 3).eval(), (torch.ones(3, 16, 9, 9),), dynamic_shapes=[{0: Dim("n", min=2, max=9)}])
     captured = CapturedModel(spec, Settings({}, 0, None, None))
     (call,) = captured.trace().calls
-    (proposal,) = (x for x in general_proposals(call.probes, call.samples[0].sizes, LIVE) if x.rule == "gemm_conv")
+    (proposal,) = (x for x in across(call, LIVE) if x.rule == "gemm_conv")
     result = gate_open_sizes(
         captured, 0, proposal.source, (LoadedReplacement(proposal.source).config, {}), [proposal.site]
     )

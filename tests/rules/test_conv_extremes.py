@@ -9,7 +9,7 @@ from kopt.graph import kernels
 from kopt.graph.rebuild import to_module
 from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.trace import AtenGraph
-from kopt.rules.conv import implicit_gemm
+from kopt.rules.conv import gemm_conv
 from kopt.runtime.prepared import WeightStore
 from kopt.runtime.stitching import PlacedReplacement, compile_stitched
 from tests.convolutions import IEEE, NOT_FINITE, TF32, WIDE, assert_each_within, normal
@@ -30,7 +30,7 @@ def assert_accurate(case, result, bound):
 @pytest.fixture
 def guessing(monkeypatch):
     for name in ("_GUESS_FROM_BYTES", "_GUESS_FROM_PIXELS"):
-        monkeypatch.setattr(implicit_gemm, name, 0)
+        monkeypatch.setattr(gemm_conv, name, 0)
 
 
 @pytest.mark.parametrize("name", EXTREMES)

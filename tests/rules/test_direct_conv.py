@@ -6,10 +6,9 @@ import torch
 import torch.nn.functional as F
 
 from kopt.graph.cross_compile import cross_compile
-from kopt.graph.regions import Cutter
-from kopt.rules.conv import direct
+from kopt.rules.conv import direct_conv
 from tests.convolutions import IEEE, TAILS, error, meta, normal
-from tests.proposals import H100, Case, assert_gated, scattered
+from tests.proposals import H100, Case, assert_gated, drafts, scattered
 
 RULE = "direct_conv"
 
@@ -56,7 +55,7 @@ def test_it_takes_no_pool_out_of_a_stretch():
         return F.conv2d(F.max_pool2d(F.conv2d(x, first).relu(), 2), second)
 
     case = Case(RULE, stem, meta((64, 3, 130, 130), (32, 3, 3, 3), (64, 32, 3, 3)), 2, H100)
-    assert list(direct.propose(Cutter(case.graph), H100)) and not case.proposals
+    assert drafts(RULE, case.graph, H100) and not case.proposals
 
 
 def test_a_huge_pixel_costs_the_others_no_precision():
@@ -105,7 +104,7 @@ def test_the_largest_tile_is_also_tried_with_one_warp():
 
 
 def test_channels_that_do_not_fit_a_thread_are_mixed_outside():
-    tensors = meta((8, 3, 40, 40, 40), (2 * direct._WIDEST, 3, 3, 3, 3))
+    tensors = meta((8, 3, 40, 40, 40), (2 * direct_conv._WIDEST, 3, 3, 3, 3))
     case = Case(RULE, lambda x, w: F.conv3d(x, w).softmax(1), tensors, 1, H100)
     assert case.region.nodes[case.region.outputs[0]].name == "convolution"
 

@@ -4,26 +4,24 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from proposals import scattered
+from proposals import H100, scattered
 
 from kopt.graph.convert import tensor_type
 from kopt.graph.cross_compile import cross_compile
 from kopt.graph.ir import Graph, Tensor
-from kopt.graph.printing import variable
 from kopt.graph.rebuild import to_module
-from kopt.graph.regions import Cutter, extract
 from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.trace import trace_function
-from kopt.rules import chains, emitter, source
+from kopt.rules import chains, emitter
+from kopt.rules.draft import Draft, Function
+from kopt.rules.matching import RuleGraph
+from kopt.rules.render import render
 
-KERNEL = """
-@triton.jit
-def apply(x, y, {operands}rows, columns, BM: tl.constexpr, BN: tl.constexpr):
-    m, n = tl.arange(0, BM)[:, None], tl.arange(0, BN)[None, :]
-    inside = (m < rows) & (n < columns)
-    value = tl.load(x + m * columns + n, inside, 0).to(tl.float32)
-    tl.store(y + m * columns + n, epilogue(value, {operands}m, n, rows, columns), inside)
-"""
+APPLY = [
+    "m, n = tl.arange(0, BM)[:, None], tl.arange(0, BN)[None, :]",
+    "inside = (m < rows) & (n < columns)",
+    "value = tl.load(x + m * columns + n, inside, 0).to(tl.float32)",
+]
 EDGES = [0.0, -0.0, 1e-20, -1e-6, 0.3, -0.7, 1.0, 2.5, -3.0, 3.0, 19.0, 25.0, -30.0, 80.0, -200.0, math.inf, math.nan]
 
 
@@ -32,22 +30,24 @@ class Emitted:
 
     def __init__(self, fn, tensors, weights=0, axes=None):
         graph = trace_function(fn, tensors, weights)
-        self.chain = chains.after(Cutter(graph), [0])
+        self.chain = chains.after(RuleGraph(graph, H100), [0])
         assert self.chain[-1] == graph.base(graph.outputs[0])
-        site = Cutter(graph).cut(self.chain)
-        region = extract(graph, site)
+        region = RuleGraph(graph, H100).region(self.chain)
+        site = region.site
         x, result = site.inputs.index(0), region.outputs[0]
         rows, columns = axes or tensors[0].shape
         self.hook = hook = emitter.emit(region, "epilogue", [x], result, (rows, columns))
+        self.body = "\n".join(hook.functions[0].body)
         blocks = [1 << (size - 1).bit_length() for size in (rows, columns)]
         run = [
-            f"y = {variable(region, x)}.new_empty({region.tensor(result).shape})",
-            f"apply[(1,)]({variable(region, x)}, y, *{hook.arguments}, {rows}, {columns}, *{blocks})",
+            f"y = {region.variable(x)}.new_empty({region.tensor(result).shape})",
+            f"apply[(1,)]({region.variable(x)}, y, *{hook.arguments}, {rows}, {columns}, *{blocks})",
             "return y",
         ]
-        kernel = KERNEL.format(operands="".join(f"{name}, " for name in hook.operands))
-        parts = [kernel, *source.entry_points(region, [], [], run, hooks=[hook])]
-        self.program = LoadedReplacement(source.module("A test.", parts, hooks=[hook]))
+        parameters = ["x, y", *hook.operands, "rows, columns, BM: tl.constexpr, BN: tl.constexpr"]
+        result = f"epilogue({', '.join(['value', *hook.operands])}, m, n, rows, columns)"
+        kernel = Function("apply", parameters, [*APPLY, f"tl.store(y + m * columns + n, {result}, inside)"])
+        self.program = LoadedReplacement(render(Draft(region, "A test", hooks=[hook], functions=[kernel], run=run)))
         values = to_module(Graph(graph.nodes, site.inputs))(*tensors)
         count = sum(node.kind == "data" for node in region.nodes)
         self.data, self.weights = values[:count], values[count:]
@@ -121,7 +121,7 @@ def test_side_operands_are_read_through_any_reshape_broadcast_and_strides(seed):
 
     made = Emitted(fn, tensors, weights=1)
     torch.testing.assert_close(made.run().double(), exact(fn, tensors), rtol=1e-6, atol=1e-6)
-    assert "exp" not in made.hook.text
+    assert "exp" not in made.body
 
 
 @pytest.mark.parametrize("affine", [True, False])
@@ -147,19 +147,19 @@ def test_arithmetic_on_vectors_of_weights_needs_no_work_in_prepare():
     tensors = [torch.randn(5, 5), torch.randn(5), torch.rand(5), torch.randn(5, 1).half()]
     made = Emitted(fn, tensors, 3)
     torch.testing.assert_close(made.run().double(), exact(fn, tensors), rtol=1e-5, atol=1e-6)
-    assert "rsqrt" in made.hook.text and len(made.hook.prepared) == 3 and made.prepared_bytes == 0
+    assert "rsqrt" in made.body and len(made.hook.prepared) == 3 and made.prepared_bytes == 0
 
 
 def test_a_number_held_in_a_cpu_tensor_joins_a_chain_on_another_device():
     x, limit = torch.randn(3, 5, generator=torch.Generator().manual_seed(0)), torch.tensor(0.5)
     emitted = Emitted(lambda x, limit: torch.minimum(x, limit) * 2, [x.to("meta"), limit])
-    assert emitted.hook.run == ("epilogue_0 = x0.new_ones((), dtype=torch.float32) * x1",)
+    assert emitted.hook.run[-1] == "epilogue_0 = x0.new_ones((), dtype=torch.float32) * x1"
     assert emitted.program.run([x, limit], [])[0].equal(x.clamp(max=0.5) * 2)
 
 
 def chain_of(fn, *tensors, values=(0,)):
     graph = trace_function(fn, tensors or [torch.randn(4, 4)])
-    return [graph.nodes[i].name for i in chains.after(Cutter(graph), values)]
+    return [graph.nodes[i].name for i in chains.after(RuleGraph(graph, H100), values)]
 
 
 def test_a_chain_ends_where_a_value_is_needed_elsewhere():
@@ -193,7 +193,7 @@ def test_a_chain_joins_two_values_and_runs_upstream_too():
     assert chain_of(lambda a, b: F.silu(a) * b, a.clone(), b.clone(), values=(0, 1)) == ["silu", "mul"]
     graph = trace_function(lambda a, b: (a.sum(0) * b).relu().cumsum(0), [a.clone(), b.clone()])
     user = graph.outputs[0]
-    assert [graph.nodes[i].name for i in chains.before(Cutter(graph), user - 1, user)] == ["mul", "relu"]
+    assert [graph.nodes[i].name for i in chains.before(RuleGraph(graph, H100), user - 1, user)] == ["mul", "relu"]
 
 
 def test_a_dense_operand_needs_no_division_and_large_offsets_are_64_bit():
@@ -202,14 +202,6 @@ def test_a_dense_operand_needs_no_division_and_large_offsets_are_64_bit():
         "tl.cast(i0, tl.int64) * 32 + tl.cast(i1, tl.int64)",
         [0, 1],
     )
-
-
-def test_a_kernel_file_gets_a_parameter_for_each_operand():
-    lines = (("def kernel(x, epilogue_args, N):", True), ("def launch(x, epilogue_args, n):", False))
-    for operands, wanted in [((), "x, N"), (("e0", "e1"), "x, e0, e1, N")]:
-        hook = source.Hook("epilogue", "", operands, (), (), ())
-        spliced = source._spliced(source._File((), (), "", lines), [hook])
-        assert spliced == f"def kernel({wanted}):\ndef launch(x, epilogue_args, n):"
 
 
 def test_exact_gelu_is_as_accurate_as_torchs_at_any_magnitude():

@@ -7,10 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from msgspec import structs
-from proposals import Case, environment, scattered
+from proposals import H100, Case, drafts, environment, scattered
 
 from benchmarks.speed.matmul import unchecked
-from kopt.rules.matmul import fused
+from kopt.rules import rendered
+from kopt.rules.matmul import fused_matmul
 from kopt.rules.split import methods, tilings
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -25,7 +26,7 @@ class Kernel:
     def __init__(self, name, monkeypatch):
         self.tf32, self.method = name == "tf32", name if name in ("stream", "direct") else "halves"
         monkeypatch.setattr(methods, "likeliest", lambda *_: [self.method])
-        monkeypatch.setattr(fused, "_LEAST_USES", 1)
+        monkeypatch.setattr(fused_matmul, "_LEAST_USES", 1)
         if name == "short":
             walking = {"BM": 64, "BN": 64, "WARPS": 4, "STAGES": 3, "STEPS": 2}
             monkeypatch.setattr(tilings, "for_halves", lambda *_: [walking])
@@ -164,7 +165,7 @@ def test_the_benchmarks_unchecked_copy_is_right_only_on_ordinary_data(kernel):
     a, b = normal((8, 33), (8, 33))
     a[0, 0], b[:, 0] = 1e30, 0
     made = kernel.case(product, a, b)
-    made.proposal = structs.replace(made.proposal, source=unchecked(made.proposal.source))
+    made.proposal = rendered("split_matmul", unchecked(drafts("split_matmul", made.graph, H100)[0]))
     assert "where(kept" not in made.proposal.source
     found = made.run()
     kernel.check(found[1:], a[1:], b)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from kopt.graph.cross_compile import cross_compile
 from kopt.graph.replacement import LoadedReplacement
-from kopt.rules.conv import implicit_gemm
+from kopt.rules.conv import gemm_conv
 from tests.convolutions import IEEE, TAILS, TF32, error, meta, normal
 from tests.proposals import H100, Case, assert_gated, environment, gate, scattered
 
@@ -79,8 +79,8 @@ def test_a_long_pool_of_like_values_gathers_no_error():
 
 
 def test_a_wrong_guess_of_the_peak_is_mended(monkeypatch):
-    monkeypatch.setattr(implicit_gemm, "_GUESS_FROM_BYTES", 0)
-    monkeypatch.setattr(implicit_gemm, "_GUESS_FROM_PIXELS", 0)
+    monkeypatch.setattr(gemm_conv, "_GUESS_FROM_BYTES", 0)
+    monkeypatch.setattr(gemm_conv, "_GUESS_FROM_PIXELS", 0)
     x, weight = normal((3, 3, 600), (4, 3, 2))
     x[1] *= 1e-20
     x[1, 1, 550], x[2, 0, 3] = 1e-15, 1e4
@@ -114,14 +114,14 @@ def test_one_half_is_offered_only_where_tf32_is_allowed():
     assert (halves(TF32), halves(IEEE)) == ({1, 2}, {2})
 
 
-def test_its_twin_differs_only_in_rounding_ties_away_from_zero():
+def test_its_variant_differs_only_in_rounding_ties_away_from_zero():
     values = torch.tensor([1 + 2**-11, -1 - 2**-11, 1 + 3 * 2**-11, 1 + 2**-12, 4, 0])
     even, away = (torch.tensor([1 + tie, -1 - tie, 1 + 2**-9, 1, 4, 0]) for tie in (0, 2**-10))
     case = Case(RULE, lambda x, w: F.conv1d(x, w), [values.view(1, 1, 6), values[:4].view(4, 1, 1)], 1, TF32)
-    for text, rounded in ((case.proposal.source, even), (case.proposal.twin, away)):
+    for text, rounded in ((case.proposal.source, even), (case.proposal.variant.source, away)):
         program = LoadedReplacement(text)
         assert torch.equal(program.run(case.data, program.prepare(case.weights))[0][0], rounded[:4, None] * rounded)
-    assert Case(RULE, case.fn, case.tensors, 1, IEEE).proposal.twin is None
+    assert Case(RULE, case.fn, case.tensors, 1, IEEE).proposal.variant is None
 
 
 @pytest.mark.parametrize(("arch", "dtype"), [(80, torch.bfloat16), (86, torch.float32), (89, torch.float16)])

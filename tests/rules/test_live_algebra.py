@@ -2,14 +2,12 @@
 
 import pytest
 import torch
-from proposals import Case, environment
+from proposals import Case, drafts, environment
 from torch.nn import functional as F
 from torch.nn.functional import linear
 
 from kopt.graph.rebuild import to_module
-from kopt.graph.regions import Cutter
 from kopt.graph.trace import AtenGraph, trace_function
-from kopt.rules import algebra
 from kopt.runtime.prepared import WeightStore
 from kopt.runtime.stitching import PlacedReplacement, compile_stitched
 
@@ -42,7 +40,7 @@ def test_a_rewrite_is_proposed_live_only_where_the_work_on_weights_pays(name):
     def proposed(shape, frozen):
         graph = trace_function(fn, [torch.empty(each, device="meta") for each in (shape, *weights)], len(weights))
         where = environment("sm_90", frozen=frozen)
-        return any(proposal.rule == rule for each in algebra.RULES for proposal in each(Cutter(graph), where))
+        return bool(drafts(rule, graph, where))
 
     assert (proposed(large, False), proposed(small, False), proposed(small, True)) == (True, False, True)
 

@@ -6,16 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from msgspec import structs
-from proposals import H100, Case, assert_gated, environment, scattered
+from proposals import H100, Case, assert_gated, environment, proposed_by, scattered
 
 from kopt.gates.region import RegionGate
 from kopt.graph.convert import tensor_type
 from kopt.graph.cross_compile import cross_compile
 from kopt.graph.printing import op_names
-from kopt.graph.regions import Cutter
 from kopt.graph.trace import trace_function
-from kopt.rules import matmul
-from kopt.rules.matmul import mlp
+from kopt.rules.matmul import fused_mlp
 
 TF32 = environment("sm_90", "tf32")
 HALF = torch.float16
@@ -31,7 +29,7 @@ def normal(*shapes, dtype=HALF, device="cpu"):
 def found(fn, shapes, weights, dtype=HALF, where=TF32):
     """Each proposal's rule and ops, for stand-ins on a GPU."""
     graph = trace_function(fn, [partial(torch.empty, s, dtype=dtype, device="cuda") for s in shapes], weights)
-    proposals = [p for rule in matmul.RULES for p in rule(Cutter(graph), where)]
+    proposals = proposed_by(["library_activation", "fused_matmul", "fused_mlp", "thin_matmul"], graph, where)
     return [(p.rule, " ".join(op_names(graph, p.site.nodes))) for p in proposals]
 
 
@@ -226,7 +224,7 @@ def test_an_epilogue_goes_on_past_a_permutation():
 
 @pytest.fixture
 def few_rows(monkeypatch):
-    monkeypatch.setattr(mlp, "_LEAST_ROWS", 1)
+    monkeypatch.setattr(fused_mlp, "_LEAST_ROWS", 1)
 
 
 @pytest.mark.parametrize("seed", range(4))

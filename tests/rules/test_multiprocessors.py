@@ -10,7 +10,7 @@ from benchmarks.rehearsal import pretend
 from kopt.gates.static import compiled_kernels
 from kopt.graph.convert import allocate
 from kopt.graph.cross_compile import cross_compile
-from kopt.graph.regions import Cutter, extract
+from kopt.graph.regions import extract
 from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.trace import trace_function
 from kopt.rules import propose
@@ -34,7 +34,7 @@ def proposed(rule, fn, dtype, shapes, count):
     graph = trace_function(
         fn, [torch.empty(shape, dtype=dtype, device="meta") for shape in shapes], int(fn is not attention)
     )
-    found = propose(Cutter(graph), environment("sm_90", multiprocessors=count))
+    found = propose(graph, environment("sm_90", multiprocessors=count))
     proposal = next(x for x in found if x.rule == rule)
     return proposal.source, extract(graph, proposal.site)
 

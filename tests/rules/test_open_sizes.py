@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from proposals import H100
+from proposals import H100, across
 from torch import nn
 from torch.export import Dim
 
@@ -12,7 +12,6 @@ from kopt.capture.model import CapturedModel
 from kopt.capture.schema import Settings
 from kopt.gates.static import gate_open_sizes
 from kopt.graph.replacement import LoadedReplacement
-from kopt.pipeline.range_proposals import general_proposals
 
 
 class Layer(nn.Module):
@@ -35,7 +34,7 @@ def test_a_transformer_layers_kernels_assume_nothing_of_its_batch_and_length(dty
     spec = Spec(Layer().to(dtype).eval(), (torch.ones(3, 20, 16, dtype=dtype),), dynamic_shapes=shapes)
     captured = CapturedModel(spec, Settings({}, 0, None, None))
     (call,) = captured.trace().calls
-    proposals = list(general_proposals(call.probes, call.samples[0].sizes, H100))
+    proposals = list(across(call, H100))
     assert {proposal.rule for proposal in proposals} == {"flash_attention", *rules}
     for proposal in proposals:
         result = gate_open_sizes(
@@ -59,7 +58,7 @@ def test_skipping_hidden_keys_and_summing_tokens_assume_nothing_of_the_batch_and
     inputs = torch.ones(3, 20, 16), torch.ones(3, 20, dtype=torch.bool)
     captured = CapturedModel(Spec(Padded().eval(), inputs, dynamic_shapes=[sizes, sizes]), Settings({}, 0, None, None))
     (call,) = captured.trace().calls
-    found = {proposal.rule: proposal for proposal in general_proposals(call.probes, call.samples[0].sizes, H100)}
+    found = {proposal.rule: proposal for proposal in across(call, H100)}
     assert LoadedReplacement(found["flash_attention"].source).config["SKIP"]
     for proposal in (found["flash_attention"], found["reduce_first"]):
         result = gate_open_sizes(

@@ -2,14 +2,15 @@ import random
 
 import pytest
 import torch
-from proposals import H100, Case, gate, scattered
+from proposals import H100, Case, gate, scattered, whole_region
 from torch.nn import functional as F
 
 from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.trace import trace_function
-from kopt.rules import source
+from kopt.rules.draft import Draft
+from kopt.rules.render import render
 
-SPOILERS = ("spoil_aten", "spoil_triton")
+NAN_FILLS = ("algebra.kernels.nan_fill_aten", "algebra.kernels.nan_fill_triton")
 
 
 def random_convolution(rng, dtype):
@@ -179,7 +180,7 @@ def test_declines_what_is_not_linear_is_needed_whole_or_saves_nothing(fn):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_both_ways_to_spoil_a_convolution_mark_the_same_places(seed):
+def test_both_ways_to_fill_a_convolutions_nans_mark_the_same_places(seed):
     rng = random.Random(seed)
     op, (x, w, bias, _) = random_convolution(rng, torch.float32)
     x, w = x[(..., *[slice(10 if x.dim() < 5 else 7)] * (x.dim() - 2))].clone(), w.contiguous()
@@ -189,7 +190,9 @@ def test_both_ways_to_spoil_a_convolution_mark_the_same_places(seed):
         (x_marks, w.masked_fill(w_marks, torch.inf)) if seed % 2 else (x.masked_fill(x_marks, torch.inf), w_marks)
     )
     y = op(x, w, bias).fill_(torch.inf)
-    body = [source.function("run", ["y", "x", "w"], [f"return spoiled_convolution(y.clone(), x, w, {settings})"])]
-    found = [LoadedReplacement(source.module("", body, [file])).run([y, *operands], [])[0] for file in SPOILERS]
+    region = whole_region(trace_function(lambda a, b, c: a + b + c, [torch.ones(1) for _ in range(3)]))
+    run = [f"return fill_convolution_nans(x0.clone(), x1, x2, {settings})"]
+    sources = [render(Draft(region, "A test", kernels=[file], run=run)) for file in NAN_FILLS]
+    found = [LoadedReplacement(source).run([y, *operands], [])[0] for source in sources]
     torch.testing.assert_close(*found, rtol=0, atol=0, equal_nan=True)
     assert found[0].isnan().any() and found[0].isinf().any()

@@ -3,15 +3,14 @@ import random
 import pytest
 import torch
 from infinities import PLANTED, assert_same, planted
-from proposals import H100, Case, assert_gated, scattered
+from proposals import H100, Case, assert_gated, proposed_by, scattered
 from torch.nn import functional
 
 from kopt.graph.cross_compile import cross_compile
-from kopt.graph.regions import Cutter, extract
+from kopt.graph.regions import extract
 from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.trace import trace_function
-from kopt.rules import reductions
-from kopt.rules.reductions import cross_entropy, extreme, fused, scan
+from kopt.rules.reductions import extreme, fused, scan
 
 INF, NAN = float("inf"), float("nan")
 
@@ -22,7 +21,6 @@ def small(monkeypatch):
     monkeypatch.setattr(fused, "LEAST_ELEMENTS", 2)
     monkeypatch.setattr(scan, "LEAST_PROGRAMS", 1)
     monkeypatch.setattr(extreme, "LEAST_COLUMNS", 1)
-    monkeypatch.setattr(cross_entropy, "LEAST_ROWS", 1)
 
 
 def normal(*shape, dtype=torch.float32):
@@ -176,7 +174,6 @@ EXTREMES = [
     ("scan", reversed_sum, (2, 40), {"LANES": 2, "BLOCK": 16, "WARPS": 4}),
     ("scan", lambda x: x.cumprod(1), (2, 20), {"LANES": 2, "BLOCK": 16, "WARPS": 4}),
     ("extreme", lambda x: x.amax(0), (16, 128), None),
-    ("cross_entropy", lambda x: functional.cross_entropy(x, torch.arange(2), reduction="none"), (2, 1030), None),
 ]
 
 
@@ -200,20 +197,10 @@ def test_an_extreme_takes_the_first_of_a_tie_and_the_first_nan(small, fn):
     assert_exact(Case("extreme", fn, [x]), tolerance=0)
 
 
-@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
-def test_cross_entropy_weighs_classes_and_ignores_a_target(small, reduction):
-    def fn(x, target, weight):
-        return functional.cross_entropy(x * 3, target, weight if reduction != "sum" else None, reduction=reduction)
-
-    x, target = padded(4, 1031), torch.tensor([1030, -100, 5, 600])
-    x[0, :1024], x[1, 3] = -INF, NAN
-    assert_exact(Case("cross_entropy", fn, [x, target, normal(1031).abs()], 1), {"BLOCK": 512, "WARPS": 4})
-
-
 def proposals(fn, *shapes, weights=0):
     tensors = [torch.empty(x, device="meta") if isinstance(x, tuple) else x for x in shapes]
     graph = trace_function(fn, tensors, weights)
-    return graph, [proposal for rule in reductions.RULES for proposal in rule(Cutter(graph), H100)]
+    return graph, proposed_by(["pool", "norm", "scan", "extreme"], graph, H100)
 
 
 DECLINED = {
@@ -259,10 +246,10 @@ def group_norm(x, weight, bias):
     return functional.silu(functional.group_norm(x, 2, weight, bias))
 
 
-def gate_inputs(rule, shapes, dtype=torch.float32):
+def gate_inputs(shapes, dtype=torch.float32):
     """The tensors, and how many of them are weights."""
     tensors = [normal(*shape, dtype=dtype) for shape in shapes]
-    return ([*tensors, torch.arange(shapes[0][0])], 0) if rule == "cross_entropy" else (tensors, len(shapes) - 1)
+    return tensors, len(shapes) - 1
 
 
 @pytest.mark.parametrize(
@@ -272,11 +259,10 @@ def gate_inputs(rule, shapes, dtype=torch.float32):
         ("norm", group_norm, [(2, 4, 130), (4,), (4,)]),
         ("scan", reversed_sum, [(8, 41)]),
         ("extreme", lambda x: x.max(0), [(16, 130)]),
-        ("cross_entropy", functional.cross_entropy, [(3, 1100)]),
     ],
 )
 def test_passes_the_gates(small, rule, fn, shapes):
-    assert_gated(rule, fn, *gate_inputs(rule, shapes))
+    assert_gated(rule, fn, *gate_inputs(shapes))
 
 
 @pytest.mark.gpu
@@ -293,9 +279,8 @@ def test_passes_the_gates(small, rule, fn, shapes):
         ("scan", reversed_sum, [(1024, 16384)]),
         ("scan", lambda x: x.cumprod(0), [(32, 2**18)]),
         ("extreme", lambda x: x.max(1), [(32, 256, 4095)]),
-        ("cross_entropy", functional.cross_entropy, [(2048, 32000)]),
     ],
 )
 def test_passes_the_gates_on_a_gpu(rule, fn, shapes, dtype):
-    tensors, weights = gate_inputs(rule, shapes, dtype)
+    tensors, weights = gate_inputs(shapes, dtype)
     assert_gated(rule, fn, [x.cuda() for x in tensors], weights)

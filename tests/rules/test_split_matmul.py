@@ -8,7 +8,6 @@ from torch.nn import functional
 
 from kopt.graph.cross_compile import cross_compile
 from kopt.graph.ir import Graph, Node, Ref, Tensor
-from kopt.graph.regions import Cutter
 from kopt.graph.replacement import LoadedReplacement
 from kopt.rules import propose
 from kopt.rules.split import methods, tilings
@@ -329,7 +328,7 @@ def test_declines_more_rows_than_the_kernel_can_number():
     def proposals(rows):
         a, b = (Tensor(shape, (1, 1), "float32", "cuda") for shape in ((rows, 1), (1, 1)))
         product = Node("aten.mm.default", "compute", a, (Ref(0), Ref(1)))
-        return list(propose(Cutter(Graph((Node("input", "data", a), Node("input", "data", b), product), (2,))), H100))
+        return list(propose(Graph((Node("input", "data", a), Node("input", "data", b), product), (2,)), H100))
 
     assert proposals(2**30)
     assert not proposals(2**31)

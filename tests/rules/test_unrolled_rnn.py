@@ -1,10 +1,9 @@
 import random
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from proposals import H100, Case, assert_gated, environment, scattered
+from proposals import H100, Case, across, assert_gated, environment, scattered
 from torch import nn
 from torch.export import Dim
 
@@ -12,12 +11,9 @@ from kopt import Spec
 from kopt.capture.model import CapturedModel
 from kopt.capture.schema import Settings
 from kopt.gates.static import gate_open_sizes
-from kopt.graph.regions import Cutter
 from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.trace import trace_function
-from kopt.pipeline.range_proposals import general_proposals
 from kopt.rules import propose
-from kopt.rules.proposal import Proposal
 
 # Each gives the activation's argument. The weight has a column for each input, and then one for each unit.
 SUMS = {
@@ -161,9 +157,9 @@ def test_declines_what_the_kernel_does_not_take():
 
 
 @pytest.mark.parametrize(("steps", "batch", "alone"), [(16, 8, True), (4, 8, False), (16, 512, False)])
-def test_a_long_loop_of_small_steps_outdoes_the_rules_for_its_products(steps, batch, alone):
+def test_a_long_loop_of_small_steps_displaces_the_rules_for_its_products(steps, batch, alone):
     graph = trace_function(loop(), tensors(steps, batch, 512, 128, 64, make=torch.empty), 4)
-    rules = {proposal.rule for proposal in propose(Cutter(graph), H100)}
+    rules = {proposal.rule for proposal in propose(graph, H100)}
     assert rules == {"unrolled_rnn"} | (set() if alone else {"split_matmul"})
 
 
@@ -184,28 +180,9 @@ def test_a_loop_of_rnn_cells_assumes_nothing_of_its_batch():
     spec = Spec(Tagger().eval(), (torch.ones(3, 4, 3),), dynamic_shapes=[{0: Dim("batch", min=2, max=40)}])
     captured = CapturedModel(spec, Settings({}, 0, None, None))
     (call,) = captured.trace().calls
-    (found,) = (x for x in general_proposals(call.probes, call.samples[0].sizes, H100) if x.rule == "unrolled_rnn")
+    (found,) = (x for x in across(call, H100) if x.rule == "unrolled_rnn")
     result = gate_open_sizes(captured, 0, found.source, (LoadedReplacement(found.source).config, {}), [found.site])
     assert result.status == "passed", result.detail
-
-
-def test_a_proposal_that_does_not_hold_for_the_range_outdoes_nothing(monkeypatch):
-    def rule(cutter, environment):
-        site, varying = cutter.cut(cutter.graph.outputs), cutter.graph.tensor(0).shape[0]
-        yield Proposal("plain", site, "def run(x):\n    return x", "", False)
-        yield Proposal(
-            "better",
-            site,
-            f"N = {varying}\ndef run(x):\n    return x",
-            "",
-            False,
-            outdoes=frozenset({("plain", site.nodes[0])}),
-        )
-
-    monkeypatch.setattr("kopt.rules.RULES", (rule,))
-    probes = [SimpleNamespace(sizes={"n": n}, graph=trace_function(torch.sin, [torch.ones(n)])) for n in (7, 5)]
-    assert [x.rule for x in propose(Cutter(probes[0].graph), H100)] == ["better"]
-    assert [x.rule for x in general_proposals(probes, {"n": 3}, H100)] == ["plain"]
 
 
 @pytest.mark.gpu

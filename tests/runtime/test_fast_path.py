@@ -17,7 +17,6 @@ from kopt._torch.serving.dynamo import compile_isolated
 from kopt._torch.serving.encoder_layer import fused_layers
 from kopt.capture.model import CapturedModel
 from kopt.capture.schema import Settings
-from kopt.graph.regions import Cutter
 from kopt.graph.trace import trace
 from kopt.pipeline.device.model_gates import ModelGates
 from kopt.rules import propose
@@ -75,7 +74,7 @@ def test_it_computes_what_the_op_does(device):
 @pytest.mark.parametrize("padding", [None, torch.zeros(4, 64, dtype=torch.bool)])
 def test_the_rules_reach_its_products_and_its_attention(padding):
     found = trace_of(Encoder(64), (torch.randn(4, 64, 64), None, padding))
-    rules = [one.rule for one in propose(Cutter(found.calls[0].graphs[0].graph), found.target.environment)]
+    rules = [one.rule for one in propose(found.calls[0].graphs[0].graph, found.target.environment)]
     assert rules.count("split_matmul") >= 5 and "flash_attention" in rules
 
 

@@ -49,7 +49,7 @@ def test_an_mi200_is_not_taken_for_hopper(install):
     assert mismatch(evidence, h100) is None and "gfx90a here and sm_90" in mismatch(evidence, mi200)
     assert doctor._gpu(0, gpu).status == "warning"
     cutter = Cutter(trace_function(torch.mm, [torch.empty(512, 512)] * 2, weights=1))
-    assert [any(x.uses_triton for x in propose(cutter, where)) for where in (h100, mi200)] == [True, False]
+    assert [any(x.uses_triton for x in propose(cutter.graph, where)) for where in (h100, mi200)] == [True, False]
 
 
 def test_the_multiprocessors_bind_precompiled_code_and_not_evidence(install):

@@ -20,7 +20,7 @@ from kopt.pipeline.stages.gate_1_2_region import try_source
 from kopt.pipeline.stages.locate import Locator, outline
 from kopt.pipeline.stages.rule_candidates import rules_must_win, try_rules
 from kopt.pipeline.stages.survey import Survey
-from kopt.rules.proposal import Proposal
+from kopt.rules import Proposal
 from kopt.workers.concurrency import together
 
 

@@ -9,7 +9,7 @@ from kopt.pipeline.session.session import Session
 from kopt.pipeline.stages.gate_1_2_region import gate_region, try_source
 from kopt.pipeline.stages.survey import Matches, Survey
 from kopt.profile.roofline import flops
-from kopt.rules.proposal import Proposal
+from kopt.rules import Proposal
 from kopt.workers.concurrency import together
 
 # Which to try early. No time is known yet, so the guess goes by arithmetic. A wrong one changes no result.
@@ -60,10 +60,9 @@ async def try_rules(session: Session, survey: Survey) -> list[Candidate]:
 
 
 async def _try_proposal(session: Session, region: Region, proposal: Proposal) -> list[Candidate]:
-    """A near miss may only have rounded unlike the baseline, so its twin faces the same gates."""
+    """A near miss may only have rounded unlike the baseline, so its variant faces the same gates."""
     origin, must_win = f"rule:{proposal.rule}", rules_must_win(session.options)
     found = [await try_source(session, region, proposal.source, origin, proposal.summary, must_win)]
-    if found[0].trial.near_miss and (twin := proposal.twin):
-        summary = f"{proposal.summary}, rounding ties away from zero"
-        found.append(await try_source(session, region, twin, origin, summary, must_win))
+    if found[0].trial.near_miss and (variant := proposal.variant):
+        found.append(await try_source(session, region, variant.source, origin, variant.summary, must_win))
     return found

@@ -1,6 +1,5 @@
 """A model's regions, each with its time and its floor, ranked by the time that a replacement could save."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,15 +10,12 @@ from kopt.graph.fingerprint import fingerprint
 from kopt.graph.ir import Graph
 from kopt.graph.regions import Cutter, Site, extract
 from kopt.options import Options
-from kopt.pipeline.range_proposals import general_proposals
 from kopt.pipeline.region import Place, Region
 from kopt.pipeline.session.session import Session
 from kopt.profile.roofline import floor_ms
 from kopt.profile.schema import Profile
 from kopt.progress import Progress
-from kopt.rules import apply_rule, propose
-from kopt.rules.launches.configs import launch_configs
-from kopt.rules.proposal import Proposal
+from kopt.rules import Proposal, propose
 
 _NEAR_FLOOR = 1.15
 _VENDOR_NEAR_FLOOR = 1.3
@@ -139,12 +135,11 @@ async def survey_model(session: Session) -> Survey:
     return Survey(run_rules(session.trace, session.progress), await session.profile(), session.options)
 
 
-def _proposals(trace: Trace, call: int, cutter: Cutter, faults: set[str]) -> Iterator[Proposal]:
+def _proposals(trace: Trace, call: int, cutter: Cutter, faults: set[str]) -> list[Proposal]:
     traced, environment = trace.calls[call], trace.target.environment
     if traced.bounds:
-        return general_proposals(traced.probes, traced.samples[0].sizes, environment, faults)
-    launches = apply_rule(launch_configs, cutter, environment, faults)
-    return itertools.chain(propose(cutter, environment, faults), launches)
+        return propose(traced.open_graph(), environment, faults, traced.samples[0].sizes)
+    return propose(cutter.graph, environment, faults)
 
 
 def _working(graph: Graph, nodes: Sequence[int]) -> set[int]:

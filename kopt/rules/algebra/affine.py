@@ -5,11 +5,13 @@ from typing import Literal
 
 from msgspec import Struct
 
-from kopt.graph.ir import Arg, Graph, Node, Ref
-from kopt.graph.regions import Cutter
-from kopt.rules.linear import RESHAPES, Linear, only_user
+from kopt.graph.ir import Arg, Node, Ref
+from kopt.graph.open_sizes import varies
+from kopt.rules.linear import RESHAPES, Linear
+from kopt.rules.matching import RuleGraph
+from kopt.rules.shapes import reduced_dims
 
-FLOATS = ("float16", "bfloat16", "float32", "float64")
+ALL_FLOATS = ("float16", "bfloat16", "float32", "float64")
 REDUCTIONS = ("aten.sum.default", "aten.sum.dim_IntList", "aten.mean.default", "aten.mean.dim")
 _ARITHMETIC = {f"aten.{op}.{form}" for op in ("add", "sub", "rsub", "mul", "div") for form in ("Tensor", "Scalar")}
 
@@ -17,7 +19,7 @@ _ARITHMETIC = {f"aten.{op}.{form}" for op in ("add", "sub", "rsub", "mul", "div"
 Groups = tuple[tuple[int, ...], ...]
 
 
-class Step(Struct, frozen=True):
+class Affine(Struct, frozen=True):
     """Applies `number`, times `node` if there is one. That broadcasts against `groups`, and is data only if added."""
 
     op: Literal["+", "*", "/"]
@@ -25,7 +27,7 @@ class Step(Struct, frozen=True):
     node: int | None = None
     groups: Groups = ()
 
-    def varies(self, graph: Graph, group: int) -> bool:
+    def differs(self, graph: RuleGraph, group: int) -> bool:
         """Whether it differs along the batch (0), the rows (1) or the columns (2)."""
         if self.node is None:
             return False
@@ -38,7 +40,7 @@ class Chain(Struct, frozen=True):
     """From a linear op to a reduction. `summed` numbers the reduced sizes within each of `groups`."""
 
     nodes: tuple[int, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[Affine, ...]
     groups: Groups
     summed: Groups
 
@@ -47,23 +49,23 @@ class Chain(Struct, frozen=True):
         return math.prod(self.groups[group][i] for i in self.summed[group])
 
 
-def follow(cutter: Cutter, linear: Linear) -> Chain | None:
+def follow(graph: RuleGraph, linear: Linear) -> Chain | None:
     """None unless each value on the way has one user and is affine in the product."""
-    graph, nodes = cutter.graph, [linear.node]
+    nodes = [linear.node]
     sizes = linear.sizes(graph)[:3]
-    steps = [Step("*", linear.alpha)]
-    while graph.tensor(nodes[-1]).dtype in FLOATS and (groups := _cut(graph.tensor(nodes[-1]).shape, sizes)):
+    steps = [Affine("*", linear.alpha)]
+    while graph.tensor(nodes[-1]).dtype in ALL_FLOATS and (groups := _cut(graph.tensor(nodes[-1]).shape, sizes)):
         if len(nodes) == 1 and linear.bias is not None:
-            steps.append(Step("+", linear.beta, linear.bias, groups))
-        user = only_user(cutter, nodes[-1])
+            steps.append(Affine("+", linear.beta, linear.bias, groups))
+        user = graph.only_user(nodes[-1])
         if user is None or graph.nodes[user].tensor is None:
             return None
         node = graph.nodes[user]
         if node.op in REDUCTIONS:
-            data = [step for step in steps if step.node is not None and step.node not in cutter.weight_only]
+            data = [step for step in steps if step.node is not None and step.node not in graph.weight_only]
             usable = all(step.op == "+" and step.node not in nodes for step in data)
             chain = Chain((*nodes, user), tuple(steps), groups, _summed(node, groups))
-            return chain if usable and graph.tensor(user).dtype in FLOATS else None
+            return chain if usable and graph.tensor(user).dtype in ALL_FLOATS else None
         more = steps_of(graph, user, nodes[-1], groups)
         if more is None:
             return None
@@ -81,12 +83,6 @@ def _cut(shape: tuple[int, ...], sizes: tuple[int, ...]) -> Groups | None:
     return shape[:rows], shape[rows:columns], shape[columns:]
 
 
-def reduced_dims(node: Node, rank: int) -> set[int]:
-    given = node.args[1] if len(node.args) > 1 else None
-    dims = {dim % max(rank, 1) for dim in given if isinstance(dim, int)} if isinstance(given, tuple) else set()
-    return dims or set(range(rank))
-
-
 def _summed(node: Node, groups: Groups) -> Groups:
     dims = reduced_dims(node, sum(map(len, groups)))
     starts = (0, len(groups[0]), len(groups[0]) + len(groups[1]))
@@ -96,7 +92,7 @@ def _summed(node: Node, groups: Groups) -> Groups:
     )
 
 
-def steps_of(graph: Graph, number: int, value: int, groups: Groups = ()) -> list[Step] | None:
+def steps_of(graph: RuleGraph, number: int, value: int, groups: Groups = ()) -> list[Affine] | None:
     """What a node does to `value`; None if that is not affine."""
     node = graph.nodes[number]
     if node.op in RESHAPES or node.name in ("squeeze", "unsqueeze"):
@@ -106,20 +102,20 @@ def steps_of(graph: Graph, number: int, value: int, groups: Groups = ()) -> list
     if node.op == "aten._to_copy.default":
         return [] if graph.tensor(number).device == graph.tensor(value).device else None
     if node.op == "aten.neg.default":
-        return [Step("*", -1)]
+        return [Affine("*", -1)]
     if node.op not in _ARITHMETIC:
         return None
     first, second = node.args[::-1] if node.name == "rsub" else node.args
     alpha, leads = node.kwargs.get("alpha", 1), first == Ref(value)
     other: Arg = second if leads else first
-    if not isinstance(alpha, int | float) or not isinstance(other, Ref | int | float):
+    if not isinstance(alpha, int | float) or not isinstance(other, Ref | int | float) or varies(alpha, other):
         return None
     amount, operand = (1, other.node) if isinstance(other, Ref) else (other, None)
     if node.name == "mul":
-        return [Step("*", amount, operand, groups)]
+        return [Affine("*", amount, operand, groups)]
     if node.name == "div":
-        return [Step("/", amount, operand, groups)] if leads and amount else None
+        return [Affine("/", amount, operand, groups)] if leads and amount else None
     alpha = alpha if node.name == "add" else -alpha
     if leads:
-        return [Step("+", alpha * amount, operand, groups)]
-    return [Step("*", alpha), Step("+", amount, operand, groups)]
+        return [Affine("+", alpha * amount, operand, groups)]
+    return [Affine("*", alpha), Affine("+", amount, operand, groups)]

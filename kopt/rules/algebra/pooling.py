@@ -5,13 +5,14 @@ from collections.abc import Iterator
 
 from msgspec import Struct, structs
 
-from kopt.graph.ir import Arg, Graph, Node
-from kopt.graph.regions import Cutter
-from kopt.rules.algebra.affine import FLOATS, REDUCTIONS, reduced_dims
-from kopt.rules.algebra.channels import Term, channelwise
+from kopt.graph.ir import Node
+from kopt.graph.open_sizes import varies
+from kopt.rules.algebra.affine import ALL_FLOATS, REDUCTIONS
+from kopt.rules.algebra.channels import ChannelOp, channelwise
 from kopt.rules.algebra.windows import Window
 from kopt.rules.convolution import Convolution
-from kopt.rules.linear import only_user
+from kopt.rules.matching import RuleGraph
+from kopt.rules.shapes import per_axis, reduced_dims
 
 POOLS = {f"aten.{kind}avg_pool{rank}d.default": rank for kind in ("", "_adaptive_") for rank in (2, 3)}
 _CHANNELS = 1
@@ -26,7 +27,7 @@ class Pooled(Struct, frozen=True):
 
     nodes: tuple[int, ...]
     windows: tuple[Window, ...]
-    terms: tuple[Term | None, ...] = ()
+    terms: tuple[ChannelOp | None, ...] = ()
 
     @property
     def count(self) -> int:
@@ -37,18 +38,17 @@ class Pooled(Struct, frozen=True):
         return tuple(window.size for window in self.windows)
 
 
-def stages(cutter: Cutter, conv: Convolution) -> Iterator[Pooled]:
+def stages(graph: RuleGraph, conv: Convolution) -> Iterator[Pooled]:
     """Ever longer chains from the convolution, in which each value has one user."""
-    graph = cutter.graph
     state: Pooled | None = Pooled((conv.node,), tuple(Window(size) for size in graph.tensor(conv.node).shape))
-    while state and graph.tensor(state.nodes[-1]).dtype in FLOATS:
+    while state and graph.tensor(state.nodes[-1]).dtype in ALL_FLOATS:
         yield state
-        user = only_user(cutter, state.nodes[-1])
-        state = None if user is None else _advance(cutter, state, user)
+        user = graph.only_user(state.nodes[-1])
+        state = None if user is None else _advance(graph, state, user)
 
 
-def _advance(cutter: Cutter, state: Pooled, user: int) -> Pooled | None:
-    graph, value = cutter.graph, state.nodes[-1]
+def _advance(graph: RuleGraph, state: Pooled, user: int) -> Pooled | None:
+    value = state.nodes[-1]
     node, held = graph.nodes[user], _held(graph.tensor(value).shape, state.sizes)
     if held is None or node.kind == "fixed":
         return None
@@ -58,11 +58,11 @@ def _advance(cutter: Cutter, state: Pooled, user: int) -> Pooled | None:
         return _summed(state, user, widths, math.prod(state.sizes[i] for i in axes) if node.name == "mean" else 1)
     if node.op in POOLS:
         return _pool(graph, state, user, held)
-    found = channelwise(cutter, user, value, held.index((_CHANNELS,)) if (_CHANNELS,) in held else None)
+    found = channelwise(graph, user, value, held.index((_CHANNELS,)) if (_CHANNELS,) in held else None)
     if found is None:
         return None
     result, terms = found
-    terms = [Term("+", f"({x.text}) / {state.count}") if x.op == "+" and state.count > 1 else x for x in terms]
+    terms = [ChannelOp("+", f"({x.text}) / {state.count}") if x.op == "+" and state.count > 1 else x for x in terms]
     return structs.replace(state, nodes=(*state.nodes, result), terms=(*state.terms, *terms))
 
 
@@ -79,7 +79,7 @@ def _held(shape: tuple[int, ...], sizes: tuple[int, ...]) -> list[tuple[int, ...
     return held
 
 
-def _pool(graph: Graph, state: Pooled, user: int, held: list[tuple[int, ...]]) -> Pooled | None:
+def _pool(graph: RuleGraph, state: Pooled, user: int, held: list[tuple[int, ...]]) -> Pooled | None:
     node = graph.nodes[user]
     rank = POOLS[node.op]
     before, after = graph.tensor(state.nodes[-1]).shape[-rank:], graph.tensor(user).shape[-rank:]
@@ -105,17 +105,15 @@ def _pool(graph: Graph, state: Pooled, user: int, held: list[tuple[int, ...]]) -
 
 def pool_settings(node: Node) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
     """An average pool's kernel, stride and padding, with an entry for each axis."""
-
-    def each(arg: Arg) -> tuple[int, ...]:
-        values = tuple(n for n in (arg if isinstance(arg, tuple) else (arg,)) if isinstance(n, int))
-        return values * POOLS[node.op] if len(values) == 1 else values
-
-    kernel = each(node.args[1])
-    return kernel, each(node.kwargs.get("stride")) or kernel, each(node.kwargs.get("padding", 0))
+    given = node.args[1], node.kwargs.get("stride"), node.kwargs.get("padding", 0)
+    kernel, stride, padding = (per_axis(arg, POOLS[node.op]) for arg in given)
+    return kernel, stride or kernel, padding
 
 
-def _summed(state: Pooled, user: int, widths: dict[int, tuple[int, int]], divisor: int) -> Pooled:
+def _summed(state: Pooled, user: int, widths: dict[int, tuple[int, int]], divisor: int) -> Pooled | None:
+    if varies(*widths.values()):  # `prepare` would have to know the count
+        return None
     windows = tuple(old.pooled(*widths[axis]) if axis in widths else old for axis, old in enumerate(state.windows))
-    terms: list[Term | None] = [None] if _CHANNELS in widths else []
-    terms += [Term("*", f"1 / {divisor}")] if divisor != 1 else []
+    terms: list[ChannelOp | None] = [None] if _CHANNELS in widths else []
+    terms += [ChannelOp("*", f"1 / {divisor}")] if divisor != 1 else []
     return Pooled((*state.nodes, user), windows, (*state.terms, *terms))

@@ -5,14 +5,11 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from kopt.bundle.schema import Environment
-from kopt.graph.ir import Arg, Graph, Node, Ref
-from kopt.graph.printing import literal, op_names, variable
-from kopt.graph.regions import Cutter, extract
-from kopt.rules import source
-from kopt.rules.algebra.affine import reduced_dims
+from kopt.graph.ir import Arg, Node, Ref
+from kopt.rules.draft import Draft
 from kopt.rules.linear import RESHAPES, as_linear
-from kopt.rules.proposal import Proposal
+from kopt.rules.matching import Region, RuleGraph
+from kopt.rules.shapes import integers, reduced_dims
 
 
 class _Slice(Struct, frozen=True):
@@ -35,18 +32,17 @@ class _Place(Struct, frozen=True):
 _Parts = dict[int, tuple[_Place, dict[int, _Place]]]
 
 
-def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
-    graph, taken = cutter.graph, set[int]()
-    for number in reversed(range(len(graph.nodes))):
-        wanted = None if number in taken or number in cutter.weight_only else _slice(graph, number)
-        parts = _parts(cutter, number, wanted) if wanted else {}
-        if any(as_linear(graph, i) for i in parts) and (site := cutter.cut([number, *parts])):
+def slice_first(graph: RuleGraph) -> Iterator[Draft]:
+    taken: set[int] = set()
+    for number in reversed(graph.of_data()):
+        wanted = None if number in taken else _slice(graph, number)
+        parts = _parts(graph, number, wanted) if wanted else {}
+        if any(as_linear(graph, i) for i in parts) and (region := graph.region([number, *parts])):
             taken.update(parts)
-            text, summary = _write(extract(graph, site))
-            yield Proposal("slice_first", site, text, summary, uses_triton=False, beats_floor=True)
+            yield _draft(region)
 
 
-def _slice(graph: Graph, number: int) -> _Slice | None:
+def _slice(graph: RuleGraph, number: int) -> _Slice | None:
     """None unless the node keeps at most half of an axis, in one run."""
     node = graph.nodes[number]
     if node.op not in ("aten.select.int", "aten.slice.Tensor") or node.kind == "fixed" or "step" in node.kwargs:
@@ -60,22 +56,18 @@ def _slice(graph: Graph, number: int) -> _Slice | None:
 
 
 def _sliced_dim(node: Node) -> int:
-    return _numbers(node.args[1] if node.name == "select" else node.kwargs.get("dim", 0))[0]
+    return integers(node.args[1] if node.name == "select" else node.kwargs.get("dim", 0))[0]
 
 
-def _numbers(arg: Arg) -> list[int]:
-    return [n for n in (arg if isinstance(arg, tuple) else (arg,)) if isinstance(n, int)]
-
-
-def _parts(cutter: Cutter, root: int, wanted: _Slice) -> _Parts:
+def _parts(graph: RuleGraph, root: int, wanted: _Slice) -> _Parts:
     """The nodes upstream of which all users need the same part, and nothing else."""
-    graph, parts = cutter.graph, _Parts()
+    parts = _Parts()
     asked = {next(graph.nodes[root].reads()): {root: _Place(wanted.dim)}}
     while asked:
         number = max(asked)
         askers = asked.pop(number)
-        users = {i for i in cutter.users[number] if graph.nodes[i].op != "getitem" or _is_used(cutter, i)}
-        if number in cutter.weight_only or number in graph.outputs or graph.nodes[number].kind in ("data", "fixed"):
+        users = {i for i in graph.users[number] if graph.nodes[i].op != "getitem" or graph.is_used(i)}
+        if number in graph.weight_only or number in graph.outputs or graph.nodes[number].kind in ("data", "fixed"):
             continue
         place, *others = set(askers.values())
         operands = None if others or not users <= set(askers) else _operands(graph, number, place, wanted.size)
@@ -86,11 +78,7 @@ def _parts(cutter: Cutter, root: int, wanted: _Slice) -> _Parts:
     return parts
 
 
-def _is_used(cutter: Cutter, number: int) -> bool:
-    return bool(cutter.users[number]) or number in cutter.graph.outputs
-
-
-def _operands(graph: Graph, number: int, place: _Place, size: int) -> dict[int, _Place] | None:
+def _operands(graph: RuleGraph, number: int, place: _Place, size: int) -> dict[int, _Place] | None:
     """None where the node mixes positions of the axis, or is not known not to."""
     node, reads = graph.nodes[number], list(graph.nodes[number].reads())
     if node.op == "getitem":
@@ -100,7 +88,7 @@ def _operands(graph: Graph, number: int, place: _Place, size: int) -> dict[int, 
         return None
     first, shape = reads[0], graph.tensor(reads[0]).shape
     if node.name == "native_layer_norm":
-        return {first: place} if place.dim < len(shape) - len(_numbers(node.args[1])) else None
+        return {first: place} if place.dim < len(shape) - len(integers(node.args[1])) else None
     if "scaled_dot_product" in node.name:
         alike = len(reads) == 3 and len({graph.tensor(i).shape[0] for i in reads}) == 1
         return dict.fromkeys(reads, place) if alike and place.dim == 0 else None
@@ -116,15 +104,14 @@ def _operands(graph: Graph, number: int, place: _Place, size: int) -> dict[int, 
         added = _broadcast(graph, reads[:-2], node.tensor.shape, place)
         return None if linear.right in added else added | dict.fromkeys(factors, place)
     if node.name in ("_softmax", "_safe_softmax", "_log_softmax", "mean", "sum"):
-        mixed = {_numbers(node.args[1])[0] % len(shape)} if "softmax" in node.name else reduced_dims(node, len(shape))
-        apart = len(node.tensor.shape) == len(shape) and place.dim not in mixed
+        apart = len(node.tensor.shape) == len(shape) and place.dim not in reduced_dims(node, len(shape))
         return {first: place} if apart else None
     if node.kind == "pointwise" or node.name in ("_to_copy", "clone", "expand"):
         return _broadcast(graph, reads, node.tensor.shape, place)
     return None
 
 
-def _broadcast(graph: Graph, reads: list[int], shape: tuple[int, ...], place: _Place) -> dict[int, _Place]:
+def _broadcast(graph: RuleGraph, reads: list[int], shape: tuple[int, ...], place: _Place) -> dict[int, _Place]:
     dims = {i: place.dim - len(shape) + len(graph.tensor(i).shape) for i in reads}
     return {i: _Place(dim, place.inner) for i, dim in dims.items() if dim >= 0 and graph.tensor(i).shape[dim] > 1}
 
@@ -133,15 +120,15 @@ def _in_viewed(node: Node, old: tuple[int, ...], new: tuple[int, ...], place: _P
     if _only_reshapes(node, old, new):
         step = place.inner * math.prod(new[place.dim + 1 :])
         for dim, length in enumerate(old):
-            inner, missed = divmod(step, math.prod(old[dim + 1 :]))
+            inner, missed = step // math.prod(old[dim + 1 :]), step % math.prod(old[dim + 1 :])
             if inner and not missed and length % (inner * size) == 0:
                 return _Place(dim, inner)
         return None
     order = list(range(len(old)))
     if node.name == "permute":
-        order = [dim % len(old) for dim in _numbers(node.args[1])]
+        order = [dim % len(old) for dim in integers(node.args[1])]
     elif node.name in ("t", "transpose"):
-        one, other = _numbers(node.args[1]) + _numbers(node.args[2]) if node.name == "transpose" else (0, -1)
+        one, other = integers(node.args[1]) + integers(node.args[2]) if node.name == "transpose" else (0, -1)
         order[one], order[other] = order[other], order[one]
     elif node.name == "select":
         del order[_sliced_dim(node)]
@@ -154,36 +141,38 @@ def _only_reshapes(node: Node, old: tuple[int, ...], new: tuple[int, ...]) -> bo
     return node.op in RESHAPES or node.name in ("squeeze", "unsqueeze") or (node.name == "slice" and old == new)
 
 
-def _write(region: Graph) -> tuple[str, str]:
-    root, weight_only = region.outputs[0], region.weight_only()
+def _draft(region: Region) -> Draft:
+    root = region.outputs[0]
     wanted = _slice(region, root)
     assert wanted is not None
-    parts = _parts(Cutter(region), root, wanted)
-    run = [f"{variable(region, i)} = {_call(region, i, parts, wanted)}" for i in sorted(parts)]
-    last = variable(region, next(region.nodes[root].reads()))
-    run.append(f"return {last}.squeeze({wanted.dim})" if region.nodes[root].name == "select" else f"return {last}")
-    read = sorted({read for i in parts for read in region.nodes[i].reads()} & weight_only)
-    entry = source.entry_points(region, source.replay(region, read), [variable(region, i) for i in read], run)
-    positions = f"x.unflatten(dim, (-1, {wanted.size}, inner)).narrow(dim + 1, {wanted.start}, {wanted.count})"
-    helper = source.function("part", ["x", "dim", "inner"], [f"return {positions}.flatten(dim, dim + 2)"])
-    summary = f"{wanted.count} of {wanted.size} positions taken before {len(op_names(region, parts))} ops"
-    return source.module(f"{summary}.", [helper, *entry]), summary
+    parts, last = _parts(region, root, wanted), region.variable(region.operand(root))
+    weights = sorted({read for i in parts for read in region.nodes[i].reads()} & region.weight_only)
+    return Draft(
+        region,
+        f"{wanted.count} of {wanted.size} positions taken before {len(region.op_names(parts))} ops",
+        kernels=["algebra.kernels.slices"],
+        beats_floor=True,
+        prepare=[region.replay(weights)],
+        prepared=[region.variable(i) for i in weights],
+        run=[
+            f"positions = {wanted.size}, {wanted.start}, {wanted.count}",
+            *(f"{region.variable(i)} = {_call(region, i, parts, wanted)}" for i in sorted(parts)),
+            f"return {last}.squeeze({wanted.dim})" if region.nodes[root].name == "select" else f"return {last}",
+        ],
+    )
 
 
-def _call(region: Graph, number: int, parts: _Parts, wanted: _Slice) -> str:
+def _call(region: Region, number: int, parts: _Parts, wanted: _Slice) -> str:
     node, (place, operands) = region.nodes[number], parts[number]
 
     def text(arg: Arg) -> str:
         if isinstance(arg, Ref) and arg.node in operands and arg.node not in parts:
-            return f"part({literal(region, arg)}, {operands[arg.node].dim}, {operands[arg.node].inner})"
-        return literal(region, arg)
+            return f"sliced({region.literal(arg)}, {operands[arg.node].dim}, {operands[arg.node].inner}, *positions)"
+        return region.literal(arg)
 
-    args = [*map(text, node.args), *(f"{name}={text(value)}" for name, value in node.kwargs.items())]
-    if node.op == "getitem":
-        return f"{args[0]}[0]"
     if node.kind == "view":
         old, shape = region.tensor(next(node.reads())).shape, list(region.tensor(number).shape)
         if node.name == "expand" or _only_reshapes(node, old, tuple(shape)):
             shape[place.dim] = shape[place.dim] // wanted.size * wanted.count
-            return f"{args[0]}.{'expand' if node.name == 'expand' else 'reshape'}({shape})"
-    return f"torch.ops.{node.op}({', '.join(args)})"
+            return f"{text(node.args[0])}.{'expand' if node.name == 'expand' else 'reshape'}({shape})"
+    return region.call(number, text)

@@ -5,13 +5,24 @@ from typing import Literal
 
 from msgspec import Struct
 
-from kopt.graph.ir import Arg, Const, Graph, Ref
-from kopt.graph.regions import Cutter
+from kopt.graph.ir import Arg, Const, Ref
+from kopt.graph.open_sizes import varies
 from kopt.rules.attention.operands import Operand, broadcast, factors_of
-from kopt.rules.formulas import FLOATS
-from kopt.rules.linear import only_user
+from kopt.rules.matching import RuleGraph
+from kopt.rules.patterns import Argument, Either, Op, Value
+from kopt.rules.pointwise import FLOATS
 
 _FLOAT32_MAX = 3.4028234663852886e38
+
+_SCORES, _FILL = Value("scores"), Argument("fill")
+_ADDED = Op("add", _SCORES, Value("bias"), keywords={}, commutative=True)
+_REPLACED = Either(
+    Op("masked_fill", _SCORES, Value("flags"), _FILL),
+    Op("where", Value("flags"), _SCORES, _FILL, name="keeps"),
+    Op("where", Value("flags"), _FILL, _SCORES),
+)
+_FLAGS_AS_FLOATS = Op("where", Value("flags"), Argument("if_set"), Argument("if_clear"))
+_PADDED_AND_CUT = Op("slice", Op("constant_pad_nd", Value("mask"), Argument("padding"), private=True))
 
 
 class Mask(Struct, frozen=True):
@@ -27,63 +38,51 @@ class Mask(Struct, frozen=True):
     keep: bool = True
 
 
-def as_mask(cutter: Cutter, number: int, fed: set[int]) -> tuple[Mask, int] | None:
+def as_mask(graph: RuleGraph, number: int, fed: set[int]) -> tuple[Mask, int] | None:
     """The mask that this node applies, and the scores that it applies it to. `fed` holds what depends on those."""
-    graph, node = cutter.graph, cutter.graph.nodes[number]
-    refs = [arg.node if isinstance(arg, Ref) else None for arg in node.args]
-    scores = [i for i in refs if i in fed]
-    if node.kwargs or len(scores) != 1 or (own := scores[0]) is None:
+    scores, batch = [i for i in graph.nodes[number].reads() if i in fed], graph.tensor(number).shape[:-2]
+    if len(scores) != 1:
         return None
-    mask, batch = None, graph.tensor(number).shape[:-2]
-    if node.name == "add" and (other := refs[1 - refs.index(own)]) is not None:
-        mask = as_bias(cutter, other, number, batch)
-    elif node.name == "masked_fill" and refs[0] == own and refs[1] is not None:
-        mask = _flags(graph, refs[1], batch, "replace", _constant(graph, node.args[2]), keep=False)
-    elif node.name == "where" and refs[0] is not None and refs[0] != own:
-        keep = refs[1] == own
-        mask = _flags(graph, refs[0], batch, "replace", _constant(graph, node.args[2 if keep else 1]), keep)
-    return (mask, own) if mask else None
+    mask = None
+    if match := _ADDED.at(graph, number, scores=scores[0]):
+        mask = as_bias(graph, match["bias"], number, batch)
+    elif match := _REPLACED.at(graph, number, scores=scores[0]):
+        keep = match["keeps"] is not None
+        mask = _flags(graph, match["flags"], batch, "replace", _constant(graph, match["fill"]), keep)
+    return (mask, scores[0]) if mask else None
 
 
-def as_bias(cutter: Cutter, number: int, user: int, batch: tuple[int, ...]) -> Mask | None:
+def as_bias(graph: RuleGraph, number: int, user: int, batch: tuple[int, ...]) -> Mask | None:
     """An additive mask, read past what `scaled_dot_product_attention` does to it: flags to floats, padding, expand."""
-    graph = cutter.graph
     passed: list[int] = []
-    while only_user(cutter, number) == user:
-        node, read = graph.nodes[number], next(graph.nodes[number].reads(), number)
-        if node.name == "where" and len(node.args) == 3 and graph.tensor(number).dtype in FLOATS:
-            values = [_constant(graph, arg) for arg in node.args[1:]]
-            keep = values[0] == 0
-            if 0 in values and (mask := _flags(graph, read, batch, "add", values[keep], keep, (*passed, number))):
+    while graph.only_user(number) == user:
+        if (match := _FLAGS_AS_FLOATS.at(graph, number)) and graph.tensor(number).dtype in FLOATS:
+            values = [_constant(graph, match[name]) for name in ("if_set", "if_clear")]
+            keep, flags = values[0] == 0, match["flags"]
+            if 0 in values and (mask := _flags(graph, flags, batch, "add", values[keep], keep, (*passed, number))):
                 return mask
-        if node.name == "expand":
+        if graph.nodes[number].name == "expand":
             passed.append(number)
-            user, number = number, read
-        elif _undoes_padding(cutter, number):
-            passed += [number, read]
-            user, number = read, next(graph.nodes[read].reads())
+            user, number = number, graph.operand(number)
+        elif _undoes_padding(graph, number):
+            passed += [number, user := graph.operand(number)]
+            number = graph.operand(user)
         else:
             break
     operand = _operand(graph, number, batch, tuple(passed))
     return Mask(operand, "bias") if operand and graph.tensor(number).dtype in FLOATS else None
 
 
-def _undoes_padding(cutter: Cutter, number: int) -> bool:
-    graph, node = cutter.graph, cutter.graph.nodes[number]
-    if node.name != "slice" or node.kwargs.keys() - {"dim", "start", "end"} or node.kwargs.get("start"):
+def _undoes_padding(graph: RuleGraph, number: int) -> bool:
+    match, options = _PADDED_AND_CUT.at(graph, number), graph.nodes[number].kwargs
+    if match is None or "step" in options or options.get("start"):
         return False
-    pad = graph.nodes[padded := next(node.reads())]
-    if pad.name != "constant_pad_nd" or only_user(cutter, padded) != number or not isinstance(pad.args[1], tuple):
-        return False
-    return (
-        len(pad.args[1]) == 2
-        and pad.args[1][0] == 0
-        and graph.tensor(next(pad.reads())).shape == graph.tensor(number).shape
-    )
+    at_end = len(match["padding"]) == 2 and match["padding"][0] == 0
+    return at_end and graph.tensor(match["mask"]).shape == graph.tensor(number).shape
 
 
 def _flags(
-    graph: Graph,
+    graph: RuleGraph,
     number: int,
     batch: tuple[int, ...],
     kind: Literal["add", "replace"],
@@ -99,13 +98,13 @@ def _flags(
     return Mask(operand, kind, fill, keep) if -_FLOAT32_MAX <= fill <= -1 else None
 
 
-def _operand(graph: Graph, number: int, batch: tuple[int, ...], passed: tuple[int, ...]) -> Operand | None:
+def _operand(graph: RuleGraph, number: int, batch: tuple[int, ...], passed: tuple[int, ...]) -> Operand | None:
     own = graph.tensor(number).shape[:-2]
     factors = broadcast(factors_of(own), own, batch)
     return Operand(number, factors, passed=passed) if factors is not None and graph.tensor(number).shape else None
 
 
-def _constant(graph: Graph, arg: Arg) -> float | None:
+def _constant(graph: RuleGraph, arg: Arg) -> float | None:
     if isinstance(arg, Ref):
         node = graph.nodes[arg.node]
         if node.name not in ("scalar_tensor", "full") or graph.tensor(arg.node).shape:
@@ -113,4 +112,4 @@ def _constant(graph: Graph, arg: Arg) -> float | None:
         arg = node.args[-1] if graph.tensor(arg.node).dtype in FLOATS else None
     if isinstance(arg, Const) and arg.kind == "float":
         return float(arg.value)
-    return float(arg) if isinstance(arg, int | float) else None
+    return float(arg) if isinstance(arg, int | float) and not varies(arg) else None

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
-from kopt.graph.ir import Graph, Node
-from kopt.graph.regions import Cutter
-from kopt.rules.formulas import FLOATS, is_cast, keeps_order
-from kopt.rules.linear import only_user
+from kopt.graph.ir import Node
+from kopt.graph.open_sizes import varies
+from kopt.rules.matching import RuleGraph
+from kopt.rules.pointwise import FLOATS, is_cast, keeps_order
+from kopt.rules.shapes import integers
 
 # A batch as sizes in row-major order, each with whether the operand has that axis or is broadcast over it.
 Factors = tuple[tuple[int, bool], ...]
@@ -77,26 +78,26 @@ def scalar_factor(node: Node) -> float | None:
     """What the node multiplies its operand by, if that is all that it does."""
     if node.name not in ("mul", "div") or node.kwargs or not isinstance(value := node.args[1], int | float):
         return None
-    return None if not 1e-6 < abs(value) < 1e6 else float(value) if node.name == "mul" else 1 / value
+    return None if varies(value) or not 1e-6 < abs(value) < 1e6 else float(value) if node.name == "mul" else 1 / value
 
 
-def read_past(cutter: Cutter, number: int, user: int, scales: bool = True) -> Operand:
+def read_past(graph: RuleGraph, number: int, user: int, scales: bool = True) -> Operand:
     """The earliest node from which the kernel can read this operand of `user`."""
-    graph, chain = cutter.graph, [number]
-    while only_user(cutter, number) == user and _passes(graph, number, scales):
-        user, number = number, next(graph.nodes[number].reads())
+    chain = [number]
+    while graph.only_user(number) == user and _passes(graph, number, scales):
+        user, number = number, graph.operand(number)
         chain.append(number)
     found = (_operand(graph, chain[:length]) for length in range(len(chain), 0, -1))
     return next(filter(None, found))
 
 
-def write_past(cutter: Cutter, number: int) -> Result:
+def write_past(graph: RuleGraph, number: int) -> Result:
     """The last cast or copy that only rearranges this result."""
-    graph, shape = cutter.graph, cutter.graph.tensor(number).shape
+    shape = graph.tensor(number).shape
     identity = tuple(range(len(shape)))
     best = Result(number, shape[:-2], identity)
     batch, permutation, passed = shape[:-2], identity, []
-    while (user := only_user(cutter, number)) is not None and (tensor := graph.nodes[user].tensor):
+    while (user := graph.only_user(number)) is not None and (tensor := graph.nodes[user].tensor):
         number, node = user, graph.nodes[user]
         passed.append(number)
         if (step := _permutation(node)) is not None:
@@ -114,15 +115,15 @@ def write_past(cutter: Cutter, number: int) -> Result:
 
 def _permutation(node: Node) -> list[int] | None:
     rank = len(node.tensor.shape) if node.tensor else 0
-    if node.name == "permute" and isinstance(node.args[1], tuple):
-        return [i % rank for i in node.args[1] if isinstance(i, int)]
+    if node.name == "permute":
+        return [i % rank for i in integers(node.args[1])]
     if node.name == "transpose" and rank:
         a, b = (i % rank for i in node.args[1:] if isinstance(i, int))
         return [{a: b, b: a}.get(i, i) for i in range(rank)]
     return None
 
 
-def _passes(graph: Graph, number: int, scales: bool) -> bool:
+def _passes(graph: RuleGraph, number: int, scales: bool) -> bool:
     node = graph.nodes[number]
     reads = [graph.nodes[i].tensor for i in node.reads()]
     if node.kind == "fixed" or node.tensor is None or len(reads) != 1 or reads[0] is None:
@@ -138,7 +139,7 @@ def _passes(graph: Graph, number: int, scales: bool) -> bool:
     return before.shape[-2:] == after.shape[-2:] if moves else scales and scalar_factor(node) is not None
 
 
-def _operand(graph: Graph, chain: Sequence[int]) -> Operand | None:
+def _operand(graph: RuleGraph, chain: Sequence[int]) -> Operand | None:
     """`chain` runs upstream, and ends at the node to read."""
     factors, transposed, scale = factors_of(graph.tensor(chain[-1]).shape[:-2]), False, 1.0
     for before, number in itertools.pairwise(reversed(chain)):

@@ -4,7 +4,8 @@ import math
 
 from msgspec import Struct
 
-from kopt.rules.hardware import Gpu, power_of_two
+from kopt.rules.hardware import Gpu
+from kopt.rules.shapes import power_of_two
 
 FEW_QUERIES = 16
 # Less what reductions and scales take.
@@ -31,7 +32,7 @@ class Work(Struct, frozen=True):
     side_bytes: int
 
 
-def configs(work: Work, gpu: Gpu) -> list[dict[str, object]]:
+def configs(work: Work, gpu: Gpu) -> list[Config]:
     """The likeliest first. Other GPUs than Hopper get the last, fitted to 99 KB of shared memory."""
     if work.m <= FEW_QUERIES:
         chosen = _few_queries(work, gpu)
@@ -41,7 +42,7 @@ def configs(work: Work, gpu: Gpu) -> list[dict[str, object]]:
         chosen = _16_bit(work, gpu)
     chosen, room = (chosen, _HOPPER_SHARED) if gpu.like_hopper else (chosen[-1:], _LEAST_SHARED)
     skip = {"SKIP": True} if work.skips else {}
-    found: list[dict[str, object]] = [{**_fitted(work, config, room), **skip} for config in chosen]
+    found = [{**_fitted(work, config, room), **skip} for config in chosen]
     if work.skips and work.n <= 1024:  # the keys' peaks take a launch
         found.insert(1, found[0] | {"SKIP": False})
     return [config for i, config in enumerate(found) if config not in found[:i]]

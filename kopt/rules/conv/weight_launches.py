@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from kopt.graph.ir import Arg, Graph, Ref, Tensor
-from kopt.graph.printing import variable
-from kopt.rules import source
-from kopt.rules.formulas import is_cast
-from kopt.rules.hardware import power_of_two
+from kopt.graph.ir import Arg, Ref, Tensor
+from kopt.rules.draft import Call, Draft, Function, Statement
+from kopt.rules.matching import Region, RuleGraph
+from kopt.rules.pointwise import is_cast
+from kopt.rules.shapes import ceil_div, power_of_two
 
 _TILE, _LONGEST_RUN, _MOST_TAPS, _VECTOR = 2048, 256, 64, 256
 _MOST_TENSORS = 96  # of one launch. Inductor's quick launcher has room for 120
@@ -25,16 +25,13 @@ class Fold(Struct, frozen=True):
 
     statement: str
     operands: tuple[Arg, ...] = ()
-
-    @property
-    def scales(self) -> bool:
-        return self.statement.startswith("scale")
+    scales: bool = False  # whether it changes the scale
 
 
-def batch_norm(graph: Graph, number: int) -> Fold:
+def batch_norm(graph: RuleGraph, number: int) -> Fold:
     _, gain, offset, mean, variance, _, eps = graph.nodes[number].args
     operands = 1.0 if gain is None else gain, 0.0 if offset is None else offset, mean, variance, eps
-    return Fold("scale, shift = normalised(scale, shift, {}, {}, {}, {}, {})", operands)
+    return Fold("scale, shift = normalised(scale, shift, {}, {}, {}, {}, {})", operands, scales=True)
 
 
 class _Job(Struct):
@@ -50,10 +47,10 @@ class _Job(Struct):
 
 
 class WeightLaunches:
-    """Gathers jobs. Each gives the variable that holds its result after `statements`, which read the nodes `needs`."""
+    """Gathers jobs. Each gives the variable that holds its result in `prepare`, once `finish` has been called."""
 
-    def __init__(self, region: Graph) -> None:
-        self._region, self._jobs, self._allocations = region, list[_Job](), list[str]()
+    def __init__(self, region: Region) -> None:
+        self.region, self._jobs, self._allocations = region, list[_Job](), list[str]()
         self.needs: list[int] = []
 
     def weight(
@@ -72,7 +69,7 @@ class WeightLaunches:
         if swap:
             sizes[:2], steps[:2] = sizes[1::-1], steps[1::-1]
         tile, shape = _tile(sizes, order), [sizes[axis] for axis in order]
-        job, target = self._start(math.prod(map(_blocks, sizes, tile)), name, (max(1, tf32_parts), *shape), dtype)
+        job, target = self._start(math.prod(map(ceil_div, sizes, tile)), name, (max(1, tf32_parts), *shape), dtype)
         to = _offset([math.prod(shape[order.index(axis) + 1 :]) for axis in range(3)], sizes)
         job.body += [
             f"f, c, t = tile_of(block, {', '.join(map(str, (*sizes[1:], *tile)))})",
@@ -91,7 +88,7 @@ class WeightLaunches:
         self, like: int, filters: int, dtype: str, chains: Sequence[Sequence[Fold]], scale: bool = False
     ) -> str:
         """[1, filters]: the sum of the chains' shifts. With `scale`, a row of the last one's scale comes first."""
-        job, target = self._start(_blocks(filters, _VECTOR), self._read(like)[0], (1 + scale, filters), dtype)
+        job, target = self._start(ceil_div(filters, _VECTOR), self._read(like)[0], (1 + scale, filters), dtype)
         job.body += [f"f = block * {_VECTOR} + tl.arange(0, {_VECTOR})", f"total = tl.zeros(({_VECTOR},), tl.float32)"]
         for folds in chains:
             job.body += [*self._folded(job, folds, filters), "total += shift"]
@@ -99,35 +96,26 @@ class WeightLaunches:
         job.body.append(f"tl.store(p0 + {filters * scale} + f, total, f < {filters})")
         return target
 
-    @property
-    def kernels(self) -> list[str]:
-        """The files that `parts` needs."""
-        return ["conv_weights"] * bool(self._jobs)
+    def finish(self, draft: Draft) -> None:
+        """Gives the draft a function for each distinct job, and for each launch a kernel that shares out programs.
 
-    @property
-    def parts(self) -> list[str]:
-        """A function for each distinct job, and a kernel for each launch, which shares its programs out among them."""
-        names, functions, kernels = dict[tuple[str, ...], str](), [], []
-        for number, (jobs, tensors) in enumerate(self._launches()):
-            body, first = ["block = tl.program_id(0)"], 0
+        The draft's `prepare` must have replayed the nodes `needs`.
+        """
+        functions, kernels = dict[tuple[str, ...], Function](), list[Function]()
+        draft.prepare += self._allocations
+        for jobs, tensors in self._launches():
+            body: list[Statement] = ["block = tl.program_id(0)"]
+            first = 0
             for job in jobs:
-                if (key := tuple(job.body)) not in names:
-                    names[key] = f"weight_job{len(names)}"
-                    functions.append(source.function(names[key], ["block", *_pointers(len(job.tensors))], job.body))
-                operands = ", ".join(f"p{tensors.index(tensor)}" for tensor in job.tensors)
-                body.append(f"if (block >= {first}) & (block < {first + job.blocks}):")
-                body.append(f"    {names[key]}(block - {first}, {operands})")
+                function = Function(f"weight_job{len(functions)}", ["block", *_pointers(len(job.tensors))], job.body)
+                arguments = [f"block - {first}", *(f"p{tensors.index(tensor)}" for tensor in job.tensors)]
+                own = f"(block >= {first}) & (block < {first + job.blocks})"
+                body.append(Call(functions.setdefault(tuple(job.body), function).name, arguments, when=own))
                 first += job.blocks
-            kernels.append(source.function(f"prepare_weights{number}", _pointers(len(tensors)), body))
-        return [f"@triton.jit\n{text}" for text in (*functions, *kernels)]
-
-    @property
-    def statements(self) -> list[str]:
-        launches = (
-            f"prepare_weights{number}[({sum(job.blocks for job in jobs)},)]({', '.join(tensors)}, num_stages=1)"
-            for number, (jobs, tensors) in enumerate(self._launches())
-        )
-        return [*self._allocations, *launches]
+            kernels.append(Function(f"prepare_weights{len(kernels)}", _pointers(len(tensors)), body))
+            draft.prepare.append(Call(kernels[-1].name, [*tensors, "num_stages=1"], grid=f"({first},)"))
+        draft.kernels = [*draft.kernels, *["conv.kernels.weights"] * bool(kernels)]
+        draft.functions = [*draft.functions, *functions.values(), *kernels]
 
     def _launches(self) -> list[tuple[list[_Job], list[str]]]:
         launches: list[tuple[list[_Job], list[str]]] = []
@@ -147,10 +135,10 @@ class WeightLaunches:
 
     def _read(self, number: int) -> tuple[str, Tensor]:
         """A job casts as it loads and stores, so it does autocast's work too."""
-        if is_cast(self._region, number):
-            number = next(self._region.nodes[number].reads())
+        if is_cast(self.region, number):
+            number = self.region.operand(number)
         self.needs.append(number)
-        return variable(self._region, number), self._region.tensor(number)
+        return self.region.variable(number), self.region.tensor(number)
 
     def _folded(self, job: _Job, folds: Sequence[Fold], filters: int) -> list[str]:
         def operand(arg: Arg) -> str:
@@ -165,10 +153,6 @@ class WeightLaunches:
 
 def _pointers(count: int) -> list[str]:
     return [f"p{i}" for i in range(count)]
-
-
-def _blocks(size: int, block: int) -> int:
-    return math.ceil(size / block)
 
 
 def _tap_step(tensor: Tensor) -> int | None:

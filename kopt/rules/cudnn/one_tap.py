@@ -3,17 +3,15 @@
 import math
 from collections.abc import Iterator
 
-from kopt.bundle.schema import Environment
-from kopt.graph.ir import Graph
-from kopt.graph.printing import variable
-from kopt.graph.regions import Cutter, extract
-from kopt.rules import chains, emitter, source
+from kopt.rules import chains, emitter
 from kopt.rules.conv import operands
 from kopt.rules.conv.weight_launches import WeightLaunches
-from kopt.rules.convolution import Convolution, as_convolution
+from kopt.rules.convolution import Convolution, as_convolution, layers
 from kopt.rules.cudnn.forms import alignment, has_one_tap
-from kopt.rules.hardware import HOPPER_BYTES, Gpu, gpu_of, power_of_two
-from kopt.rules.proposal import Proposal
+from kopt.rules.draft import RETURN, Call, Draft
+from kopt.rules.hardware import HOPPER_BYTES, Gpu
+from kopt.rules.matching import Region, RuleGraph
+from kopt.rules.shapes import power_of_two
 
 # Rough rates of an H100, per microsecond, for 16-bit types. They decide only which kernel a layer gets.
 _OUR_FLOPS, _LIBRARY_FLOPS, _LAUNCH_US = 400e6, 650e6, 2
@@ -22,33 +20,29 @@ _WIDE_GROUP = 128  # from here on, a group fills the larger tiles of cuDNN and `
 _MOST_SIZE = 2**30  # pixel numbers and offsets into the weight are 32-bit
 
 
-def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
+def one_tap(graph: RuleGraph) -> Iterator[Draft]:
     """For a graph whose inner values are channels-last. Alone, it would lose to the copies at its edges.
 
     In float32 it is not whole without `shared_weight`.
     """
-    graph, gpu = cutter.graph, gpu_of(environment)
-    for number in range(len(graph.nodes)) if gpu.arch >= 80 else ():
-        conv = None if number in cutter.weight_only else as_convolution(graph, number)
-        if conv is None or not has_one_tap(conv) or alignment(graph, conv, environment) == 1:
+    for conv in layers(graph) if graph.gpu.arch >= 80 else ():
+        if not has_one_tap(conv) or alignment(graph, conv) == 1:
             continue
-        chain = chains.after(cutter, [number])
-        same_shape = graph.tensor([number, *chain][-1]).shape == graph.tensor(number).shape
-        can_win = _can_win(graph, conv, bool(chain), environment.frozen)
-        if same_shape and can_win and (site := cutter.cut([number, *chain])):
-            inner = as_convolution(region := extract(graph, site), len(site.inputs) + site.nodes.index(number))
-            assert inner is not None
-            yield Proposal("one_tap", site, _write(region, inner, gpu), "a 1x1 convolution", uses_triton=True)
+        nodes = [conv.node, *chains.after(graph, [conv.node])]
+        same_shape = graph.tensor(nodes[-1]).shape == graph.tensor(conv.node).shape
+        if same_shape and _can_win(graph, conv, len(nodes) > 1) and (region := graph.region(nodes)):
+            yield _draft(region, region.inner(conv.node))
 
 
-def shared_weight(region: Graph, conv: Convolution, launches: WeightLaunches) -> str | None:
+def shared_weight(conv: Convolution, launches: WeightLaunches) -> str | None:
     """What a stretch gives the kernel in place of its first prepared tensor: float32 weights, rounded to TF32."""
+    region = launches.region
     if region.tensor(conv.x).dtype != "float32":
         return None
     return f"{launches.weight(conv.weight, (0, 1, 2), 'float32', tf32_parts=1 + _is_exact(region, conv))}.squeeze(3)"
 
 
-def _is_exact(graph: Graph, conv: Convolution) -> bool:
+def _is_exact(graph: RuleGraph, conv: Convolution) -> bool:
     """With groups, cuDNN often picks a plain float32 kernel though TF32 is on, and the gates ask for its accuracy."""
     return conv.groups > 1 and graph.tensor(conv.x).dtype == "float32"
 
@@ -65,7 +59,7 @@ def tiling(m: int, n: int, k: int, item_bytes: int, exact: bool, gpu: Gpu) -> di
     return {"BM": bm, "BN": bn, "BK": bk, "WARPS": 8 if bm * bn > 128 * 64 else 4, "STAGES": stages}
 
 
-def _can_win(graph: Graph, conv: Convolution, saves_a_pass: bool, frozen: bool) -> bool:
+def _can_win(graph: RuleGraph, conv: Convolution, saves_a_pass: bool) -> bool:
     """Whether the pass that it saves outweighs the library's faster product. cuDNN has no fast one for groups."""
     x, y = graph.tensor(conv.x), graph.tensor(conv.node)
     if max(y.numel // y.shape[1], 2 * graph.tensor(conv.weight).numel) >= _MOST_SIZE:
@@ -74,18 +68,28 @@ def _can_win(graph: Graph, conv: Convolution, saves_a_pass: bool, frozen: bool) 
         return _LEAST_GROUP <= min(conv.channels(graph)) < _WIDE_GROUP
     work, memory = conv.flops(graph) * (2 if x.dtype == "float32" else 1), (x.nbytes + y.nbytes) / HOPPER_BYTES
     theirs = max(work / _LIBRARY_FLOPS, memory) + 2 * y.nbytes / HOPPER_BYTES + _LAUNCH_US
-    rounding = 0 if frozen or x.dtype != "float32" else graph.tensor(conv.weight).nbytes / HOPPER_BYTES
+    rounding = (
+        0 if graph.environment.frozen or x.dtype != "float32" else graph.tensor(conv.weight).nbytes / HOPPER_BYTES
+    )
     return saves_a_pass and work / _OUR_FLOPS + rounding < theirs
 
 
-def _write(region: Graph, conv: Convolution, gpu: Gpu) -> str:
+def _draft(region: Region, number: int) -> Draft:
+    conv = as_convolution(region, number)
+    assert conv is not None
     x, y, result = (region.tensor(i) for i in (conv.x, conv.node, region.outputs[0]))
     hook = emitter.emit(region, "epilogue", [conv.node], region.outputs[0], (*y.shape[:2], math.prod(y.shape[2:])))
-    exact, (c_in, c_out) = _is_exact(region, conv), conv.channels(region)
-    call = f"{variable(region, conv.weight)}.flatten(1).contiguous()[None]"
-    prepare, prepared, bias = operands.preparing(region, conv, ["weight"], call)
-    given = f"channels_last({variable(region, conv.x)}), weight, {bias}, {hook.arguments}"
-    run = [f"return one_tap({given}, torch.{result.dtype}, **tiling)"]
-    config = tiling(y.numel // c_out, c_out, c_in, 4 if x.dtype == "float32" else 2, exact, gpu)
-    parts = source.entry_points(region, prepare, prepared, run, ["**tiling"], [hook])
-    return source.module("A 1x1 convolution.", [source.configs([config]), *parts], ["layout", "one_tap"], [hook])
+    (c_in, c_out), item_bytes = conv.channels(region), 4 if x.dtype == "float32" else 2
+    draft = Draft(
+        region,
+        "a 1x1 convolution",
+        kernels=["kernels.layout", "cudnn.kernels.one_tap"],
+        hooks=[hook],
+        configs=[tiling(y.numel // c_out, c_out, c_in, item_bytes, _is_exact(region, conv), region.gpu)],
+        spatial_varies=conv.spatial_varies(region),
+    )
+    weight = f"weight = {region.variable(conv.weight)}.flatten(1).contiguous()[None]"
+    bias = operands.prepare(draft, region, conv, weight, ["weight"])
+    arguments = [f"channels_last({region.variable(conv.x)})", "weight", bias, hook.arguments, f"torch.{result.dtype}"]
+    draft.run.append(Call("one_tap", [*arguments, "**config"], RETURN))
+    return draft

@@ -1,14 +1,14 @@
 """Finding stretches: convolutions with the norms, activations, pools and residuals that join them."""
 
-import math
 from collections import defaultdict
 
 from msgspec import structs
 
 from kopt.graph.ir import Graph, Node, Tensor
-from kopt.graph.regions import Cutter
-from kopt.rules.convolution import as_convolution
-from kopt.rules.formulas import FLOATS
+from kopt.rules.convolution import layers
+from kopt.rules.matching import Region, RuleGraph
+from kopt.rules.pointwise import FLOATS
+from kopt.rules.shapes import dense
 
 # None of these ops' values depends on its operands' strides. Those of the first two kinds may also end a stretch.
 _POOLS = ("max_pool2d_with_indices", "max_pool3d_with_indices", "avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d")
@@ -21,9 +21,9 @@ _BETWEEN = (
 _VIEWS = ("view", "_unsafe_view", "permute", "transpose", "squeeze", "unsqueeze", "slice", "split", "split_with_sizes")
 
 
-def stretches(cutter: Cutter) -> list[list[int]]:
+def stretches(graph: RuleGraph) -> list[list[int]]:
     """Each stretch's nodes. A path that leaves a stretch raises the level, and so cannot come back into it."""
-    graph = cutter.graph
+    starts = {conv.node for conv in layers(graph) if conv.rank <= 3 and graph.tensor(conv.node).dtype in FLOATS}
     levels: list[int] = []
     parents: dict[int, int] = {}
 
@@ -36,7 +36,7 @@ def stretches(cutter: Cutter) -> list[list[int]]:
         reads = list(node.reads())
         level = max((levels[read] for read in reads), default=0)
         joined = [read for read in reads if read in parents and levels[read] == level]
-        if _starts(cutter, number) or (joined and _continues(node)):
+        if number in starts or (joined and _continues(node)):
             parents[number] = number
             for read in joined:
                 parents[root(read)] = number
@@ -49,14 +49,14 @@ def stretches(cutter: Cutter) -> list[list[int]]:
     return [_trimmed(graph, nodes) for nodes in found.values()]
 
 
-def relaid(region: Graph) -> Graph:
+def relaid(region: Region) -> RuleGraph:
     """The region with the values that stay inside it in channels-last."""
-    kept, users = region.weight_only().union(region.inputs), region.users()
+    kept, users = region.weight_only.union(region.inputs), region.users
     nodes = list(region.nodes)
     for number, node in enumerate(nodes):
         if number not in kept and users[number] and node.tensor and 3 <= len(node.tensor.shape) <= 5:
             nodes[number] = structs.replace(node, tensor=_channels_last(node.tensor))
-    return Graph(tuple(nodes), region.outputs)
+    return RuleGraph(Graph(tuple(nodes), region.outputs), region.environment, region.sizes)
 
 
 def is_channels_last(tensor: Tensor) -> bool:
@@ -65,17 +65,7 @@ def is_channels_last(tensor: Tensor) -> bool:
 
 
 def _channels_last(tensor: Tensor) -> Tensor:
-    _, channels, *size = tensor.shape
-    batch, *steps = (channels * math.prod(size[axis:]) for axis in range(len(size) + 1))
-    return structs.replace(tensor, stride=(batch, 1, *steps))
-
-
-def _starts(cutter: Cutter, number: int) -> bool:
-    conv = as_convolution(cutter.graph, number)
-    if conv is None or conv.rank > 3 or cutter.graph.tensor(number).dtype not in FLOATS:
-        return False
-    constant = cutter.weight_only
-    return conv.x not in constant and conv.weight in constant and (conv.bias is None or conv.bias in constant)
+    return dense(tensor.shape, tensor.dtype, tensor.device, channels_last=True)
 
 
 def _continues(node: Node) -> bool:
@@ -84,7 +74,7 @@ def _continues(node: Node) -> bool:
     return node.kind == "pointwise" or node.name in ("getitem", *_POOLS, *_PASSES, *_BETWEEN, *_VIEWS)
 
 
-def _trimmed(graph: Graph, nodes: list[int]) -> list[int]:
+def _trimmed(graph: RuleGraph, nodes: list[int]) -> list[int]:
     """Leaves the norms and reductions after the last convolution, and all that follows them, to other rules."""
     inside = set(nodes)
     feeding = _upstream(graph, nodes, {i for i in nodes if graph.nodes[i].name == "convolution"})
@@ -96,7 +86,7 @@ def _trimmed(graph: Graph, nodes: list[int]) -> list[int]:
     return sorted(_upstream(graph, nodes, {i for i in inside - left_out if graph.nodes[i].kind != "view"}))
 
 
-def _upstream(graph: Graph, nodes: list[int], ends: set[int]) -> set[int]:
+def _upstream(graph: RuleGraph, nodes: list[int], ends: set[int]) -> set[int]:
     found = set(ends)
     for number in reversed(nodes):
         if number in found:

@@ -1,1 +1,1 @@
-"""Parts of replacements. Rules read these files as text, so each keeps to the allow-list."""
+"""The kernel files that several families use. Drafts name them, and kopt never imports them."""

@@ -10,8 +10,6 @@ NaNs land where float32 puts them.
 In a kernel, an operand is its matrix's address, the step between its rows, and the step along K.
 """
 
-# ruff: noqa: ANN001, ANN201
-# mypy: allow-untyped-defs
 import triton
 import triton.language as tl
 

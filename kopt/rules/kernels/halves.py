@@ -5,8 +5,6 @@
 An element within 2**28 of its row's peak is kept to 2**-22 of itself, and a smaller one to 2**-50 of the peak.
 """
 
-# ruff: noqa: ANN001, ANN201
-# mypy: allow-untyped-defs
 import torch
 import triton
 import triton.language as tl

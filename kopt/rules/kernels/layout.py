@@ -1,7 +1,5 @@
 """The layouts of a convolution's operands."""
 
-# ruff: noqa: ANN001, ANN201
-# mypy: allow-untyped-defs
 import torch
 
 

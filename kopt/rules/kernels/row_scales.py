@@ -10,8 +10,6 @@ it goes to the exact path.
 A row's scale is one int32: whether it is lossy as the sign, then root's 8 bits of exponent, then its norm's first 23.
 """
 
-# ruff: noqa: ANN001, ANN201
-# mypy: allow-untyped-defs
 import torch
 import triton
 import triton.language as tl

@@ -3,8 +3,6 @@
 Exponentials are taken below each row's maximum, and a NaN reaches every result that it does in ATen.
 """
 
-# ruff: noqa: ANN001, ANN201
-# mypy: allow-untyped-defs
 import triton
 import triton.language as tl
 

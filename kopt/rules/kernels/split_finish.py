@@ -5,8 +5,6 @@ caller reduces those. With K shared out in parts, there is neither epilogue nor 
 parts are then added in a fixed order. With HEADS, the memory of out holds [B / HEADS, M, HEADS, N].
 """
 
-# ruff: noqa: ANN001, ANN201
-# mypy: allow-untyped-defs
 import triton
 import triton.language as tl
 

@@ -1,15 +1,13 @@
 """a[B, M, K] @ b[B, N, K].T from split operands, with one program for each tile and part of K."""
 
-# ruff: noqa: ANN001, ANN003, ANN201
-# mypy: allow-untyped-defs
 import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kopt.rules.kernels.exact import matrix_at, strided
-from kopt.rules.kernels.product import three_products
 from kopt.rules.kernels.row_scales import any_lossy, in_doubt, load_scales, unscaled
 from kopt.rules.kernels.split_finish import add_parts, finish, finishing, k_range, redo, tile_doubts
+from kopt.rules.kernels.split_product import three_products
 from kopt.rules.kernels.tiles import place
 
 

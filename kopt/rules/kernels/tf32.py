@@ -1,7 +1,5 @@
 """Rounds float32 to TF32, as cuDNN does, and splits it in two such parts. Tensor cores would truncate it."""
 
-# ruff: noqa: ANN001, ANN201
-# mypy: allow-untyped-defs
 import triton
 import triton.language as tl
 
@@ -26,7 +24,7 @@ def split_tf32(x, high):
 
 
 @triton.jit
-def three_products(a, b_high, b_low):
+def tf32_products(a, b_high, b_low):
     """a @ b.T to 22 bits. The small products come first, since a tensor core truncates its sums."""
     high, low = split_tf32(a, truncated(a))
     small = tl.dot(high, b_low.T, tl.dot(low, b_high.T, input_precision="tf32"), input_precision="tf32")

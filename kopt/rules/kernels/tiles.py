@@ -1,7 +1,5 @@
 """Which tile of a product a program takes, and how it loads a bias, or a block of rows that lie one after another."""
 
-# ruff: noqa: ANN001, ANN201
-# mypy: allow-untyped-defs
 import triton
 import triton.language as tl
 

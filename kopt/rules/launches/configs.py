@@ -1,15 +1,16 @@
-"""The model's own kernel, unchanged, under other block sizes, warps and stages."""
+"""The model's own kernel, unchanged, under other block sizes, warps and stages.
+
+These are two rules because a wrong guess at blocks can crash a candidate, while `launch_options` keeps the original's.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
 
-from kopt.bundle.schema import Environment
-from kopt.graph.ir import Graph
-from kopt.graph.launch import own_launch
-from kopt.graph.printing import as_replacement
-from kopt.graph.regions import Cutter, extract
+from kopt.graph.launch import OwnLaunch, definitions, own_launch
+from kopt.graph.printing import body_of
+from kopt.rules.draft import Draft
 from kopt.rules.launches.blocks import Block, Kernel
-from kopt.rules.proposal import Proposal
+from kopt.rules.matching import Region, RuleGraph
 
 Config = dict[str, int]
 
@@ -28,36 +29,45 @@ _OTHER_TILES = (
 )  # fmt: skip
 
 
-def launch_configs(cutter: Cutter, environment: Environment | None = None) -> Iterator[Proposal]:
-    """Two candidates a launch. A wrong guess about blocks can crash one, and the other starts with the original."""
-    for number in cutter.graph.launches:
-        if (site := cutter.cut([number])) is None:
-            continue
-        region, launch = extract(cutter.graph, site), own_launch(cutter.graph.nodes[number])
+def block_sizes(graph: RuleGraph) -> Iterator[Draft]:
+    for region, launch in _launches(graph):
+        if resized := list(_resized(region, kernel := Kernel(launch))):
+            yield _draft(region, launch, "block sizes", resized, kernel.grid())
+
+
+def launch_options(graph: RuleGraph) -> Iterator[Draft]:
+    for region, launch in _launches(graph):
         kernel = Kernel(launch)
         own = {name: kernel.numbers[name] for name in ("num_warps", "num_stages")}
-        if resized := list(_resized(region, kernel, own)):
-            summary = f"{launch.name} with other block sizes"
-            yield Proposal("block_sizes", site, _source(region, resized, kernel), summary, True)
         stages = (own["num_stages"], 1, 3, 5) if kernel.loops else (own["num_stages"],)
-        configs = [own, *({"num_warps": warps, "num_stages": n} for n in stages for warps in (4, 8, 2, 16, 1))]
-        summary = f"{launch.name} with other warps and stages"
-        yield Proposal("launch_options", site, _source(region, configs), summary, True)
+        others = ({"num_warps": warps, "num_stages": n} for n in stages for warps in (4, 8, 2, 16, 1))
+        yield _draft(region, launch, "warps and stages", [own, *others])
 
 
-def _source(region: Graph, configs: Sequence[Config], kernel: Kernel | None = None) -> str:
-    distinct = list({tuple(config.items()): config for config in configs}.values())[:_MOST_CONFIGS]
-    listed = "".join(f"    {config},\n" for config in distinct)
-    head, _, run = as_replacement(region, list(configs[0]), kernel.grid() if kernel else "").rpartition("def run(")
-    return f"{head}CONFIGS = [\n{listed}]\n\n\ndef run({run}"
+def _launches(graph: RuleGraph) -> Iterator[tuple[Region, OwnLaunch]]:
+    """None across a range, since the graph holds a launch's grid and arguments as numbers."""
+    for number in () if graph.sizes else graph.graph.launches:
+        if region := graph.region([number]):
+            yield region, own_launch(graph.nodes[number])
 
 
-def _resized(region: Graph, kernel: Kernel, own: Config) -> Iterator[Config]:
+def _draft(region: Region, launch: OwnLaunch, tuned: str, configs: Sequence[Config], grid: str = "") -> Draft:
+    return Draft(
+        region,
+        f"{launch.name} with other {tuned}",
+        own_kernels=definitions([launch]),
+        configs=list({tuple(config.items()): config for config in configs}.values())[:_MOST_CONFIGS],
+        keywords=list(configs[0]),
+        run=[*body_of(region.graph, list(configs[0]), grid)],
+    )
+
+
+def _resized(region: Region, kernel: Kernel) -> Iterator[Config]:
     dimensions = kernel.dimensions()
-    tensors = [region.tensor(i) for i in region.nodes[region.launches[0]].reads()]
+    tensors = [region.tensor(i) for i in region.nodes[region.graph.launches[0]].reads()]
     lengths = {size for tensor in tensors for size in (*tensor.shape, tensor.numel)}
     wide = tensors[0].dtype in ("float32", "float64")
-    others = _for_others(len(dimensions), kernel.fixed, own["num_stages"])
+    others = _for_others(len(dimensions), kernel.fixed, kernel.numbers["num_stages"])
     least = _LEAST_FOR_DOT if kernel.multiplies else 1
     original = {block.name: block.size for block in kernel.blocks}
     for sizes, warps, stages in _for_products(wide) if kernel.multiplies else others:

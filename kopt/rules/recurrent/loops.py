@@ -4,11 +4,19 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from kopt.graph.ir import Graph, Node
+from kopt.graph.ir import Node
+from kopt.rules.matching import RuleGraph
+from kopt.rules.patterns import Either, Number, Op, Value
 from kopt.rules.recurrent.sums import Sum, Sums
 
 _CELLS = {"aten.tanh.default": "rnn_tanh", "aten.relu.default": "rnn_relu"}
 _AXES = 3  # of a sequence
+
+_SEQUENCE = Value("sequence", lambda graph, i: len(graph.tensor(i).shape) == _AXES)
+_SELECTED = Either(
+    Op("aten.select.int", _SEQUENCE, Number("axis"), Number("index")),
+    Op("getitem", Op("aten.unbind.int", _SEQUENCE, name="unbind"), Number("index")),
+)
 
 
 class Operand(Struct, frozen=True):
@@ -28,7 +36,7 @@ class Place(Struct, frozen=True):
     nodes: tuple[int, ...]
 
 
-class Step(Struct, frozen=True):
+class TimeStep(Struct, frozen=True):
     """`result` is the new state. `nodes` compute it from the old one and the sequence."""
 
     cell: str
@@ -40,10 +48,10 @@ class Step(Struct, frozen=True):
     nodes: tuple[int, ...]
 
 
-def loops(graph: Graph, sums: Sums) -> list[list[Step]]:
+def loops(graph: RuleGraph, sums: Sums) -> list[list[TimeStep]]:
     """The longest runs in which each step takes the last one's state, its weights, and the next index."""
-    found: list[list[Step]] = []
-    waiting: dict[object, list[Step]] = {}
+    found: list[list[TimeStep]] = []
+    waiting: dict[object, list[TimeStep]] = {}
     for step in (step for number in range(len(graph.nodes)) for step in _readings(graph, sums, number)):
         weights = sums.values((step.x.weight, step.state.weight, *step.biases)), step.x.first, step.state.first
         shared = step.cell, step.place.sequence, step.place.axis, weights
@@ -54,7 +62,7 @@ def loops(graph: Graph, sums: Sums) -> list[list[Step]]:
     return found
 
 
-def _readings(graph: Graph, sums: Sums, number: int) -> Iterator[Step]:
+def _readings(graph: RuleGraph, sums: Sums, number: int) -> Iterator[TimeStep]:
     """There are two where the first state is also selected from a tensor. Only one of them is continued."""
     node = graph.nodes[number]
     total = sums.at(next(node.reads())) if node.op in _CELLS and node.tensor else None
@@ -66,10 +74,10 @@ def _readings(graph: Graph, sums: Sums, number: int) -> Iterator[Step]:
         alike = {graph.tensor(i).dtype for i in (x.value, state.value, number)}
         if place and len(alike) == 1 and graph.tensor(state.value).shape == graph.tensor(number).shape:
             nodes = *place.nodes, *joins, *total.nodes, number
-            yield Step(_CELLS[node.op], place, x, state, total.biases, number, nodes)
+            yield TimeStep(_CELLS[node.op], place, x, state, total.biases, number, nodes)
 
 
-def _operands(graph: Graph, total: Sum) -> tuple[list[Operand], list[int]]:
+def _operands(graph: RuleGraph, total: Sum) -> tuple[list[Operand], list[int]]:
     """With the concatenation, if one product takes both."""
     if len(total.products) != 1:
         return [Operand(*product) for product in total.products], []
@@ -81,24 +89,19 @@ def _operands(graph: Graph, total: Sum) -> tuple[list[Operand], list[int]]:
     return [Operand(parts[0], weight), Operand(parts[1], weight, graph.tensor(parts[0]).shape[1])], [rows]
 
 
-def _place(graph: Graph, number: int) -> Place | None:
-    node = graph.nodes[number]
-    if node.op == "aten.select.int":
-        axis, index = node.args[1:]
-    elif node.op == "getitem" and (maker := graph.nodes[next(node.reads())]).op == "aten.unbind.int":
-        node, axis, index = maker, maker.kwargs.get("dim", 0), node.args[1]
-    else:
+def _place(graph: RuleGraph, number: int) -> Place | None:
+    if (match := _SELECTED.at(graph, number)) is None:
         return None
-    nodes, sequence = [number], next(node.reads())
-    if _rank(graph.nodes[sequence]) != _AXES or not isinstance(axis, int) or not isinstance(index, int):
-        return None
+    axis = match["axis"] if match["unbind"] is None else graph.nodes[match["unbind"]].kwargs.get("dim", 0)
+    nodes, sequence, index = [number], match["sequence"], match["index"]
+    assert isinstance(axis, int)
     while len(nodes) <= _AXES and _is_whole_slice(graph, sequence):  # each colon of `x[:, t]` may leave one
         nodes.append(sequence)
-        sequence = next(graph.nodes[sequence].reads())
+        sequence = graph.operand(sequence)
     return Place(sequence, axis % _AXES, index + graph.tensor(sequence).shape[axis] * (index < 0), tuple(nodes))
 
 
-def _is_whole_slice(graph: Graph, number: int) -> bool:
+def _is_whole_slice(graph: RuleGraph, number: int) -> bool:
     node = graph.nodes[number]
     return node.op == "aten.slice.Tensor" and graph.nodes[next(node.reads())].tensor == node.tensor
 

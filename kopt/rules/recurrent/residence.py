@@ -3,9 +3,9 @@
 import math
 
 from kopt.graph.ir import Tensor
-from kopt.rules import source
-from kopt.rules.formulas import FLOATS
 from kopt.rules.hardware import Gpu, tilings
+from kopt.rules.matching import RuleGraph
+from kopt.rules.pointwise import FLOATS
 
 FEWEST_STEPS = 4
 _WIDEST = 512  # a program holds whole rows of the state in registers
@@ -27,6 +27,6 @@ def fits(gpu: Gpu, cell: str, batch: int, width: int, lanes: int = 1) -> bool:
     return width <= _WIDEST and programs(cell, batch, width, lanes) <= _MOST_PROGRAMS * gpu.multiprocessors
 
 
-def configs(on_gpu: bool) -> str:
-    patience = _PATIENCE if on_gpu else 0  # the interpreter runs one program at a time
-    return source.configs(tilings("BN WARPS PATIENCE", (_COLUMNS, 8, patience), (_COLUMNS // 2, 4, patience)))
+def configs(graph: RuleGraph) -> list[dict[str, int]]:
+    patience = _PATIENCE if graph.environment.device == "cuda" else 0  # the interpreter runs one program at a time
+    return tilings("BN WARPS PATIENCE", (_COLUMNS, 8, patience), (_COLUMNS // 2, 4, patience))

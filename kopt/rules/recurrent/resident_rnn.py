@@ -4,15 +4,14 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from kopt.bundle.schema import Environment
-from kopt.graph.ir import RECURRENT, Arg, Graph, Ref
-from kopt.graph.printing import literal, variable
-from kopt.graph.regions import Cutter, extract
-from kopt.rules import source
-from kopt.rules.hardware import Gpu, gpu_of
-from kopt.rules.proposal import Proposal
+from kopt.graph.ir import RECURRENT, Arg, Ref
+from kopt.rules.draft import Draft
+from kopt.rules.hardware import Gpu
+from kopt.rules.matching import Region, RuleGraph
+from kopt.rules.patterns import Op, Value
 from kopt.rules.recurrent import residence
 
+_LAYERS = Op(RECURRENT, Value("x", lambda graph, x: residence.takes(graph.tensor(x))))
 _WIDEST_STACKED = 256
 
 
@@ -27,22 +26,17 @@ class _Layers(Struct, frozen=True):
     width: int
 
 
-def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
-    graph, gpu = cutter.graph, gpu_of(environment)
-    for number, node in enumerate(graph.nodes):
-        if node.op not in RECURRENT or gpu.arch < 80:
-            continue
-        layers, x = _read(graph, number), graph.tensor(next(node.reads()))
+def resident_rnn(graph: RuleGraph) -> Iterator[Draft]:
+    for match in _LAYERS.find(graph) if graph.gpu.arch >= 80 else ():
+        layers = _read(graph, match.root)
         projects = graph.tensor(layers.states[0]).shape != graph.tensor(layers.states[-1]).shape
-        usual = residence.takes(x) and not projects
-        fits = residence.fits(gpu, layers.cell, layers.batch, layers.width, layers.directions)
-        known = cutter.weight_only.issuperset(layers.weights)
-        if usual and fits and known and layers.steps >= residence.FEWEST_STEPS and (site := cutter.cut([number])):
-            text, summary = _write(extract(graph, site), gpu, environment.device == "cuda")
-            yield Proposal("resident_rnn", site, text, summary, uses_triton=True)
+        usual = not projects and graph.are_weights(*layers.weights) and layers.steps >= residence.FEWEST_STEPS
+        fits = residence.fits(graph.gpu, layers.cell, layers.batch, layers.width, layers.directions)
+        if usual and fits and (region := graph.region([match.root])):
+            yield _draft(region, region.inner(match.root))
 
 
-def _read(graph: Graph, number: int) -> _Layers:
+def _read(graph: RuleGraph, number: int) -> _Layers:
     node = graph.nodes[number]
     states, weights = map(_numbers, node.args[1:3])
     (steps, batch, _), (lanes, _, width) = (graph.tensor(i).shape for i in (next(node.reads()), states[0]))
@@ -54,23 +48,26 @@ def _numbers(arg: Arg) -> tuple[int, ...]:
     return tuple(atom.node for atom in (arg if isinstance(arg, tuple) else (arg,)) if isinstance(atom, Ref))
 
 
-def _write(region: Graph, gpu: Gpu, on_gpu: bool) -> tuple[str, str]:
-    number = max(i for i, node in enumerate(region.nodes) if node.op in RECURRENT)  # others depend on weights alone
-    layers, node = _read(region, number), region.nodes[number]
-    stacked = _stacks(layers, gpu)
-    packed = ["matrices", "hi", "lo", "scales", "biases", *(f"up{i}" for i in range(1 if stacked else layers.count))]
-    settings = f'"{layers.cell}", {layers.count}, {layers.directions}, {stacked}'
-    prepare = source.replay(region, layers.weights)
-    prepare.append(f"{', '.join(packed)} = pack_layers({literal(region, node.args[2])}, {settings})")
-    data = next(node.reads()), layers.states[0], layers.states[-1]
-    given = f'{", ".join(variable(region, i) for i in data)}, ({", ".join(packed)}), "{layers.cell}"'
-    run = [*source.replay(region, data), f"results = recur({given}, {layers.directions}, **tiling)"]
-    run.append(f"return {', '.join(f'results[{region.nodes[i].args[1]}]' for i in region.outputs)}")
-    parts = [residence.configs(on_gpu), *source.entry_points(region, prepare, packed, run, ["**tiling"])]
+def _draft(region: Region, number: int) -> Draft:
+    layers, weights = _read(region, number), region.literal(region.nodes[number].args[2])
+    stacked, data = _stacks(layers, region.gpu), (region.operand(number), layers.states[0], layers.states[-1])
+    names = ["matrices", "hi", "lo", "scales", "biases", *(f"up{i}" for i in range(1 if stacked else layers.count))]
+    packed, settings = ", ".join(names), f'"{layers.cell}", {layers.count}, {layers.directions}, {stacked}'
     kind = f"{'bidirectional ' * (layers.directions - 1)}{layers.cell.partition('_')[0].upper()}"
     launches = "one launch" if stacked or layers.count == 1 else "a launch for each layer"
-    summary = f"{layers.count}-layer {kind} of {layers.width} units, with {layers.steps} steps in {launches}"
-    return source.module(f"{summary}.", parts, ["recurrence"]), summary
+    return Draft(
+        region,
+        f"{layers.count}-layer {kind} of {layers.width} units, with {layers.steps} steps in {launches}",
+        kernels=["recurrent.kernels.recurrence"],
+        configs=residence.configs(region),
+        prepare=[region.replay(layers.weights), f"{packed} = pack_layers({weights}, {settings})"],
+        prepared=names,
+        run=[
+            region.replay(data),
+            f'results = recur({region.variables(data)}, ({packed}), "{layers.cell}", {layers.directions}, **config)',
+            f"return {', '.join(f'results[{region.nodes[i].args[1]}]' for i in region.outputs)}",
+        ],
+    )
 
 
 def _stacks(layers: _Layers, gpu: Gpu) -> bool:

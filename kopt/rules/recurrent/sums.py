@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from kopt.graph.ir import Ref
-from kopt.graph.regions import Cutter
 from kopt.rules.linear import as_linear
+from kopt.rules.matching import RuleGraph
 
 _MOST_TERMS = 8  # it bounds the work at each node
 
@@ -22,11 +22,11 @@ class Sum(Struct, frozen=True):
 class Sums:
     """Reads one graph's sums. A trace repeats a weight's transpose at every step, so nodes are compared by value."""
 
-    def __init__(self, cutter: Cutter) -> None:
-        self._graph = cutter.graph
+    def __init__(self, graph: RuleGraph) -> None:
+        self._graph = graph
         self._weights: dict[int, int] = {}
         firsts: dict[object, int] = {}
-        for number in sorted(cutter.weight_only):
+        for number in sorted(graph.weight_only):
             node = self._graph.nodes[number]
             key = number if node.is_input else (node.op, self._spelled((node.args, tuple(node.kwargs.items()))))
             self._weights[number] = firsts.setdefault(key, number)

@@ -1,18 +1,21 @@
 """Max and average pools whose windows overlap. Inductor loads every window anew, or calls ATen for a large average."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from kopt.bundle.schema import Environment
-from kopt.graph.ir import Node
-from kopt.graph.regions import Cutter
+from kopt.graph.ir import Arg, Node
+from kopt.graph.open_sizes import varies
+from kopt.rules.draft import Call, Config, Draft, Role
 from kopt.rules.hardware import tilings
-from kopt.rules.proposal import Proposal
-from kopt.rules.reductions.fused import Config, Fused, first_result, fuse, large_operand
+from kopt.rules.matching import RuleGraph
+from kopt.rules.patterns import Op
+from kopt.rules.reductions.fused import OPERAND, Fused, first_result, fuse
+from kopt.rules.shapes import ceil_div, per_axis
 
 _RANKS = {"aten.max_pool2d_with_indices.default": 2, "aten.avg_pool2d.default": 2}
 _RANKS |= {"aten.max_pool3d_with_indices.default": 3, "aten.avg_pool3d.default": 3}
+_POOL = Op(_RANKS, OPERAND)
 # A lane's loads are unrolled, and compile time grows with them.
 _MOST_LOADS = 256
 
@@ -34,29 +37,26 @@ class _Window(Struct, frozen=True):
         return depth * width * ((rows - 1) * self.stride[1] + (height - 1) * self.dilation[1] + 1)
 
 
-def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
-    graph = cutter.graph
-    for number, node in enumerate(graph.nodes):
-        if node.op not in _RANKS or (operand := large_operand(cutter, number)) is None:
-            continue
-        window, value = _window(node), first_result(cutter, number)
+def pool(graph: RuleGraph) -> Iterator[Draft]:
+    for match in _POOL.find(graph):
+        number, node, operand = match.root, graph.nodes[match.root], match["operand"]
+        window, value = _window(node), first_result(graph, number)
         if value is None or not window.overlaps or window.loads(1) > _MOST_LOADS:
             continue
         x = graph.tensor(operand)
         flat = _RANKS[node.op] == 2 and {window.size[1], window.stride[1], x.shape[-2], x.stride[-1]} == {1}
         axes, result_axes = (_axes(graph.tensor(i).shape, node, flat) for i in (operand, value))
-        if max(x.numel, graph.tensor(value).numel) // axes[0] >= 2**30:
+        if max(x.numel, graph.tensor(value).numel) // axes[0] >= 2**30 or varies(window.size, window.stride):
             continue
-        if (fused := fuse(cutter, [number, value], operand)) and (steps := fused.steps(axes)):
-            yield _write(fused, node, window, axes, result_axes, _tilings(window, result_axes[3], steps[1] == 1))
+        if (fused := fuse(graph, [number, value], operand)) and (steps := fused.steps(axes)):
+            yield _draft(fused, node, window, axes, result_axes, _tilings(window, result_axes[3], steps[1] == 1))
 
 
 def _window(node: Node) -> _Window:
     rank = _RANKS[node.op]
 
-    def triple(given: object, unused: int) -> tuple[int, ...]:
-        values = given if isinstance(given, tuple) else (given,)
-        return (unused,) * (3 - rank) + values * (rank // len(values))
+    def triple(given: Arg, unused: int) -> tuple[int, ...]:
+        return (unused,) * (3 - rank) + per_axis(given, rank)
 
     size, get = node.args[1], node.kwargs.get
     stride = get("stride") or size
@@ -71,11 +71,11 @@ def _axes(shape: tuple[int, ...], node: Node, flat: bool) -> tuple[int, ...]:
     return (n, 1, 1, c, w) if flat else (n, c, d, h, w)
 
 
-def _tilings(window: _Window, height: int, channels_last: bool) -> list[Config]:
+def _tilings(window: _Window, height: int, channels_last: bool) -> Sequence[Config]:
     def rows(most: int) -> int:
         """No more than there are, or than can be unrolled; and evened out, so that the last strip is not idle."""
         fitting = max(count for count in range(1, most + 1) if window.loads(count) <= _MOST_LOADS)
-        return -(-height // -(-height // fitting))
+        return ceil_div(height, ceil_div(height, fitting))
 
     if channels_last:
         return tilings("ROWS BLOCK WARPS", (rows(4), 512, 4), (rows(2), 1024, 4))
@@ -83,19 +83,26 @@ def _tilings(window: _Window, height: int, channels_last: bool) -> list[Config]:
     return tilings("ROWS BLOCK WARPS", (rows(8), 128, 4), (rows(4), 256, 8), (tall, 128, 4))
 
 
-def _write(
+def _draft(
     fused: Fused,
     node: Node,
     window: _Window,
     axes: tuple[int, ...],
     result_axes: tuple[int, ...],
-    configs: list[Config],
-) -> Proposal:
+    configs: Sequence[Config],
+) -> Draft:
     is_max = node.name.startswith("max")
     counting = int(node.kwargs.get("count_include_pad") is not False), node.kwargs.get("divisor_override") or 0
     form = (*window.size, *window.stride, *window.padding, *window.dilation, is_max, *counting)
     hooks = [fused.prologue(axes), fused.epilogue(result_axes)]
-    call = f"pool(x, out, {form}, {hooks[0].arguments}, {hooks[1].arguments}, **tiling)"
+    call = Call("pool", ["x", "out", form, *(hook.arguments for hook in hooks), "**config"])
     size = "x".join(map(str, window.size[-_RANKS[node.op] :]))
-    summary = f"{size} {'max' if is_max else 'average'} pool in strips that share their loads"
-    return fused.proposal("pool", summary, "pools", hooks, fused.launch(call, axes, result_axes), configs)
+    return Draft(
+        fused.region,
+        f"{size} {'max' if is_max else 'average'} pool in strips that share their loads",
+        kernels=["reductions.kernels.pools"],
+        hooks=hooks,
+        configs=configs,
+        role=Role.LAYER,
+        run=fused.launch(call, axes, result_axes),
+    )

@@ -1,53 +1,57 @@
 """cumsum and cumprod along any axis, with the flips that reverse them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from kopt.bundle.schema import Environment
-from kopt.graph.ir import Graph
-from kopt.graph.regions import Cutter
-from kopt.rules.formulas import FLOATS
-from kopt.rules.hardware import power_of_two, tilings
-from kopt.rules.linear import only_user
-from kopt.rules.proposal import Proposal
-from kopt.rules.reductions.fused import Config, fuse, large_operand
-from kopt.rules.reductions.layout import around
+from kopt.rules.draft import Call, Config, Draft
+from kopt.rules.hardware import tilings
+from kopt.rules.matching import RuleGraph
+from kopt.rules.patterns import Op, Value
+from kopt.rules.pointwise import FLOATS
+from kopt.rules.reductions.axes import around
+from kopt.rules.reductions.fused import OPERAND, Fused, fuse
+from kopt.rules.shapes import integers, power_of_two, reduced_dims
 
-_SCANS = ("aten.cumsum.default", "aten.cumprod.default")
+_SCAN = Op(("aten.cumsum.default", "aten.cumprod.default"), OPERAND)
+_REVERSED = Op("flip", Op(_SCAN.ops, Op("flip", Value("operand"), private=True)))
 # A program scans its lanes from end to end, so there must be enough to fill the GPU. Inductor splits a few long rows.
 LEAST_PROGRAMS = 256
 
 
-def propose(cutter: Cutter, environment: Environment) -> Iterator[Proposal]:
-    graph = cutter.graph
-    for number, node in enumerate(graph.nodes):
-        if node.op not in _SCANS or (operand := large_operand(cutter, number)) is None:
+def scan(graph: RuleGraph) -> Iterator[Draft]:
+    for match in _SCAN.find(graph):
+        node, user = graph.nodes[match.root], graph.only_user(match.root)
+        if user is not None and graph.nodes[user].name == "cat":  # Inductor scans straight into the joined tensor
             continue
-        core, user = [number], only_user(cutter, number)
-        if user is not None and only_user(cutter, operand) == number and _flips(graph, number, operand, user):
-            core, operand = [operand, number, user], next(graph.nodes[operand].reads())
-        elif user is not None and graph.nodes[user].name == "cat":  # Inductor scans straight into the joined tensor
+        axes = around(graph.tensor(match["operand"]).shape, node)
+        if axes is None or graph.tensor(match.root).dtype not in FLOATS or axes[1] >= 2**30:
             continue
-        axes = around(graph.tensor(operand).shape, node.args[1])
-        if axes is None or graph.tensor(number).dtype not in FLOATS or axes[1] >= 2**30:
-            continue
-        fused = fuse(cutter, core, operand)
+        flipped = None if user is None else _REVERSED.at(graph, user)
+        whole = flipped if flipped and _flips_its_dimension(graph, *flipped.nodes) else match
+        fused = fuse(graph, whole.nodes, whole["operand"])
         if fused and (steps := fused.steps(axes)) and (configs := _tilings(axes, steps)):
-            hooks, reverse = [fused.prologue(axes), fused.epilogue(axes)], len(core) > 1
-            form = f"{node.name == 'cumprod'}, {reverse}"
-            call = f"scan(x, out, {form}, {hooks[0].arguments}, {hooks[1].arguments}, **tiling)"
-            summary = f"{'reversed ' * reverse}{node.name} over {axes[1]} elements in one pass"
-            yield fused.proposal("scan", summary, "scans", hooks, fused.launch(call, axes, axes), configs)
+            yield _draft(fused, node.name, whole is flipped, axes, configs)
 
 
-def _flips(graph: Graph, scan: int, *numbers: int) -> bool:
-    """Whether these all flip the scan's dimension and no other."""
-    dim, rank = graph.nodes[scan].args[1], len(graph.tensor(scan).shape)
-    assert isinstance(dim, int)
-    same = ((dim % rank,), (dim % rank - rank,))
-    return all(graph.nodes[i].op == "aten.flip.default" and graph.nodes[i].args[1] in same for i in numbers)
+def _draft(fused: Fused, name: str, reverse: bool, axes: tuple[int, int, int], configs: Sequence[Config]) -> Draft:
+    hooks = [fused.prologue(axes), fused.epilogue(axes)]
+    call = Call("scan", ["x", "out", name == "cumprod", reverse, *(hook.arguments for hook in hooks), "**config"])
+    return Draft(
+        fused.region,
+        f"{'reversed ' * reverse}{name} over {axes[1]} elements in one pass",
+        kernels=["reductions.kernels.scans"],
+        hooks=hooks,
+        configs=configs,
+        run=fused.launch(call, axes, axes),
+    )
 
 
-def _tilings(axes: tuple[int, int, int], steps: tuple[int, ...]) -> list[Config]:
+def _flips_its_dimension(graph: RuleGraph, before: int, number: int, after: int) -> bool:
+    rank = len(graph.tensor(number).shape)
+    flipped = [{dim % rank for dim in integers(graph.nodes[i].args[1])} for i in (before, after)]
+    return flipped == [reduced_dims(graph.nodes[number], rank)] * 2
+
+
+def _tilings(axes: tuple[int, int, int], steps: tuple[int, ...]) -> Sequence[Config]:
     outer, length, inner = axes
     whole = power_of_two(length)
     if inner == 1 and steps[1] == 1 and outer >= LEAST_PROGRAMS:

@@ -3,12 +3,11 @@
 from msgspec import Struct, structs
 
 from kopt.graph.ir import Graph, Node, Ref, Tensor
-from kopt.graph.regions import Cutter
-from kopt.rules.chains import after, is_step
-from kopt.rules.formulas import FLOATS, formula, is_cast, keeps_order
-from kopt.rules.linear import only_user
+from kopt.rules.chains import after, is_pointwise
+from kopt.rules.matching import Region, RuleGraph
+from kopt.rules.pointwise import FLOATS, expression, is_cast, keeps_order
+from kopt.rules.reductions.axes import around, steps
 from kopt.rules.reductions.fused import Fused, cut
-from kopt.rules.reductions.layout import around, steps
 
 _VECTOR_NORM = "aten.linalg_vector_norm.default"
 REDUCTIONS = ("aten.sum.default", "aten.sum.dim_IntList", "aten.mean.default", "aten.mean.dim", _VECTOR_NORM)
@@ -23,31 +22,31 @@ class Spelled(Struct, frozen=True):
     fused: Fused
 
 
-def match(cutter: Cutter, number: int) -> Spelled | None:
-    graph, node = cutter.graph, cutter.graph.nodes[number]
+def match(graph: RuleGraph, number: int) -> Spelled | None:
+    node = graph.nodes[number]
     term = next(node.reads())
     full = graph.tensor(term)
-    kind, axes = _kind(node), around(full.shape, node.args[1] if len(node.args) > 1 else node.kwargs.get("dim"))
+    kind, axes = _kind(node), around(full.shape, node)
     if kind is None or axes is None or "dtype" in node.kwargs:
         return None
     small = [number]
-    while (user := only_user(cutter, small[-1])) is not None and _is_small_step(graph, user, small[-1]):
+    while (user := graph.only_user(small[-1])) is not None and _is_small_step(graph, user, small[-1]):
         small.append(user)
-    if user is None or not is_step(graph, user, full.numel) or graph.nodes[user].tensor is None:
+    if user is None or not is_pointwise(graph, user, full.numel) or graph.nodes[user].tensor is None:
         return None
     if graph.tensor(user).shape != full.shape or not _lines_up(graph, small, full.shape, axes):
         return None
     measured, scaled = _sources(graph, term, full.numel), _sources(graph, user, full.numel)
-    shared = [i for i in measured & scaled if graph.tensor(i).dtype in FLOATS and i not in cutter.weight_only]
+    shared = [i for i in measured & scaled if graph.tensor(i).dtype in FLOATS and i not in graph.weight_only]
     if not shared or graph.tensor(user).dtype not in FLOATS:
         return None
     x = max(shared)
     between = {i for i in measured | scaled if i > x and x in _sources(graph, i, full.numel)}
-    nodes = {*between, *small, *after(cutter, [user])}
-    if _is_private_cast(cutter, x, nodes):
+    nodes = {*between, *small, *after(graph, [user])}
+    if _is_private_cast(graph, x, nodes):
         nodes, x = nodes | {x}, next(graph.nodes[x].reads())
-    fused = cut(cutter, nodes, x, term, number)
-    return Spelled(kind, axes, _widened(fused, [fused.number(i) for i in small], full)) if fused else None
+    fused = cut(graph, nodes, x, term, number)
+    return Spelled(kind, axes, _widened(graph, fused, small, full)) if fused else None
 
 
 def _kind(node: Node) -> str | None:
@@ -55,12 +54,12 @@ def _kind(node: Node) -> str | None:
     return node.name if node.op != _VECTOR_NORM else "l1" if order == 1 else "l2" if order == 2 else None
 
 
-def _is_small_step(graph: Graph, number: int, previous: int) -> bool:
+def _is_small_step(graph: RuleGraph, number: int, previous: int) -> bool:
     node = graph.nodes[number]
-    return set(node.reads()) == {previous} and (node.name == "expand" or formula(graph, number) is not None)
+    return set(node.reads()) == {previous} and (node.name == "expand" or expression(graph, number) is not None)
 
 
-def _lines_up(graph: Graph, small: list[int], shape: tuple[int, ...], axes: tuple[int, int, int]) -> bool:
+def _lines_up(graph: RuleGraph, small: list[int], shape: tuple[int, ...], axes: tuple[int, int, int]) -> bool:
     """Whether broadcasting gives every element its own row's statistic. Without `keepdim` it may give another's."""
     spread = next((k for k, i in enumerate(small) if graph.tensor(i).numel > graph.tensor(small[0]).numel), len(small))
     if any(graph.tensor(i).shape != shape for i in small[spread:]):
@@ -75,25 +74,25 @@ def _lines_up(graph: Graph, small: list[int], shape: tuple[int, ...], axes: tupl
     return steps(broadcast, axes) == (inner * (outer > 1), 0, int(inner > 1))
 
 
-def _sources(graph: Graph, number: int, size: int) -> set[int]:
+def _sources(graph: RuleGraph, number: int, size: int) -> set[int]:
     """The node, and those of its size that reach it through a few pointwise steps."""
     found = layer = {number}
     for _ in range(_MOST_DEPTH):
-        pointwise = [i for i in layer if formula(graph, i) is not None]
+        pointwise = [i for i in layer if expression(graph, i) is not None]
         layer = {read for i in pointwise for read in graph.nodes[i].reads() if graph.tensor(read).numel == size}
         found = found | layer
     return found
 
 
-def _is_private_cast(cutter: Cutter, number: int, nodes: set[int]) -> bool:
-    return is_cast(cutter.graph, number) and number not in cutter.graph.outputs and nodes >= set(cutter.users[number])
+def _is_private_cast(graph: RuleGraph, number: int, nodes: set[int]) -> bool:
+    return is_cast(graph, number) and number not in graph.outputs and nodes >= set(graph.users[number])
 
 
-def _widened(fused: Fused, small: list[int], full: Tensor) -> Fused:
+def _widened(graph: RuleGraph, fused: Fused, small: list[int], full: Tensor) -> Fused:
     nodes = list(fused.region.nodes)
-    for i in small:
+    for i in map(fused.region.inner, small):
         node = nodes[i]
         if node.name == "expand" or keeps_order(fused.region, i):
             node = Node("aten.alias.default", "view", node.tensor, (Ref(next(node.reads())),))
         nodes[i] = structs.replace(node, tensor=structs.replace(full, dtype=fused.region.tensor(i).dtype))
-    return structs.replace(fused, region=Graph(tuple(nodes), fused.region.outputs))
+    return structs.replace(fused, region=Region(Graph(tuple(nodes), fused.region.outputs), fused.region.site, graph))

@@ -2,12 +2,13 @@
 
 from typing import Literal
 
-from kopt.graph.regions import Cutter
+from kopt.graph.open_sizes import varies
 from kopt.rules.hardware import Gpu
 from kopt.rules.linear import Linear
+from kopt.rules.matching import RuleGraph
 from kopt.rules.split import tilings
 from kopt.rules.split.operands import before_copy, split_cost
-from kopt.rules.split.tilings import Config, Sizes
+from kopt.rules.split.tilings import Config, Shape
 
 # Both operands beforehand, only the left one, or neither.
 Method = Literal["halves", "stream", "direct"]
@@ -23,35 +24,34 @@ _LEAST_DIRECT = 2**18
 _LEAST_STREAMED = 2**23
 
 
-def likeliest(cutter: Cutter, linear: Linear, frozen: bool) -> list[Method]:
+def likeliest(graph: RuleGraph, linear: Linear) -> list[Method]:
     """The fastest by the roofline, and then the next if it is close."""
-    times = _times(cutter, linear, frozen)
+    times = _times(graph, linear)
     best, *others = sorted(times, key=times.__getitem__)
     margin = _CLOSE if best == "halves" else _CLOSE**2  # the only rate that is measured
     return [best, *(method for method in others[:1] if times[method] < margin * times[best])]
 
 
-def configs(method: Method, sizes: Sizes, gpu: Gpu) -> list[Config]:
+def configs(method: Method, sizes: Shape, gpu: Gpu) -> list[Config]:
     if method == "direct":
         return tilings.for_direct(sizes, gpu)
     return tilings.for_halves(sizes, gpu) if method == "halves" else tilings.for_stream(sizes, gpu)
 
 
-def _times(cutter: Cutter, linear: Linear, frozen: bool) -> dict[Method, float]:
-    graph = cutter.graph
-    sizes = Sizes(*linear.sizes(graph))
-    left, right = (graph.tensor(before_copy(graph, i)).nbytes for i in (linear.left, linear.right))
-    live = set() if frozen else cutter.weight_only.intersection((linear.left, linear.right))
+def _times(graph: RuleGraph, linear: Linear) -> dict[Method, float]:
+    sizes = Shape(*linear.sizes(graph))
+    operands = [graph.tensor(before_copy(graph, i)) for i in (linear.left, linear.right)]
+    left, right = (x.nbytes for x in operands)
+    live = set() if graph.environment.frozen else graph.weight_only.intersection((linear.left, linear.right))
     if left + right < _LEAST_DIRECT and not live:
         return {"halves": 0}
-    costs = split_cost(cutter, linear.left, -1, frozen), split_cost(cutter, linear.right, -2, frozen)
+    costs = split_cost(graph, linear.left, -1), split_cost(graph, linear.right, -2)
     passes = [count / _BYTES + launches * _LAUNCH for count, launches in costs]
     loop = {name: max(tilings.padded_products(sizes) / rate, (left + right) / _BYTES) for name, rate in _RATES.items()}
     store = graph.tensor(linear.node).nbytes / _BYTES
-    times: dict[Method, float] = {
-        "direct": loop["direct"] + store,
-        "halves": sum(passes) + (max(loop["halves"], store) if sizes.k <= 64 else loop["halves"] + store),
-    }
+    # The kernel that splits both as it reads has their strides as constants.
+    times: dict[Method, float] = {} if varies([x.stride[-2:] for x in operands]) else {"direct": loop["direct"] + store}
+    times["halves"] = sum(passes) + (max(loop["halves"], store) if sizes.k <= 64 else loop["halves"] + store)
     if linear.right in live and right >= _LEAST_STREAMED and sizes.m > 32:
         times["stream"] = passes[0] + loop["stream"] + store
     return times

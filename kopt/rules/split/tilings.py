@@ -4,7 +4,8 @@ import math
 
 from msgspec import Struct
 
-from kopt.rules.hardware import Gpu, power_of_two
+from kopt.rules.hardware import Gpu
+from kopt.rules.shapes import power_of_two
 
 Config = dict[str, int]
 
@@ -13,7 +14,7 @@ _HALVES = ("BM", "BN", "BK", "TMA", "WARPS", "STAGES")
 _SHORTEST_PART = 512
 
 
-class Sizes(Struct, frozen=True):
+class Shape(Struct, frozen=True):
     batch: int
     m: int
     n: int
@@ -23,7 +24,7 @@ class Sizes(Struct, frozen=True):
         return self.batch * math.ceil(self.m / bm) * math.ceil(self.n / bn)
 
 
-def for_halves(sizes: Sizes, gpu: Gpu) -> list[Config]:
+def for_halves(sizes: Shape, gpu: Gpu) -> list[Config]:
     """For operands that are split beforehand. The last needs neither TMA nor over 99 KB of shared memory."""
     portable, wide, paired, flat, small = (
         dict(zip(_HALVES, values, strict=True))
@@ -49,7 +50,7 @@ def for_halves(sizes: Sizes, gpu: Gpu) -> list[Config]:
     return [large if tiles > gpu.multiprocessors // 2 and sizes.k > 512 else small, paired, portable]
 
 
-def for_stream(sizes: Sizes, gpu: Gpu) -> list[Config]:
+def for_stream(sizes: Shape, gpu: Gpu) -> list[Config]:
     """For a right operand that is split as it is read. The last needs neither TMA nor over 99 KB of shared memory."""
     bm = min(128, max(64, power_of_two(sizes.m)))
     # Two programs on a multiprocessor hide each other's splitting, and one wide tile reads the left operand least.
@@ -61,7 +62,7 @@ def for_stream(sizes: Sizes, gpu: Gpu) -> list[Config]:
     return found
 
 
-def for_direct(sizes: Sizes, gpu: Gpu) -> list[Config]:
+def for_direct(sizes: Shape, gpu: Gpu) -> list[Config]:
     """For the kernel that splits as it reads. All fit in 99 KB of shared memory."""
     bm, bn, bk = (_block(size) for size in (sizes.m, sizes.n, sizes.k))
     if bm <= 32:
@@ -77,7 +78,7 @@ def for_direct(sizes: Sizes, gpu: Gpu) -> list[Config]:
     return found
 
 
-def padded_products(sizes: Sizes) -> int:
+def padded_products(sizes: Shape) -> int:
     """The multiplications that tiles of up to 128 x 128 take."""
     bm, bn = _block(sizes.m), _block(sizes.n)
     return sizes.tiles(bm, bn) * bm * bn * math.ceil(sizes.k / 16) * 16
@@ -87,14 +88,14 @@ def _block(size: int) -> int:
     return min(128, max(16, power_of_two(size)))
 
 
-def _in_parts(config: Config, sizes: Sizes, resident: int, gpu: Gpu) -> list[Config]:
+def _in_parts(config: Config, sizes: Shape, resident: int, gpu: Gpu) -> list[Config]:
     """The config with K shared out, if that fills idle multiprocessors, each of which holds `resident` programs."""
     tiles = sizes.tiles(config["BM"], config["BN"])
     parts = min(resident * gpu.multiprocessors // tiles, sizes.k // (_SHORTEST_PART // resident))
     return [config | {"PARTS": parts}] if parts > 1 and sizes.k >= 2 * _SHORTEST_PART else []
 
 
-def _walking(sizes: Sizes, gpu: Gpu) -> list[Config]:
+def _walking(sizes: Shape, gpu: Gpu) -> list[Config]:
     """For a short K and so many tiles that each program can take several."""
     steps = min(16, sizes.tiles(64, 128) // (4 * gpu.multiprocessors), sizes.m // 64)
     if sizes.k > 64 or steps < 2:

@@ -16,7 +16,7 @@ from kopt.pipeline.stages.gate_1_2_region import try_source
 from kopt.pipeline.stages.proof import prove_calls
 from kopt.pipeline.stages.rule_candidates import try_rules
 from kopt.pipeline.stages.survey import survey_model
-from kopt.rules.proposal import TIES_TO_EVEN, Proposal
+from kopt.rules import Proposal
 
 
 def four_passes(x):
@@ -158,7 +158,7 @@ JOBS = [jobs.ExportTensors, jobs.TryCandidate, jobs.GateModel, jobs.GateSpeed]
 
 
 @pytest.mark.parametrize("near", [False, True])
-def test_a_twin_is_tried_only_after_a_near_miss(tmp_path, near):
+def test_a_variant_is_tried_only_after_a_near_miss(tmp_path, near):
     class Missing(Device):
         def TryCandidate(self, job):
             return structs.replace(super().TryCandidate(job), near_miss=near)
@@ -168,8 +168,11 @@ def test_a_twin_is_tried_only_after_a_near_miss(tmp_path, near):
         region = survey.regions[0]
         for other in survey.regions:
             other.proposals.clear()
-        text = f"{source(2.0)}\n{TIES_TO_EVEN}\n"
-        region.proposals.append(Proposal("test", region.places[0].site, text, "", uses_triton=True))
+        even, away = (
+            Proposal("test", region.places[0].site, f"{source(2.0)}\nTIES_AWAY = {value}\n", "", uses_triton=True)
+            for value in (False, True)
+        )
+        region.proposals.append(structs.replace(even, variant=away))
         return ["TIES_AWAY = True" in candidate.source for candidate in await try_rules(session, survey)]
 
     assert in_session(work, tmp_path, Missing(four_passes)) == [False, True][: 1 + near]

@@ -53,21 +53,21 @@ def test_the_vendor_option_decides_on_library_calls(vendor, ms, tried):
 
 
 def raising(error):
-    def rule(cutter, environment):
+    def rule(graph):
         raise error
 
     return rule
 
 
-def test_a_launch_rule_that_raises_is_reported_with_its_line(monkeypatch):
+def test_a_rule_that_raises_is_reported_with_its_line(monkeypatch):
     assert not survey_of(matmul_then_scan).faults
-    monkeypatch.setattr("kopt.pipeline.stages.survey.launch_configs", raising(AssertionError()))
+    monkeypatch.setitem(rules.RULES, "broken", raising(AssertionError()))
     (fault,) = survey_of(repeated).faults
     assert "raised AssertionError() at test_survey.py:" in fault
 
 
 @pytest.mark.parametrize("error", [MemoryError(), OSError(24, "Too many open files")])
 def test_a_shortage_on_the_host_is_not_blamed_on_a_rule(monkeypatch, error):
-    monkeypatch.setattr(rules, "RULES", (raising(error),))
+    monkeypatch.setitem(rules.RULES, "broken", raising(error))
     with pytest.raises(type(error)):
         survey_of(repeated)

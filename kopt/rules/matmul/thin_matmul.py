@@ -1,0 +1,68 @@
+"""16-bit products of few rows, as in decoding, in one launch with their norm, siblings and epilogue."""
+
+import math
+from collections.abc import Iterator
+
+from kopt.rules.draft import Call, Draft, Role
+from kopt.rules.hardware import Gpu, tilings
+from kopt.rules.matching import Region, RuleGraph
+from kopt.rules.matmul import groups
+from kopt.rules.matmul.groups import Group
+from kopt.rules.matmul.norms import norm_before
+from kopt.rules.shapes import power_of_two
+
+_KEYWORDS = "BM BN BK WARPS STAGES"
+# Every program repeats the norm, which past this many rows is more work than its share of the weight.
+_MOST_NORMED_ROWS = 16
+
+
+def thin_matmul(graph: RuleGraph) -> Iterator[Draft]:
+    linears = [x for x in groups.layers_in_16_bits(graph) if x.sizes(graph)[1] <= groups.THIN_ROWS]
+    for group in groups.groups(graph, linears, lambda _: True):
+        if region := _with_norm(graph, group) or group.region(graph):
+            yield _draft(region, group.inside(region))
+
+
+def _with_norm(graph: RuleGraph, group: Group) -> Region | None:
+    """None if the epilogue reads a part of the norm, which the kernel does not keep."""
+    norm = norm_before(graph, group.linears[0].left)
+    region = group.region(graph, norm.nodes) if norm and group.sizes(graph)[0] <= _MOST_NORMED_ROWS else None
+    reads = {read for i in group.chain for read in graph.nodes[i].reads()} - {*group.chain, *group.values}
+    return region if region and graph.are_weights(*reads.intersection(region.site.nodes)) else None
+
+
+def configs(m: int, n: int, k: int, gated: bool, gpu: Gpu) -> list[dict[str, int]]:
+    """Blocks to try, the likeliest first. A weight's rate depends on the bytes in flight on each multiprocessor."""
+    bm, programs = max(8, power_of_two(m)), math.ceil(n / 16 / (1 + gated))
+    deep, light, tall = (16, 512, 4, 4), (16, 256, 4, 4 - gated), (32, 256 // (1 + gated), 4, 4)
+    chosen = [deep, light] if programs <= 2 * gpu.multiprocessors and not gated else [light, tall]
+    chosen = chosen if gpu.like_hopper and bm <= 16 else [(16, 256, 4, 3), (32, 128, 4, 4)]
+    longest = max(64, power_of_two(k))
+    return tilings(_KEYWORDS, *((bm, bn, min(bk, longest), warps, stages) for bn, bk, warps, stages in chosen))
+
+
+def _draft(region: Region, group: Group) -> Draft:
+    (m, widths, k), norm = group.sizes(region), norm_before(region, group.linears[0].left)
+    x, hook = norm.x if norm else group.linears[0].left, groups.hook(region, group)
+    draft = Draft(
+        region,
+        f"{group.describe(region)}{', after its norm' if norm else ''}, in one pass over the weights",
+        kernels=["matmul.kernels.thin"],
+        hooks=[hook],
+        configs=configs(m, sum(widths), k, group.gated, region.gpu),
+        role=Role.PRODUCT,
+        prepare=[region.replay(linear.right for linear in group.linears)],
+    )
+    # A program's rows of a weight stream best from one stretch of memory, but that is not worth a copy on each call.
+    turned = not region.environment.frozen and groups.turned(region, group)
+    for i, linear in enumerate(group.linears):
+        draft.keep(f"b{i}", region.variable(linear.right) + ".mT.contiguous()" * (not turned))
+    weights, biases = ", ".join(draft.prepared), groups.biases(region, group)
+    affine = groups.vectors(region, {"gain": (norm.gain, k), "shift": (norm.shift, k)} if norm else {})
+    draft.add(biases, affine)
+    arguments = [f"{region.variable(x)}.reshape(-1, {k})", f"[{weights}]", f"[{', '.join(sorted(biases.prepared))}]"]
+    arguments += [str(group.gated), f"torch.{region.tensor(group.results[0]).dtype}", hook.arguments]
+    arguments += ["turned=True"] * turned + [f"{name}={name}" for name in affine.prepared]
+    arguments += [f'norm="{"layer" if norm.centred else "rms"}"', f"eps={float(norm.eps)}"] if norm else []
+    draft.run += [region.replay([x]), Call("thin", [*arguments, "**config"], "outs"), groups.returned(region, group)]
+    return draft
