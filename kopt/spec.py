@@ -2,7 +2,10 @@
 
 import codecs
 import contextlib
+import hashlib
 import os
+import re
+import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +14,9 @@ from msgspec import Struct
 
 from kopt.errors import SpecError
 from kopt.examples import EXAMPLES
+
+_HF_CONFIG = "config.json"
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
 class Call:
@@ -65,31 +71,83 @@ def _as_call(example: Any) -> Call:
 
 
 def split_spec(text: str) -> tuple[str, str]:
-    """A SPEC's file, module or the word `example`, and the name after its colon. Checks what needs no import."""
+    """A SPEC's file, module, `example` or `hf`, and the name after its colon. Checks what needs no import."""
+    if text.startswith("hf:"):
+        return "hf", _hub_name_or_folder(text.removeprefix("hf:"))
+    if text.endswith(".pt2"):
+        _check_exported_program(text)
+        return text, ""
     where, colon, name = text.rpartition(":")
     if not colon or text.endswith(".py"):
         where, name = text, ""
     if where == "example" and name not in EXAMPLES:
         raise SpecError(f"There is no example {name!r}. Known: {', '.join(f'example:{known}' for known in EXAMPLES)}.")
     if where.endswith(".py"):
-        _check_file(where)
+        if _first_bytes(where) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+            raise SpecError(f"The SPEC file {where} is UTF-16, which Python does not read. Save it as UTF-8.")
     elif not name or not all(part.isidentifier() for part in where.split(".")):
-        forms = "Give file.py, file.py:factory, package.module:factory or example:NAME."
+        forms = "Give file.py, file.py:factory, package.module:factory, hf:ORG/NAME, model.pt2 or example:NAME."
         if os.path.isfile(f"{where}.py"):
             forms = f"Did you mean {where}.py{colon if name else ''}{name}?"
         elif os.path.isfile(where):
-            forms = "A SPEC file is Python source, and its name ends in `.py`."
+            forms = "A SPEC file is Python source whose name ends in `.py`, or an exported program in a `.pt2`."
+        elif os.path.isfile(os.path.join(text, _HF_CONFIG)):
+            forms = f"Did you mean hf:{text}?"
         raise SpecError(f"{text!r} is not a SPEC. {forms}")
     return where, name
 
 
-def _check_file(path: str) -> None:
+def spec_name(text: str) -> str:
+    """What a bundle calls the model. It leaves out this machine's folders."""
+    where, name = split_spec(text)
+    if where != "hf":
+        return text.rpartition("/")[2]
+    return f"hf:{os.path.basename(os.path.abspath(name))}" if os.path.isdir(name) else text
+
+
+def spec_origin(text: str) -> tuple[str, str]:
+    """The same on another machine, where the SPEC's file or folder may lie elsewhere."""
+    where, name = split_spec(text)
+    if where == "hf" and os.path.isdir(name):
+        return where, _digest(os.path.join(name, _HF_CONFIG))
+    return _digest(where) if where.endswith((".py", ".pt2")) else where, name
+
+
+def _digest(path: str) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _hub_name_or_folder(name: str) -> str:
+    """A folder comes before a name on the Hub, as in transformers."""
+    name = os.path.expanduser(name)  # a shell leaves a tilde after a colon alone
+    if os.path.isdir(name):
+        if not os.path.isfile(config := os.path.join(name, _HF_CONFIG)):
+            raise SpecError(f"The folder {name} has no {_HF_CONFIG}. Name one that a model's save_pretrained wrote.")
+        _first_bytes(config)
+    elif not _HUB_NAME.fullmatch(name):
+        raise SpecError(f"{name!r} is neither a folder nor a name on the Hugging Face Hub. Give hf:ORG/NAME.")
+    return name
+
+
+def _check_exported_program(path: str) -> None:
+    _first_bytes(path)
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = archive.namelist()
+    except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError):
+        raise SpecError(f"{path} is damaged, or is no archive. Write it again with torch.export.save.") from None
+    # The second name is that of torch 2.7 and before, which torch still reads.
+    if not any(name.endswith(("models/model.json", "serialized_exported_program.json")) for name in members):
+        compiled = ", only code that AOTInductor compiled" if any("/aotinductor/" in name for name in members) else ""
+        raise SpecError(f"{path} holds no exported program{compiled}. Give a file that torch.export.save wrote.")
+
+
+def _first_bytes(path: str) -> bytes:
     if not os.path.isfile(path):
         raise SpecError(f"The SPEC file {path} does not exist. Check the path.")
     try:
         with open(path, "rb") as file:
-            start = file.read(2)
+            return file.read(2)
     except OSError as error:
         raise SpecError(f"Cannot read the SPEC file {path}: {error.strerror}. Check its permissions.") from None
-    if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        raise SpecError(f"The SPEC file {path} is UTF-16, which Python does not read. Save it as UTF-8.")

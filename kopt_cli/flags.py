@@ -12,8 +12,14 @@ from kopt.spec import SpecRef
 
 Decorator = Callable[[Any], Any]
 
-SPEC_HELP = """SPEC is file.py with Model, get_inputs and get_init_inputs; or example:NAME; or file.py:factory or
-package.module:factory, which returns (model, inputs) or a kopt.Spec.
+SPEC_HELP = """\b
+SPEC is one of:
+  hf:ORG/NAME, hf:FOLDER    a causal language model or a text encoder of transformers
+  model.pt2                 a program that torch.export.save wrote
+  file.py:factory           a function that returns (model, inputs) or a kopt.Spec
+  package.module:factory    the same, in a module
+  file.py                   a file with Model, get_inputs and get_init_inputs
+  example:NAME              a built-in example, such as example:encoder
 
 Options come from flags, then from variables such as KOPT_WORK_DIR, then from [tool.kopt] in pyproject.toml."""
 
@@ -54,7 +60,7 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print the result
 spec = _together(
     click.argument("spec"),
     click.option("--device", type=click.Choice(["cpu", "cuda"]), help="Where to run. Default: the GPU, if any."),
-    click.option("--arg", "args", **_PAIRS, help="A keyword for SPEC's factory. VALUE is JSON, or else a string."),
+    click.option("--arg", "args", **_PAIRS, help="A keyword for SPEC, such as a factory's. VALUE is JSON or text."),
     click.option("--seed", type=int, help="Seeds the gates' draws. Default: 0."),
     click.option("--work-dir", metavar="DIR", help="Holds the journal, from which a build resumes. Default: .kopt."),
     click.option("--workers", type=int, help="The most worker processes to use."),

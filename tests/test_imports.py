@@ -95,6 +95,7 @@ def test_each_package_is_imported_only_where_it_belongs():
         if layer in ("errors", "options", "spec"):
             return packages
         own = {"agents": {"httpx"}, "_torch": {"sympy"}, "graph": {"sympy"}, "workers": {"ray"}}
+        own["capture"] = {"transformers"}
         return packages | {"torch", "triton", "numpy"} | own.get(layer, set())
 
     assert [edge for layer, name, edge in EDGES if name[0] not in allowed(layer)] == []

@@ -13,6 +13,8 @@ import torch
 
 from kopt._torch.serving.ops import tree_map_only
 from kopt.capture.blame import user_error
+from kopt.capture.exported_program import exported_spec
+from kopt.capture.hugging_face import hugging_face_spec
 from kopt.errors import KoptError, ResourceError, SpecError
 from kopt.spec import Spec, SpecRef, split_spec
 from kopt.workers.exclusive import busy_gpu
@@ -27,6 +29,10 @@ def load_spec(ref: SpecRef, seed: int) -> Spec:
     where, name = split_spec(ref.text)
     try:
         torch.manual_seed(seed)
+        if where == "hf":
+            return hugging_face_spec(name, device, ref.args)
+        if where.endswith(".pt2"):
+            return exported_spec(where, ref.device, ref.args)
         if where == "example":
             module = importlib.import_module(f"kopt.examples.{name}")
             if not hasattr(module, "factory"):

@@ -11,6 +11,7 @@ from torch.utils import _pytree
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
 OpOverload = torch._ops.OpOverload
 tree_leaves = _pytree.tree_leaves
+tree_map = _pytree.tree_map
 tree_map_only = _pytree.tree_map_only
 
 

@@ -12,7 +12,7 @@ from kopt.capture.spec_loader import load_spec
 from kopt.errors import SpecError
 from kopt.pipeline.device.model_gates import ModelGates
 from kopt.pipeline.device.schema import ModelRef
-from kopt.spec import Spec, SpecRef, split_spec
+from kopt.spec import Spec, SpecRef, spec_name, split_spec
 from kopt.workers.device import lock_for, start
 
 _models: dict[str, CapturedModel] = {}
@@ -49,11 +49,12 @@ def gates_for(ref: ModelRef, call: int) -> ModelGates:
 
 def _load(ref: SpecRef, settings: Settings) -> CapturedModel:
     gpu = ref.device != "cpu" and torch.cuda.is_available()
-    if gpu and not split_spec(ref.text)[1]:  # a factory may choose another device
+    where, name = split_spec(ref.text)
+    if gpu and (where == "hf" or (where.endswith(".py") and not name)):  # the others may choose another device
         start(torch.device("cuda", 0))
     with lock_for(torch.device("cuda", 0)).held() if gpu else contextlib.nullcontext():
         spec = load_spec(ref, settings.seed)
-    model = CapturedModel(spec, settings, ref.text.rpartition("/")[2])
+    model = CapturedModel(spec, settings, spec_name(ref.text))
     if ref.device and ref.device != model.device.type:
         raise SpecError(
             f"--device is {ref.device}, and the factory's model is on {model.device}. "

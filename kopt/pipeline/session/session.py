@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import hashlib
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -23,7 +22,7 @@ from kopt.pipeline.session.journal import Journal
 from kopt.pipeline.session.tensors import Run, SavedTensors
 from kopt.profile.schema import Profile
 from kopt.progress import Progress
-from kopt.spec import SpecRef, split_spec
+from kopt.spec import SpecRef, spec_origin
 from kopt.version import VERSION
 from kopt.workers.job import Job, JobFailed
 from kopt.workers.pool import Pool
@@ -200,7 +199,4 @@ def _cause(outcome: object) -> Cause | None:
 
 
 def _spec_key(spec: SpecRef, settings: Settings) -> str:
-    """The same on another machine, where the SPEC's file may lie elsewhere."""
-    where, name = split_spec(spec.text)
-    origin = hashlib.sha256(Path(where).read_bytes()).hexdigest() if where.endswith(".py") else where
-    return Journal.key(VERSION, origin, name, spec.args, spec.device == "cpu", settings)
+    return Journal.key(VERSION, *spec_origin(spec.text), spec.args, spec.device == "cpu", settings)
