@@ -12,6 +12,7 @@ from msgspec import Meta, Struct
 from kopt.errors import UsageError
 
 COMPILE_ARGUMENTS = ("mode", "options", "fullgraph", "dynamic")
+_RULE_WORDS = {"all": None, "none": ()}
 
 
 class Options(Struct, frozen=True, kw_only=True):
@@ -21,6 +22,7 @@ class Options(Struct, frozen=True, kw_only=True):
     frozen: bool = False
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     vendor: Literal["keep", "auto", "all"] = "auto"
+    rules: tuple[str, ...] | None = None  # None is all of them
     speed_gate: bool = True
     tolerance: Annotated[float, Meta(gt=0, lt=1)] | None = None
     require_speedup: Annotated[float, Meta(gt=0)] | None = None
@@ -77,6 +79,8 @@ def checked(name: str, value: Any, origin: str, strict: bool = True) -> Any:
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if name == "max_extra_memory" and isinstance(value, str):
         value = _bytes(value, origin)
+    if name == "rules" and isinstance(value, str):
+        value = _RULE_WORDS.get(value.strip(), [rule.strip() for rule in value.split(",")])
     try:
         value = getattr(msgspec.convert({name: value}, Options, strict=strict), name)
         storable = name != "compile" or msgspec.json.decode(msgspec.json.encode(value)) == value

@@ -37,6 +37,7 @@ def cli() -> None:
 @flags.spec
 @flags.compiling
 @flags.vendor
+@flags.rules
 @flags.gates
 @click.option("--require-speedup", type=float, metavar="X", help="Below this speedup, write nothing and exit with 4.")
 @click.option("--max-extra-memory", metavar="SIZE", help="The most that prepared weights may take, such as 2GiB.")
@@ -115,6 +116,7 @@ def sign(bundle: str, key: str, output: str | None, as_json: bool) -> int:
 @flags.spec
 @flags.compiling
 @flags.vendor
+@flags.rules
 @click.option("--region", metavar="ID", help="Print this region's source, as a starting point for a replacement.")
 @flags.as_json
 def explain(region: str | None, as_json: bool, **given: Any) -> int:

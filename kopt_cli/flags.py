@@ -77,6 +77,7 @@ vendor = click.option(
     type=click.Choice(["keep", "auto", "all"]),
     help="Which library calls to try replacing: none, those far from their floor (the default), or all.",
 )
+rules = click.option("--rules", metavar="NAME,NAME", help="Which rules to try: these, none, or all (the default).")
 scale = _together(
     click.option("--devices", metavar="N,N", callback=_numbers, help="This machine's GPUs to spread candidates over."),
     click.option("--ray", metavar="ADDRESS", help="A Ray cluster to spread candidates over."),

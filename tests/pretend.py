@@ -179,7 +179,7 @@ def in_session(work, folder, device=None, **options):
 
 
 def survey_of(trace, profile, **options):
-    return Survey(run_rules(trace, Progress(quiet=True)), profile, Options(**options))
+    return Survey(run_rules(trace, Progress(quiet=True), options.get("rules")), profile, Options(**options))
 
 
 def speedup(bundle):

@@ -58,7 +58,7 @@ async def run_stages(session: Session, endpoint_checked: bool = False) -> Bundle
     await session.require_workers()
     async with start_agents(session, endpoint_checked) as team:
         # Regions: what the rules match, and what each of Inductor's launches computes.
-        matches = run_rules(trace, session.progress)
+        matches = run_rules(trace, session.progress, options.rules)
         await try_likeliest_early(session, matches)
         survey = Survey(matches, await session.profile(), options)
 

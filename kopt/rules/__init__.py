@@ -1,7 +1,7 @@
 """The built-in rules. They read the graph as plain data and return drafts, so none imports torch."""
 
 import traceback
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from msgspec import Struct
@@ -64,15 +64,20 @@ class Proposal(Struct, frozen=True):
 
 
 def propose(
-    graph: Graph, environment: Environment, faults: set[str] | None = None, sizes: Mapping[str, int] = {}
+    graph: Graph,
+    environment: Environment,
+    faults: set[str] | None = None,
+    sizes: Mapping[str, int] = {},
+    only: Collection[str] | None = None,
 ) -> list[Proposal]:
     """Every rule's proposals for one graph, less those that another displaces. Their sites may overlap.
 
     A graph that holds Sizes comes with the example's `sizes`. With `faults`, a rule that raises proposes nothing for
-    this graph, and a warning for the user goes there.
+    this graph, and a warning for the user goes there. `only` names the rules to use, where that is not all of them.
     """
-    whole, found = RuleGraph(graph, environment, sizes), list[tuple[Draft, Proposal]]()
-    for name, rule in RULES.items():
+    chosen = {name: rule for name, rule in RULES.items() if only is None or name in only}
+    whole, found = RuleGraph(graph, environment, sizes, RULES.keys() - chosen), list[tuple[Draft, Proposal]]()
+    for name, rule in chosen.items():
         try:
             found += [(draft, rendered(name, draft)) for draft in rule(whole)]
         except Exception as error:

@@ -1,7 +1,7 @@
 """The graph as a rule sees it, and the regions that a rule cuts from it."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -15,10 +15,16 @@ from kopt.rules.hardware import gpu_of
 
 
 class RuleGraph(Cutter):
-    """A graph, with what it is built for. `sizes` are the example's if the graph serves a range, and else empty."""
+    """A graph, with what it is built for. `sizes` are the example's if the graph serves a range, and else empty.
 
-    def __init__(self, graph: Graph, environment: Environment, sizes: Mapping[str, int] = {}) -> None:
+    `left_out` names the rules that the user does not want tried, not even for a part of another rule's draft.
+    """
+
+    def __init__(
+        self, graph: Graph, environment: Environment, sizes: Mapping[str, int] = {}, left_out: Collection[str] = ()
+    ) -> None:
         super().__init__(graph)
+        self.left_out = left_out
         self.nodes, self.inputs, self.outputs = graph.nodes, graph.inputs, graph.outputs
         self.tensor, self.base = graph.tensor, graph.base
         self.environment, self.gpu, self.sizes = environment, gpu_of(environment), sizes
@@ -26,6 +32,14 @@ class RuleGraph(Cutter):
         for i in sorted(self.weight_only) if sizes else ():
             if node_varies(self.nodes[i]) or not self.weight_only.issuperset(self.nodes[i].reads()):
                 self.weight_only.remove(i)
+
+    def derived(self, graph: Graph) -> "RuleGraph":
+        """Another graph, built for the same."""
+        return RuleGraph(graph, self.environment, self.sizes, self.left_out)
+
+    def allows(self, rule: Callable[..., object]) -> bool:
+        """Whether a rule may hand this other rule a part."""
+        return rule.__name__ not in self.left_out
 
     @functools.cached_property
     def computed_once(self) -> set[int]:
@@ -79,7 +93,7 @@ class Region(RuleGraph):
     """A graph of its own, at `site` in a larger one. Drafts use its node numbers, so equal layers get equal source."""
 
     def __init__(self, graph: Graph, site: Site, outer: RuleGraph) -> None:
-        super().__init__(graph, outer.environment, outer.sizes)
+        super().__init__(graph, outer.environment, outer.sizes, outer.left_out)
         self.site = site
         self.size_keywords = {SIZE_PREFIX + name: size for name, size in self.sizes.items()}
         self._numbers = {old: new for new, old in enumerate((*site.inputs, *site.nodes))}

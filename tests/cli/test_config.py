@@ -61,6 +61,21 @@ def test_variables_are_parsed_by_their_option_s_type(project):
     assert configure({}) == Options(quiet=True, ncu=False, memory=False, **expected)
 
 
+def test_rules_are_a_list_or_a_word_in_every_source(project, given):
+    project("rules = ['norm', 'scan']")
+    assert given("build")[1].rules == given("explain")[1].rules == ("norm", "scan") and given("check")[1].rules is None
+    assert [given("build", f"--rules {text}")[1].rules for text in ("none", "all", "pool")] == [(), None, ("pool",)]
+    project("rules = 'none'", RULES="pool, norm")
+    assert (configure({}).rules, configure({"rules": []}).rules) == (("pool", "norm"), ())
+
+
+@pytest.mark.parametrize("command", ["build", "explain"])
+def test_an_unknown_rule_is_refused_before_the_model_is_loaded(kopt, command):
+    for rules, remedy in (("norm,flash-attention", "Did you mean 'flash_attention'?"), ("xyz", "Known: reduce_first")):
+        done = kopt(command, "absent.py", "--rules", rules)
+        assert done.code == 2 and remedy in done.err
+
+
 def test_compile_arguments_merge_across_the_sources(project, given):
     project("mode = 'max-autotune'\ncompile.options = {triton.cudagraphs = true, a = 1}", COMPILE='{"fullgraph":true}')
     options = {"triton.cudagraphs": True, "a": 2}

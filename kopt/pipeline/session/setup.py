@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import TypeVar
 
 from kopt.capture.schema import Range, Settings
-from kopt.options import Options
+from kopt.options import Options, check_known
 from kopt.pipeline.device.placement import Spread, region_pool, spread_for
 from kopt.pipeline.device.schema import ModelRef
 from kopt.pipeline.session.journal import Journal
 from kopt.pipeline.session.session import Session
 from kopt.pipeline.session.workdir import DEFAULT, JOURNAL, work_folder
 from kopt.progress import Progress
+from kopt.rules import RULES
 from kopt.spec import Spec, SpecRef, split_spec
 from kopt.workers.caller import Caller, drive
 from kopt.workers.pool import Pool
@@ -32,6 +33,7 @@ def run_session(
     graphs: tuple[str, ...] = (),
 ) -> T:
     """Runs `work` to its end. A live model is worked on in this thread, and a SPEC in a worker of its own."""
+    check_known(options.rules or (), RULES, "rule")
     settings = Settings(options.compile, options.seed, options.tolerance, ranges, graphs, options.frozen)
     progress = Progress(options.quiet)
     with contextlib.ExitStack() as stack:

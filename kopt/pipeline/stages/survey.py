@@ -1,7 +1,7 @@
 """A model's regions, each with its time and its floor, ranked by the time that a replacement could save."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from kopt.bundle.schema import Launch
@@ -32,10 +32,10 @@ class Matches:
     faults: list[str]
 
 
-def run_rules(trace: Trace, progress: Progress) -> Matches:
+def run_rules(trace: Trace, progress: Progress, only: Collection[str] | None) -> Matches:
     cutters = {(c, g): Cutter(one.graph) for c, call in enumerate(trace.calls) for g, one in enumerate(call.graphs)}
     faults: set[str] = set()
-    proposals = {(c, g): list(_proposals(trace, c, cutter, faults)) for (c, g), cutter in cutters.items()}
+    proposals = {(c, g): _proposals(trace, c, cutter, faults, only) for (c, g), cutter in cutters.items()}
     for fault in sorted(faults):
         progress.warn(fault)
     return Matches(trace, cutters, proposals, sorted(faults))
@@ -128,18 +128,22 @@ class Survey:
 
     def why_untried(self, region: Region) -> str:
         objections = (self.objection(region, proposal) for proposal in (*region.proposals, None))
-        return next(filter(None, objections), "no rule applies")
+        unmatched = "no rule applies" if self.options.rules is None else "no rule applies among those of --rules"
+        return next(filter(None, objections), unmatched)
 
 
 async def survey_model(session: Session) -> Survey:
-    return Survey(run_rules(session.trace, session.progress), await session.profile(), session.options)
+    matches = run_rules(session.trace, session.progress, session.options.rules)
+    return Survey(matches, await session.profile(), session.options)
 
 
-def _proposals(trace: Trace, call: int, cutter: Cutter, faults: set[str]) -> list[Proposal]:
+def _proposals(
+    trace: Trace, call: int, cutter: Cutter, faults: set[str], only: Collection[str] | None
+) -> list[Proposal]:
     traced, environment = trace.calls[call], trace.target.environment
     if traced.bounds:
-        return propose(traced.open_graph(), environment, faults, traced.samples[0].sizes)
-    return propose(cutter.graph, environment, faults)
+        return propose(traced.open_graph(), environment, faults, traced.samples[0].sizes, only)
+    return propose(cutter.graph, environment, faults, only=only)
 
 
 def _working(graph: Graph, nodes: Sequence[int]) -> set[int]:

@@ -28,7 +28,7 @@ class Rewrite(Struct, frozen=True):
     def parts(self, rules: Iterable[Rule]) -> Iterator[Draft]:
         """Each rule's first draft for the whole of `inner`."""
         graph = self._graph()
-        for rule in rules:
+        for rule in filter(graph.allows, rules):
             for part in rule(graph):
                 if part.region.site.outputs == graph.outputs and len(part.region.inputs) == len(graph.inputs):
                     yield part
@@ -51,7 +51,7 @@ class Rewrite(Struct, frozen=True):
         return draft
 
     def _graph(self) -> RuleGraph:
-        return RuleGraph(self.inner, self.start.region.environment, self.start.region.sizes)
+        return self.start.region.derived(self.inner)
 
 
 def convolution(x: Tensor, weight: Tensor, biased: bool, settings: tuple[Arg, ...], result: Tensor) -> Graph:

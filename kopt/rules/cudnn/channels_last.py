@@ -68,7 +68,9 @@ def _offers(graph: RuleGraph) -> list[tuple[Draft, SharedWeight | None]]:
         known = all(graph.nodes[i].is_input or 3 <= len(graph.tensor(i).shape) <= 5 for i in site.inputs)
         return len(site.outputs) == 1 and known and not views
 
-    return [(draft, shared) for rule, shared in _NESTED.items() for draft in rule(graph) if can_nest(draft)]
+    return [
+        (draft, _NESTED[rule]) for rule in filter(graph.allows, _NESTED) for draft in rule(graph) if can_nest(draft)
+    ]
 
 
 def _draft(

@@ -56,7 +56,7 @@ def relaid(region: Region) -> RuleGraph:
     for number, node in enumerate(nodes):
         if number not in kept and users[number] and node.tensor and 3 <= len(node.tensor.shape) <= 5:
             nodes[number] = structs.replace(node, tensor=_channels_last(node.tensor))
-    return RuleGraph(Graph(tuple(nodes), region.outputs), region.environment, region.sizes)
+    return region.derived(Graph(tuple(nodes), region.outputs))
 
 
 def is_channels_last(tensor: Tensor) -> bool:

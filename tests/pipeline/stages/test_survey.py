@@ -52,6 +52,14 @@ def test_the_vendor_option_decides_on_library_calls(vendor, ms, tried):
     assert (survey.objection(named(survey, "mm")) is None) == tried
 
 
+def test_only_the_chosen_rules_are_run(monkeypatch):
+    run = []
+    monkeypatch.setattr(rules, "RULES", {name: lambda graph, name=name: run.append(name) or () for name in "abc"})
+    survey = survey_of(repeated, rules=("c", "a"))
+    survey_of(repeated, rules=())
+    assert run == ["a", "c"] and "--rules" in survey.why_untried(named(survey, "cumsum"))
+
+
 def raising(error):
     def rule(graph):
         raise error
