@@ -14,7 +14,8 @@ from kopt.bundle.parsing import parsed
 from kopt.rules.kernels import hooks
 
 _PACKAGE = "kopt.rules."
-HOOK_NAMES = frozenset(hooks.__annotations__)
+SPATIAL = "spatial"
+HOOK_NAMES = frozenset(hooks.__annotations__) - {SPATIAL}
 
 
 class Slot(Struct, frozen=True):
@@ -91,7 +92,7 @@ def _definition(node: Any, scopes: Scopes, lines: list[bytes], first: int) -> De
         end = start + len(word)
         if jit and word.endswith("_args"):  # there may be no operands, and then no comma is wanted
             end += len(", ") if text.startswith(b", ", end) else len(",")
-        elif word == "spatial":  # which may leave no annotation at all
+        elif word == SPATIAL:  # which may leave no annotation at all
             start -= len(": ")
         pieces += [text[done:start].decode(), Slot(word, text[start:end].decode())]
         done = end

@@ -6,7 +6,7 @@ from kopt.bundle.schema import Setting
 from kopt.graph.open_sizes import Size
 from kopt.rules import kernel_files
 from kopt.rules.draft import RETURN, Call, Config, Draft, Function, Statement
-from kopt.rules.kernel_files import Definition
+from kopt.rules.kernel_files import SPATIAL, Definition
 from kopt.rules.matching import Replay
 
 _JIT_IMPORTS = ("import triton", "import triton.language as tl", "from triton.language.extra import libdevice")
@@ -55,11 +55,12 @@ class _Module:
         files, generated = kernel_files.with_needs(draft.kernels), _generated(draft)
         replaced = {function.name for function in generated}
         definitions = [x for file in files for x in file.definitions]
-        names = {name: prefix + name for name in _leading_to(definitions, replaced | kernel_files.HOOK_NAMES)}
+        own = replaced | kernel_files.HOOK_NAMES | ({SPATIAL} if draft.spatial_varies else set())
+        names = {name: prefix + name for name in _leading_to(definitions, own)}
         names |= {name: prefix + name for name in ("prepare", "run")}
         # Inductor cannot pass a kernel a tuple of tensors, so each of a hook's operands gets a parameter.
         filled = names | {f"{hook.name}_args": "".join(f"{x}, " for x in hook.operands) for hook in draft.hooks}
-        filled["spatial"] = "" if draft.spatial_varies else ": tl.constexpr"
+        filled[SPATIAL] = "" if draft.spatial_varies else ": tl.constexpr"
         blocks = [draft.own_kernels]
         for file in files:
             self.imports.update(file.imports)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from kopt.graph.ir import Arg, Node, Tensor
+from kopt.graph.open_sizes import varies
 
 
 def power_of_two(least: int) -> int:
@@ -38,8 +39,11 @@ def varies_only_along(operand: Tensor, rank: int, dim: int | None) -> bool:
 
 
 def any_first(shape: Sequence[int]) -> tuple[int, ...]:
-    """A shape to view a result in, which leaves the first size to the tensor."""
-    return (-1, *shape[1:]) if shape else ()
+    """A shape to view a result in, which leaves the first size to the tensor so that a later build can reuse it.
+
+    Across a range it is the shape itself, since torch cannot tell that a sum such as `past + 1` divides a product.
+    """
+    return (-1, *shape[1:]) if shape and not varies(shape) else tuple(shape)
 
 
 def dense(shape: Sequence[int], dtype: str, device: str, channels_last: bool = False) -> Tensor:

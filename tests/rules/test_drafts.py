@@ -34,7 +34,7 @@ def result_of(draft, x, weight):
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parts[-3]}.{path.stem}")
 def test_a_kernel_file_passes_the_allow_list_with_its_header_kept(region, path):
     name, own = ".".join(path.relative_to(ROOT).with_suffix("").parts), path.read_text()
-    names = [name for name in kernel_files.HOOK_NAMES - {"spatial"} if f"def {name}(" not in own]
+    names = [name for name in kernel_files.HOOK_NAMES if f"def {name}(" not in own]
     plain = [Hook(x, [Function(x, ["v"], ["return v"])], [f"{x}_0"]) for x in names]
     text = render(Draft(region, "A test", kernels=[name], hooks=plain, run=["return x0 + 1"]))
     check_source(text)

@@ -53,7 +53,10 @@ def _supported(region: Region, attention: Attention, axes: tuple[int, ...]) -> b
 
 
 def _left_to_vendor(region: Region, attention: Attention) -> bool:
-    """cuDNN overlaps softmax and products, which pays on long rows with nothing to skip and no copy to save."""
+    """cuDNN overlaps softmax and products, which pays on long rows with nothing to skip and no copy to save.
+
+    Torch prefers cuDNN on Hopper already, so no rule swaps one library kernel for another.
+    """
     copies = any(node.name == "clone" for node in region.nodes)
     is_cudnn = "cudnn" in region.nodes[attention.node].name
     return is_cudnn and min(attention.sizes[:2]) > 1024 and not attention.mask and not copies
@@ -92,12 +95,14 @@ def _worth_centring(region: Region, attention: Attention) -> bool:
 
 
 def _heads(region: Region, operand: Operand, axes: tuple[int, ...]) -> str:
-    own = _open(own_axes(operand.factors, axes), axes)
+    own = _open(region, own_axes(operand.factors, axes), axes)
     return f"by_heads({region.variable(operand.node)}{'.mT' * operand.transposed}, {own})"
 
 
-def _open(own: tuple[int, ...], axes: tuple[int, ...]) -> tuple[int, ...]:
-    """With -1 for the outermost axis, so that its size comes from the tensor."""
+def _open(region: Region, own: tuple[int, ...], axes: tuple[int, ...]) -> tuple[int, ...]:
+    """With -1 for the outermost axis, for the same reason and with the same exception as `any_first`."""
+    if region.sizes:
+        return own
     return tuple(-1 if size > 1 and math.prod(axes[:i]) == 1 else size for i, size in enumerate(own))
 
 
@@ -156,7 +161,7 @@ def _draft(region: Region, attention: Attention, axes: tuple[int, ...]) -> Draft
 
     result, tensor = attention.result, region.tensor(attention.result.node)
     order = [result.permutation[i] for i in sorted(range(len(tensor.shape)), key=lambda i: -tensor.stride[i])]
-    given = _open(own_axes(attention.q.factors, axes), axes)
+    given = _open(region, own_axes(attention.q.factors, axes), axes)
     full = tuple(-1 if own < 0 else size for own, size in zip(given, axes, strict=True))
     arguments = ["q, k, v", full, result.batch[1:], order, f"torch.{tensor.dtype}", hook.arguments]
     arguments += ["mask"] * bool(mask) + ["spans"] * spans + [f"{name}={value!r}" for name, value in settings.items()]

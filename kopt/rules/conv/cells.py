@@ -85,12 +85,13 @@ def geometry_of(graph: RuleGraph, conv: Convolution, epilogue: Epilogue) -> Geom
     axes = []
     for kernel, step, padding, gap, out, window in zip(*given, epilogue.window, strict=True):
         stride, up, before = (1, step, gap * (kernel - 1) - padding) if conv.transposed else (step, 1, padding)
-        cell, cells = (window, out // window) if epilogue.pools else (up, ceil_div(out, up))
+        # The count of windows is written as torch writes it, which cannot tell across a range that two forms are equal.
+        cell, cells = (window, (out - window) // window + 1) if epilogue.pools else (up, ceil_div(out, up))
         low, shift = -(-before // up), -before % up
         axis = Axis(kernel, stride, up, gap, shift, up // math.gcd(up, gap), 0, cell, cells, out, low)
         axes.append(axis._replace(size=axis.reach))
     # With an odd width, Triton cannot tell that the pixels that it packs are neighbours.
-    axes[2] = axes[2]._replace(size=axes[2].size + axes[2].size % 2)
+    axes[2] = axes[2]._replace(size=2 * ceil_div(axes[2].size, 2))
     padded = 2 if c_in <= 2 else 4 if c_in <= 4 else math.ceil(c_in / 8) * 8
     return Geometry(tuple(axes), y.shape[0] * conv.groups, padded, c_out, epilogue, graph.gpu)
 

@@ -1,6 +1,8 @@
 """float32 convolutions of few input channels as plain multiply-adds, with their epilogues.
 
-Where full precision is needed, tensor cores take three products of operands that are mostly padding.
+Where full precision is needed, tensor cores take three products of operands that are mostly padding. On an H200, the
+best tiles of plain 3-D layers reach about half of the float32 peak. Loading a line ahead is no faster, and Triton's
+pipelining is far slower.
 """
 
 import math
@@ -9,6 +11,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from kopt.graph.open_sizes import varies
 from kopt.rules.conv import cells, epilogues, operands
 from kopt.rules.conv.cells import Axis, Geometry
 from kopt.rules.conv.epilogues import Epilogue
@@ -58,8 +61,6 @@ def _suits(graph: RuleGraph, conv: Convolution) -> bool:
     c_in, c_out = conv.channels(graph)
     if graph.tensor(conv.x).dtype != "float32" or conv.groups > 1 or c_in * conv.taps > _LONGEST_SUM:
         return False
-    if conv.spatial_varies(graph):  # whether the input needs padding would vary too
-        return False
     if graph.environment.device == "cuda" and conv.flops(graph) < _LEAST_FLOPS:
         return False
     # With many outputs, one TF32 product wins. cuDNN takes one too, but for a few input channels in 3-D.
@@ -71,7 +72,9 @@ def _geometry(graph: RuleGraph, conv: Convolution, epilogue: Epilogue) -> Geomet
     """With each axis at least as long as the input, which is then read where it lies unless it needs padding."""
 
     def fitted(axis: Axis, extent: int) -> Axis:
-        return axis._replace(size=max(axis.reach, axis.low + extent))
+        beyond = axis.reach - axis.low - extent
+        # A stride can make that vary across a range, but no tap reads past the convolution's own padding.
+        return axis._replace(size=axis.low + extent + (axis.low if varies(beyond) else max(beyond, 0)))
 
     geometry = cells.geometry_of(graph, conv, epilogue)
     axes = tuple(map(fitted, geometry.axes, in_3d(graph.tensor(conv.x).shape[2:])))

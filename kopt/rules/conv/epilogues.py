@@ -120,7 +120,8 @@ class _Walk:
             if dims == {1} and self.one_tile:
                 self.nodes += steps
                 return kind, "sum", ()
-            if kind in ("sum", "mean") and pixels and dims >= pixels:
+            # Across a range the count of partial sums may be 1, which torch would trace apart.
+            if kind in ("sum", "mean") and pixels and dims >= pixels and not varies(shape[2:]):
                 self.nodes += steps
                 return "pixels", kind, (*sorted(dims - pixels), 2)
         return "none", "sum", ()

@@ -10,6 +10,8 @@ NaNs land where float32 puts them.
 In a kernel, an operand is its matrix's address, the step between its rows, and the step along K.
 """
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -67,7 +69,7 @@ def distinct_matrices(x):
     """x[..., R, K] as [outer, inner, R, K]. A matrix that is broadcast over the whole batch is there once."""
     if all(size == 1 or step == 0 for size, step in zip(x.shape[:-2], x.stride()[:-2], strict=True)):
         return x[(0,) * (x.dim() - 2)][None, None]
-    return x.reshape(-1, *x.shape[-3:])
+    return x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:])
 
 
 def strided(x):

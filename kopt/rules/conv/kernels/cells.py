@@ -15,7 +15,7 @@ import math
 import triton
 import triton.language as tl
 
-from kopt.rules.kernels.hooks import epilogue, is_harmed, place_product, scaled_back
+from kopt.rules.kernels.hooks import epilogue, is_harmed, place_product, scaled_back, spatial
 from kopt.rules.kernels.rows import reduce_rows, softmax_rows
 
 
@@ -61,7 +61,7 @@ def locate(program, X, GRID, FORM):
 
     No pointer comes here, or Inductor would take a store at these indices for a write to that tensor too.
     """
-    PARTS: tl.constexpr = (GRID[0] * GRID[1] * GRID[2] + FORM[3] - 1) // FORM[3] * GRID[6]
+    PARTS: spatial = (GRID[0] * GRID[1] * GRID[2] + FORM[3] - 1) // FORM[3] * GRID[6]
     ACROSS: tl.constexpr = (X[11] + FORM[4] - 1) // FORM[4]
     G: tl.constexpr = X[12] // X[11]
     part, plane = program // ACROSS % PARTS, program // (ACROSS * PARTS)
@@ -71,7 +71,7 @@ def locate(program, X, GRID, FORM):
 @triton.jit
 def operands_of(program, x, w, scaling, N_STEP, D, H, W, X, GRID, FORM):
     """The `tile` that a program gives its products."""
-    CELLS: tl.constexpr = GRID[0] * GRID[1] * GRID[2]
+    CELLS: spatial = GRID[0] * GRID[1] * GRID[2]
     n, group, _, top, left = locate(program, X, GRID, FORM)
     rows = cell_corner(tl.minimum(top + tl.arange(0, FORM[3]), CELLS - 1), D, H, W, GRID)[3] * FORM[0]
     columns = (group * X[11] + tl.minimum(left + tl.arange(0, FORM[4]), X[11] - 1)) * FORM[1]
@@ -108,9 +108,9 @@ def convolve_tile(
 ):  # fmt: skip
     """Stores one tile, and gives a bit for each of its places that is in doubt. Past 31, places share bits."""
     PLACES: tl.constexpr = D[7] * H[7] * W[7]
-    CELLS: tl.constexpr = GRID[0] * GRID[1] * GRID[2]
-    OUT: tl.constexpr = GRID[3] * GRID[4] * GRID[5]
-    STORED: tl.constexpr = OUT if POOL == "none" else CELLS
+    CELLS: spatial = GRID[0] * GRID[1] * GRID[2]
+    OUT: spatial = GRID[3] * GRID[4] * GRID[5]
+    STORED: spatial = OUT if POOL == "none" else CELLS
     FILTERS: tl.constexpr = X[12]
     BP: tl.constexpr = FORM[3]
     BC: tl.constexpr = FORM[4]
@@ -178,7 +178,7 @@ def convolve_tile(
             to, v, kept = to.T.reshape(BC * BP * LANES), v.T.reshape(BC * BP * LANES), kept.T.reshape(BC * BP * LANES)
         tl.store(y + n * (FILTERS * STORED) + to, v, kept)
     elif REDUCE == "pixels":
-        PARTS: tl.constexpr = (CELLS + BP - 1) // BP * GRID[6]
+        PARTS: spatial = (CELLS + BP - 1) // BP * GRID[6]
         tl.store(y + (n * PARTS + part) * FILTERS + c, tl.sum(tl.where(live, v, 0.0), 0, keep_dims=True), real)
     else:
         v = reduce_rows(v, real, REDUCE) * (1.0 / X[11] if REDUCE == "mean" else 1.0)
@@ -187,40 +187,21 @@ def convolve_tile(
 
 
 @triton.jit
-def convolve_packed(
-    x, w, bias, raw, whole, units, exponents, counts, marks, limits, queued, queue, y, epilogue_args,
-    N, N_STEP, C: tl.constexpr, C_STEP: tl.constexpr,
-    D_STEP: tl.constexpr, IN_D: tl.constexpr, LOW_D: tl.constexpr,
-    H_STEP: tl.constexpr, IN_H: tl.constexpr, LOW_H: tl.constexpr,
-    W_STEP: tl.constexpr, IN_W: tl.constexpr, LOW_W: tl.constexpr,
-    KERNEL_D: tl.constexpr, STRIDE_D: tl.constexpr, UP_D: tl.constexpr, GAP_D: tl.constexpr, SHIFT_D: tl.constexpr,
-    PERIOD_D: tl.constexpr, SIZE_D: tl.constexpr, CELL_D: tl.constexpr, CELLS_D: tl.constexpr, OUT_D: tl.constexpr,
-    KERNEL_H: tl.constexpr, STRIDE_H: tl.constexpr, UP_H: tl.constexpr, GAP_H: tl.constexpr, SHIFT_H: tl.constexpr,
-    PERIOD_H: tl.constexpr, SIZE_H: tl.constexpr, CELL_H: tl.constexpr, CELLS_H: tl.constexpr, OUT_H: tl.constexpr,
-    KERNEL_W: tl.constexpr, STRIDE_W: tl.constexpr, UP_W: tl.constexpr, GAP_W: tl.constexpr, SHIFT_W: tl.constexpr,
-    PERIOD_W: tl.constexpr, SIZE_W: tl.constexpr, CELL_W: tl.constexpr, CELLS_W: tl.constexpr, OUT_W: tl.constexpr,
-    BEFORE: tl.constexpr, POOL: tl.constexpr, AFTER: tl.constexpr, REDUCE: tl.constexpr,
-    G: tl.constexpr, CO: tl.constexpr, LAST: tl.constexpr, LANES: tl.constexpr, PHASES: tl.constexpr,
-    CP: tl.constexpr, FILTER: tl.constexpr, HALVES: tl.constexpr, BP: tl.constexpr, BC: tl.constexpr, BK: tl.constexpr,
-    EXACT: tl.constexpr,
+def convolve_or_redo(
+    x, w, bias, scaling, queued, queue, y, epilogue_args, N, N_STEP, D, H, W, X, GRID, FORM,
+    BEFORE: tl.constexpr, POOL: tl.constexpr, AFTER: tl.constexpr, REDUCE: tl.constexpr, LAST: tl.constexpr,
+    LANES: tl.constexpr, EXACT: tl.constexpr,
 ):  # fmt: skip
     """The first launch queues its tiles in doubt. The second, with EXACT, redoes those that prove to be harmed.
 
     In one kernel, that rare work would take registers from every tile.
     """
-    D: tl.constexpr = (KERNEL_D, STRIDE_D, UP_D, GAP_D, SHIFT_D, PERIOD_D, SIZE_D, CELL_D)
-    H: tl.constexpr = (KERNEL_H, STRIDE_H, UP_H, GAP_H, SHIFT_H, PERIOD_H, SIZE_H, CELL_H)
-    W: tl.constexpr = (KERNEL_W, STRIDE_W, UP_W, GAP_W, SHIFT_W, PERIOD_W, SIZE_W, CELL_W)
-    X: tl.constexpr = (C, C_STEP, D_STEP, IN_D, LOW_D, H_STEP, IN_H, LOW_H, W_STEP, IN_W, LOW_W, CO, G * CO)
-    GRID: tl.constexpr = (CELLS_D, CELLS_H, CELLS_W, OUT_D, OUT_H, OUT_W, PHASES)
-    FORM: tl.constexpr = (CP, FILTER, HALVES, BP, BC, BK)
-    scaling = () if raw is None else (raw, whole, units, exponents, counts, marks, limits)
     if EXACT:
         for turn in range(tl.program_id(0), tl.load(queued), tl.num_programs(0)):
             program, doubts = tl.load(queue + 2 * turn), tl.load(queue + 2 * turn + 1)
             tile = operands_of(program, x, w, scaling, N_STEP, D, H, W, X, GRID, FORM)
             part, harmed = locate(program, X, GRID, FORM)[2], 0
-            for q in range(LANES if POOL == "none" else CELL_D * CELL_H * CELL_W):
+            for q in range(LANES if POOL == "none" else D[7] * H[7] * W[7]):
                 qd, qh, qw = place_of(part, q, D, H, W, POOL, LANES)
                 if (((doubts >> q % 31) & 1) != 0) & (harmed == 0):
                     harmed = is_harmed(tile, qd, qh, qw, D, H, W, FORM).to(tl.int32)
@@ -234,11 +215,43 @@ def convolve_packed(
             tl.program_id(0), x, w, bias, scaling, y, epilogue_args, N, N_STEP, D, H, W, X, GRID, FORM,
             BEFORE, POOL, AFTER, REDUCE, LAST, LANES, False,
         )  # fmt: skip
-        if raw is not None:  # noqa: SIM102 (one test is static, the other is not)
+        if len(scaling):  # noqa: SIM102 (one test is static, the other is not)
             if doubts != 0:
                 turn = tl.atomic_add(queued, 1, sem="relaxed")
                 tl.store(queue + 2 * turn, tl.program_id(0))
                 tl.store(queue + 2 * turn + 1, doubts)
+
+
+@triton.jit
+def convolve_packed(
+    x, w, bias, raw, whole, units, exponents, counts, marks, limits, queued, queue, y, epilogue_args,
+    N, N_STEP, C: tl.constexpr, C_STEP: spatial,
+    D_STEP: spatial, IN_D: spatial, LOW_D: tl.constexpr,
+    H_STEP: spatial, IN_H: spatial, LOW_H: tl.constexpr,
+    W_STEP: spatial, IN_W: spatial, LOW_W: tl.constexpr,
+    KERNEL_D: tl.constexpr, STRIDE_D: tl.constexpr, UP_D: tl.constexpr, GAP_D: tl.constexpr, SHIFT_D: tl.constexpr,
+    PERIOD_D: tl.constexpr, SIZE_D: spatial, CELL_D: tl.constexpr, CELLS_D: spatial, OUT_D: spatial,
+    KERNEL_H: tl.constexpr, STRIDE_H: tl.constexpr, UP_H: tl.constexpr, GAP_H: tl.constexpr, SHIFT_H: tl.constexpr,
+    PERIOD_H: tl.constexpr, SIZE_H: spatial, CELL_H: tl.constexpr, CELLS_H: spatial, OUT_H: spatial,
+    KERNEL_W: tl.constexpr, STRIDE_W: tl.constexpr, UP_W: tl.constexpr, GAP_W: tl.constexpr, SHIFT_W: tl.constexpr,
+    PERIOD_W: tl.constexpr, SIZE_W: spatial, CELL_W: tl.constexpr, CELLS_W: spatial, OUT_W: spatial,
+    BEFORE: tl.constexpr, POOL: tl.constexpr, AFTER: tl.constexpr, REDUCE: tl.constexpr,
+    G: tl.constexpr, CO: tl.constexpr, LAST: tl.constexpr, LANES: tl.constexpr, PHASES: tl.constexpr,
+    CP: tl.constexpr, FILTER: tl.constexpr, HALVES: tl.constexpr, BP: tl.constexpr, BC: tl.constexpr, BK: tl.constexpr,
+    EXACT: tl.constexpr,
+):  # fmt: skip
+    """Groups the sizes. Triton keeps a tuple's constants beside its other values only in a call's arguments."""
+    scaling = () if raw is None else (raw, whole, units, exponents, counts, marks, limits)
+    convolve_or_redo(
+        x, w, bias, scaling, queued, queue, y, epilogue_args, N, N_STEP,
+        (KERNEL_D, STRIDE_D, UP_D, GAP_D, SHIFT_D, PERIOD_D, SIZE_D, CELL_D),
+        (KERNEL_H, STRIDE_H, UP_H, GAP_H, SHIFT_H, PERIOD_H, SIZE_H, CELL_H),
+        (KERNEL_W, STRIDE_W, UP_W, GAP_W, SHIFT_W, PERIOD_W, SIZE_W, CELL_W),
+        (C, C_STEP, D_STEP, IN_D, LOW_D, H_STEP, IN_H, LOW_H, W_STEP, IN_W, LOW_W, CO, G * CO),
+        (CELLS_D, CELLS_H, CELLS_W, OUT_D, OUT_H, OUT_W, PHASES),
+        (CP, FILTER, HALVES, BP, BC, BK),
+        BEFORE, POOL, AFTER, REDUCE, LAST, LANES, EXACT,
+    )  # fmt: skip
 
 
 def launch_cells(x, packed, w, bias, scaling, hooked, geometry, result, form, warps, depth):

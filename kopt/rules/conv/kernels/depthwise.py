@@ -9,23 +9,23 @@ import math
 import triton
 import triton.language as tl
 
-from kopt.rules.kernels.hooks import epilogue
+from kopt.rules.kernels.hooks import epilogue, spatial
 
 
 @triton.jit
 def depthwise_columns(
-    x, weight, bias, y, epilogue_args, N, N_STEP, C_STEP: tl.constexpr,
-    D_STEP: tl.constexpr, H_STEP: tl.constexpr, W_STEP: tl.constexpr, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr,
-    KERNEL_D: tl.constexpr, STRIDE_D: tl.constexpr, LOW_D: tl.constexpr, GAP_D: tl.constexpr, OUT_D: tl.constexpr,
-    KERNEL_H: tl.constexpr, STRIDE_H: tl.constexpr, LOW_H: tl.constexpr, GAP_H: tl.constexpr, OUT_H: tl.constexpr,
-    KERNEL_W: tl.constexpr, STRIDE_W: tl.constexpr, LOW_W: tl.constexpr, GAP_W: tl.constexpr, OUT_W: tl.constexpr,
+    x, weight, bias, y, epilogue_args, N, N_STEP, C_STEP: spatial,
+    D_STEP: spatial, H_STEP: spatial, W_STEP: spatial, D: spatial, H: spatial, W: spatial,
+    KERNEL_D: tl.constexpr, STRIDE_D: tl.constexpr, LOW_D: tl.constexpr, GAP_D: tl.constexpr, OUT_D: spatial,
+    KERNEL_H: tl.constexpr, STRIDE_H: tl.constexpr, LOW_H: tl.constexpr, GAP_H: tl.constexpr, OUT_H: spatial,
+    KERNEL_W: tl.constexpr, STRIDE_W: tl.constexpr, LOW_W: tl.constexpr, GAP_W: tl.constexpr, OUT_W: spatial,
     F_STEP: tl.constexpr, TAP_STEP: tl.constexpr, C: tl.constexpr, M: tl.constexpr, LAST: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    STRIPS: tl.constexpr = (OUT_H + ROWS - 1) // ROWS
-    COLUMNS: tl.constexpr = OUT_D * STRIPS * OUT_W
-    BLOCKS: tl.constexpr = (C * COLUMNS + BLOCK - 1) // BLOCK
-    OUT: tl.constexpr = OUT_D * OUT_H * OUT_W
+    STRIPS: spatial = (OUT_H + ROWS - 1) // ROWS
+    COLUMNS: spatial = OUT_D * STRIPS * OUT_W
+    BLOCKS: spatial = (C * COLUMNS + BLOCK - 1) // BLOCK
+    OUT: spatial = OUT_D * OUT_H * OUT_W
     n = tl.program_id(0) // BLOCKS
     j = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
     live = j < C * COLUMNS

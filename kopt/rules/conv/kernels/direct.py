@@ -9,11 +9,12 @@ import triton
 import triton.language as tl
 
 from kopt.rules.conv.kernels.cells import launch_cells, reach
+from kopt.rules.kernels.hooks import spatial
 from kopt.rules.kernels.layout import untransposed
 
 
 @triton.jit
-def add_tap(totals, x, w, C: tl.constexpr, PIXELS: tl.constexpr, PAIRS: tl.constexpr):
+def add_tap(totals, x, w, C: tl.constexpr, PIXELS: spatial, PAIRS: tl.constexpr):
     for c in tl.static_range(C):
         value = tl.load(x + c * PIXELS)
         updated = ()
@@ -51,7 +52,7 @@ def place_product(tile, qd, qh, qw, D, H, W, X, FORM, EXACT: tl.constexpr):
     kw, nw, xw = reach(qw, W[0], W[1], W[2], W[3], W[4], W[5])
     C: tl.constexpr = FORM[2]
     PAIRS: tl.constexpr = FORM[5]
-    PIXELS: tl.constexpr = D[6] * H[6] * W[6]
+    PIXELS: spatial = D[6] * H[6] * W[6]
     BC: tl.constexpr = columns.shape[0]
     x += (xd * H[6] + xh) * W[6] + xw + rows
     w = w.to(tl.pointer_type(tl.int64)) + (((kd * H[0] + kh) * W[0] + kw) * (C * PAIRS) + left // 2)

@@ -12,6 +12,7 @@ import triton.language as tl
 
 from kopt.rules.conv.kernels.cells import launch_cells, reach
 from kopt.rules.conv.kernels.packing import bands, is_huge, is_tiny, pack, unit_of
+from kopt.rules.kernels.hooks import spatial
 from kopt.rules.kernels.tf32 import split_tf32, tf32_products, to_tf32
 
 
@@ -41,7 +42,7 @@ def coordinates(at, H, W, CP: tl.constexpr):
 @triton.jit
 def packed_product(tile, qd, qh, qw, D, H, W, X, CP: tl.constexpr, HALVES: tl.constexpr, BK: tl.constexpr):
     x, w, rows, columns, _, scaling = tile
-    PIXELS: tl.constexpr = D[6] * H[6] * W[6]
+    PIXELS: spatial = D[6] * H[6] * W[6]
     first, tap, length, nh, nw = place_sum(qd, qh, qw, D, H, W, CP)
     x += first
     w += tap

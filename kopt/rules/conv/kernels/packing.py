@@ -21,6 +21,7 @@ import torch
 import triton
 import triton.language as tl
 
+from kopt.rules.kernels.hooks import spatial
 from kopt.rules.kernels.layout import untransposed
 from kopt.rules.kernels.tf32 import to_tf32
 
@@ -52,15 +53,15 @@ def exponent_of(sizes):
 
 
 @triton.jit
-def bands(first, last, PIXELS: tl.constexpr):
+def bands(first, last, PIXELS: spatial):
     """The bits of `marks` for these packed pixels and those between them."""
-    BAND: tl.constexpr = (PIXELS + 53) // 54
+    BAND: spatial = (PIXELS + 53) // 54
     lowest = tl.full((), 256, tl.int64)
     return (lowest << (tl.minimum(last, PIXELS - 1) // BAND + 1)) - (lowest << (first // BAND))
 
 
 @triton.jit
-def store_halves(to, value, kept, PLANE: tl.constexpr, HALVES: tl.constexpr, AWAY: tl.constexpr):
+def store_halves(to, value, kept, PLANE: spatial, HALVES: tl.constexpr, AWAY: tl.constexpr):
     high = (to_tf32(value) if AWAY else value).to(to.dtype.element_ty)
     tl.store(to, high, kept)
     if HALVES == 2:
@@ -106,15 +107,15 @@ def gather_limits(filters, limits, FILTERS: tl.constexpr):
 
 @triton.jit
 def pack_input(
-    x, filters, packed, exponents, counts, marks, limits, queued, N_STEP, C_STEP: tl.constexpr, D_STEP: tl.constexpr,
-    H_STEP: tl.constexpr, W_STEP: tl.constexpr, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr,
-    SIZE_D: tl.constexpr, SIZE_H: tl.constexpr, SIZE_W: tl.constexpr,
+    x, filters, packed, exponents, counts, marks, limits, queued, N_STEP, C_STEP: spatial, D_STEP: spatial,
+    H_STEP: spatial, W_STEP: spatial, D: spatial, H: spatial, W: spatial,
+    SIZE_D: spatial, SIZE_H: spatial, SIZE_W: spatial,
     LOW_D: tl.constexpr, LOW_H: tl.constexpr, LOW_W: tl.constexpr, G: tl.constexpr, C: tl.constexpr, CP: tl.constexpr,
-    FILTERS: tl.constexpr, HALVES: tl.constexpr, PASS: tl.constexpr, PROGRAMS: tl.constexpr, BP: tl.constexpr,
+    FILTERS: tl.constexpr, HALVES: tl.constexpr, PASS: tl.constexpr, PROGRAMS: spatial, BP: tl.constexpr,
     BC: tl.constexpr, AWAY: tl.constexpr,
 ):  # fmt: skip
     """The `guess` pass raises the exponent of any sample that needs a larger one. `mend` redoes those samples."""
-    PIXELS: tl.constexpr = SIZE_D * SIZE_H * SIZE_W
+    PIXELS: spatial = SIZE_D * SIZE_H * SIZE_W
     ACROSS: tl.constexpr = (CP + BC - 1) // BC
     if PASS == "exact" or PASS == "guess":  # noqa: SIM102 (one test is static, the other is not)
         if tl.program_id(0) == 0:  # this spares two small launches
@@ -201,7 +202,7 @@ def pack(x, filters, groups, padded, sizes, lows, halves, guess, away):
     pixels = math.prod(sizes)
     packed = x.new_empty((batch * groups, halves, pixels, padded), dtype=x.dtype if filters is None else torch.float16)
     bc = min(64, triton.next_power_of_2(padded))
-    bp = min(512, 4096 // bc, triton.next_power_of_2(pixels))
+    bp = min(512, 4096 // bc, triton.next_power_of_2(pixels) if isinstance(pixels, int) else 512)  # it may vary
     blocks = triton.cdiv(pixels, bp) * triton.cdiv(padded, bc)
 
     def launch(name, found, programs):
@@ -213,7 +214,7 @@ def pack(x, filters, groups, padded, sizes, lows, halves, guess, away):
     if filters is None:
         launch("copy", [None] * 5, blocks)
         return (packed,)
-    few = 4 if min(extent) > 1 else 8
+    few = 4 if guess and min(extent) > 1 else 8
     seen = x[(..., *[slice(size // few // 2, None, size // few + 1) for size in extent])] if guess else x
     exponents = peak_exponents(seen, 3 if guess else 0)
     counts = exponents >> 8  # zeros, for which Inductor needs no launch this way

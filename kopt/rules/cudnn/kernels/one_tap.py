@@ -10,13 +10,13 @@ import math
 import triton
 import triton.language as tl
 
-from kopt.rules.kernels.hooks import epilogue
+from kopt.rules.kernels.hooks import epilogue, spatial
 from kopt.rules.kernels.tf32 import tf32_products, to_tf32
 
 
 @triton.jit
 def one_tap_product(
-    x, w, bias, y, epilogue_args, SAMPLES, P: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    x, w, bias, y, epilogue_args, SAMPLES, P: spatial, N: tl.constexpr, K: tl.constexpr,
     G: tl.constexpr, EXACT: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     ACROSS: tl.constexpr = (N + BN - 1) // BN
