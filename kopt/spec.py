@@ -31,11 +31,12 @@ class Call:
 class Spec:
     """What a SPEC factory may return.
 
+    `inputs` are example calls, or a workload: a function that takes the model and uses it as production does.
     `context` returns a context manager for each call to run in, such as autocast. `draw` returns fresh, valid inputs
     in the form of `inputs`. `dynamic_shapes` names the dimensions that vary, in torch.export's syntax.
     """
 
-    model: Callable[..., Any]
+    model: Any
     inputs: Any
     context: Callable[[], contextlib.AbstractContextManager[Any]] | None = None
     draw: Callable[[], Any] | None = None
@@ -48,6 +49,11 @@ class SpecRef(Struct, frozen=True):
     text: str
     device: str | None = None
     args: dict[str, Any] = {}
+
+
+def is_workload(inputs: Any) -> bool:
+    """Whether `inputs` is a function that uses the model, and not example calls."""
+    return callable(inputs)
 
 
 def as_calls(inputs: Any) -> list[Call]:
@@ -66,7 +72,7 @@ def _as_call(example: Any) -> Call:
         return Call(**example)
     raise SpecError(
         f"An example call is a {type(example).__name__}. Give a tuple of arguments such as `(x,)`, a dict of keyword "
-        "arguments, a kopt.Call, or a list of those for several calls."
+        "arguments, a kopt.Call, a list of those for several calls, or a function that takes the model and uses it."
     )
 
 

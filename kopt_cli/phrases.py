@@ -10,18 +10,20 @@ from kopt_cli.formatting import counted, mebibytes, median, settings
 
 
 def call_in_words(call: CoveredCall, most: int | None = None) -> str:
-    shown = []
-    for argument in call.arguments[:most]:
+    shown, outer = [], [argument for argument in call.arguments if not argument.inner]
+    for argument in outer[:most]:
         tensor, path = argument.tensor, argument.path
-        value = f"{tensor.dtype}[{', '.join(map(str, tensor.shape))}]" if tensor else str(argument.value)
+        value = (
+            f"{tensor.dtype}[{', '.join(map(str, tensor.shape))}]" if tensor else str(argument.size or argument.value)
+        )
         if tensor and most is None:
             value += f" stride [{', '.join(map(str, tensor.stride))}]"
         shown.append(value if path.isdigit() else f"{path}={value}")
-    shown += ["..."] * (len(call.arguments) > len(shown))
+    shown += ["..."] * (len(outer) > len(shown))
     bounds = f", {describe_bounds(call.bounds)}" if call.bounds else ""
     if call.least:
         bounds += f"; the baseline serves {small_sizes(call)}"
-    return f"({', '.join(shown)}){bounds}"
+    return f"{call.entry}({', '.join(shown)}){bounds}"
 
 
 def small_sizes(call: CoveredCall) -> str:
@@ -81,7 +83,8 @@ def _unmeasured(gates: Sequence[GateResult]) -> list[str]:
 
 
 def subject_of(gate: GateResult) -> str:
-    subject = gate.replacement or ("-" if gate.call is None else f"call {gate.call}")
+    whole = "the workload" if gate.gate in ("model", "speed") else "-"
+    subject = gate.replacement or (whole if gate.call is None else f"call {gate.call}")
     return f"{subject} at {describe(gate.sizes)}" if gate.sizes else subject
 
 

@@ -47,8 +47,10 @@ def bundle_for(
                     one = replacements.setdefault(region, Replacement(f"r{len(replacements)}", region, "file:test", ""))
                     placements.append(Placement(one.id, site.nodes, site.inputs, site.outputs))
             graphs.append(StitchedGraph(traced.fingerprint, tuple(placements)))
-        calls.append(CoveredCall(call.arguments, tuple(graphs), call.bounds, recurrent=call.recurrent))
-    stitch = Stitch("test", compile or {}, tuple(calls), tuple(replacements.values()))
+        calls.append(
+            CoveredCall(call.arguments, tuple(graphs), call.bounds, 0, None, call.recurrent, call.entry, call.example)
+        )
+    stitch = Stitch("test", compile or {}, tuple(calls), tuple(replacements.values()), trace.workload)
     evidence = Evidence(environment(torch.device(trace.target.environment.device), frozen), 0, ())
     return Bundle(stitch, {one.id: source for one in replacements.values()}, (evidence,), BuildRecord())
 

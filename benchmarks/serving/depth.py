@@ -34,7 +34,7 @@ from kopt.graph.regions import Cutter
 from kopt.pipeline.device.saving_compiler import SavingCompiler
 from kopt.profile.timing import interleave
 from kopt.runtime.precompiled import Part, machine
-from kopt.runtime.routing import BundleServer
+from kopt.runtime.server import BundleServer
 from kopt.workers.device import lock_for
 
 
@@ -70,7 +70,7 @@ def save(layers: int, path: Path, device: torch.device) -> tuple[str, float]:
     model, inputs = narrow_bert(layers, device.type)
     bundle = ungated_bundle(model, inputs)
     saver = SavingCompiler(model, bundle)
-    _, seconds = timed(lambda: BundleServer(saver).serve(inputs, {}))
+    _, seconds = timed(lambda: BundleServer(saver.model, saver).serve(inputs, {}))
     return write_bundle(with_part(bundle, machine(device), Part(tuple(saver.saved)).encode()), path), seconds
 
 

@@ -14,6 +14,7 @@ def describe_call(arguments: Sequence[Argument], bounds: Sequence[Bound] = ()) -
         if tensor := argument.tensor:
             shape, stride = (", ".join(map(str, sizes)) for sizes in (tensor.shape, tensor.stride))
             return f"{argument.path}={tensor.dtype}[{shape}] stride [{stride}] on {tensor.device}"
-        return f"{argument.path}={argument.value}"
+        return f"{argument.path}={argument.size or argument.value}"
 
-    return "(" + ", ".join(map(one, arguments)) + ")" + (f" with {describe_bounds(bounds)}" if bounds else "")
+    outer = (argument for argument in arguments if not argument.inner)
+    return "(" + ", ".join(map(one, outer)) + ")" + (f" with {describe_bounds(bounds)}" if bounds else "")

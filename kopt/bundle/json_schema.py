@@ -13,7 +13,7 @@ def json_schema() -> dict[str, Any]:
     """Describes an object that maps the name of each JSON member to its content."""
     kinds = (Manifest, Stitch, BuildRecord, Evidence, CompileArguments)
     (manifest, stitch, build, evidence, arguments), definitions = msgspec.json.schema_components(kinds)
-    definitions["Manifest"]["properties"]["format"] = {"const": FORMAT_VERSION}
+    definitions["Manifest"]["properties"]["format"] = {"type": "integer", "minimum": 1, "maximum": FORMAT_VERSION}
     definitions["Stitch"]["properties"]["compile"] = arguments
     definitions["Replacement"]["properties"]["id"]["pattern"] = f"^{REPLACEMENT_ID}$"
     # The list is open, since a reader takes a cause that it does not know as "other".
@@ -24,7 +24,7 @@ def json_schema() -> dict[str, Any]:
     members = {"manifest.json": manifest, "stitch.json": stitch, "evidence/build.json": build}
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
-        "title": f"The JSON members of a kopt bundle, by name, in format {FORMAT_VERSION}",
+        "title": f"The JSON members of a kopt bundle, by name, in formats up to {FORMAT_VERSION}",
         "type": "object",
         "properties": members,
         "patternProperties": {r"^evidence/[0-9]+\.json$": evidence},

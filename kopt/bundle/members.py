@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from kopt.bundle.container import MAX_BYTES, MAX_MANIFEST_BYTES, MAX_SOURCE_BYTES, REBUILD, Container
 from kopt.bundle.schema import FORMAT_VERSION, BuildRecord, Bundle, CoveredCall, Evidence, Manifest, Stitch
+from kopt.bundle.sizes import agree, within
 from kopt.errors import BundleError
 from kopt.version import VERSION
 
@@ -129,13 +130,12 @@ def _check_stitch(stitch: Stitch) -> None:
 def _check_sizes(call: CoveredCall) -> None:
     tensors = [argument.tensor for argument in call.arguments if argument.tensor]
     sound = all(len(x.shape) == len(x.stride) for x in tensors)
-    if call.bounds or any(isinstance(size, str) for x in tensors for size in (*x.shape, *x.stride)):
-        from kopt.bundle.sizes import agree
-
-        try:
-            sound &= agree(tensors, call.bounds)
-        except ValueError as error:
-            raise BundleError(f"a size is malformed: {error}. {REBUILD}") from None
+    try:
+        sound &= agree(call.arguments, call.bounds)
+    except ValueError as error:
+        raise BundleError(f"a size is malformed: {error}. {REBUILD}") from None
+    gated = call.example.sizes if call.example else ()
+    sound &= all(sizes.keys() == {x.name for x in call.bounds} and within(call.bounds, sizes) for sizes in gated)
     if not sound:
         raise BundleError(f"a call's shapes and strides do not agree with its bounds. {REBUILD}")
 

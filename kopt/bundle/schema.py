@@ -1,4 +1,4 @@
-"""The content of a bundle, format version 1. docs/bundle-format.md is its specification."""
+"""The content of a bundle, format version 2. docs/bundle-format.md is its specification."""
 
 from typing import Any, Literal
 
@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from kopt.errors import Cause
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 ASSUMED_MULTIPROCESSORS = 132  # an H100 SXM's, for where there is no GPU to ask
 
 Setting = bool | int | float | str | None
@@ -30,11 +30,45 @@ class TensorType(Struct, frozen=True):
 
 
 class Argument(Struct, frozen=True, omit_defaults=True):
-    """One leaf of a call's arguments, such as `0` or `mask`: a tensor, or the description of another value."""
+    """One leaf of a call's arguments, such as `0` or `mask`: a tensor, or the description of another value.
+
+    A whole number that varies has `size`, an expression over the call's bounds. An `inner` leaf lies inside an object,
+    such as a cache. A call may have inner leaves that the bundle does not list.
+    """
 
     path: str
     tensor: TensorType | None = None
     value: str | None = None
+    size: str | None = None
+    inner: bool = False
+
+
+class Form(Struct, frozen=True, omit_defaults=True):
+    """How to make a value that is like one of a call's. `type` is its class, as `module:name`.
+
+    A container or an object has `items`, and a constant has `text`. A tensor has the type of the leaf at its path, and
+    as `text` the path of an earlier leaf that is the same tensor, if there is one.
+    """
+
+    type: str
+    text: str = ""
+    items: tuple[tuple[int | str, "Form"], ...] = ()
+    inference: bool = False
+
+
+class Mode(Struct, frozen=True, omit_defaults=True):
+    """Whether a call runs in inference mode, and the dtype of autocast for each kind of device where that is on."""
+
+    inference: bool = False
+    autocast: tuple[tuple[str, str], ...] = ()
+
+
+class Example(Struct, frozen=True):
+    """What a warm-up needs to make a call up. `arguments` go by position or name. `sizes` are those that were gated."""
+
+    arguments: tuple[tuple[int | str, Form], ...]
+    mode: Mode = Mode()
+    sizes: tuple[dict[str, int], ...] = ()
 
 
 class Bound(Struct, frozen=True):
@@ -78,6 +112,7 @@ class CoveredCall(Struct, frozen=True):
     With `bounds` it has one graph, and there is a call for each graph that torch needs to span them. The placements
     apply where the product of the dimensions is at least `least`. `generated` is the Triton that a Helion kernel
     generates for the call. With `recurrent`, each LSTM, GRU or RNN is traced as one op, and does not break the graph.
+    `entry` is the path of the module that is called, and empty for the model itself.
     """
 
     arguments: tuple[Argument, ...]
@@ -86,6 +121,8 @@ class CoveredCall(Struct, frozen=True):
     least: int = 0
     generated: str | None = None
     recurrent: bool = False
+    entry: str = ""
+    example: Example | None = None
 
 
 class Replacement(Struct, frozen=True):
@@ -105,12 +142,20 @@ class Replacement(Struct, frozen=True):
 
 
 class Stitch(Struct, frozen=True):
-    """stitch.json: the stitch map. `compile` holds the arguments for torch.compile."""
+    """stitch.json: the stitch map. `compile` holds the arguments for torch.compile.
+
+    With `workload`, the calls were recorded from a function of the model.
+    """
 
     model: str
     compile: dict[str, Any]
     calls: tuple[CoveredCall, ...]
     replacements: tuple[Replacement, ...]
+    workload: bool = False
+
+    @property
+    def entries(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(call.entry for call in self.calls))
 
 
 class Environment(Struct, frozen=True):
@@ -161,6 +206,7 @@ class Timing(Struct, frozen=True):
 class GateResult(Struct, frozen=True, omit_defaults=True):
     """One gate's verdict: on a replacement (`static`, `region`) or on a call, by index (`model`, `speed`).
 
+    With neither, it is on the whole workload.
     `blind` means that zeros, or another input's answer, would have passed too. `sliced` means that float64 covered
     slices of the inputs only. `sizes` says where in a call's bounds the gate ran. A failure may have a `cause`.
     """

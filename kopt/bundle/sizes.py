@@ -4,12 +4,13 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from kopt.bundle.schema import Argument, Bound, TensorType
+from kopt.bundle.schema import Argument, Bound
 
 Sizes = dict[str, int]
+Fact = tuple[int | str, int | str]  # an expression, and the value that a call gives it
 
 MAX_DIMENSIONS = 4
 # `run` is given the size of the dimension `batch` if it takes the keyword `size_batch`.
@@ -44,33 +45,50 @@ def times(left: int | str, right: int | str) -> int | str:
     return "+".join("*".join([str(number)] * (number != 1 or not names) + names) for number, names in products)
 
 
-def agree(tensors: Sequence[TensorType], bounds: Sequence[Bound]) -> bool:
-    """Whether the bounds are sound, and name just the dimensions that the tensors use. Raises what `terms` does."""
+def agree(arguments: Sequence[Argument], bounds: Sequence[Bound]) -> bool:
+    """Whether the bounds are sound, and name just the dimensions that the arguments use. Raises what `terms` does."""
     names = {bound.name for bound in bounds}
-    used = {name for x in tensors for size in (*x.shape, *x.stride) for _, some in terms(size) for name in some}
-    named = used == names and names <= {size for x in tensors for size in x.shape}
+    sizes = {size for x in arguments for size in (x.tensor.shape if x.tensor else (x.size or 0,))}
+    strides = {step for x in arguments if x.tensor for step in x.tensor.stride}
+    used = {name for size in sizes | strides if isinstance(size, str) for _, some in terms(size) for name in some}
+    named = used == names and names <= sizes
     return named and len(names) == len(bounds) <= MAX_DIMENSIONS and all(1 <= b.min <= b.max for b in bounds)
 
 
 def sizes_of(pattern: Sequence[Argument], call: Sequence[Argument]) -> Sizes | None:
     """The sizes at which `pattern` is this call, whatever their bounds; None if there are none."""
-    if len(pattern) != len(call):
+    given = {argument.path: argument for argument in call}
+    facts: list[Fact] = []
+    for wanted in pattern:
+        if (found := given.pop(wanted.path, None)) is None or (more := facts_of(wanted, found)) is None:
+            return None
+        facts += more
+    if not all(argument.inner for argument in given.values()):
         return None
+    sizes = named_sizes(facts)
+    return sizes if all(evaluate(expression, sizes) == value for expression, value in set(facts)) else None
+
+
+def facts_of(wanted: Argument, found: Argument) -> list[Fact] | None:
+    """What must hold for the two to be the same. None if they differ in more than sizes."""
+    if wanted.size:
+        return [(wanted.size, int(found.value))] if found.value and found.value.isdigit() else None
+    a, b = wanted.tensor, found.tensor
+    if not (a and b):
+        return [] if (a, wanted.value) == (b, found.value) else None
+    if (a.dtype, a.device, len(a.shape)) != (b.dtype, b.device, len(b.shape)):
+        return None
+    strides = (fact for *fact, size in zip(a.stride, b.stride, b.shape, strict=True) if size != 1)
+    return [*zip(a.shape, b.shape, strict=True), *((step, value) for step, value in strides)]
+
+
+def named_sizes(facts: Iterable[Fact]) -> Sizes:
+    """Each name's first value. A tensor's shape comes before its strides."""
     sizes: dict[str, Any] = {}
-    facts: list[tuple[int | str, int | str]] = []
-    for wanted, found in zip(pattern, call, strict=True):
-        a, b = wanted.tensor, found.tensor
-        if not (a and b) and wanted == found:
-            continue
-        if not (a and b and wanted.path == found.path):
-            return None
-        if (a.dtype, a.device, len(a.shape)) != (b.dtype, b.device, len(b.shape)):
-            return None
-        for name, size, step, stride in zip(a.shape, b.shape, a.stride, b.stride, strict=True):
-            facts += [(name, size), (step, stride)] if size != 1 else [(name, size)]
-            if isinstance(name, str) and name.isidentifier():
-                sizes[name] = size
-    return sizes if all(evaluate(expression, sizes) == value for expression, value in facts) else None
+    for name, value in facts:
+        if isinstance(name, str) and name.isidentifier():
+            sizes.setdefault(name, value)
+    return sizes
 
 
 def within(bounds: Sequence[Bound], sizes: Sizes) -> bool:

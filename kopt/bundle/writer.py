@@ -17,7 +17,7 @@ from msgspec import Struct
 from kopt.bundle.container import ZIP_ERRORS, Container
 from kopt.bundle.members import PRECOMPILED, check_ids, from_members
 from kopt.bundle.reader import Path, cause_of, open_bundle
-from kopt.bundle.schema import FORMAT_VERSION, Bundle, Manifest
+from kopt.bundle.schema import FORMAT_VERSION, Bundle, Manifest, Stitch
 from kopt.bundle.signing import Signer
 from kopt.errors import BundleError, ResourceError, UsageError
 from kopt.version import VERSION
@@ -145,7 +145,14 @@ def to_members(bundle: Bundle) -> dict[str, bytes]:
         raise BundleError(f"it holds a value that cannot be stored ({error}). Use JSON values and UTF-8.") from None
     members |= {PRECOMPILED + name: content for name, content in bundle.precompiled.items()}
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in members.items()}
-    return {"manifest.json": _encode(Manifest(FORMAT_VERSION, VERSION, digests)), **dict(sorted(members.items()))}
+    manifest = Manifest(_least_format(bundle.stitch), VERSION, digests)
+    return {"manifest.json": _encode(manifest), **dict(sorted(members.items()))}
+
+
+def _least_format(stitch: Stitch) -> int:
+    """So that servers need an upgrade only for a bundle that an older release would misread."""
+    nested = any(argument.inner or argument.size for call in stitch.calls for argument in call.arguments)
+    return FORMAT_VERSION if stitch.workload or nested else 1
 
 
 def _encode(value: Struct) -> bytes:

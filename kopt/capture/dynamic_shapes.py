@@ -12,7 +12,7 @@ from kopt.bundle.schema import Argument, Bound, TensorType
 from kopt.bundle.sizes import MAX_DIMENSIONS, sizes_of, terms, times, within
 from kopt.capture.schema import Range
 from kopt.errors import SpecError
-from kopt.runtime.signature import arguments_of
+from kopt.runtime.signature import arguments_of, members_of
 from kopt.spec import Call
 
 _FORM = 'Write it as torch.export does: {"x": {0: torch.export.Dim("batch", min=1, max=64)}}.'
@@ -21,11 +21,10 @@ _FORM = 'Write it as torch.export does: {"x": {0: torch.export.Dim("batch", min=
 def declared_range(dynamic_shapes: Any, model: Any, call: Call) -> Range | None:
     """None if no dimension is dynamic."""
     named, bounds = dict[str, dict[int, str]](), dict[str, Bound]()
-    for path, value, entry in _entries(dynamic_shapes, model, call):
-        for where, axis, dim in _dims(path, value, entry):
-            named.setdefault(where, {})[axis], bound = _expression(where, dim)
-            if bounds.setdefault(bound.name, bound) != bound:
-                raise SpecError(f"dynamic_shapes gives {bound.name} two sets of bounds. Use one Dim for each name.")
+    for path, axis, expression, bound in declared_axes(dynamic_shapes, model, call):
+        named.setdefault(path, {})[axis] = expression
+        if bounds.setdefault(bound.name, bound) != bound:
+            raise SpecError(f"dynamic_shapes gives {bound.name} two sets of bounds. Use one Dim for each name.")
     if not bounds:
         return None
     alone = {text for axes in named.values() for text in axes.values()}
@@ -35,7 +34,7 @@ def declared_range(dynamic_shapes: Any, model: Any, call: Call) -> Range | None:
             "some tensor's size by itself."
         )
     example = arguments_of(call.args, call.kwargs)
-    found = Range(tuple(_opened(one, named.get(one.path, {})) for one in example), tuple(bounds.values()))
+    found = Range(tuple(opened(one, named.get(one.path, {})) for one in example), tuple(bounds.values()))
     sizes = sizes_of(found.arguments, example)
     if sizes is None or not within(found.bounds, sizes):
         limits = describe_bounds(found.bounds)
@@ -46,6 +45,23 @@ def declared_range(dynamic_shapes: Any, model: Any, call: Call) -> Range | None:
     return found
 
 
+def declared_axes(dynamic_shapes: Any, model: Any, call: Call) -> Iterator[tuple[str, int, str, Bound]]:
+    """Each declared size: its tensor's path, its axis, its expression, and the bounds of its dimension."""
+    for path, value, entry in _entries(dynamic_shapes, model, call):
+        for where, axis, dim in _dims(path, value, entry):
+            bound = bound_of(where, root := getattr(dim, "root", dim))
+            offset, step = (0, 1) if root is dim else (dim.fn(0), dim.fn(1) - dim.fn(0))
+            yield where, axis, f"{times(step, bound.name)}" + f"+{offset}" * bool(offset), bound
+
+
+def named_arguments(model: Any, call: Call) -> dict[str, tuple[str, Any]]:
+    """The path and value of each argument, by its parameter's name."""
+    parameters = inspect.signature(model.forward if isinstance(model, torch.nn.Module) else model).parameters.values()
+    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    given = [(str(i), arg) for i, arg in enumerate(call.args)]
+    return dict(zip(positional, given, strict=False)) | {name: (name, x) for name, x in call.kwargs.items()}
+
+
 def _entries(shapes: Any, model: Any, call: Call) -> Iterator[tuple[str, Any, Any]]:
     """Each argument's path, value and declaration."""
     given = [*((str(i), arg) for i, arg in enumerate(call.args)), *call.kwargs.items()]
@@ -54,9 +70,7 @@ def _entries(shapes: Any, model: Any, call: Call) -> Iterator[tuple[str, Any, An
         return
     if not isinstance(shapes, dict):
         raise SpecError(f"dynamic_shapes must name arguments, or have an entry for each of the {len(given)}. {_FORM}")
-    parameters = inspect.signature(model.forward if isinstance(model, torch.nn.Module) else model).parameters.values()
-    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    known = dict(zip(positional, given[: len(call.args)], strict=False)) | {k: (k, v) for k, v in call.kwargs.items()}
+    known = named_arguments(model, call)
     for name, entry in shapes.items():
         if name not in known:
             raise SpecError(f"dynamic_shapes names {name!r}, and the call's arguments are {list(known)}. {_FORM}")
@@ -72,32 +86,32 @@ def _dims(path: str, value: Any, entry: Any) -> Iterator[tuple[str, int, Any]]:
     if isinstance(value, torch.Tensor):
         places: Any = range(-value.dim(), value.dim())
     else:
-        places = value if isinstance(value, dict) else range(len(value)) if isinstance(value, list | tuple) else ()
+        places = members_of(value) or {}
+        if isinstance(entry, list | tuple) and len(entry) == len(places):  # in the order of a dataclass's fields
+            items = zip(places, entry, strict=True)
     for key, inner in items:
         if key not in places:
             raise SpecError(
                 f"dynamic_shapes' entry for argument {path} does not fit it, and only tensors vary. {_FORM}"
             )
         if not isinstance(value, torch.Tensor):
-            yield from _dims(f"{path}.{key}", value[key], inner)
+            yield from _dims(f"{path}.{key}", places[key], inner)
         elif not (inner is None or isinstance(inner, int) or inner == torch.export.Dim.STATIC):
             yield path, key % value.dim(), inner
 
 
-def _expression(path: str, dim: Any) -> tuple[str, Bound]:
-    root = getattr(dim, "root", dim)
-    if not isinstance(root, torch.export.Dim) or not isinstance(root.max, int) or root.max < 1:
+def bound_of(path: str, dim: Any) -> Bound:
+    if not isinstance(dim, torch.export.Dim) or not isinstance(dim.max, int) or dim.max < 1:
         raise SpecError(f"A dynamic dimension of argument {path} has no name or no upper bound to gate it at. {_FORM}")
-    name = root.__name__
+    name = dim.__name__
     try:
         terms(name)
     except ValueError:
         raise SpecError(f"The dimension {name!r} needs a name of at most 64 ASCII letters, digits and _.") from None
-    offset, step = (0, 1) if root is dim else (dim.fn(0), dim.fn(1) - dim.fn(0))
-    return f"{times(step, name)}" + f"+{offset}" * bool(offset), Bound(name, max(root.min, 1), root.max)
+    return Bound(name, max(dim.min, 1), dim.max)
 
 
-def _opened(argument: Argument, names: dict[int, str]) -> Argument:
+def opened(argument: Argument, names: dict[int, str]) -> Argument:
     """With the strides that a dense tensor in the example's order of axes has."""
     if not names or (tensor := argument.tensor) is None:
         return argument

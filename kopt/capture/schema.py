@@ -4,22 +4,25 @@ from typing import Any
 
 from msgspec import Struct
 
-from kopt.bundle.schema import Argument, Bound, Environment
+from kopt.bundle.schema import Argument, Bound, Environment, Example
 from kopt.graph.ir import Graph
 from kopt.graph.open_sizes import Formulas, opened
 
 
 class Range(Struct, frozen=True):
-    """A call with named dimensions."""
+    """The calls of an entry point that fit a pattern. A bundle's has the `sizes` at which it was gated."""
 
     arguments: tuple[Argument, ...]
     bounds: tuple[Bound, ...]
+    entry: str = ""
+    sizes: tuple[dict[str, int], ...] = ()
 
 
 class Settings(Struct, frozen=True, omit_defaults=True):
-    """The options that a job's result depends on. If `ranges` is None, the model's `dynamic_shapes` gives them.
+    """The options that a job's result depends on.
 
-    `graphs` are the fingerprints in a bundle that is being verified.
+    `ranges` and `graphs` hold the calls and fingerprints of a bundle that is being verified. If `ranges` is None, they
+    come from `dynamic_shapes` or the workload.
     """
 
     compile: dict[str, Any]
@@ -65,6 +68,8 @@ class TracedCall(Struct, frozen=True):
     formulas: Formulas = {}
     generated: str | None = None
     recurrent: bool = False
+    entry: str = ""
+    example: Example | None = None
 
     def open_graph(self) -> Graph:
         """A range's graph, with a Size for each size that varies."""
@@ -80,3 +85,4 @@ class Trace(Struct, frozen=True):
     digest: str
     warnings: tuple[str, ...]
     exclusive: bool = False  # its GPU is in exclusive-process mode
+    workload: bool = False

@@ -31,15 +31,17 @@ _RUN_SECONDS = 0.1  # for one float64 run, of which the gate makes twenty
 _USERS, _MOVED = "the user's inputs", "moved weights"
 
 
-def judge_loaded(gate: "ModelGate", fast: Loaded, replacements: Collection[str]) -> GateResult:
+def judge_loaded(
+    gate: "ModelGate", fast: Loaded, entry: Callable[..., Any], replacements: Collection[str]
+) -> GateResult:
     """The gate's verdict on a loaded model: it is accurate, and the bundle is what served it.
 
-    `fast` has run the example call, and `replacements` are the ids that its bundle holds.
+    Its `entry` point has run the example call, and `replacements` are the ids that its bundle holds.
     """
     applied, wanted = set(status(fast).applied), set(replacements)
     if applied != wanted:
         return GateResult("model", "failed", f"The model never ran {', '.join(sorted(wanted - applied))}.")
-    verdict = gate.judge(fast)
+    verdict = gate.judge(entry)
     # One more graph is a branch not taken, which falls back. With more, real traffic would seldom be covered.
     if verdict.status == "passed" and (others := len(bundle_server(fast).unknown_graphs)) > 1:
         detail = (

@@ -27,19 +27,24 @@ _PRIMES = (3, 5, 7, 11)
 
 
 class Symbolic:
-    """`given` holds the types of those inputs, by position, that are the call's arguments; `sizes` are that call's."""
+    """`given` holds the types of those inputs, by position, that are the call's arguments; `sizes` are that call's.
+
+    `numbers` holds the inputs that are whole numbers among the arguments, each with its expression.
+    """
 
     def __init__(
         self,
         module: fx.GraphModule,
         weights: Collection[int],
         given: Mapping[int, TensorType],
+        numbers: Sequence[tuple[Any, str]],
         bounds: Sequence[Bound],
         sizes: Sizes,
     ) -> None:
         self.module, self._weights, self._bounds, self._sizes = module, weights, bounds, sizes
         inputs = module.graph.find_nodes(op="placeholder")
-        self._meanings: dict[Any, int | str] = {}
+        self._meanings: dict[Any, int | str] = {symbol_of(size): meaning for size, meaning in numbers}
+        self._meanings.pop(None, None)
         for position, wanted in given.items():
             fake = inputs[position].meta["val"]
             for size, meaning in zip((*fake.stride(), *fake.shape), (*wanted.stride, *wanted.shape), strict=True):

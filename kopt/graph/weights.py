@@ -1,11 +1,38 @@
-"""Which tensors a model owns."""
+"""Which modules and tensors a model owns."""
 
+import types
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 Home = tuple[torch.nn.Module, str]  # where a model keeps a tensor
+
+_DEPTH, _MOST_MEMBERS = 3, 256  # of the objects and containers between a model and its modules
+_NO_HOLDERS = (torch.Tensor, type, types.ModuleType, types.FunctionType)
+
+
+def held_modules(model: Any, depth: int = _DEPTH) -> Iterator[tuple[str, torch.nn.Module]]:
+    """The outermost modules, by path: the model itself, or those of an object such as a diffusers pipeline."""
+    root = model.__self__ if isinstance(model, types.MethodType) else model
+    if isinstance(root, torch.nn.Module):
+        yield "", root
+    elif depth and not isinstance(root, _NO_HOLDERS):
+        members = root if isinstance(root, dict | list | tuple) else getattr(root, "__dict__", ())
+        if isinstance(members, dict | list | tuple) and len(members) <= _MOST_MEMBERS:
+            for name, member in list(members.items() if isinstance(members, dict) else enumerate(members)):
+                yield from ((f"{name}.{path}".rstrip("."), x) for path, x in held_modules(member, depth - 1))
+
+
+def is_holder(model: Any) -> bool:
+    """Whether it is no module or function, but an object that holds modules."""
+    return not isinstance(model, torch.nn.Module | types.MethodType) and next(held_modules(model), None) is not None
+
+
+def weights_owner(model: Any, by_module: bool) -> Any:
+    """What owns the weights. A holder owns none if it is compiled whole, as a function."""
+    held = by_module and is_holder(model)
+    return torch.nn.ModuleList(module for _, module in held_modules(model)) if held else model
 
 
 def owned_tensors(model: Any) -> list[torch.Tensor]:

@@ -24,12 +24,13 @@ from kopt.pipeline.stages.proof import Proof, prove_calls, proven_bundle
 from kopt.pipeline.stages.reuse import Reuse, read_old_bundle
 from kopt.pipeline.stages.rule_candidates import try_likeliest_early, try_rules
 from kopt.pipeline.stages.survey import Survey, run_rules
+from kopt.pipeline.stages.workload import with_workload_gates
 from kopt.spec import Spec, SpecRef
 from kopt.workers.concurrency import together
 
 
 def build(
-    model: Callable[..., Any],
+    model: Any,
     inputs: Any,
     path: str | os.PathLike[str],
     *,
@@ -38,7 +39,10 @@ def build(
     dynamic_shapes: Any = None,
     **options: Any,
 ) -> Inspection:
-    """Finds and proves replacements for `model` on the example `inputs`, and writes them to a bundle at `path`."""
+    """Finds and proves replacements for `model`, and writes them to a bundle at `path`.
+
+    `inputs` are example calls, or a workload: a function that takes the model and uses it as production does.
+    """
     return build_bundle(Spec(model, inputs, context, draw, dynamic_shapes), os.fspath(path), configure(options))
 
 
@@ -81,6 +85,7 @@ async def run_stages(session: Session, endpoint_checked: bool = False) -> Bundle
         session.progress.say(f"{session.reused} results came from the journal; a new --work-dir measures afresh")
     _require_speedup(proofs, options.require_speedup)
     bundle = proven_bundle(session, proofs, build_record(survey, candidates, proofs, agents, reuse))
+    bundle = await with_workload_gates(session, bundle)
     return await precompile(session, bundle) if options.precompile else bundle
 
 

@@ -10,6 +10,7 @@ from msgspec import structs
 from kopt.bundle.reader import read_bundle
 from kopt.bundle.schema import Bundle, Evidence, GateResult
 from kopt.bundle.signing import Key
+from kopt.bundle.sizes import Sizes
 from kopt.bundle.stamp import Stamp, stamp_for
 from kopt.capture.schema import Range
 from kopt.config import configure
@@ -27,6 +28,7 @@ from kopt.pipeline.stages.gate_3_model import gate_model
 from kopt.pipeline.stages.gate_4_speed import size_products, time_and_report
 from kopt.pipeline.stages.precompile import precompile
 from kopt.pipeline.stages.stitching import evidence, match_calls, stage_call, trial_evidence
+from kopt.pipeline.stages.workload import gate_workload
 from kopt.spec import Spec, SpecRef
 from kopt.workers.concurrency import together
 
@@ -34,7 +36,7 @@ _OPTIONS = ("seed", "work_dir", "workers", "job_timeout", "quiet", "precompile")
 
 
 def verify(
-    model: Callable[..., Any],
+    model: Any,
     inputs: Any,
     path: str | os.PathLike[str],
     *,
@@ -66,7 +68,6 @@ def verify_bundle(
     tolerance = bundle.evidence[0].tolerance if bundle.evidence else None
     own = {"compile": bundle.stitch.compile, "tolerance": tolerance, "frozen": bundle.frozen}
     options = structs.replace(options, **own, speed_gate=not accuracy_only)
-    ranges = tuple(Range(call.arguments, call.bounds) for call in bundle.stitch.calls if call.bounds)
     graphs = tuple(graph.fingerprint for call in bundle.stitch.calls for graph in call.graphs)
 
     async def work(session: Session) -> tuple[Verification, Bundle]:
@@ -75,10 +76,20 @@ def verify_bundle(
         renews = passed and options.precompile
         return Verification(passed, found), await precompile(session, bundle) if renews else bundle
 
-    result, copy = run_session(spec, options, work, ranges=ranges, graphs=graphs)
+    result, copy = run_session(spec, options, work, ranges=_ranges(bundle), graphs=graphs)
     if result.passed and stamp:
         stamp.write(copy, result.evidence)
     return result
+
+
+def _ranges(bundle: Bundle) -> tuple[Range, ...]:
+    """Each once, with the sizes at which all its graphs were gated."""
+    sizes: dict[tuple[Any, ...], list[Sizes]] = {}
+    for call in bundle.stitch.calls:
+        sizes.setdefault((call.arguments, call.bounds, call.entry), []).extend(
+            call.example.sizes if call.example else ()
+        )
+    return tuple(Range(arguments, bounds, entry, tuple(x)) for (arguments, bounds, entry), x in sizes.items())
 
 
 async def _verify(bundle: Bundle, session: Session) -> Evidence:
@@ -103,7 +114,8 @@ async def _verify(bundle: Bundle, session: Session) -> Evidence:
         else:
             found = await _model_gates(session, matches[index], staged[index])
         gates += [structs.replace(gate, call=index) for gate in found]
-    return evidence(session, [_with_remedy(gate) for gate in gates])
+    gates = [_with_remedy(gate) for gate in gates]
+    return evidence(session, gates if blocked else [*gates, *await gate_workload(session, bundle)])
 
 
 def _with_remedy(gate: GateResult) -> GateResult:

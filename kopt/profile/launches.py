@@ -14,7 +14,7 @@ from kopt._torch.building.compiler_hooks import recording_output
 from kopt._torch.building.parallel_tuning import tune
 from kopt._torch.serving import inductor
 from kopt.bundle.schema import Launch
-from kopt.capture.graphs import rewind, with_own_inputs
+from kopt.capture.captured import rewind, with_own_inputs
 from kopt.capture.model import CapturedModel
 from kopt.graph.ir import Graph
 from kopt.graph.printing import op_names

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from kopt._torch.serving.dynamo import recompile_unless
 from kopt._torch.serving.tensors import storage_id
 from kopt.bundle.compat import mismatch
-from kopt.bundle.schema import Argument, CoveredCall
+from kopt.bundle.schema import CoveredCall
 from kopt.errors import ReplacementError
 from kopt.graph.environment import environment, unguarded_flags
 from kopt.runtime import fallback
@@ -24,10 +24,8 @@ if TYPE_CHECKING:
 class Backend:
     """Each function that it returns notes its path in the current call. `applied` holds ids of replacements."""
 
-    def __init__(
-        self, compiler: Compiler, fallbacks: fallback.Fallbacks, on_unknown: Callable[[tuple[Argument, ...], str], None]
-    ) -> None:
-        self._compiler, self._fallbacks, self._on_unknown = compiler, fallbacks, on_unknown
+    def __init__(self, compiler: Compiler, fallbacks: fallback.Fallbacks) -> None:
+        self.compiler, self.fallbacks = compiler, fallbacks
         self.applied: dict[str, None] = {}
 
     def plain(self, module: fx.GraphModule, inputs: list[Any]) -> Compiled:
@@ -39,11 +37,12 @@ class Backend:
         calls: Sequence[CoveredCall],
         call_range: "CallRange | None",
         awaited: set[str],
+        on_unknown: Callable[[str], None],
         module: fx.GraphModule,
         inputs: list[Any],
     ) -> Compiled:
         """For a graph of one of these calls. If the bundle has it, its fingerprint is taken out of `awaited`."""
-        placements = {one.fingerprint: self._compiler.placements(one) for call in calls for one in call.graphs}
+        placements = {one.fingerprint: self.compiler.placements(one) for call in calls for one in call.graphs}
         graph = DynamoGraph(module, inputs, placements, call_range)
         if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
             return self._miss(graph, fallback.gradients_on())
@@ -51,18 +50,18 @@ class Backend:
             _guard(unguarded_flags())
             return self._miss(graph, difference)
         try:
-            metadata, compiled = self._compiler.stitched(graph)
+            metadata, compiled = self.compiler.stitched(graph)
         except ReplacementError as error:  # gate 1 traced it in the build's mode, and this may be the other
             return self._miss(graph, fallback.unusable_replacement(error))
         if (found := metadata.fingerprint) not in placements:
-            self._on_unknown(calls[0].arguments, found)
-            return self._miss(graph, fallback.unknown_graph(found, list(placements)))
+            on_unknown(found)
+            return self._miss(graph, self._why_unknown(calls[0]))
         awaited.discard(found)
         if compiled is None:
             return self._plain(graph)
         _guard(unguarded_flags(metadata.replaced))
         self.applied |= dict.fromkeys(placement.replacement for placement in placements[found])
-        current = self._fallbacks.current
+        current = self.fallbacks.current
 
         def run(*args: Any) -> Any:
             if current.miss is None:
@@ -75,16 +74,25 @@ class Backend:
         dimensions, fixed, plain = metadata.dimensions, metadata.fixed, self._plain(graph)
         return lambda *args: (run if math.prod([args[i] for i in dimensions], start=fixed) >= least else plain)(*args)
 
+    def _why_unknown(self, covered: CoveredCall) -> str:
+        from kopt.runtime.examples import current_mode
+
+        if covered.example and (now := current_mode().autocast) != (built := covered.example.mode.autocast):
+            return fallback.other_autocast(now, built)
+        model = getattr(self.compiler.model, "__self__", self.compiler.model)
+        training = isinstance(model, torch.nn.Module) and any(x.training for x in model.modules() if x is not model)
+        return fallback.unknown_graph(training)
+
     def _changed_since_load(self, inputs: Sequence[Any]) -> str | None:
         """Dynamo compiles again when precision flags or the device change, so the check at load is repeated."""
-        evidence = self._compiler.bundle.evidence
+        evidence = self.compiler.bundle.evidence
         gpu = next((x.device for x in inputs if isinstance(x, Tensor) and x.is_cuda), None)
         if gpu is None and any(one.environment.device == "cuda" for one in evidence):
             return None  # a model on a GPU may have graphs on the CPU
         return mismatch(evidence, environment(gpu or torch.device("cpu")))
 
     def _plain(self, graph: DynamoGraph) -> Compiled:
-        compiled, current = self._compiler.plain(graph), self._fallbacks.current
+        compiled, current = self.compiler.plain(graph), self.fallbacks.current
 
         def run(*args: Any) -> Any:
             current.path = "compiled"
@@ -93,7 +101,7 @@ class Backend:
         return run
 
     def _miss(self, graph: DynamoGraph, reason: str) -> Compiled:
-        fallbacks = self._fallbacks
+        fallbacks = self.fallbacks
         instead = self._plain(graph) if fallbacks.on_miss == "compile" else graph.module.forward
 
         def run(*args: Any) -> Any:
@@ -105,7 +113,7 @@ class Backend:
 
 
 def with_own_outputs(backend: Callable[..., Compiled]) -> Callable[..., Compiled]:
-    """A CUDA graph overwrites its last outputs. Callers keep a recurrent layer's, which is eager in torch.compile."""
+    """A CUDA graph overwrites its last outputs. A workload keeps them, and so does the caller of a recurrent layer."""
 
     def compile_graph(module: fx.GraphModule, inputs: list[Any]) -> Compiled:
         compiled = backend(module, inputs)

@@ -2,7 +2,6 @@
 
 import logging
 import warnings
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,36 +11,49 @@ from kopt.bundle.reader import BundleFile
 from kopt.bundle.schema import Bundle
 from kopt.errors import IncompatibleBundle
 from kopt.graph.environment import environment
-from kopt.graph.weights import owned_tensors
+from kopt.graph.weights import owned_tensors, weights_owner
 from kopt.runtime import fallback
 from kopt.runtime.fallback import PlainServer
 from kopt.runtime.load_options import LoadOptions, is_disabled
 
 if TYPE_CHECKING:
-    from kopt.runtime.routing import BundleServer
+    from kopt.runtime.server import BundleServer
 
 _log = logging.getLogger("kopt")
 
 
-def server_for(model: Callable[..., Any], options: LoadOptions) -> "BundleServer | PlainServer":
+def server_for(model: Any, options: LoadOptions) -> "BundleServer | PlainServer":
     if not options.bundles or is_disabled():
         _log.info("Disabled, so the model gets plain torch.compile")
         return PlainServer(model)
     reasons = []
     for file in options.bundles:
-        device = device_of(model, file.bundle)
+        if (entry := _missing_entry_point(model, file.bundle)) is not None:
+            reasons.append(fallback.missing_entry_point(file.path, entry))
+            continue
+        device = device_of(weights_owner(model, file.bundle.stitch.workload), file.bundle)
         if (difference := mismatch(file.bundle.evidence, environment(device))) is None:
-            from kopt.runtime.routing import open_server
+            from kopt.runtime.server import open_server
 
             _warn_if_never_timed_live(file, device, options)
             return open_server(model, file, device, options)
         reasons.append(fallback.other_machine(file.path, difference))
     first = options.bundles[0].bundle.stitch
-    if len(options.bundles) == 1 and not first.replacements:  # with nothing to apply, it fits anywhere
+    if len(options.bundles) == 1 and not (
+        first.replacements or first.workload
+    ):  # with nothing to apply, it fits anywhere
         return PlainServer(model, first.compile, sha256=options.bundles[0].sha256)
     if options.strict:
         raise IncompatibleBundle("\n".join(reasons))
     return PlainServer(model, first.compile, "\n".join(reasons))
+
+
+def _missing_entry_point(model: Any, bundle: Bundle) -> str | None:
+    if not any(bundle.stitch.entries):
+        return None if callable(model) else ""
+    from kopt.runtime.views import entry_at
+
+    return next((entry for entry in bundle.stitch.entries if entry_at(model, entry) is None), None)
 
 
 def device_of(model: Any, bundle: Bundle) -> torch.device:

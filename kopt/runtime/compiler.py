@@ -70,6 +70,7 @@ class Compiler:
         self.model, self.bundle, self.options = model, bundle, options
         self.replacements = _load_replacements(bundle, options.exclude)
         self.config = _inductor_config(bundle.stitch.compile)
+        self.uses_cuda_graphs = bool(self.config.get("triton.cudagraphs"))
         self.store = WeightStore(model, options.frozen)
         self.counts = {"precompiled": 0, "from_source": 0}
         self.not_precompiled: dict[str, None] = {}

@@ -2,18 +2,20 @@
 
 A model can fall back at four points. The reasons below come in the same order.
 
-1. At load, `bundle_choice.server_for` finds no evidence for this machine. The model gets a `PlainServer`.
-2. Before a call, `routing.BundleServer` finds that the bundle does not cover its arguments.
+1. At load, `bundle_choice.server_for` finds that the bundle is not for this machine or model, which gets a
+   `PlainServer`.
+2. Before a call, `server.BundleServer` finds that the bundle lacks its module, or `routing.Router` its arguments.
 3. When Dynamo hands over a graph of a covered call, `backend.Backend.covered` finds that it cannot be stitched.
 4. After a covered call, `Fallbacks.ran_without_graphs` learns that Dynamo never ran the bundle's graphs.
 
 The last three are misses, and `on_miss` says what runs. This is the way out when kopt fails, so it patches nothing.
 """
 
+import contextlib
 import threading
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -24,16 +26,32 @@ from kopt.errors import FallbackWarning, IncompatibleBundle
 from kopt.runtime.load_options import OnMiss
 from kopt.runtime.status import CallCounts, CallPath, Status, add_reason
 
+if TYPE_CHECKING:
+    from kopt.bundle.differences import Pattern
+
 
 def other_machine(path: str, difference: str) -> str:
     return f"{path}: {difference.rstrip('.')}. To prove it here: kopt verify {path} SPEC --stamp -o NEW.kopt"
 
 
-def uncovered_call(arguments: Sequence[Argument], covered: Sequence[str]) -> str:
+def missing_entry_point(path: str, entry: str) -> str:
+    where = f"the module {entry}, which this model lacks" if entry else "a model that can be called, and this cannot"
+    return f"{path} is for {where}. Load it with the same kind of model as it was built with."
+
+
+def no_entry_point(path: str, entries: Sequence[str]) -> str:
+    known = ", ".join(entry or "the model itself" for entry in entries[:4]) + ", ..." * (len(entries) > 4)
     return (
-        f"No evidence covers the call {describe_call(arguments)}; the bundle covers {' or '.join(covered[:3])}. "
-        "Add this call to the build's example inputs or dynamic_shapes."
+        f"{path}: this module is not among those that the bundle serves ({known}). Build with a workload that calls it."
     )
+
+
+def uncovered_call(entry: str, patterns: Sequence["Pattern"], call: Sequence[Argument], order: Sequence[str]) -> str:
+    from kopt.bundle.differences import difference
+
+    if not patterns:
+        return "The bundle serves only modules inside the model. Build with a workload that calls the model itself."
+    return f"{difference(patterns, call, order)}{f', in {entry}' if entry else ''}. Build with such a call."
 
 
 def unsteady_call(arguments: Sequence[Argument], times: int) -> str:
@@ -51,11 +69,17 @@ def unusable_replacement(error: Exception) -> str:
     return f"A replacement cannot be used. {error}"
 
 
-def unknown_graph(fingerprint: str, known: Sequence[str]) -> str:
+def other_autocast(now: Sequence[tuple[str, str]], built: Sequence[tuple[str, str]]) -> str:
+    ours, theirs = (", ".join(f"{dtype} on {kind}" for kind, dtype in one) or "off" for one in (now, built))
+    return f"autocast: it is {ours}, and the bundle's is {theirs}. Call the model as it was built."
+
+
+def unknown_graph(training: bool) -> str:
+    if training:
+        return "The model's graph is not among the bundle's, and the model is in train mode. Call model.eval()."
     return (
-        f"The model's graph {fingerprint[:8]} is not among the bundle's ({', '.join(name[:8] for name in known[:5])}): "
-        "its code, mode, weight types, hooks or autocast differ from the build's. Call it as it was built, in eval "
-        "mode, or build it again."
+        "The model's graph is not among the bundle's: its code, state, weight types, hooks or autocast differ from "
+        "the build's. Call it as it was built, or build it again."
     )
 
 
@@ -80,22 +104,32 @@ class Fallbacks:
     def __init__(self, on_miss: OnMiss = "compile") -> None:
         self.on_miss, self.current = on_miss, CurrentCall()
         self.reasons: dict[str, None] = {}
+        self._collectors: dict[int, list[str]] = {}
 
-    def miss(self, reason: str) -> None:
-        if self.on_miss == "raise":
+    def miss(self, reason: str, may_raise: bool = True) -> None:
+        for misses in list(self._collectors.values()):
+            misses.append(reason)
+        if self.on_miss == "raise" and may_raise:
             raise IncompatibleBundle(reason)
         self.current.miss = reason
         self.report(reason)
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[list[str]]:
+        """The reason for each miss inside the block, on any thread."""
+        misses: list[str] = []
+        self._collectors[id(misses)] = misses
+        try:
+            yield misses
+        finally:
+            del self._collectors[id(misses)]
 
     def ran_without_graphs(self, path: CallPath) -> None:
         """Dynamo can leave a call, or a part of it, to eager mode without ever asking a backend."""
         if stance := unusual_stance():  # the user's own wish, so it is no miss
             self.report(f"The compiler's stance is {stance}, so the bundle did not serve a call.")
-        elif path == "eager":
-            self.miss(graphs_never_ran(path))
-        else:  # the bundle served a part of it, so nothing is raised
-            self.current.miss = graphs_never_ran(path)
-            self.report(self.current.miss)
+        else:  # where the bundle served a part of it, nothing is raised
+            self.miss(graphs_never_ran(path), may_raise=path == "eager")
 
     def report(self, reason: str) -> None:
         """Only the first is a warning; `kopt.status` and the log have them all."""
@@ -106,31 +140,33 @@ class Fallbacks:
 class PlainServer:
     """Serves a model with torch.compile itself, and the bundle's `arguments` for it. `reason` says why."""
 
-    last_miss = None
-
     def __init__(
         self,
-        model: Callable[..., Any],
+        model: Any,
         arguments: Mapping[str, Any] = {},
         reason: str | None = None,
         sha256: str | None = None,
     ) -> None:
         try:
-            compiled = torch.compile(model, **arguments)
+            compiled = torch.compile(model, **arguments) if callable(model) else model
         except RuntimeError:  # another torch version may not know them, which must not stop a fallback
             arguments, compiled = {}, torch.compile(model)
         self._run = compiled.forward if isinstance(compiled, torch.nn.Module) else compiled
         self.uses_cuda_graphs = arguments.get("mode") in ("reduce-overhead", "max-autotune") or bool(
             (arguments.get("options") or {}).get("triton.cudagraphs")
         )
-        self._calls, self._fallbacks, self._sha256 = CallCounts(), Fallbacks(), sha256
+        self._calls, self.fallbacks, self._sha256 = CallCounts(), Fallbacks(), sha256
         if reason:
-            self._fallbacks.report(f"{reason}\nUsing plain torch.compile.")
+            self.fallbacks.report(f"{reason}\nUsing plain torch.compile.")
 
     def serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = self._run(*args, **kwargs)
         next(self._calls.counters["eager" if unusual_stance() == "force_eager" else "compiled"])
         return result
+
+    def expose(self, value: Any) -> Any:
+        """As on torch.compile's result, a method is the model's own."""
+        return value
 
     def range_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """No call lies in a range."""
@@ -139,4 +175,4 @@ class PlainServer:
         """Nothing is prepared."""
 
     def status(self) -> Status:
-        return Status((), tuple(self._fallbacks.reasons), self._calls.read(), self._sha256)
+        return Status((), tuple(self.fallbacks.reasons), self._calls.read(), self._sha256)

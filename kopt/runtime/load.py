@@ -2,25 +2,26 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, get_args
 
 from kopt.bundle.reader import read_bundle
 from kopt.errors import IncompatibleBundle, UsageError
+from kopt.graph.weights import is_holder
 from kopt.runtime.fallback import PlainServer
 from kopt.runtime.load_options import LoadOptions, OnMiss, is_disabled
 from kopt.runtime.loaded import Loaded, wrap
 from kopt.runtime.status import Status
 
 if TYPE_CHECKING:
-    from kopt.runtime.routing import BundleServer
+    from kopt.runtime.server import BundleServer
 
 PathLike = str | os.PathLike[str]
 _log = logging.getLogger("kopt")
 
 
 def load(
-    model: Callable[..., Any] | None,
+    model: Any,
     path: PathLike | Sequence[PathLike],
     *,
     frozen: bool = False,
@@ -33,13 +34,15 @@ def load(
 ) -> Loaded:
     """The model, compiled with a bundle's replacements. `model` is left unchanged. A bundle is code: trust its source.
 
+    Its methods, such as `generate`, are served too. `model` may be an object that holds modules, such as a pipeline.
+
     Every call reads the weights as they are. With `frozen`, they are prepared once, and you promise to call
     `kopt.refresh` after any change to the model.
 
     Of several paths, the first whose evidence covers this machine is used; `sha256` then gives a digest for each.
     A Helion kernel's bundle holds the kernel as Triton, so `model` may then be None.
     """
-    if not callable(model) and model is not None:
+    if not (callable(model) or model is None or is_holder(model)):
         raise UsageError(f"The model is a {type(model).__name__}. Call kopt.load(model, path), in that order.")
     if on_miss not in get_args(OnMiss):
         raise UsageError(f"on_miss is {on_miss!r}. Use one of {', '.join(map(repr, get_args(OnMiss)))}.")

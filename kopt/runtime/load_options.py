@@ -22,6 +22,10 @@ class LoadOptions(Struct, frozen=True):
     exclude: tuple[str, ...] = ()
     frozen: bool = False
 
+    @property
+    def has_workload(self) -> bool:
+        return any(file.bundle.stitch.workload for file in self.bundles)
+
     def to_plain(self) -> dict[str, Any]:
         """For a pickle, which a later release must read: builtins only, and each bundle in its file format."""
         from kopt.bundle.writer import pack, to_members

@@ -1,18 +1,20 @@
 """What `kopt.load` returns: a module or a function that behaves as torch.compile's result does."""
 
 import functools
+import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from kopt._torch.serving.compiled_module import OptimizedModule, has_global_hooks
+from kopt._torch.serving.compiled_module import OptimizedModule, has_hooks
+from kopt.graph.weights import is_holder
 from kopt.runtime.bundle_choice import server_for
 from kopt.runtime.fallback import PlainServer
 from kopt.runtime.load_options import LoadOptions
 
 if TYPE_CHECKING:
-    from kopt.runtime.routing import BundleServer
+    from kopt.runtime.server import BundleServer
 
 _untraced: Callable[[Any], Callable[..., Any]] = torch.compiler.disable
 
@@ -49,12 +51,47 @@ class LoadedModule(Loaded, OptimizedModule):  # type: ignore[misc]
     @_untraced
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # nn.Module's dispatch takes a few microseconds, which is 2% of a small model's call under CUDA graphs.
-        hooks = self._forward_hooks or self._forward_pre_hooks or self._backward_hooks or self._backward_pre_hooks
-        if hooks or has_global_hooks():
+        if has_hooks(self):
             return OptimizedModule.__call__(self, *args, **kwargs)
         return self._kopt_server.serve(args, kwargs)
 
     forward = Loaded.__call__
+
+    def __getattr__(self, name: str) -> Any:
+        """A method is served too. A submodule is the model's own, unless a workload may have called it."""
+        value = OptimizedModule.__getattr__(self, name)
+        if name != "_orig_mod" and (isinstance(value, types.MethodType) or self._kopt_options.has_workload):
+            return self._kopt_server.expose(value)
+        return value
+
+    def __getitem__(self, index: Any) -> Any:
+        model: Any = self._kopt_model
+        return (self._kopt_server.expose(model) if self._kopt_options.has_workload else model)[index]
+
+
+class LoadedObject(Loaded):
+    """The same for an object that only holds modules, such as a diffusers pipeline. It passes everything on."""
+
+    def __init__(self, model: Any, options: LoadOptions) -> None:
+        vars(self).update(_kopt_model=model, _kopt_options=options)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._kopt_view(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("_kopt_", "__")):
+            raise AttributeError(name)
+        return getattr(self._kopt_view, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._kopt_view, name, value)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._kopt_view[index]
+
+    @functools.cached_property
+    def _kopt_view(self) -> Any:
+        return self._kopt_server.expose(self._kopt_model)
 
 
 class LoadedFunction(Loaded):
@@ -65,8 +102,12 @@ class LoadedFunction(Loaded):
         self._kopt_model, self._kopt_options = model, options
 
 
-def wrap(model: Callable[..., Any], options: LoadOptions) -> Loaded:
-    return LoadedModule(model, options) if isinstance(model, torch.nn.Module) else LoadedFunction(model, options)
+def wrap(model: Any, options: LoadOptions) -> Loaded:
+    if isinstance(model, torch.nn.Module):
+        return LoadedModule(model, options)
+    # An object that was built from example calls is one function, whatever it holds.
+    as_function = callable(model) and options.bundles and not options.has_workload
+    return LoadedObject(model, options) if is_holder(model) and not as_function else LoadedFunction(model, options)
 
 
 def restore(model: Callable[..., Any], options: dict[str, Any]) -> Loaded:

@@ -5,13 +5,15 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import fx
 
-from kopt._torch.serving.ops import tree_map_only
-from kopt._torch.serving.symbolic_shapes import dynamic_axes
+from kopt._torch.serving import symbolic_shapes
+from kopt._torch.serving.dynamo import Backend
 from kopt._torch.serving.tracing import FunctionalGraph
 from kopt.bundle.schema import Argument, Bound, TensorType
-from kopt.bundle.sizes import Sizes, evaluate, samples, sizes_of, within
+from kopt.bundle.sizes import Sizes, evaluate, samples, sizes_of, terms, within
 from kopt.graph.symbolic import Symbolic
+from kopt.runtime.resizing import resized
 from kopt.runtime.signature import arguments_of, leaves_of
 from kopt.spec import Call
 
@@ -21,6 +23,7 @@ class CallRange:
 
     def __init__(self, pattern: tuple[Argument, ...], bounds: tuple[Bound, ...]) -> None:
         self.pattern, self.bounds = pattern, bounds
+        self._numbers = {one.path: one.size for one in pattern if one.size}
         self._compiling: Call | None = None  # Dynamo compiles one frame at a time
 
     def covers(self, arguments: Sequence[Argument]) -> bool:
@@ -33,48 +36,66 @@ class CallRange:
     def spread(self, call: Call) -> Iterator[tuple[Sizes, Call]]:
         """A covered call, and then the same at the other sizes that are gated."""
         for sizes in samples(self.bounds, self.sizes(call.args, call.kwargs) or {}):
-            yield sizes, self.resized(call, sizes)
-
-    def resized(self, call: Call, sizes: Sizes) -> Call:
-        """The call with its tensors cut short or repeated, which keeps token ids and masks valid."""
-        swaps = {}
-        for tensor, wanted in self._open(call):
-            shape, stride = ([evaluate(x, sizes) for x in group] for group in (wanted.shape, wanted.stride))
-            if list(tensor.shape) != shape:
-                values = tensor.detach()
-                for axis in _axes(wanted):
-                    places = torch.arange(shape[axis], device=tensor.device) % tensor.shape[axis]
-                    values = values.index_select(axis, places)
-                swaps[id(tensor)] = values.new_empty_strided(shape, stride).copy_(values)
-        args, kwargs = tree_map_only(torch.Tensor, lambda x: swaps.get(id(x), x), (call.args, call.kwargs))
-        return Call(*args, **kwargs)
+            yield sizes, resized(call, self.pattern, sizes)
 
     @contextlib.contextmanager
     def compiling(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[None]:
-        """Inside the block, Dynamo leaves this call's named dimensions open."""
+        """Inside the block, Dynamo leaves this call's named dimensions open. Routing has not seen all of the call."""
         with contextlib.ExitStack() as stack:
-            self._compiling = Call(*args, **kwargs)
-            stack.callback(setattr, self, "_compiling", None)
-            for tensor, wanted in self._open(self._compiling):
-                stack.enter_context(dynamic_axes(tensor, _axes(wanted)))
+            if self.covers(arguments_of(args, kwargs)):
+                self._compiling = Call(*args, **kwargs)
+                stack.callback(setattr, self, "_compiling", None)
+                for tensor, wanted, _ in self._open(self._compiling):
+                    stack.enter_context(symbolic_shapes.dynamic_axes(tensor, _axes(wanted)))
+                # As with a tensor's size, 1 gets a graph of its own.
+                numbers = [path for path, x, _ in leaves_of(args, kwargs) if path in self._numbers and x > 1]
+                stack.enter_context(symbolic_shapes.dynamic_numbers(numbers))
             yield
+
+    def guarded(self, backend: Backend) -> Backend:
+        """The backend, with guards on the sizes that routing does not read, such as those of a cache's later layers."""
+
+        def compile_graph(module: fx.GraphModule, inputs: list[Any]) -> Any:
+            if self._compiling:
+                self._guard(self._compiling, module, inputs)
+            return backend(module, inputs)
+
+        return compile_graph
 
     def symbolic(self, functional: FunctionalGraph, weights: Collection[int]) -> Symbolic | None:
         """None for a graph that follows a break, or has sizes that the call's dimensions do not give."""
         if (call := self._compiling) is None:
             return None
-        types = {id(tensor): wanted for tensor, wanted in self._open(call)}
+        types = {id(tensor): wanted for tensor, wanted, _ in self._open(call)}
         given = {position: types[id(x)] for position, x in functional.inputs.items() if id(x) in types}
+        numbers = symbolic_shapes.numbers_among(functional.fakes, self._numbers)
         sizes = self.sizes(call.args, call.kwargs) or {}
         try:
-            return Symbolic(functional.module, weights, given, self.bounds, sizes)
+            return Symbolic(functional.module, weights, given, numbers, self.bounds, sizes)
         except KeyError:
             return None
 
-    def _open(self, call: Call) -> Iterator[tuple[torch.Tensor, TensorType]]:
-        for argument, (_, value) in zip(self.pattern, leaves_of(call.args, call.kwargs), strict=True):
+    def _guard(self, call: Call, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+        fakes = dict(zip(map(id, inputs), symbolic_shapes.stand_ins(module), strict=True))
+        routed: list[tuple[Any, str]] = []
+        unread = symbolic_shapes.numbers_among(list(fakes.values()), self._numbers)
+        for tensor, wanted, inner in self._open(call):
+            for axis in _axes(wanted) if id(tensor) in fakes else ():
+                (unread if inner else routed).append((fakes[id(tensor)].shape[axis], str(wanted.shape[axis])))
+        named = {meaning: size for size, meaning in reversed((*routed, *unread))}
+        least, most = ({b.name: getattr(b, end) for b in self.bounds} for end in ("min", "max"))
+        for size, meaning in unread:
+            if isinstance(size, torch.SymInt):
+                known = all(name in named for _, names in terms(meaning) for name in names)
+                same = evaluate(meaning, named) if known else named[meaning]
+                symbolic_shapes.state_size(size, same, max(evaluate(meaning, least), 2), evaluate(meaning, most))
+
+    def _open(self, call: Call) -> Iterator[tuple[torch.Tensor, TensorType, bool]]:
+        """Each tensor that varies, its type, and whether it lies inside an object."""
+        values = {path: value for path, value, _ in leaves_of(call.args, call.kwargs)}
+        for argument in self.pattern:
             if argument.tensor and _axes(argument.tensor):
-                yield value, argument.tensor
+                yield values[argument.path], argument.tensor, argument.inner
 
 
 def _axes(tensor: TensorType) -> list[int]:

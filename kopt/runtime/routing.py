@@ -1,32 +1,25 @@
-"""Routing each call of a loaded model: to the bundle's graphs where evidence covers it, and to a fallback if not."""
+"""Routing the calls of one entry point: to the bundle's graphs where evidence covers them, and to a fallback if not."""
 
 import functools
-import logging
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
-
-from kopt._torch.serving.dynamo import compile_isolated
-from kopt.bundle.calls import describe_call
-from kopt.bundle.reader import BundleFile
+from kopt._torch.serving import dynamo
 from kopt.bundle.schema import Argument, Bound, CoveredCall
+from kopt.bundle.sizes import sizes_of, within
 from kopt.runtime import fallback
 from kopt.runtime.backend import Backend, with_own_outputs
-from kopt.runtime.compiler import Compiler
-from kopt.runtime.load_options import LoadOptions
 from kopt.runtime.signature import arguments_of, quick_key
-from kopt.runtime.status import CallCounts, Status
+from kopt.runtime.status import CallCounts
 
 if TYPE_CHECKING:
     from kopt.runtime.ranges import CallRange
 
 Arguments = tuple[Argument, ...]
 
-_MAX_ROUTES = 4096
+_MAX_ROUTES = 16384
 _MAX_CALLS_WITH_NEW_GRAPHS = 8
-_log = logging.getLogger("kopt")
 
 
 class _Route(NamedTuple):
@@ -37,55 +30,43 @@ class _Route(NamedTuple):
     awaited: set[str] | None = None
 
 
-def open_server(
-    model: Callable[..., Any], file: BundleFile, device: torch.device, options: LoadOptions
-) -> "BundleServer":
-    """For a bundle whose evidence covers the device."""
-    if file.bundle.precompiled:
-        from kopt.runtime.precompiled import compiler_for
+class _Group(NamedTuple):
+    """The covered calls that have the same arguments and bounds."""
 
-        compiler = compiler_for(model, file, device, options)
-    else:
-        compiler = Compiler(model, file.bundle, options)
-    _log.info("Loaded %s (sha256 %s) with %d replacements", file.path, file.sha256, len(compiler.replacements))
-    return BundleServer(compiler, file.sha256)
+    pattern: Arguments
+    bounds: tuple[Bound, ...]
+    route: _Route
+    call_range: "CallRange | None"
 
 
-class BundleServer:
-    """Serves the compiler's model with its bundle."""
+class Router:
+    """Serves `target`, which is the model or one of its modules, with the bundle's `calls` of it."""
 
-    def __init__(self, compiler: Compiler, sha256: str | None = None) -> None:
-        self._compiler, self._sha256, self.store = compiler, sha256, compiler.store
-        self.uses_cuda_graphs = bool(compiler.config.get("triton.cudagraphs"))
+    def __init__(
+        self, target: Callable[..., Any], entry: str, calls: Sequence[CoveredCall], backend: Backend, counts: CallCounts
+    ) -> None:
+        self.target, self._entry, self._backend, self._counts = target, entry, backend, counts
+        self._fallbacks, self._current = backend.fallbacks, backend.fallbacks.current
         self.unknown_graphs: set[str] = set()
-        self._calls, self._fallbacks = CallCounts(), fallback.Fallbacks(compiler.options.on_miss)
-        self._current = self._fallbacks.current
-        self._backend = Backend(compiler, self._fallbacks, self._note_unknown)
         self._calls_with_new_graphs: dict[Arguments, set[int]] = defaultdict(set)
         self._given_up: dict[Arguments, str] = {}
-        stitch = compiler.bundle.stitch
-        fullgraph = bool(stitch.compile.get("fullgraph"))
-        self._compile = functools.partial(compile_isolated, compiler.model, fullgraph=fullgraph, guard_hooks=True)
-        self._plain = self._compile(self._backend.plain, stitch.compile.get("dynamic"))
+        self._stitch = backend.compiler.bundle.stitch
+        self._plain = self._compile(backend.plain, self._stitch.compile.get("dynamic"))
         self._routes: dict[Any, _Route] = {}  # a cache, by `quick_key`
-        self._fixed: dict[Arguments, _Route] = {}
-        self._ranges: dict[CallRange, _Route] = {}
         grouped: dict[tuple[Arguments, tuple[Bound, ...]], list[CoveredCall]] = defaultdict(list)
-        for call in stitch.calls:
+        for call in calls:
             grouped[call.arguments, call.bounds].append(call)
-        self._described = [describe_call(*key) for key in grouped] if compiler.replacements else []
-        for (pattern, bounds), calls in grouped.items():
-            if bounds:
-                from kopt.runtime import ranges
+        # A call may fit several: fixed shapes come before a range, and a filled cache before one that lists nothing.
+        ordered = sorted(grouped, key=lambda key: (bool(key[1]), -len(key[0])))
+        self._groups = [self._group(grouped[key]) for key in ordered]
+        self._inner = any(argument.inner for call in calls for argument in call.arguments)
 
-                call_range = ranges.CallRange(pattern, bounds)
-                self._ranges[call_range] = self._covered_route(calls, call_range)
-            else:
-                self._fixed[pattern] = self._covered_route(calls, None)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.serve(args, kwargs)
 
     def serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        key = (quick_key(kwargs) if kwargs else None, *map(quick_key, args))
-        run, miss, awaited = self._routes.get(key) or self._route(key, arguments_of(args, kwargs))
+        key = quick_key(args, self._inner), quick_key(kwargs, self._inner) if kwargs else None
+        run, miss, awaited = self._routes.get(key) or self._route(key, args, kwargs)
         current = self._current
         current.path = "eager"
         current.miss = None
@@ -93,62 +74,77 @@ class BundleServer:
             self._fallbacks.miss(miss)
         result = run(*args, **kwargs)
         path = current.path
-        next(self._calls.counters[path])
+        next(self._counts.counters[path])
         if awaited is not None and (awaited or path == "eager") and current.miss is None:
             self._fallbacks.ran_without_graphs(path)
         return result
 
     def range_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "CallRange | None":
-        return self._range_of(arguments_of(args, kwargs))
+        """None also where the bundle holds this very call."""
+        group = self._group_of(arguments_of(args, kwargs, self._inner))
+        return group.call_range if group else None
 
-    @property
-    def last_miss(self) -> str | None:
-        """Why this thread's last call fell back, if it did."""
-        return self._current.miss
-
-    def refresh(self) -> None:
-        self.store.refresh()
-
-    def status(self) -> Status:
-        served = tuple(self._backend.applied), tuple(self._fallbacks.reasons), self._calls.read()
-        compiled = dict(self._compiler.counts), tuple(self._compiler.not_precompiled)
-        return Status(*served, self._sha256, *compiled, self.store.frozen)
-
-    def _covered_route(self, calls: list[CoveredCall], call_range: "CallRange | None") -> _Route:
-        """For calls that have the same arguments and bounds."""
-        around, recurrent = call_range.compiling if call_range else None, calls[0].recurrent
-        placed = [{graph.fingerprint for graph in call.graphs if self._compiler.placements(graph)} for call in calls]
-        if any(placed):
-            awaited = set.intersection(*placed)
-            backend = functools.partial(self._backend.covered, calls, call_range, awaited)
-            owning = with_own_outputs(backend) if recurrent and self.uses_cuda_graphs else backend
-            return _Route(self._compile(owning, False, around=around, recurrent=recurrent), None, awaited)
-        if call_range and not recurrent:  # torch.compile makes no one graph of a recurrent range
-            return _Route(self._compile(self._backend.plain, False, around=around))
-        return _Route(self._plain)
-
-    def _route(self, key: Any, arguments: Arguments) -> _Route:
-        call_range = self._range_of(arguments)
-        route = self._ranges[call_range] if call_range else self._fixed.get(arguments)
-        miss = self._given_up.get(call_range.pattern if call_range else arguments)
-        if route is None and self._described:
-            miss = fallback.uncovered_call(arguments, self._described)
+    def _route(self, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Route:
+        arguments = arguments_of(args, kwargs, self._inner)
+        group = self._group_of(arguments)
+        miss = self._given_up.get(group.pattern) if group else None
+        # A bundle of examples that has nothing to apply is plain torch.compile, whatever the call.
+        if group is None and (self._backend.compiler.replacements or self._stitch.workload):
+            patterns = [(one.pattern, one.bounds) for one in self._groups]
+            miss = fallback.uncovered_call(self._entry, patterns, arguments, [*map(str, range(len(args))), *kwargs])
+        route = group.route if group else _Route(self._plain)
         if miss:
-            route = _Route(self._compiler.model if self._fallbacks.on_miss == "eager" else self._plain, miss)
+            route = _Route(self.target if self._fallbacks.on_miss == "eager" else self._plain, miss)
         if len(self._routes) >= _MAX_ROUTES:
             self._routes.clear()
-        self._routes[key] = route = route or _Route(self._plain)
+        if not (miss and self._inner):  # a covered call may have the same key, which reads only part of an object
+            self._routes[key] = route
         return route
 
-    def _range_of(self, arguments: Arguments) -> "CallRange | None":
-        """None also where the bundle holds this very call."""
-        return None if arguments in self._fixed else next((one for one in self._ranges if one.covers(arguments)), None)
+    def _group_of(self, arguments: Arguments) -> _Group | None:
+        for group in self._groups:
+            if (sizes := sizes_of(group.pattern, arguments)) is not None and within(group.bounds, sizes):
+                return group
+        return None
+
+    def _group(self, calls: list[CoveredCall]) -> _Group:
+        first, call_range = calls[0], None
+        if first.bounds:
+            from kopt.runtime.ranges import CallRange
+
+            call_range = CallRange(first.arguments, first.bounds)
+        placements = self._backend.compiler.placements
+        placed = [{graph.fingerprint for graph in call.graphs if placements(graph)} for call in calls]
+        if any(placed):
+            awaited = set.intersection(*placed)
+            unknown = functools.partial(self._note_unknown, first.arguments)
+            backend = functools.partial(self._backend.covered, calls, call_range, awaited, unknown)
+            route = _Route(self._compile(backend, False, call_range, first.recurrent), None, awaited)
+        elif call_range and not first.recurrent:  # torch.compile makes no one graph of a recurrent range
+            route = _Route(self._compile(self._backend.plain, False, call_range))
+        else:
+            route = _Route(self._plain)
+        return _Group(first.arguments, first.bounds, route, call_range)
+
+    def _compile(
+        self,
+        backend: dynamo.Backend,
+        dynamic: bool | None,
+        call_range: "CallRange | None" = None,
+        recurrent: bool = False,
+    ) -> Callable[..., Any]:
+        if (recurrent or self._stitch.workload) and self._backend.compiler.uses_cuda_graphs:
+            backend = with_own_outputs(backend)
+        fullgraph = bool(self._stitch.compile.get("fullgraph"))
+        return dynamo.compile_isolated(
+            self.target, backend, dynamic, fullgraph, call_range, recurrent, guard_hooks=True
+        )
 
     def _note_unknown(self, pattern: Arguments, fingerprint: str) -> None:
         """Covered calls compile statically, which has no end where each brings new graphs. torch.compile's does."""
         self.unknown_graphs.add(fingerprint)
         calls = self._calls_with_new_graphs[pattern]
-        calls.add(sum(self._calls.read().values()))
+        calls.add(sum(self._counts.read().values()))
         if len(calls) >= _MAX_CALLS_WITH_NEW_GRAPHS and self._fallbacks.on_miss != "raise":
             self._given_up[pattern] = fallback.unsteady_call(pattern, len(calls))
             self._routes.clear()

@@ -75,10 +75,18 @@ def _closure(model: Any) -> dict[str, Any]:
 class Snapshot:
     """The state of a model and a call. It copies small tensors, and large ones that are known to be `written`.
 
-    With `spill`, it copies the other large ones too, to the host: a cache may fill most of its GPU.
+    With `spill`, it copies the other large ones too, to the host: a cache may fill most of its GPU. Without
+    `parameters`, it copies none of those.
     """
 
-    def __init__(self, model: Any, call: Call, written: Collection[str] | None = None, spill: bool = False) -> None:
+    def __init__(
+        self,
+        model: Any,
+        call: Call,
+        written: Collection[str] | None = None,
+        spill: bool = False,
+        parameters: bool = True,
+    ) -> None:
         self.model, self.call, self.written = model, call, written
         found = Reachable(model, call)
         self.tensors = found.tensors
@@ -92,6 +100,8 @@ class Snapshot:
         for name, tensor in sorted(
             self.tensors.items(), key=lambda x: (isinstance(x[1], torch.nn.Parameter), x[1].nbytes)
         ):
+            if not parameters and isinstance(tensor, torch.nn.Parameter):
+                continue
             if name in (written or ()) or (room := room - tensor.nbytes) >= 0:
                 self.copies[name] = tensor.detach().clone()
             elif spill:

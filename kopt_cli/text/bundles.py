@@ -4,6 +4,7 @@ import statistics
 from collections import defaultdict
 from typing import Any
 
+from kopt.bundle.coverage import call_name, coverage
 from kopt.bundle.schema import Evidence, Placement, Stitch
 from kopt.bundle.sizes import describe
 from kopt.pipeline.results import Inspection
@@ -58,6 +59,7 @@ def _outcome(bundle: Inspection) -> list[str]:
     return [
         f"{stitch.model}: {verdict}",
         f"torch.compile arguments: {settings(stitch.compile) or 'the defaults'}",
+        *section("Covers", coverage(stitch.calls) if stitch.workload else []),
         *section("Replaced", table((*header, "by", "why"), replaced)),
         *section("Not replaced", table((*header, "why"), kept)),
         *section("Notes", [*bundle.build.notes, *phrases.llm_use(bundle.build.llm)]),
@@ -79,9 +81,15 @@ def _speed(bundle: Inspection, each: Evidence) -> list[str]:
             note = "" if any(graph.placements for graph in call.graphs) else "baseline kept"
             if timing and timing.prepared_bytes:
                 note = f"{mebibytes(timing.prepared_bytes)} of prepared weights"
-            rows.append((f"{i}: {describe(sizes) or phrases.call_in_words(call, most=2)}", *times, figure, note))
+            words = describe(sizes) or phrases.call_in_words(call, most=2)
+            name = f"{call_name(call)} {describe(sizes)}".strip() if bundle.stitch.workload else words
+            rows.append((f"{i}: {name}", *times, figure, note))
         if call.least:
             rows.append((f"{i}: {phrases.small_sizes(call)}", "-", "-", "", "baseline kept"))
+    for gate in each.gates:
+        if gate.gate == "speed" and gate.call is None and (whole := gate.timing):
+            times = median(whole.baseline_ms), median(whole.kopt_ms)
+            rows.append(("the whole workload", *times, phrases.speedup(whole), gate.detail))
     return table(("call", "baseline", "kopt", "speedup", ""), rows)
 
 

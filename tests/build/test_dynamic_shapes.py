@@ -31,7 +31,7 @@ def test_one_bundle_serves_the_whole_range_with_no_recompile(tmp_path, device):
     write_bundle(replace(bundle, stitch=replace(bundle.stitch, calls=calls)), path)
     fast = kopt.load(other, path, on_miss="eager")
     before = kopt.warmup(fast, (x,)).calls
-    with torch.no_grad(), torch.compiler.set_stance("fail_on_recompile"), pytest.warns(match="5 <= length <= 9"):
+    with torch.no_grad(), torch.compiler.set_stance("fail_on_recompile"), pytest.warns(match="length 4 is under"):
         for length in range(4, 11):
             given = torch.randn(2, length, 32, device=device)
             torch.testing.assert_close(fast(given), other(given))

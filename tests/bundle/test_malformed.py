@@ -107,8 +107,8 @@ def test_an_altered_member_is_refused(path):
 
 
 def test_a_newer_format_is_refused_before_the_rest_is_parsed(path):
-    path.write_bytes(pack({"manifest.json": b'{"format": 2, "members": []}', "new/thing": b""}))
-    assert "newer format 2" in refusal(path)
+    path.write_bytes(pack({"manifest.json": b'{"format": 3, "members": []}', "new/thing": b""}))
+    assert "newer format 3" in refusal(path)
     assert "formats start at 1" in refusal(write(path, version=0))
 
 

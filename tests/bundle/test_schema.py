@@ -15,7 +15,7 @@ from kopt.graph.fingerprint import fingerprint
 from kopt.graph.ir import Graph, Node, Ref, Tensor
 
 ARTIFACTS = Path(__file__).parents[2] / "artifacts"
-SCHEMA = json.loads((ARTIFACTS / "bundle-v1.schema.json").read_text())
+SCHEMA = json.loads((ARTIFACTS / "bundle-v2.schema.json").read_text())
 
 
 def json_members(path):
@@ -33,7 +33,7 @@ def unordered(value):
 
 
 def test_the_published_schema_is_current():
-    remedy = "run: python -m kopt.bundle.json_schema > artifacts/bundle-v1.schema.json"
+    remedy = "run: python -m kopt.bundle.json_schema > artifacts/bundle-v2.schema.json"
     assert unordered(json.loads(json.dumps(json_schema()))) == unordered(SCHEMA), remedy
 
 

@@ -14,11 +14,11 @@ from torch import nn
 from kopt._torch.serving import inductor
 from kopt._torch.serving.interpreter import interpreting
 from kopt.capture.dispatch_mode import EagerDispatchMode
+from kopt.capture.index_checks import IndexChecker
 from kopt.capture.model import CapturedModel
 from kopt.capture.schema import Settings
 from kopt.capture.writes import preserved
 from kopt.gates import model as model_gate
-from kopt.gates.harness.index_checks import IndexChecker
 from kopt.pipeline.device.model_gates import ModelGates
 from kopt.runtime import snapshot
 from kopt.spec import Call, Spec

@@ -98,8 +98,8 @@ def test_a_call_that_keeps_bringing_new_graphs_goes_to_torch_compile(tmp_path):
     fast = kopt.load(model, saved(bundle_for(model, (X,)), tmp_path))
     for n in range(2, 14):
         assert_close(fast(X * n), model(X * n))
-    *graphs, last = kopt.status(fast).fallbacks
-    assert len(graphs) == 8 and "no longer serves" in last
+    first, last = kopt.status(fast).fallbacks
+    assert "not among the bundle's" in first and "new graphs 8 times, so the bundle no longer serves" in last
 
 
 def test_replacements_for_several_shapes_share_what_they_prepare():

@@ -399,7 +399,7 @@ def test_loads_compiles_and_fallbacks_are_logged(bundle, tmp_path, caplog, witho
         fast = kopt.load(nn.Linear(8, 6).eval(), saved(structs.replace(bundle, precompiled={}), tmp_path))
         kopt.warmup(fast, [(X,), (X[:3],), (X[:3],)])
     logged = [(one.levelname, one.message.split()[0]) for one in caplog.records if one.name == "kopt"]
-    assert logged == [("INFO", "Loaded"), ("INFO", "Compiled"), ("WARNING", "No"), ("INFO", "Compiled")]
+    assert logged == [("INFO", "Loaded"), ("INFO", "Compiled"), ("WARNING", "argument"), ("INFO", "Compiled")]
 
 
 def test_no_call_goes_uncounted_under_threads(bundle, tmp_path):

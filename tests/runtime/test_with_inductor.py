@@ -21,7 +21,7 @@ from kopt._torch.serving import inductor, tracing
 from kopt._torch.serving.ops import tree_leaves
 from kopt.runtime.compiler import Compiler
 from kopt.runtime.load_options import LoadOptions
-from kopt.runtime.routing import BundleServer
+from kopt.runtime.server import BundleServer
 
 
 @dataclasses.dataclass
@@ -122,7 +122,9 @@ def test_the_wrapper_around_compiled_code_stays_where_it_has_writes_or_aliases_t
     made.reset_mock()
     with torch.no_grad():  # a graph without replacements too
         expected = fn(x.clone())
-        assert_close(BundleServer(Compiler(lambda x: fn(x), bundle, LoadOptions())).serve((x,), {}), expected)
+        assert_close(
+            BundleServer(model := lambda x: fn(x), Compiler(model, bundle, LoadOptions())).serve((x,), {}), expected
+        )
     assert made.called == wrapped
 
 

@@ -1,12 +1,16 @@
 """The class of torch.compile's result, and the global settings that decide how it is called."""
 
 from torch._dynamo import eval_frame
-from torch.nn.modules.module import _has_any_global_hook as has_global_hooks
-
-__all__ = ["OptimizedModule", "has_global_hooks", "unusual_stance"]
+from torch.nn.modules.module import Module, _has_any_global_hook
 
 # Libraries test for this class to find the model inside, as diffusers does before it saves one.
 OptimizedModule = eval_frame.OptimizedModule
+
+
+def has_hooks(module: Module) -> bool:
+    """Whether a call of the module runs more than its `forward`."""
+    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(own or _has_any_global_hook())
 
 
 def unusual_stance() -> str | None:

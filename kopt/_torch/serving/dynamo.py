@@ -11,7 +11,7 @@ import traceback
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch._dynamo
@@ -32,6 +32,15 @@ _ISOLATION = {"isolate_recompiles": True} if "isolate_recompiles" in inspect.sig
 _serial = itertools.count()
 
 
+class OpenSizes(Protocol):
+    """What makes one graph serve a range of sizes."""
+
+    def compiling(self, args: Any, kwargs: Any) -> contextlib.AbstractContextManager[Any]:
+        """Around the compilation of a call's first graph."""
+
+    def guarded(self, backend: Backend) -> Backend: ...
+
+
 class _Running(threading.local):
     backend: "_WeakBackend | None" = None  # of the innermost call that is in progress
 
@@ -44,13 +53,13 @@ def compile_isolated(
     backend: Backend,
     dynamic: bool | None = None,
     fullgraph: bool = False,
-    around: Around | None = None,
+    sizes: OpenSizes | None = None,
     recurrent: bool = False,
     guard_hooks: bool = False,
 ) -> Callable[..., Any]:
     """Like torch.compile, with a limit on recompilation and a history of shapes that no other caller shares.
 
-    A call's first graph is compiled inside `around(args, kwargs)`. With `recurrent`, such layers stay in the graph.
+    With `recurrent`, such layers stay in the graph.
     With `guard_hooks`, a hook that is added later has the model compiled again. That is needed for the model's own
     hooks too, since they are traced here, where torch.compile runs them before it starts.
     """
@@ -61,7 +70,8 @@ def compile_isolated(
     _patch_dynamo()
     code = forward.__code__.replace(co_name=f"forward_{next(_serial)}")
     own = types.FunctionType(code, forward.__globals__, closure=forward.__closure__)
-    lock, kept = _LookupLock() if around else None, _Kept(backend)
+    around = sizes.compiling if sizes else None
+    lock, kept = _LookupLock() if sizes else None, _Kept(sizes.guarded(backend) if sizes else backend)
     weak = _WeakBackend(weakref.ref(kept), code, lock, guard_hooks)
     context: Any = torch._dynamo.optimize(weak, nopython=fullgraph, dynamic=dynamic or None, **_ISOLATION)
     if hasattr(context, "callback"):  # absent under TORCHDYNAMO_DISABLE

@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
 import torch
 import torch._dynamo
+import torch.compiler.config
 from torch import fx
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -48,6 +50,40 @@ def evaluator(symbols: Mapping[Any, Any]) -> Callable[[Any], Any]:
 
 def state_bound(size: torch.SymInt, most: int) -> None:
     torch._check(size <= most)
+
+
+def state_size(size: torch.SymInt, same: Any, least: int, most: int) -> None:
+    """Has Dynamo guard these. Sizes that are the same then share one symbol."""
+    for holds in (size == same, size >= least, size <= most):
+        torch._check(holds)
+
+
+def stand_ins(module: fx.GraphModule) -> list[Any]:
+    """For the inputs of a graph of Dynamo's, with their symbolic sizes."""
+    return [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+
+
+def dynamic_numbers(paths: Sequence[str]) -> Any:
+    """What Dynamo compiles inside the block leaves the whole numbers at these paths among the arguments open."""
+    sources = [torch.compiler.config.dynamic_sources, *sorted(set(map(_source_pattern, paths)))]
+    return torch.compiler.config.patch(dynamic_sources=",".join(sources))  # type: ignore[attr-defined]
+
+
+def numbers_among(inputs: Sequence[Any], meanings: Mapping[str, str]) -> list[tuple[Any, str]]:
+    """Those of a graph's inputs that are open whole numbers among the arguments, each with its path's meaning."""
+    patterns = [(re.compile(_source_pattern(path)), meaning) for path, meaning in meanings.items()]
+    found = []
+    sizes: list[Any] = [x for x in inputs if isinstance(x, torch.SymInt)]
+    for size in sizes:
+        for source in size.node.shape_env.var_to_sources.get(size.node._expr, ())[:1]:
+            found += [(size, meaning) for pattern, meaning in patterns if pattern.match(source.name)][:1]
+    return found
+
+
+def _source_pattern(path: str) -> str:
+    """Matches Dynamo's name for a leaf, such as `L['kwargs']['cache'].layers[0].length`. A UserDict adds `.data`."""
+    steps = r"\W+(?:data\W+)?".join(re.sub(r"\W", ".", part) for part in path.split("."))
+    return rf"[^\[]*L\['(?:kw)?args'\]\W+{steps}\W*$"
 
 
 @contextlib.contextmanager

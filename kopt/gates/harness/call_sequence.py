@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from kopt._torch.serving.ops import tree_leaves, tree_map_only
+from kopt.capture.index_checks import IndexChecker
 from kopt.capture.writes import probe
-from kopt.gates.harness.index_checks import IndexChecker
 from kopt.graph import tensors
 from kopt.runtime.snapshot import Reachable, Snapshot
 from kopt.spec import Call

@@ -114,6 +114,19 @@ class GateSpeed(Job[GateResult], frozen=True):
         return _gates(self.model, self.call).speed(self.staged, self.against, self.sample)
 
 
+class GateWorkload(Job[tuple[GateResult, ...]], frozen=True):
+    """The end of gate 3, and if `timed` of gate 4."""
+
+    model: ModelRef
+    bundle: Bundle
+    timed: bool
+
+    def execute(self) -> tuple[GateResult, ...]:
+        from kopt.pipeline.device.workload_gates import gate_workload
+
+        return gate_workload(_model(self.model), self.bundle, self.timed)
+
+
 class Precompile(Job[Precompiled], frozen=True):
     model: ModelRef
     bundle: Bundle

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,9 +16,11 @@ from kopt._torch.serving import inductor
 from kopt._torch.serving.dynamo import compile_isolated
 from kopt.bundle.calls import describe_call
 from kopt.bundle.schema import Bundle, GateResult
+from kopt.bundle.sizes import sizes_of
 from kopt.bundle.writer import write_bundle
-from kopt.capture.graphs import own_kernels, user_context
+from kopt.capture.groups import Group
 from kopt.capture.model import CapturedModel
+from kopt.capture.runs import own_kernels, user_context
 from kopt.capture.writes import preserved
 from kopt.errors import FallbackWarning, IncompatibleBundle, ResourceError, SpecError
 from kopt.gates.errors import failed_by
@@ -26,12 +29,14 @@ from kopt.gates.speed import WarmModel, time_models
 from kopt.graph.weights import owned_tensors
 from kopt.runtime.load import bundle_server, load
 from kopt.runtime.loaded import Loaded
-from kopt.runtime.ranges import CallRange
+from kopt.runtime.resizing import resized
 from kopt.runtime.signature import arguments_of
 from kopt.runtime.snapshot import Reachable, Snapshot
 from kopt.spec import Call, as_calls
 from kopt.workers.device import require_usable, using
 from kopt.workers.job import retire, stage
+
+_RECORDED_DRAWS = 4
 
 
 class ModelGates:
@@ -44,7 +49,8 @@ class ModelGates:
 
     def __init__(self, model: CapturedModel, call: int) -> None:
         self.captured = model.calls[call]
-        self._spec, self._settings, self._device = model.spec, model.settings, model.device
+        self._model, self._group = model, self.captured.group
+        self._spec, self._settings, self._device = self._group.spec, model.settings, model.device
         self._sample = 0
         self._stitched: dict[str, tuple[Loaded, dict[int, WarmModel]]] = {}
         self._baselines: dict[int, WarmModel] = {}
@@ -55,8 +61,8 @@ class ModelGates:
 
     def accuracy(self, staged: Bundle, sample: int = 0) -> GateResult:
         def judge() -> GateResult:
-            fast, _ = self._load(staged)
-            return judge_loaded(self._gate, fast, staged.sources)
+            fast, warmed = self._load(staged)
+            return judge_loaded(self._gate, fast, warmed.fn, staged.sources)
 
         return self._guarded("model", judge, sample)
 
@@ -88,19 +94,24 @@ class ModelGates:
         """For this call's shapes alone, or with its range's dimensions open, as the stitched model is."""
         arguments = self._settings.compile
         backend = functools.partial(inductor.compile_graph, config=inductor.config_for(arguments))
-        opener = self.captured.opener
         fullgraph = bool(arguments.get("fullgraph"))
-        return compile_isolated(self._spec.model, backend, False, fullgraph, opener.compiling if opener else None)
+        return compile_isolated(self._spec.model, backend, False, fullgraph, self._group.call_range)
 
     @functools.cached_property
     def _gate(self) -> ModelGate:
         draw = self._spec.draw
-        fresh = (lambda: _matching(draw(), self._call, self.captured.opener)) if draw else None
+        fresh = (lambda: _matching(draw(), self._call, self._group)) if draw else self._recorded_draws()
         model, settings = self._spec.model, self._settings
         # A launcher may have its sizes written in, and would then reach past the end of fewer rows.
         whole = not owned_tensors(model) and any(seen.source.graph.launches for seen in self.captured.runs[0].graphs)
         baseline, recurrent = self._baseline.fn, self.captured.recurrent
         return ModelGate(model, self._call, baseline, settings.seed, settings.tolerance, fresh, whole, recurrent)
+
+    def _recorded_draws(self) -> Callable[[], Call] | None:
+        """A workload's other calls, brought to this sample's sizes."""
+        calls = self._group.calls_at(self.captured.runs[self._sample].sizes, self._model.grouper.runs)
+        others = [call for call in itertools.islice(calls, _RECORDED_DRAWS) if call is not self._call]
+        return itertools.cycle(reversed(others)).__next__ if others else None
 
     def _load(self, staged: Bundle) -> tuple[Loaded, WarmModel]:
         with tempfile.TemporaryDirectory(prefix="kopt-") as folder:
@@ -108,11 +119,14 @@ class ModelGates:
             digest = write_bundle(staged, path)
             known = self._stitched.pop(digest, None)
             options: dict[str, Any] = {"frozen": self._settings.frozen, "strict": True, "on_miss": "eager"}
-            fast, warmed = known or (load(self._spec.model, path, sha256=digest, **options), {})
+            fast, warmed = known or (load(self._model.spec.model, path, sha256=digest, **options), {})
         if self._sample not in warmed:
-            warmed[self._sample] = WarmModel.warmed(fast, self._state, self._device)
-            if miss := bundle_server(fast).last_miss:  # only fresh inputs may take a branch that the bundle lacks
-                raise IncompatibleBundle(miss)
+            server, entry = bundle_server(fast), self._group.range.entry
+            served = server.routers[entry] if entry else fast
+            with server.fallbacks.collecting() as misses:
+                warmed[self._sample] = WarmModel.warmed(served, self._state, self._device)
+            if misses:  # only fresh inputs may take a branch that the bundle lacks
+                raise IncompatibleBundle(misses[0])
         self._stitched = dict(list(self._stitched.items())[-1:]) | {digest: (fast, warmed)}
         return fast, warmed[self._sample]
 
@@ -140,15 +154,13 @@ class ModelGates:
             yield
 
 
-def _matching(drawn: Any, example: Call, opener: CallRange | None) -> Call:
+def _matching(drawn: Any, example: Call, group: Group) -> Call:
     """Of the calls that `draw` made, the one with the example's shapes, or one that can be given them."""
-    wanted = arguments_of(example.args, example.kwargs)
-    # Calls that differ only in the state of a cache have the same arguments.
+    pattern, wanted = group.range.arguments, arguments_of(example.args, example.kwargs)
+    # An empty cache lists no tensors, so a filled one fits its pattern too.
     for call in sorted(as_calls(drawn), key=lambda call: _contents(call) != _contents(example)):
-        if arguments_of(call.args, call.kwargs) == wanted:
-            return call
-        if opener and opener.sizes(call.args, call.kwargs):
-            return opener.resized(call, opener.sizes(example.args, example.kwargs) or {})
+        if sizes_of(pattern, arguments_of(call.args, call.kwargs)) is not None:
+            return resized(call, pattern, sizes_of(pattern, wanted) or {}) if group.range.bounds else call
     raise SpecError(f"`draw` made no call like {describe_call(wanted)}. Have it return inputs shaped as the examples.")
 
 

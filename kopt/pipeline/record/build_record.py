@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from kopt.agents.team import Report
 from kopt.bundle.schema import BuildRecord, Decision
 from kopt.gates.candidate import Candidate, why_dropped
+from kopt.pipeline.record.cache_notes import cache_notes
 from kopt.pipeline.record.launches import displaced, profiles
 from kopt.pipeline.record.reuse_notes import reuse_notes
 from kopt.pipeline.record.search_tree import search_tree
@@ -32,7 +33,7 @@ def build_record(
         ms, floor = round(region.ms, 5), round(region.floor_ms, 5)
         replacement = winner.id if winner else None
         decisions.append(Decision(name, region.ops[:_MAX_OPS], region.count, ms, floor, reason, replacement))
-    notes = [*survey.trace.warnings, *survey.faults, *agents.notes]
+    notes = [*survey.trace.warnings, *survey.faults, *agents.notes, *cache_notes(survey)]
     if reuse:
         notes += reuse_notes(survey, reuse, proofs)
     if not survey.regions:

@@ -10,7 +10,7 @@ from kopt.gates.errors import explain_error
 from kopt.pipeline.device.jobs import Precompile
 from kopt.pipeline.session.session import Session
 from kopt.pipeline.stages.gate_3_model import gate_model
-from kopt.pipeline.stages.stitching import evidence, match_calls, stage_call
+from kopt.pipeline.stages.stitching import evidence, is_alike, match_calls, stage_call
 
 _ROOM = MAX_BYTES - MAX_JSON_BYTES
 
@@ -44,7 +44,7 @@ def _baseline_calls(bundle: Bundle, session: Session) -> dict[int, int]:
         index: number
         for index, covered in enumerate(bundle.stitch.calls)
         for number, call in enumerate(session.trace.calls)
-        if (call.arguments, call.bounds) == (covered.arguments, covered.bounds)
+        if is_alike(call, covered)
         and {graph.fingerprint for graph in call.graphs} == {graph.fingerprint for graph in covered.graphs}
         and not any(graph.placements for graph in covered.graphs)
     }

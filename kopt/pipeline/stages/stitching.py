@@ -15,6 +15,7 @@ from kopt.bundle.schema import (
     Stitch,
     StitchedGraph,
 )
+from kopt.capture.schema import TracedCall
 from kopt.errors import IncompatibleBundle
 from kopt.gates.trial import Trial
 from kopt.pipeline.session.session import Session
@@ -41,6 +42,7 @@ def assemble(
         session.options.compile,
         tuple(_covered(session, call, choices, least.get(call, 0)) for call, choices in chosen.items()),
         tuple(candidate.replacement for candidate in candidates.values()),
+        session.trace.workload,
     )
     own = [gate for name, candidate in candidates.items() for gate in trial_evidence(name, candidate.trial)]
     sources = {name: candidate.source for name, candidate in candidates.items()}
@@ -69,7 +71,8 @@ def _covered(session: Session, call: int, choices: Sequence[Choice], least: int)
             if place.graph == index
         ]
         graphs.append(StitchedGraph(graph.fingerprint, tuple(sorted(placements, key=lambda p: p.outputs))))
-    return CoveredCall(traced.arguments, tuple(graphs), traced.bounds, least, traced.generated, traced.recurrent)
+    traits = traced.generated, traced.recurrent, traced.entry, traced.example
+    return CoveredCall(traced.arguments, tuple(graphs), traced.bounds, least, *traits)
 
 
 def stage_call(session: Session, bundle: Bundle, covered: CoveredCall) -> Bundle:
@@ -87,9 +90,7 @@ def match_calls(bundle: Bundle, session: Session) -> dict[int, int]:
         replaces = any(graph.placements for graph in covered.graphs)
         if not replaces and not covered.generated:
             continue
-        alike = [
-            i for i, call in enumerate(calls) if (call.arguments, call.bounds) == (covered.arguments, covered.bounds)
-        ]
+        alike = [i for i, call in enumerate(calls) if is_alike(call, covered)]
         if not alike:
             examples = dict.fromkeys(describe_call(call.arguments, call.bounds) for call in calls)
             raise IncompatibleBundle(
@@ -113,6 +114,10 @@ def match_calls(bundle: Bundle, session: Session) -> dict[int, int]:
         if replaces:
             matches[index] = match
     return matches
+
+
+def is_alike(call: TracedCall, covered: CoveredCall) -> bool:
+    return (call.entry, call.arguments, call.bounds) == (covered.entry, covered.arguments, covered.bounds)
 
 
 def _short(fingerprints: list[str]) -> str:

@@ -79,7 +79,7 @@ class Survey:
         region = self._regions[key]
         if all((place.call, place.graph, place.site) != (call, graph, site) for place in region.places):
             launches = self.profile.launches[call][graph]
-            shares = [(launch, share) for launch in launches if (share := _share(cutter.graph, launch, site))]
+            shares = [(launch, share) for launch in launches if (share := share_of(cutter.graph, launch, site.nodes))]
             runs = self.trace.calls[call].graphs[graph].runs
             ms = runs * sum(launch.ms * share for launch, share in shares)
             region.places.append(Place(call, graph, site, tuple(launch for launch, _ in shares), ms, runs))
@@ -150,10 +150,10 @@ def _working(graph: Graph, nodes: Sequence[int]) -> set[int]:
     return {i for i in nodes if graph.nodes[i].kind != "view" and graph.nodes[i].op != "getitem"}
 
 
-def _share(graph: Graph, launch: Launch, site: Site) -> float:
-    """How much of a launch the site accounts for. A fused kernel cannot be split, so it goes by ops."""
+def share_of(graph: Graph, launch: Launch, part: Sequence[int]) -> float:
+    """How much of a launch these nodes account for. A fused kernel cannot be split, so it goes by ops."""
     nodes = _working(graph, launch.nodes) or set(launch.nodes)
-    return len(nodes.intersection(site.nodes)) / len(nodes) if nodes else 0.0
+    return len(nodes.intersection(part)) / len(nodes) if nodes else 0.0
 
 
 def _fusion_groups(cutter: Cutter, launches: Sequence[Launch]) -> Iterator[Site]:

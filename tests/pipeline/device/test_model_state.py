@@ -60,7 +60,7 @@ def without_code_generation(monkeypatch):
 def test_calls_that_differ_only_in_a_cache_s_state_are_both_kept_and_repeats_are_not():
     model = Decoder()
     empty, filled = capture_of(model, steps(model) + steps(model)).trace().calls
-    assert empty.arguments == filled.arguments
+    assert [x.path for x in filled.arguments if x not in empty.arguments] == ["1.rows"]
     assert empty.graphs[0].fingerprint != filled.graphs[0].fingerprint
 
 

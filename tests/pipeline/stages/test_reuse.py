@@ -141,9 +141,7 @@ class Ranged(Device):
         graphs = (TracedGraph(f"{len(self.ops):032}", self.graph, 1),)
         tensor = TensorType(("n", 64), (64, 1), "float32", "cpu")
         arguments = (Argument("0", tensor),)
-        return structs.replace(
-            trace, calls=(TracedCall(arguments, graphs, (Bound("n", 2, 64),), samples, samples[:1]),)
-        )
+        return structs.replace(trace, calls=(TracedCall(arguments, graphs, (Bound("n", 2, 64),), samples),))
 
     def GateOpenSizes(self, job):
         return GateResult("static", "passed")

@@ -1,4 +1,4 @@
-"""Stops a later call of a model before an index goes out of bounds, as when a cache is full.
+"""Stops a call that kopt has made up before an index goes out of bounds, as when a cache is full.
 
 On a GPU that would be a device-side assert, after which the process can launch nothing more.
 """
@@ -27,11 +27,12 @@ class IndexChecker(EagerDispatchMode):
 
     The first call is the user's own, so what it does is safe. In later ones, ATen's common indexing ops are checked.
     Any other op that may index, such as a model's own kernel, must get the shapes and integers that it got at first.
+    If `trusting`, only the common ops are checked, from the first call on.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, trusting: bool = False) -> None:
         super().__init__()
-        self.past_first_call = False
+        self.past_first_call, self._trusting = False, trusting
         self._safe: set[str] = set()
 
     @contextlib.contextmanager
@@ -51,7 +52,9 @@ class IndexChecker(EagerDispatchMode):
         given = dict(zip(formals, args, strict=False)) | kwargs
         trusted = tree_leaves([given[key] for key in given.keys() & _TRUSTED])
         trusts = any(isinstance(x, Tensor) for x in trusted) or any(word in name for word in _TRUSTING)
-        if trusts and not _is_within(name, given):
+        if trusts and not (within := _is_within(name, given)):
+            if self._trusting and within is not None:
+                raise IndexError(f"{op} would index out of bounds.")
             self._require_known(op, given)
         return op(*args, **kwargs)
 
@@ -63,14 +66,14 @@ class IndexChecker(EagerDispatchMode):
         self._safe.add(key)
 
 
-def _is_within(name: str, given: dict[str, Any]) -> bool:
-    """Whether this is one of the common indexing ops, and its indices are in range."""
+def _is_within(name: str, given: dict[str, Any]) -> bool | None:
+    """Whether the indices are in range. None if this is not one of the common indexing ops."""
     if name == "embedding":
         return _fits(given["indices"], 0, len(given["weight"]))
     if given.keys() >= {"self", "dim", "index"}:
         return _fits(given["index"], 0, (given["self"].shape or (1,))[given["dim"]])
     if "index" not in name or not isinstance(given.get("indices"), list | tuple):
-        return False
+        return None
     dim = 0
     for index in given["indices"]:
         is_mask = index is not None and index.dtype in _FLAGS

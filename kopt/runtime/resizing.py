@@ -1,0 +1,80 @@
+"""Copies of a call with other leaves, such as the same call at other sizes."""
+
+import copy
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import Any
+
+import torch
+
+from kopt.bundle.schema import Argument
+from kopt.bundle.sizes import Sizes, evaluate
+from kopt.graph import tensors
+from kopt.runtime.signature import leaves_of, members_of
+from kopt.spec import Call
+
+
+def resized(call: Call, pattern: Sequence[Argument], sizes: Sizes) -> Call:
+    """With its tensors cut short or repeated, which keeps token ids and masks valid."""
+    wanted = {argument.path: argument for argument in pattern}
+
+    def resize(path: str, value: Any) -> Any:
+        if (argument := wanted.get(path)) and argument.size:
+            return evaluate(argument.size, sizes)
+        if not (argument and argument.tensor):
+            return value
+        shape, stride = (
+            [evaluate(x, sizes) for x in group] for group in (argument.tensor.shape, argument.tensor.stride)
+        )
+        steps = zip(shape, stride, value.stride(), strict=True)
+        if list(value.shape) == shape and all(size <= 1 or new == old for size, new, old in steps):
+            return value
+        values = value.detach()
+        for axis in (axis for axis, size in enumerate(shape) if size != value.shape[axis]):
+            values = values.index_select(axis, torch.arange(shape[axis], device=value.device) % value.shape[axis])
+        return tensors.fill(values.new_empty_strided(shape, usual_strides(shape, stride)), values)
+
+    return with_leaves(call, resize)
+
+
+def usual_strides(shape: Sequence[int], stride: Sequence[int]) -> list[int]:
+    """A bundle gives an axis of size 1 the stride 0. Dynamo's guards do read it, so it gets what torch would give."""
+    steps = list(stride)
+    for axis in reversed(range(len(shape))):
+        if shape[axis] == 1 and not steps[axis]:
+            steps[axis] = steps[axis + 1] * shape[axis + 1] if axis + 1 < len(shape) else 1
+    return steps
+
+
+def with_leaves(call: Call, change: Callable[[str, Any], Any]) -> Call:
+    """With `change(path, leaf)` for each leaf. Containers and objects are copied, and what was shared stays so."""
+    paths = {path for path, _, _ in leaves_of(call.args, call.kwargs)}
+    parents = {path[:i] for path in paths for i, letter in enumerate(path) if letter == "."}
+    made: dict[int, Any] = {}
+
+    def visit(path: str, value: Any) -> Any:
+        if id(value) in made:
+            return made[id(value)]
+        members = members_of(value)
+        if members is not None and (path in parents or not members):
+            items = {name: visit(f"{path}.{name}", item) for name, item in members.items()}
+            return made.setdefault(id(value), _copy_with(value, items))
+        new = change(path, value)
+        return made.setdefault(id(value), new) if isinstance(value, torch.Tensor) else new
+
+    args = [visit(str(i), value) for i, value in enumerate(call.args)]
+    return Call(*args, **{name: visit(name, value) for name, value in call.kwargs.items()})
+
+
+def _copy_with(value: Any, items: dict[Any, Any]) -> Any:
+    if isinstance(value, tuple):
+        kind: Any = type(value)
+        return kind(*items.values()) if hasattr(value, "_fields") else kind(items.values())
+    if not items and not isinstance(value, list | MutableMapping):
+        return value  # a marker, which may be known by its identity
+    new = copy.copy(value)
+    for name, item in items.items():
+        if isinstance(new, list | MutableMapping):
+            new[name] = item
+        else:
+            object.__setattr__(new, name, item)
+    return new

@@ -1,0 +1,91 @@
+"""A model with the bundle that serves it: a router for each entry point, and their common status."""
+
+import functools
+import logging
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from kopt.bundle.reader import BundleFile
+from kopt.graph.weights import weights_owner
+from kopt.runtime import fallback
+from kopt.runtime.backend import Backend
+from kopt.runtime.compiler import Compiler
+from kopt.runtime.load_options import LoadOptions
+from kopt.runtime.routing import Router
+from kopt.runtime.status import CallCounts, Status
+
+if TYPE_CHECKING:
+    from kopt.runtime.views import Views
+
+_log = logging.getLogger("kopt")
+
+
+def open_server(model: Any, file: BundleFile, device: torch.device, options: LoadOptions) -> "BundleServer":
+    """For a bundle whose evidence covers the device, and whose entry points the model has."""
+    owner = weights_owner(model, file.bundle.stitch.workload)
+    if file.bundle.precompiled:
+        from kopt.runtime.precompiled import compiler_for
+
+        compiler = compiler_for(owner, file, device, options)
+    else:
+        compiler = Compiler(owner, file.bundle, options)
+    _log.info("Loaded %s (sha256 %s) with %d replacements", file.path, file.sha256, len(compiler.replacements))
+    return BundleServer(model, compiler, file.sha256)
+
+
+class BundleServer:
+    """`serve` takes a call of the model itself. Any other call comes through a view."""
+
+    def __init__(self, model: Any, compiler: Compiler, sha256: str | None = None) -> None:
+        self._model, self._compiler, self._sha256 = model, compiler, sha256
+        self.bundle, self.owner, self.store = compiler.bundle, compiler.model, compiler.store
+        self.uses_cuda_graphs = compiler.uses_cuda_graphs
+        self._counts, self.fallbacks = CallCounts(), fallback.Fallbacks(compiler.options.on_miss)
+        self._backend = Backend(compiler, self.fallbacks)
+        self.routers = {entry: self._router(entry) for entry in ("", *self.bundle.stitch.entries)}
+        self.serve, self.range_of = self.routers[""].serve, self.routers[""].range_of
+
+    def expose(self, value: Any) -> Any:
+        """The model, or a method or module of it, such that its calls of modules come here."""
+        return self._views.of(value)
+
+    @property
+    def unknown_graphs(self) -> set[str]:
+        return {fingerprint for router in self.routers.values() for fingerprint in router.unknown_graphs}
+
+    def refresh(self) -> None:
+        self.store.refresh()
+
+    def status(self) -> Status:
+        served = tuple(self._backend.applied), tuple(self.fallbacks.reasons), self._counts.read()
+        compiled = dict(self._compiler.counts), tuple(self._compiler.not_precompiled)
+        return Status(*served, self._sha256, *compiled, self.store.frozen)
+
+    def _router(self, entry: str) -> Router:
+        target = self._model
+        if entry:
+            from kopt.runtime.views import entry_at
+
+            target = entry_at(self._model, entry)
+        calls = [call for call in self.bundle.stitch.calls if call.entry == entry]
+        return Router(target, entry, calls, self._backend, self._counts)
+
+    @functools.cached_property
+    def _views(self) -> "Views":
+        from kopt.runtime.views import Views, entry_paths, key_of
+
+        routers = {key_of(router.target): router for router in self.routers.values()}
+        paths: dict[Hashable, str] = {}
+
+        def on_call(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if (router := routers.get(key := key_of(target))) is not None:
+                return router.serve(args, kwargs)
+            if key not in paths:
+                paths.update({key: type(target).__name__} | entry_paths(self._model))
+            self.fallbacks.miss(fallback.no_entry_point(paths[key], self.bundle.stitch.entries))
+            next(self._counts.counters["eager"])
+            return target(*args, **kwargs)
+
+        return Views(on_call)
