@@ -45,7 +45,7 @@ def test_a_covered_call_runs_the_replacement_and_leaves_the_model_alone(model, x
 def test_other_shapes_and_strides_fall_back_with_one_warning(model, x, path, on_miss, route):
     fast = kopt.load(model, path, on_miss=on_miss)
     others = [torch.randn(6, 3).T, torch.randn(1, 6).expand(3, 6), *(torch.randn(n, 6) for n in (0, 1, *range(4, 24)))]
-    with pytest.warns(kopt.FallbackWarning, match="is not the bundle's") as caught:
+    with pytest.warns(kopt.FallbackWarning, match="argument 0: strides") as caught:
         for other in others:
             assert_close(fast(other), model(other))
     assert len(caught) == 1
@@ -58,7 +58,7 @@ def test_a_miss_can_raise(model, x, path):
     with pytest.raises(kopt.IncompatibleBundle, match=r"argument 0: shape \[5, 6\] is not the bundle's \[3, 6\]"):
         fast(torch.randn(5, 6))
     model.train()
-    with pytest.raises(kopt.IncompatibleBundle, match="eval mode"):
+    with pytest.raises(kopt.IncompatibleBundle, match="in train mode"):
         fast(x)
 
 
