@@ -75,7 +75,8 @@ def caveats(gates: Sequence[GateResult], tolerance: float | None, replaces: bool
 def _unmeasured(gates: Sequence[GateResult]) -> list[str]:
     if any(gate.status == "failed" for gate in gates):
         return []
-    speed = [gate for gate in gates if gate.gate == "speed"]
+    kept = {gate.call for gate in gates if (gate.gate, gate.status) == ("model", "skipped")}
+    speed = [gate for gate in gates if gate.gate == "speed" and gate.call not in kept]
     skipped = [gate for gate in speed if gate.status == "skipped"]
     if skipped == speed:
         return ["The speed gate was skipped: nothing here shows that the model is faster."]

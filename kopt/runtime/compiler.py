@@ -45,6 +45,7 @@ class DynamoGraph:
     key: str = ""
     settings: dict[str, str] = field(default_factory=dict)
     not_precompiled: str = ""
+    read: tuple[FunctionalGraph, AtenGraph, str] | None = None
     started: float = field(default_factory=time.perf_counter)
 
 
@@ -87,7 +88,7 @@ class Compiler:
 
     def stitched(self, graph: DynamoGraph) -> tuple[StitchedMetadata, Compiled | None]:
         """No code where the bundle lacks the graph, or a range's graph has nothing to place."""
-        functional, aten, found = read_graph(graph.module, graph.inputs, self.model, graph.call_range, graph.placements)
+        functional, aten, found = self._read(graph)
         metadata = StitchedMetadata(found, functional.direct)
         if (placements := graph.placements.get(found)) is None:
             return metadata, None
@@ -106,6 +107,12 @@ class Compiler:
         metadata = structs.replace(metadata, convention=convention, replaced=replaced)
         self._compiled(graph, code, metadata)
         return metadata, functional.bind(self._with_prepared_inputs(graph, code, metadata))
+
+    def _read(self, graph: DynamoGraph) -> tuple[FunctionalGraph, AtenGraph, str]:
+        graph.read = graph.read or read_graph(
+            graph.module, graph.inputs, self.model, graph.call_range, graph.placements
+        )
+        return graph.read
 
     def _with_prepared_inputs(self, graph: DynamoGraph, code: Compiled, metadata: StitchedMetadata) -> Compiled:
         used = [self.replacements[placement.replacement] for placement in graph.placements[metadata.fingerprint]]

@@ -23,7 +23,7 @@ from kopt.bundle.reader import BundleFile
 from kopt.bundle.schema import Bundle
 from kopt.graph.environment import environment
 from kopt.graph.weights import owned_tensors
-from kopt.runtime.compiler import Compiler, DynamoGraph, StitchedMetadata, describe, read_graph
+from kopt.runtime.compiler import Compiler, DynamoGraph, StitchedMetadata, describe
 from kopt.runtime.load_options import LoadOptions
 from kopt.runtime.status import add_reason
 from kopt.runtime.stitching import Compiled
@@ -77,13 +77,7 @@ class PrecompiledCompiler(Compiler):
         metadata, code = self._find(graph, stitched=True)
         if metadata is None:
             return super().stitched(graph)
-        bind = bind_directly
-        # The key stands for the fingerprint, so a trace is needed only for the wrapper that some graphs run in.
-        if not metadata.direct:
-            traced, _, found = read_graph(graph.module, graph.inputs, self.model, graph.call_range, graph.placements)
-            if found != metadata.fingerprint:
-                return super().stitched(graph)
-            bind = traced.bind
+        bind = bind_directly if metadata.direct else self._read(graph)[0].bind
         if code is None:
             return metadata, None
         self._loaded(graph, metadata)
@@ -99,7 +93,9 @@ class PrecompiledCompiler(Compiler):
                 graph.not_precompiled = f"these differ from the build's: {', '.join(changed[:5])}"
             elif saved.recipe != self._recipe(graph, saved.metadata):
                 graph.not_precompiled = _OTHER_REPLACEMENTS
-            else:
+            # The key stands for the fingerprint, so a trace is needed only for the wrapper that some graphs run in.
+            # It comes before the guards, since torch leaves out a slice once it knows the bounds of a size.
+            elif not saved.metadata or saved.metadata.direct or self._read(graph)[2] == saved.metadata.fingerprint:
                 try:
                     if graph_identity.guards_hold(saved.guards, graph.inputs):
                         code, graph.not_precompiled = self._restore(saved), ""

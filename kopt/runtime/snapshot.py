@@ -40,6 +40,7 @@ class Reachable:
     def _visit(self, name: str, value: Any, depth: int, whole: bool) -> None:
         """Other threads may share a model's helper objects, so unless `whole` those count only if they hold tensors."""
         if isinstance(value, Tensor):
+            self.containers += [vars(value)] if whole else []  # a run may leave marks for the compiler there
             for path, part in tensors.parts(value, name).items():
                 if part.layout == torch.strided and not (part.is_meta or part.is_nested):
                     self.tensors[path] = part

@@ -44,7 +44,10 @@ def inspected(bundle: Inspection) -> list[str]:
 def _outcome(bundle: Inspection) -> list[str]:
     stitch, decisions = bundle.stitch, bundle.build.decisions
     count = len(stitch.replacements)
-    verdict = counted(count, "replacement") if count else "no replacements, so it loads as plain torch.compile"
+    none = "no replacements, so it " + (
+        "runs torch.compile's code" if stitch.workload else "loads as plain torch.compile"
+    )
+    verdict = counted(count, "replacement") if count else none
     summaries = {replacement.id: replacement.summary for replacement in stitch.replacements}
     header = ("region", "ops", "places", "time", "floor")
     replaced, kept = [], []
@@ -59,10 +62,10 @@ def _outcome(bundle: Inspection) -> list[str]:
     return [
         f"{stitch.model}: {verdict}",
         f"torch.compile arguments: {settings(stitch.compile) or 'the defaults'}",
-        *section("Covers", coverage(stitch.calls) if stitch.workload else []),
         *section("Replaced", table((*header, "by", "why"), replaced)),
         *section("Not replaced", table((*header, "why"), kept)),
         *section("Notes", [*bundle.build.notes, *phrases.llm_use(bundle.build.llm)]),
+        *section("Covers", coverage(stitch.calls) if stitch.workload else []),
     ]
 
 
@@ -81,9 +84,9 @@ def _speed(bundle: Inspection, each: Evidence) -> list[str]:
             note = "" if any(graph.placements for graph in call.graphs) else "baseline kept"
             if timing and timing.prepared_bytes:
                 note = f"{mebibytes(timing.prepared_bytes)} of prepared weights"
-            words = describe(sizes) or phrases.call_in_words(call, most=2)
-            name = f"{call_name(call)} {describe(sizes)}".strip() if bundle.stitch.workload else words
-            rows.append((f"{i}: {name}", *times, figure, note))
+            words = describe({bound.name: sizes[bound.name] for bound in call.bounds if bound.name in sizes})
+            name = f"{call_name(call)} {words}".strip() if bundle.stitch.workload else words
+            rows.append((f"{i}: {name or phrases.call_in_words(call, most=2)}", *times, figure, note))
         if call.least:
             rows.append((f"{i}: {phrases.small_sizes(call)}", "-", "-", "", "baseline kept"))
     for gate in each.gates:
