@@ -12,7 +12,8 @@ from kopt.bundle.schema import Argument, Bound, TensorType
 from kopt.bundle.sizes import MAX_DIMENSIONS, sizes_of, terms, times, within
 from kopt.capture.schema import Range
 from kopt.errors import SpecError
-from kopt.runtime.signature import arguments_of, members_of
+from kopt.runtime.members import members_of
+from kopt.runtime.signature import arguments_of
 from kopt.spec import Call
 
 _FORM = 'Write it as torch.export does: {"x": {0: torch.export.Dim("batch", min=1, max=64)}}.'

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from kopt.bundle.schema import Argument, Form
-from kopt.runtime.signature import DEPTH, MOST_MEMBERS, members_of
+from kopt.runtime.members import members_of
+from kopt.runtime.signature import DEPTH, MOST_MEMBERS
 from kopt.runtime.views import named_modules
 from kopt.spec import Call
 

@@ -153,7 +153,9 @@ def _typical(kind: Kind) -> tuple[Sequence[object], dict[str, object]]:
 
 
 def _spec_of(kind: Kind) -> Spec:
-    def context() -> contextlib.AbstractContextManager[None]:
-        return in_mode(kind.mode)
+    @contextlib.contextmanager
+    def context() -> Iterator[None]:
+        with in_mode(kind.mode), kind.switches.applied():
+            yield
 
     return Spec(kind.target, kind.calls, context)

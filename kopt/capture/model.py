@@ -23,6 +23,7 @@ from kopt.capture.groups import Group, Grouper
 from kopt.capture.recording import Recording, record
 from kopt.capture.runs import own_kernels, seeded, user_context
 from kopt.capture.schema import Settings, Target, Trace, TracedCall
+from kopt.capture.switches import Switches
 from kopt.errors import SpecError, UsageError
 from kopt.graph.environment import environment
 from kopt.graph.launch import own_launch
@@ -88,7 +89,7 @@ class CapturedModel:
         digest = hashlib.sha256(repr((shape, content)).encode()).hexdigest()
         target = Target(environment(self.device, self.settings.frozen), self.device.index or 0)
         exclusive = self.device.type == "cuda" and is_exclusive(target.index)
-        warnings = (*_warnings(self.spec, calls), *dict.fromkeys(self.grouper.notes))
+        warnings = (*_warnings(self._is_training(), calls), *dict.fromkeys(self.grouper.notes))
         return Trace(self.name, target, calls, digest, warnings, exclusive, self.recording is not None)
 
     def export(self, call: int, graph: int, files: dict[int, str], sample: int = 0) -> None:
@@ -132,6 +133,10 @@ class CapturedModel:
         self._examples = [call for kind in found.kinds for call in kind.calls]
         return found
 
+    def _is_training(self) -> bool:
+        found = [kind.switches for kind in self.recording.kinds] if self.recording else [Switches(self.spec.model)]
+        return any(switches.training for switches in found)
+
     def _device(self) -> torch.device:
         devices = {tensor.device for tensor in self._tensors()} - {torch.device("cpu")}
         if len(devices) > 1 or any(device.type != "cuda" for device in devices):
@@ -163,9 +168,9 @@ class CapturedModel:
         return (tensor for call in self._examples for tensor in Reachable(None, call).tensors.values())
 
 
-def _warnings(spec: Spec, calls: Sequence[TracedCall]) -> tuple[str, ...]:
+def _warnings(training: bool, calls: Sequence[TracedCall]) -> tuple[str, ...]:
     warnings = []
-    if isinstance(spec.model, torch.nn.Module) and spec.model.training:
+    if training:
         warnings.append("The model is in train mode. Call model.eval() first if it serves in eval mode.")
     if not all(call.graphs for call in calls):
         warnings.append("torch.compile captures no graph of a call, so nothing in that call can be replaced.")

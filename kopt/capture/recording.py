@@ -12,6 +12,7 @@ from msgspec import structs
 from kopt.bundle.differences import difference
 from kopt.bundle.schema import Argument, Mode
 from kopt.capture.blame import blame
+from kopt.capture.switches import Switches
 from kopt.capture.writes import probe
 from kopt.errors import SpecError
 from kopt.graph import tensors
@@ -45,6 +46,7 @@ class Kind:
     entry: str
     target: Callable[..., Any]
     mode: Mode
+    switches: Switches
     first: tuple[Argument, ...]
     slots: list[Slot]
     rows: dict[Row, None] = field(default_factory=dict)
@@ -165,11 +167,11 @@ class _Recorder:
         self._count += 1
         if self._count > MOST_CALLS:
             raise SpecError(f"The workload makes over {MOST_CALLS:,} calls. Shorten it: a few requests are enough.")
-        arguments, mode = arguments_of(call.args, call.kwargs), current_mode()
+        arguments, mode, switches = arguments_of(call.args, call.kwargs), current_mode(), Switches(target)
         sizes = dict(sizes_in(arguments))
-        if (key := (entry, mode, *map(outline, arguments))) not in self.kinds:
+        if (key := (entry, mode, switches.values, *map(outline, arguments))) not in self.kinds:
             self._refuse_too_many(entry, arguments)
-            self.kinds[key] = Kind(entry, target, mode, arguments, list(sizes))
+            self.kinds[key] = Kind(entry, target, mode, switches, arguments, list(sizes))
         self.kinds[key].add(tuple(sizes.values()), call, self._chance)
 
     def _refuse_too_many(self, entry: str, arguments: tuple[Argument, ...]) -> None:

@@ -93,7 +93,7 @@ class _Maker:
             return kind(*items.values()) if hasattr(kind, "_fields") else kind(items.values())
         if issubclass(kind, MutableMapping):
             return kind(**items) if hasattr(kind, "__dataclass_fields__") else kind(items)
-        made = object.__new__(kind)
+        made = kind.__new__(kind)
         for name, item in items.items():
             object.__setattr__(made, name, item)
         return made

@@ -15,7 +15,7 @@ import contextlib
 import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -25,9 +25,6 @@ from kopt.bundle.schema import Argument
 from kopt.errors import FallbackWarning, IncompatibleBundle
 from kopt.runtime.load_options import OnMiss
 from kopt.runtime.status import CallCounts, CallPath, Status, add_reason
-
-if TYPE_CHECKING:
-    from kopt.bundle.differences import Pattern
 
 
 def other_machine(path: str, difference: str) -> str:
@@ -46,12 +43,10 @@ def no_entry_point(path: str, entries: Sequence[str]) -> str:
     )
 
 
-def uncovered_call(entry: str, patterns: Sequence["Pattern"], call: Sequence[Argument], order: Sequence[str]) -> str:
-    from kopt.bundle.differences import difference
-
-    if not patterns:
+def uncovered_call(entry: str, difference: str | None) -> str:
+    if difference is None:
         return "The bundle serves only modules inside the model. Build with a workload that calls the model itself."
-    return f"{difference(patterns, call, order)}{f', in {entry}' if entry else ''}. Build with such a call."
+    return f"{difference}{f', in {entry}' if entry else ''}. Build with such a call."
 
 
 def unsteady_call(arguments: Sequence[Argument], times: int) -> str:

@@ -9,7 +9,8 @@ import torch
 from kopt.bundle.schema import Argument
 from kopt.bundle.sizes import Sizes, evaluate
 from kopt.graph import tensors
-from kopt.runtime.signature import leaves_of, members_of
+from kopt.runtime.members import members_of
+from kopt.runtime.signature import leaves_of
 from kopt.spec import Call
 
 
@@ -31,7 +32,8 @@ def resized(call: Call, pattern: Sequence[Argument], sizes: Sizes) -> Call:
         values = value.detach()
         for axis in (axis for axis, size in enumerate(shape) if size != value.shape[axis]):
             values = values.index_select(axis, torch.arange(shape[axis], device=value.device) % value.shape[axis])
-        return tensors.fill(values.new_empty_strided(shape, usual_strides(shape, stride)), values)
+        with torch.inference_mode(value.is_inference()):  # Dynamo guards that too
+            return tensors.fill(values.new_empty_strided(shape, usual_strides(shape, stride)), values)
 
     return with_leaves(call, resize)
 

@@ -6,17 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kopt._torch.serving import dynamo
-from kopt.bundle.schema import Argument, Bound, CoveredCall
-from kopt.bundle.sizes import sizes_of, within
+from kopt.bundle.schema import CoveredCall
 from kopt.runtime import fallback
 from kopt.runtime.backend import Backend, with_own_outputs
-from kopt.runtime.signature import arguments_of, quick_key
+from kopt.runtime.patterns import Arguments, Pattern, Patterns
+from kopt.runtime.signature import quick_key
 from kopt.runtime.status import CallCounts
 
 if TYPE_CHECKING:
     from kopt.runtime.ranges import CallRange
-
-Arguments = tuple[Argument, ...]
 
 _MAX_ROUTES = 16384
 _MAX_CALLS_WITH_NEW_GRAPHS = 8
@@ -34,7 +32,6 @@ class _Group(NamedTuple):
     """The covered calls that have the same arguments and bounds."""
 
     pattern: Arguments
-    bounds: tuple[Bound, ...]
     route: _Route
     call_range: "CallRange | None"
 
@@ -53,13 +50,11 @@ class Router:
         self._stitch = backend.compiler.bundle.stitch
         self._plain = self._compile(backend.plain, self._stitch.compile.get("dynamic"))
         self._routes: dict[Any, _Route] = {}  # a cache, by `quick_key`
-        grouped: dict[tuple[Arguments, tuple[Bound, ...]], list[CoveredCall]] = defaultdict(list)
+        grouped: dict[Pattern, list[CoveredCall]] = defaultdict(list)
         for call in calls:
             grouped[call.arguments, call.bounds].append(call)
-        # A call may fit several: fixed shapes come before a range, and a filled cache before one that lists nothing.
-        ordered = sorted(grouped, key=lambda key: (bool(key[1]), -len(key[0])))
-        self._groups = [self._group(grouped[key]) for key in ordered]
-        self._inner = any(argument.inner for call in calls for argument in call.arguments)
+        self._patterns = Patterns(list(grouped))
+        self._groups, self._inner = [self._group(grouped[key]) for key in self._patterns.all], self._patterns.inner
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.serve(args, kwargs)
@@ -81,31 +76,26 @@ class Router:
 
     def range_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "CallRange | None":
         """None also where the bundle holds this very call."""
-        group = self._group_of(arguments_of(args, kwargs, self._inner))
+        group = self._group_of(args, kwargs)
         return group.call_range if group else None
 
     def _route(self, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Route:
-        arguments = arguments_of(args, kwargs, self._inner)
-        group = self._group_of(arguments)
+        group = self._group_of(args, kwargs)
         miss = self._given_up.get(group.pattern) if group else None
         # A bundle of examples that has nothing to apply is plain torch.compile, whatever the call.
         if group is None and (self._backend.compiler.replacements or self._stitch.workload):
-            patterns = [(one.pattern, one.bounds) for one in self._groups]
-            miss = fallback.uncovered_call(self._entry, patterns, arguments, [*map(str, range(len(args))), *kwargs])
+            miss = fallback.uncovered_call(self._entry, self._patterns.difference(args, kwargs))
         route = group.route if group else _Route(self._plain)
         if miss:
             route = _Route(self.target if self._fallbacks.on_miss == "eager" else self._plain, miss)
         if len(self._routes) >= _MAX_ROUTES:
             self._routes.clear()
-        if not (miss and self._inner):  # a covered call may have the same key, which reads only part of an object
-            self._routes[key] = route
+        self._routes[key] = route
         return route
 
-    def _group_of(self, arguments: Arguments) -> _Group | None:
-        for group in self._groups:
-            if (sizes := sizes_of(group.pattern, arguments)) is not None and within(group.bounds, sizes):
-                return group
-        return None
+    def _group_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Group | None:
+        number = self._patterns.find(args, kwargs)
+        return None if number is None else self._groups[number]
 
     def _group(self, calls: list[CoveredCall]) -> _Group:
         first, call_range = calls[0], None
@@ -124,7 +114,7 @@ class Router:
             route = _Route(self._compile(self._backend.plain, False, call_range))
         else:
             route = _Route(self._plain)
-        return _Group(first.arguments, first.bounds, route, call_range)
+        return _Group(first.arguments, route, call_range)
 
     def _compile(
         self,

@@ -1,16 +1,14 @@
 """A call's arguments as leaves: in full for a bundle, and as a quick key for routing."""
 
-import enum
-import functools
 import hashlib
-import types
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from kopt.bundle.schema import Argument, TensorType
 from kopt.graph.convert import tensor_type
+from kopt.runtime.members import members_of
 
 # A path, a value, and whether that lies inside an object such as a cache.
 Leaf = tuple[str, Any, bool]
@@ -20,58 +18,50 @@ MOST_MEMBERS = 1024  # a larger container inside an object is a table, such as a
 _FEW_TENSORS = 8
 _Tensor = torch.Tensor
 _EXACT = frozenset((bool, int, type(None)))
-_OPAQUE = (_Tensor, enum.Enum, types.ModuleType, Callable, str, int, float)
 
 
-def arguments_of(args: Sequence[Any], kwargs: dict[str, Any], inner: bool = True) -> tuple[Argument, ...]:
+def arguments_of(
+    args: Sequence[Any], kwargs: dict[str, Any], inner: bool = True, every_layer: bool = True
+) -> tuple[Argument, ...]:
     """The call as a bundle records it. Unless `inner`, objects are not looked into."""
-    return tuple(_argument(*leaf) for leaf in leaves_of(args, kwargs, inner))
+    return tuple([_argument(*leaf) for leaf in leaves_of(args, kwargs, inner, every_layer)])
 
 
-def leaves_of(args: Sequence[Any], kwargs: dict[str, Any], inner: bool = True) -> Iterator[Leaf]:
+def leaves_of(args: Sequence[Any], kwargs: dict[str, Any], inner: bool = True, every_layer: bool = True) -> list[Leaf]:
+    leaves: list[Leaf] = []
+
+    def visit(path: str, value: Any) -> None:
+        if isinstance(value, list | tuple):
+            for i, item in enumerate(value):
+                visit(f"{path}.{i}", item)
+        elif isinstance(value, dict):
+            for name in sorted(value, key=str):
+                visit(f"{path}.{name}", value[name])
+        else:
+            leaves.append((path, value, False))
+            if inner:
+                visit_inside(path, value, (id(value),))
+
+    def visit_inside(path: str, value: Any, around: tuple[int, ...]) -> None:
+        found = members_of(value) if every_layer else _first_layer(value)
+        if found and len(around) <= DEPTH and len(found) <= MOST_MEMBERS:
+            for name in sorted(found, key=str):
+                leaves.append((f"{path}.{name}", item := found[name], True))
+                if type(item) not in _EXACT and id(item) not in around:
+                    visit_inside(f"{path}.{name}", item, (*around, id(item)))
+
     for path, value in (*enumerate(args), *sorted(kwargs.items())):
-        yield from _leaves(str(path), value, inner)
+        visit(str(path), value)
+    return leaves
 
 
-def members_of(value: Any) -> Mapping[Any, Any] | None:
-    """The items of a container, or the attributes of an object. None for what is not looked into."""
-    kind: Any = type(value)
-    return read(value) if (read := _reader(kind)) else None
-
-
-@functools.lru_cache(maxsize=1024)
-def _reader(kind: Any) -> Callable[[Any], Mapping[Any, Any]] | None:
-    if issubclass(kind, MutableMapping):
-        return lambda value: value
-    if issubclass(kind, list | tuple):
-        return lambda value: dict(enumerate(value))
-    if issubclass(kind, _OPAQUE):  # type: ignore[arg-type]
-        return None
-    if slots := [name for base in kind.__mro__ for name in vars(base).get("__slots__", ()) if name[:2] != "__"]:
-        return lambda value: getattr(value, "__dict__", {}) | {x: getattr(value, x) for x in slots if hasattr(value, x)}
-    return vars if kind.__dictoffset__ else None
-
-
-def _leaves(path: str, value: Any, inner: bool) -> Iterator[Leaf]:
-    if isinstance(value, list | tuple):
-        for i, item in enumerate(value):
-            yield from _leaves(f"{path}.{i}", item, inner)
-    elif isinstance(value, dict):
-        for name in sorted(value, key=str):
-            yield from _leaves(f"{path}.{name}", value[name], inner)
-    else:
-        yield path, value, False
-        if inner:
-            yield from _inner_leaves(path, value, (id(value),))
-
-
-def _inner_leaves(path: str, value: Any, around: tuple[int, ...]) -> Iterator[Leaf]:
-    if (found := members_of(value)) and len(around) <= DEPTH and len(found) <= MOST_MEMBERS:
-        for name in sorted(found, key=str):
-            item = found[name]
-            yield f"{path}.{name}", item, True
-            if id(item) not in around:
-                yield from _inner_leaves(f"{path}.{name}", item, (*around, id(item)))
+def _first_layer(value: Any) -> Mapping[Any, Any] | None:
+    """`members_of`, but only the first of those that are numbered, unless they are a few tensors."""
+    if isinstance(value, (list, tuple)):
+        few = 0 < len(value) <= _FEW_TENSORS and isinstance(value[0], _Tensor)
+        return dict(enumerate(value if few else value[:1]))
+    found = members_of(value)
+    return {0: found[0]} if found and 0 in found else found
 
 
 def _argument(path: str, value: Any, inner: bool) -> Argument:
@@ -106,15 +96,9 @@ def quick_key(value: Any, inner: bool = False) -> Any:
 
 def _inner_key(value: Any, depth: int) -> Any:
     """It reads one layer of a cache, so its cost does not grow with the model. Dynamo's guards check the others."""
-    kind: Any = type(value)
     if isinstance(value, _Tensor):
         return quick_key(value)
-    if not depth or (members := _reader(kind)) is None:
-        return kind
-    if isinstance(value, (list, tuple)):
-        items: Any = value if 0 < len(value) <= _FEW_TENSORS and isinstance(value[0], _Tensor) else value[:1]
-        found: Any = value
-    else:
-        found = members(value)
-        items = (found[0],) if 0 in found else found.values() if len(found) <= MOST_MEMBERS else ()
-    return kind, len(found), *[x if type(x) in _EXACT else _inner_key(x, depth - 1) for x in items]
+    if not depth or (found := _first_layer(value)) is None or len(found) > MOST_MEMBERS:
+        return type(value)
+    items = [x if type(x) in _EXACT else _inner_key(x, depth - 1) for x in found.values()]
+    return type(value), len(value) if isinstance(value, (list, tuple)) else tuple(found), *items

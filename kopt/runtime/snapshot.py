@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import types
-from collections.abc import Collection
+from collections.abc import Collection, MutableMapping
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from triton.runtime import KernelInterface
 from kopt._torch.serving.tensors import version
 from kopt.errors import SpecError
 from kopt.graph import tensors
+from kopt.runtime.members import Slots, members_of
 from kopt.spec import Call
 
 _COPIED_BYTES = 2**28
@@ -29,7 +30,7 @@ class Reachable:
 
     def __init__(self, model: Any, call: Call) -> None:
         self.tensors: dict[str, Tensor] = {}
-        self.containers: list[dict[Any, Any] | list[Any]] = []
+        self.containers: list[MutableMapping[Any, Any] | list[Any]] = []
         self._seen: set[int] = set()
         for name, value in (*enumerate(call.args), *call.kwargs.items()):
             self._visit(f"argument {name}", value, _DEPTH, True)
@@ -49,13 +50,14 @@ class Reachable:
             return
         is_module = isinstance(value, torch.nn.Module)
         content = value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", None)
-        if not isinstance(content, dict | list | tuple):
+        content = slots if whole and isinstance(slots := members_of(value), Slots) else content
+        if not isinstance(content, dict | Slots | list | tuple):
             return
         self._seen.add(id(value))
         found, held = len(self.tensors), len(self.containers)
         if not isinstance(content, tuple):
             self.containers.append(content)
-        for key, item in list(content.items() if isinstance(content, dict) else enumerate(content)):
+        for key, item in list(enumerate(content) if isinstance(content, list | tuple) else content.items()):
             inner = name if is_module and key in _SLOTS else f"{name}.{key}"
             self._visit(inner, item, _DEPTH if is_module else depth - 1, whole)
         if content is not value and not (whole or is_module) and found == len(self.tensors):
@@ -94,7 +96,7 @@ class Snapshot:
         self.gpus = sorted({tensor.device.index for tensor in self.tensors.values() if tensor.is_cuda})
         self.versions = {name: _version(tensor) for name, tensor in self.tensors.items()}
         self.layouts = {name: _layout(tensor) for name, tensor in self.tensors.items()}
-        self.contents = [(held, list(held.items() if isinstance(held, dict) else held)) for held in found.containers]
+        self.contents = [(held, list(held if isinstance(held, list) else held.items())) for held in found.containers]
         self.copies: dict[str, Tensor] = {}
         room = _COPIED_BYTES
         # Some ops write without saying so (batch norm's statistics), so small tensors are copied in any case.
@@ -167,7 +169,7 @@ def _layout(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
-def _holds(held: dict[Any, Any] | list[Any], items: list[Any]) -> bool:
+def _holds(held: MutableMapping[Any, Any] | list[Any], items: list[Any]) -> bool:
     if len(held) != len(items):
         return False
     if isinstance(held, list):
@@ -175,7 +177,7 @@ def _holds(held: dict[Any, Any] | list[Any], items: list[Any]) -> bool:
     return all(key in held and held[key] is value for key, value in items)
 
 
-def _refill(held: dict[Any, Any] | list[Any], items: list[Any]) -> None:
+def _refill(held: MutableMapping[Any, Any] | list[Any], items: list[Any]) -> None:
     if isinstance(held, list):
         held[:] = items
         return

@@ -1,4 +1,4 @@
-"""The `generate` recipe of docs/serving.md, on Llamas with random weights."""
+"""`generate`, on small models with random weights."""
 
 import copy
 
@@ -19,7 +19,7 @@ def llama(width, vocabulary):
 
 
 def recipe(model, prompt, tokens, folder, **building):
-    """Eager's result, and then the loaded model's tokens and status."""
+    """With calls recorded by hand, and `forward` replaced. Gives eager's result, and the loaded tokens and status."""
     options = {"cache_implementation": "static", "disable_compile": True, "max_new_tokens": tokens}
     calls = []
 
@@ -59,3 +59,22 @@ def test_the_rules_win_every_step_of_a_wide_float32_llama(tmp_path):
     best, second = torch.stack(eager.scores, 1).topk(2).values.unbind(-1)
     clear = (best - second).amin(1) > 1e-4
     assert clear.sum() > 500 and torch.equal(tokens[clear], eager.sequences[clear])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_a_workload_builds_and_serves_other_prompts_on_a_gpu(tmp_path, mode):
+    def generate(model, rows, length):
+        torch.manual_seed(length)
+        ids = torch.randint(512, (rows, length), device="cuda")
+        return model.generate(ids, max_new_tokens=4, cache_implementation="static")
+
+    with torch.device("cuda"):
+        model = llama(256, 512)
+    path, compile = tmp_path / "llama.kopt", {"mode": mode} if mode else {}
+    kopt.build(model, lambda m: [generate(m, *x) for x in ((2, 4), (8, 40))], path, compile=compile, work_dir=tmp_path)
+    fast = kopt.load(model, path, strict=True, on_miss="raise")
+    graphs = kopt.warmup(fast).graphs
+    found = [generate(fast, *x) for x in ((3, 9), (5, 33))]
+    assert kopt.status(fast).graphs == graphs and not hasattr(model, "_compiled_call")
+    assert all(map(torch.equal, found, [generate(model, *x) for x in ((3, 9), (5, 33))]))

@@ -44,7 +44,7 @@ def gate_workload(model: CapturedModel, bundle: Bundle, timed: bool) -> tuple[Ga
             coverage = _coverage(runs, fast := loading(on_miss="raise"))
             if coverage.status == "failed" or not timed:
                 return (coverage,)
-            return coverage, _speed(runs, fast, loading(exclude=bundle.sources))
+            return coverage, _speed(runs, fast, loading(exclude=bundle.sources) if bundle.sources else fast)
     except ResourceError:
         raise
     except Exception as error:  # noqa: BLE001 - a gate that throws has failed
@@ -89,10 +89,11 @@ def _coverage(runs: _Runs, fast: Any) -> GateResult:
 
 
 def _speed(runs: _Runs, fast: Any, baseline: Any) -> GateResult:
-    """The baseline is torch.compile's own code for the same calls and ranges."""
-    samplers = [runs.sampler(x) for x in (baseline, fast, runs.model.spec.model)]
+    """The baseline is torch.compile's own code for the same ranges, so it is `fast` if nothing is replaced."""
+    served = [runs.model.spec.model, fast] + [baseline] * (baseline is not fast)
+    samplers = list(map(runs.sampler, served))
     for sampler in samplers * (2 if bundle_server(fast).uses_cuda_graphs else 1):
         tune(sampler)
-    theirs, ours, unloaded = interleave(samplers, _SECONDS, _LEAST_ROUNDS)
-    detail = f"Without kopt or torch.compile, the workload takes {statistics.median(unloaded):,.1f} ms."
-    return GateResult("speed", "passed", detail, timing=compare(theirs, ours))
+    unloaded, ours, *theirs = interleave(samplers, _SECONDS, _LEAST_ROUNDS)
+    detail = f"The model as it was given takes {statistics.median(unloaded):,.1f} ms."
+    return GateResult("speed", "passed", detail, timing=compare(theirs[0] if theirs else ours, ours))

@@ -33,7 +33,7 @@ async def with_workload_gates(session: Session, bundle: Bundle) -> Bundle:
     if gates and gates[0].status == "failed":
         raise IncompatibleBundle(
             f"The bundle does not serve its workload, so none was written. {gates[0].detail}\n"
-            "A workload must make the same calls each time that it runs, and must not change the model between them."
+            "A workload must make the same calls each time that it runs, and must not add or swap modules between them."
         )
     (found,) = bundle.evidence
     return structs.replace(bundle, evidence=(structs.replace(found, gates=(*found.gates, *gates)),))
