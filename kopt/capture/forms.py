@@ -10,15 +10,16 @@ import torch
 
 from kopt.bundle.schema import Argument, Form
 from kopt.runtime.members import members_of
-from kopt.runtime.signature import DEPTH, MOST_MEMBERS
+from kopt.runtime.signature import MOST_MEMBERS
 from kopt.runtime.views import named_modules
 from kopt.spec import Call
 
+_DEPTH = 8  # a bundle's JSON may nest no deeper
 _UNKNOWN = Form("")  # which no warm-up can make
 
 
 def forms_of(call: Call, pattern: Sequence[Argument], model: Any) -> tuple[tuple[int | str, Form], ...]:
-    return _Describer(pattern, model).items("", (*enumerate(call.args), *call.kwargs.items()), 2 * DEPTH)
+    return _Describer(pattern, model).items("", (*enumerate(call.args), *call.kwargs.items()), _DEPTH)
 
 
 class _Describer:

@@ -83,16 +83,19 @@ async def run_stages(session: Session, endpoint_checked: bool = False) -> Bundle
     # Bundle.
     if session.reused:
         session.progress.say(f"{session.reused} results came from the journal; a new --work-dir measures afresh")
-    _require_speedup(proofs, options.require_speedup)
     bundle = proven_bundle(session, proofs, build_record(survey, candidates, proofs, agents, reuse))
     bundle = await with_workload_gates(session, bundle)
+    _require_speedup(bundle, proofs, options.require_speedup)
     return await precompile(session, bundle) if options.precompile else bundle
 
 
-def _require_speedup(proofs: Sequence[Proof], speedup: float | None) -> None:
-    for call, proof in enumerate(proofs):
-        if speedup and proof.speedup < speedup:
+def _require_speedup(bundle: Bundle, proofs: Sequence[Proof], required: float | None) -> None:
+    reached = {f"Example call {call}": proof.speedup for call, proof in enumerate(proofs)}
+    if bundle.stitch.workload and (whole := bundle.evidence[0].gates[-1].timing):
+        reached = {"The workload": whole.speedup}
+    for subject, speedup in reached.items():
+        if required and speedup < required:
             raise SpeedupNotReached(
-                f"Example call {call} reached {proof.speedup:.2f}x, and {speedup}x is required, so no bundle was "
-                "written. Lower --require-speedup, or see what is left to gain with `kopt explain`."
+                f"{subject} reached {speedup:.2f}x, and {required}x is required, so no bundle was written. "
+                "Lower --require-speedup, or see what is left to gain with `kopt explain`."
             )
