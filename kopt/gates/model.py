@@ -56,7 +56,7 @@ class ModelGate:
     """Judges stitched versions of a model on one example call. `baseline` is the model under torch.compile.
 
     Make it and call it inside the user's autocast context, if any: making it runs the model. With `whole`, the
-    model is never run on a slice of the rows. With `recurrent`, such layers are traced, and so run in float64 too.
+    model is never run on a slice of the rows. The gates of a range share their `float64` model.
     """
 
     def __init__(
@@ -68,10 +68,10 @@ class ModelGate:
         tolerance: float | None,
         draw: Callable[[], Call] | None,
         whole: bool = False,
-        recurrent: bool = False,
+        float64: Float64Model | None = None,
     ) -> None:
         self._model, self._seed, self._tolerance, self._whole = model, seed, tolerance, whole
-        self._versions = ModelVersions(model, baseline, Float64Model(model, recurrent), seed)
+        self._versions = ModelVersions(model, baseline, float64 or Float64Model(model), seed)
         first = CallSequence.single(call)
         self._inputs, written = first.inputs, probe(Snapshot(model, call))
         self._aliased = _aliased(Reachable(model, call).tensors, self._inputs, written)
@@ -169,10 +169,14 @@ class ModelGate:
             with meter:
                 return self._model(*args, **kwargs)
 
+        def exact(inputs: Sequence[Tensor]) -> list[Tensor]:
+            runs.eager(inputs)  # a model refuses slices at once, where Dynamo would trace for long and log its failure
+            return runs.exact(inputs)
+
         outputs = runs.results(runs.run(metered, runs.inputs))
         device = next((x.device for x in (*runs.inputs, *outputs) if x.is_cuda), torch.device("cpu"))
         share = 1 if whole else meter.share(device, _RUN_SECONDS)
-        slicing = slices.find(runs.inputs, len(runs.inputs), outputs, runs.exact, share) if share < 1 else None
+        slicing = slices.find(runs.inputs, len(runs.inputs), outputs, exact, share) if share < 1 else None
         return AccuracyJudge(device, self._tolerance, slicing)
 
 

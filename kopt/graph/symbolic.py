@@ -8,9 +8,11 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 
 from kopt._torch.serving import symbolic_shapes
+from kopt._torch.serving.ops import tree_map_only
 from kopt._torch.serving.symbolic_shapes import evaluator, state_bound, symbol_of
 from kopt.bundle.schema import Bound, TensorType
 from kopt.bundle.sizes import SIZE_PREFIX, Sizes, evaluate
@@ -68,13 +70,8 @@ class Symbolic:
 
     def fixed(self, sizes: Sizes) -> tuple[fx.GraphModule, list[fx.Node]]:
         """A module with these sizes written in, and its node for each number."""
-        graph, value = fx.Graph(), self._evaluator(sizes)
-        made: dict[fx.Node, fx.Node] = {}
-        for node in self.module.graph.nodes:
-            if node.op == "placeholder" or not is_size(node):
-                made[node] = graph.node_copy(node, lambda x: value(x.meta["val"]) if is_size(x) else made[x])
-                made[node].meta = {}
-        return fx.GraphModule(self.module, graph), [made[node] for node in self.origins]
+        module, made = _written_in(self.module, self._evaluator(sizes))
+        return module, [made[node] for node in self.origins]
 
     def state_bounds(self) -> None:
         """Tells the trace in progress, so that Inductor can choose 32-bit indices with no guard of its own."""
@@ -116,6 +113,32 @@ class Symbolic:
 
     def _evaluator(self, sizes: Mapping[str, Any]) -> Any:
         return evaluator({symbol: evaluate(meaning, sizes) for symbol, meaning in self._meanings.items()})
+
+
+def at_sizes_of(module: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule:
+    """The module as if it had been traced for these inputs alone, with its nodes' types. It takes the same inputs."""
+    given = zip((node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")), inputs, strict=True)
+    value = evaluator({symbol_of(size): real for size, real in given if symbol_of(size) is not None})
+
+    def sized(x: torch.Tensor) -> torch.Tensor:
+        shape, stride, (offset,) = (list(map(value, some)) for some in (x.shape, x.stride(), [x.storage_offset()]))
+        return torch.empty(0, dtype=x.dtype, device="meta").as_strided(shape, stride, offset)
+
+    fixed, made = _written_in(module, value)
+    for old, new in made.items():
+        new.meta["val"] = tree_map_only(torch.Tensor, sized, old.meta.get("val"))
+    return fixed
+
+
+def _written_in(module: fx.GraphModule, value: Callable[[Any], Any]) -> tuple[fx.GraphModule, dict[fx.Node, fx.Node]]:
+    """A copy with each size's value in its place, and the copy's node for each of the module's."""
+    graph = fx.Graph()
+    made: dict[fx.Node, fx.Node] = {}
+    for node in module.graph.nodes:
+        if node.op == "placeholder" or not is_size(node):
+            made[node] = graph.node_copy(node, lambda x: value(x.meta["val"]) if is_size(x) else made[x])
+            made[node].meta = {}
+    return fx.GraphModule(module, graph), made
 
 
 def trace_open(

@@ -9,9 +9,11 @@ from model_gates import gate_of
 from stand_ins import rand, randn, split_matmul, tf32
 from torch import nn
 
+from kopt.bundle.schema import Argument, Bound, TensorType
 from kopt.errors import InternalError, SpecError
 from kopt.gates import model as model_gate
 from kopt.gates.numerics.float64_model import Float64Model
+from kopt.runtime.ranges import CallRange
 from kopt.spec import Call
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
@@ -180,3 +182,18 @@ def test_a_run_of_another_form_is_blamed_on_its_maker(odd, error):
     forms["float64"] = forms[odd] = lambda _: ()
     with pytest.raises(error, match="in form"):
         gate._runs.exact(gate._runs.inputs)
+
+
+def test_one_float64_trace_serves_a_range_with_the_strides_of_each_size():
+    def model(x):
+        y = F.scaled_dot_product_attention(*[x.view(1, -1, 2, 4).transpose(1, 2)] * 3)
+        return y.as_strided((len(x), 2), (8, 1)) / len(x)
+
+    pattern = (Argument("0", TensorType(("n", 8), (8, 1), "float32", "cpu")),)
+    ranged = Float64Model(model, sizes=CallRange(pattern, (Bound("n", 2, 9),)))
+    ranged.run(randn(3, 8))
+    for x in (randn(5, 8), randn(9, 8)):
+        with torch.compiler.set_stance("fail_on_recompile"):
+            found = ranged.twin(ranged.run(x))
+        fixed = Float64Model(model)
+        assert found.dtype == torch.float64 and found.equal(fixed.twin(fixed.run(x)))

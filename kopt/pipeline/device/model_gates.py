@@ -25,6 +25,7 @@ from kopt.capture.writes import preserved
 from kopt.errors import FallbackWarning, IncompatibleBundle, ResourceError, SpecError
 from kopt.gates.errors import failed_by
 from kopt.gates.model import ModelGate, judge_loaded
+from kopt.gates.numerics.float64_model import Float64Model
 from kopt.gates.speed import WarmModel, time_models
 from kopt.graph.weights import owned_tensors
 from kopt.runtime.load import bundle_server, load
@@ -98,14 +99,18 @@ class ModelGates:
         return compile_isolated(self._spec.model, backend, False, fullgraph, self._group.call_range)
 
     @functools.cached_property
+    def _float64(self) -> Float64Model:
+        return Float64Model(self._spec.model, self.captured.recurrent, self._group.call_range)
+
+    @functools.cached_property
     def _gate(self) -> ModelGate:
         draw = self._spec.draw
         fresh = (lambda: _matching(draw(), self._call, self._group)) if draw else self._recorded_draws()
         model, settings = self._spec.model, self._settings
         # A launcher may have its sizes written in, and would then reach past the end of fewer rows.
         whole = not owned_tensors(model) and any(seen.source.graph.launches for seen in self.captured.runs[0].graphs)
-        baseline, recurrent = self._baseline.fn, self.captured.recurrent
-        return ModelGate(model, self._call, baseline, settings.seed, settings.tolerance, fresh, whole, recurrent)
+        baseline, float64 = self._baseline.fn, self._float64
+        return ModelGate(model, self._call, baseline, settings.seed, settings.tolerance, fresh, whole, float64)
 
     def _recorded_draws(self) -> Callable[[], Call] | None:
         """A workload's other calls, brought to this sample's sizes."""
