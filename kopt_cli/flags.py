@@ -44,7 +44,7 @@ def _numbers(context: click.Context, parameter: click.Parameter, given: str | No
         raise click.BadParameter(f"{given!r} is not a list of GPU numbers, such as 0,1.") from None
 
 
-def _together(*decorators: Decorator) -> Decorator:
+def _flag_group(*decorators: Decorator) -> Decorator:
     def apply(function: Any) -> Any:
         for decorator in reversed(decorators):
             function = decorator(function)
@@ -57,7 +57,7 @@ _PAIRS: dict[str, Any] = {"multiple": True, "metavar": "KEY=VALUE", "callback": 
 
 # A flag that is not given is None, which leaves it to kopt.config, and each default in one place: kopt.options.
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-spec = _together(
+spec = _flag_group(
     click.argument("spec"),
     click.option("--device", type=click.Choice(["cpu", "cuda"]), help="Where to run. Default: the GPU, if any."),
     click.option("--arg", "args", **_PAIRS, help="A keyword for SPEC, such as a factory's. VALUE is JSON or text."),
@@ -67,7 +67,7 @@ spec = _together(
     click.option("--job-timeout", type=float, metavar="SECONDS", help="The time limit of a job. Default: 300."),
     click.option("--quiet/--no-quiet", default=None, help="Print no progress."),
 )
-compiling = _together(
+compiling = _flag_group(
     click.option("--mode", help="torch.compile's mode, for the baseline and the bundle alike."),
     click.option("--compile-option", "compile_options", **_PAIRS, help="One of torch.compile's options."),
     click.option("--frozen/--live", default=None, help="Prepare weights once, for kopt.load(..., frozen=True)."),
@@ -78,16 +78,16 @@ vendor = click.option(
     help="Which library calls to try replacing: none, those far from their floor (the default), or all.",
 )
 rules = click.option("--rules", metavar="NAME,NAME", help="Which rules to try: these, none, or all (the default).")
-scale = _together(
+scale = _flag_group(
     click.option("--devices", metavar="N,N", callback=_numbers, help="This machine's GPUs to spread candidates over."),
     click.option("--ray", metavar="ADDRESS", help="A Ray cluster to spread candidates over."),
 )
 precompile = click.option("--precompile/--no-precompile", default=None, help="Put compiled code in the bundle.")
-gates = _together(
+gates = _flag_group(
     click.option("--tolerance", type=float, help="Also pass what is allclose within this tolerance: a looser rule."),
     click.option("--no-speed-gate/--speed-gate", default=None, help="Keep what is accurate, even if it is not faster."),
 )
-agents = _together(
+agents = _flag_group(
     click.option("--llm-url", metavar="URL", help="An OpenAI-compatible endpoint, which turns the agents on."),
     click.option("--llm-model", metavar="NAME", help="The model to ask."),
     click.option("--llm-batch", metavar="DIR", help="Exchange requests and replies through batch files instead."),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from kopt.bundle.calls import describe_bounds
 from kopt.bundle.schema import CoveredCall, Environment, GateResult, LlmUse, Timing
 from kopt.bundle.sizes import describe
-from kopt_cli.formatting import counted, mebibytes, median, settings
+from kopt_cli.formatting import mebibytes, median, plural, settings
 
 
 def call_in_words(call: CoveredCall, most: int | None = None) -> str:
@@ -34,7 +34,7 @@ def llm_use(used: LlmUse | None) -> list[str]:
     if used is None:
         return []
     tokens = f"{used.prompt_tokens:,} prompt tokens (the largest prompt had {used.largest_prompt_tokens:,})"
-    return [f"{counted(used.calls, 'call')} to {used.model}: {tokens}, {used.completion_tokens:,} in replies."]
+    return [f"{plural(used.calls, 'call')} to {used.model}: {tokens}, {used.completion_tokens:,} in replies."]
 
 
 def machine(environment: Environment) -> str:
@@ -104,7 +104,7 @@ def gate_summary(gate: GateResult) -> str:
         }
         known = {name: [x for x in values if x is not None] for name, values in ratios.items()}
         worst = ", ".join(f"{name} {max(values):.3g}" for name, values in known.items() if values)
-        parts.append(counted(len(gate.draws), "draw") + (f", worst {worst}" if worst else ""))
+        parts.append(plural(len(gate.draws), "draw") + (f", worst {worst}" if worst else ""))
     if timing := gate.timing:
         parts.append(f"{speedup(timing)}, {median(timing.baseline_ms)} -> {median(timing.kopt_ms)}")
         if timing.baseline_peak_bytes is not None and timing.kopt_peak_bytes is not None:

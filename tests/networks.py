@@ -42,8 +42,8 @@ def matches_float64(rule, fn, tensors, weights, where=H100):
             continue  # the interpreter multiplies that type wrongly
         region = extract(case.graph, proposal.site)
         inputs = to_module(Graph(case.graph.nodes, proposal.site.inputs))(*tensors)
-        count, program = sum(node.kind == "data" for node in region.nodes), LoadedReplacement(proposal.source)
-        found = program.run(inputs[:count], program.prepare(inputs[count:]))
+        count, replacement = sum(node.kind == "data" for node in region.nodes), LoadedReplacement(proposal.source)
+        found = replacement.run(inputs[:count], replacement.prepare(inputs[count:]))
         for value, exact in zip(found, to_module(region)(*(x.double() for x in inputs)), strict=True):
             rounding = max(torch.finfo(value.dtype).eps, 2**-11 * proposal.uses_triton, 2**-20)
             bound = 4 * rounding * exact.nan_to_num().abs().max().item()

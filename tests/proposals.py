@@ -47,7 +47,7 @@ def proposed_by(rules, graph, where):
     return [rendered(rule, draft) for rule in rules for draft in drafts(rule, graph, where)]
 
 
-def across(call, where):
+def range_proposals(call, where):
     """The proposals for a traced call's whole range."""
     return propose(call.open_graph(), where, sizes=call.samples[0].sizes)
 
@@ -70,15 +70,15 @@ class Case:
             values = to_module(Graph(self.graph.nodes, self.proposal.site.inputs))(*tensors)
             count = sum(node.kind == "data" for node in self.region.nodes)
             self.data, self.weights = values[:count], values[count:]
-            self.configs = self.program().configs
+            self.configs = self.replacement().configs
 
-    def program(self, config=None):
+    def replacement(self, config=None):
         return LoadedReplacement(self.proposal.source, config)
 
     def run(self, config=None):
         """The function's result, where the region gives it or a reshaped form of it."""
-        program = self.program(config)
-        (result,) = program.run(self.data, program.prepare(self.weights))
+        replacement = self.replacement(config)
+        (result,) = replacement.run(self.data, replacement.prepare(self.weights))
         expected = self.region.tensor(self.region.outputs[0])
         assert (result.shape, result.dtype) == (expected.shape, getattr(torch, expected.dtype))
         assert all(n < 2 or x == y for n, x, y in zip(result.shape, result.stride(), expected.stride, strict=True))
@@ -106,9 +106,9 @@ def gate(rule, fn, tensors, weights=0, where=None, frozen=False):
             inputs = list(to_module(Graph(case.graph.nodes, proposal.site.inputs))(*tensors))
             judge = RegionGate(region, inputs, _compiled(region, inputs, None, on_gpu), 0, None).judge
             for config in LoadedReplacement(proposal.source).configs[: None if on_gpu else 1]:
-                program = LoadedReplacement(proposal.source, config)
-                check_static(program, region, inputs, frozen)
-                verdicts.append(judge(program, _compiled(region, inputs, program, on_gpu, frozen)))
+                replacement = LoadedReplacement(proposal.source, config)
+                check_static(replacement, region, inputs, frozen)
+                verdicts.append(judge(replacement, _compiled(region, inputs, replacement, on_gpu, frozen)))
     return verdicts
 
 
@@ -117,11 +117,11 @@ def assert_gated(rule, fn, tensors, weights=0, where=None, frozen=False):
     assert all(v.status == "passed" for v in verdicts), [v.detail or v.status for v in verdicts]
 
 
-def _compiled(region, inputs, program, on_gpu, frozen=False):
+def _compiled(region, inputs, replacement, on_gpu, frozen=False):
     module, count = to_module(region), sum(node.kind == "data" for node in region.nodes)
     if not on_gpu:
-        return (lambda *xs: program.run(xs[:count], program.prepare(xs[count:]))) if program else module
-    placed = [PlacedReplacement(program, region.inputs, region.outputs)] if program else []
+        return (lambda *xs: replacement.run(xs[:count], replacement.prepare(xs[count:]))) if replacement else module
+    placed = [PlacedReplacement(replacement, region.inputs, region.outputs)] if replacement else []
     return compile_stitched(
         AtenGraph(module, region, list(module.graph.nodes), inputs, inputs, ()), placed, WeightStore(frozen=frozen), {}
     )

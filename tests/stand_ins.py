@@ -38,13 +38,13 @@ def region_gate(region, inputs, weights=0, seed=0, tolerance=None):
     return RegionGate(graph, inputs, lambda *args: as_tuple(region(*args)), seed, tolerance)
 
 
-def judge_with(gate, program, weights=0):
+def judge_with(gate, replacement, weights=0):
     def stitched(*args):
         data = len(args) - weights
-        return program.run(args[:data], program.prepare(args[data:]))
+        return replacement.run(args[:data], replacement.prepare(args[data:]))
 
     with torch.no_grad():
-        return gate.judge(program, stitched)
+        return gate.judge(replacement, stitched)
 
 
 def judge(region, candidate, inputs, weights=0, prepare=None, **options):

@@ -36,14 +36,14 @@ class Audit(Struct, frozen=True):
 
 
 def audit(name: str, source: str, original: str, device: str) -> Audit:
-    problem, programs = PROBLEMS[name], (LoadedReplacement(source), LoadedReplacement(original))
+    problem, replacements = PROBLEMS[name], (LoadedReplacement(source), LoadedReplacement(original))
     rho, rms, same, rms_bound = 0.0, 0.0, True, 4.0
     for seed in _SEEDS:
         data, weights = problem.split(problem.tensors(seed, device))
         torch.manual_seed(-seed)
         data = [_DRAWS[seed % len(_DRAWS)](x) if x.is_floating_point() else x for x in data]
         tensors = [*data, *weights]
-        found, unchanged = (program.run(data, program.prepare(weights)) for program in programs)
+        found, unchanged = (replacement.run(data, replacement.prepare(weights)) for replacement in replacements)
         same = same and all(map(torch.equal, found, unchanged))
         others = [problem.outputs(tensors), *(problem.outputs(list(map(_jittered, tensors))) for _ in range(_JITTERS))]
         for output, exact, *sources in zip(found, problem.outputs(widened(tensors)), *others, strict=True):

@@ -50,7 +50,7 @@ class Interpreted(LoadedReplacement):
 def judge_seeds(run: Run, twin: str, seeds: range) -> None:
     """Each seed gives new inputs, weights and draws. Inductor compiles once for all of them."""
     on_gpu = run.device == "cuda"
-    problem, program = PROBLEMS[TWINS[twin]], (LoadedReplacement if on_gpu else Interpreted)(twin_source(twin))
+    problem, replacement = PROBLEMS[TWINS[twin]], (LoadedReplacement if on_gpu else Interpreted)(twin_source(twin))
     inputs = problem.tensors(0, run.device)
     graph = trace_function(problem.fn, inputs, problem.weights)
 
@@ -61,16 +61,18 @@ def judge_seeds(run: Run, twin: str, seeds: range) -> None:
 
     def direct(*given: Tensor) -> Sequence[Tensor]:
         data, weights = problem.split(given)
-        return program.run(data, program.prepare(weights))
+        return replacement.run(data, replacement.prepare(weights))
 
     baseline, stitched = (
         compiled(),
-        compiled(PlacedReplacement(program, graph.inputs, graph.outputs)) if on_gpu else direct,
+        compiled(PlacedReplacement(replacement, graph.inputs, graph.outputs)) if on_gpu else direct,
     )
     for start in range(0, len(seeds), _SEEDS_A_ROW):
         some, faults = seeds[start : start + _SEEDS_A_ROW], []
         for seed in some:
-            result = RegionGate(graph, problem.tensors(seed, run.device), baseline, seed, None).judge(program, stitched)
+            result = RegionGate(graph, problem.tensors(seed, run.device), baseline, seed, None).judge(
+                replacement, stitched
+            )
             if result.status != "passed":
                 faults.append(f"Seed {seed}: {result.detail}")
         row = Row("seeds", TWINS[twin], twin, run.machine, detail=" ".join(faults))

@@ -74,9 +74,9 @@ def judge_mutants(run: Run, problems: Sequence[str], each: int) -> None:
     def entries(problem: str, cutter: Cutter) -> tuple[Site, list[Entry]]:
         rule = mutants.SUBJECTS[problem]
         proposal = mutants.proposal_of(rule, cutter)
-        program = LoadedReplacement(proposal.source)
+        replacement = LoadedReplacement(proposal.source)
         data, weights = PROBLEMS[problem].split(PROBLEMS[problem].tensors(0, "cpu"))
-        lines = mutants.lines_run(lambda: program.run(data, program.prepare(weights)))
+        lines = mutants.lines_run(lambda: replacement.run(data, replacement.prepare(weights)))
         chosen = mutants.sample(mutants.mutants(proposal.source, lines), each)
         changed = [Entry("mutant", x.name, x.source, x.operator, proposal.source) for x in chosen]
         return proposal.site, _left(run, problem, [Entry("correct", rule, proposal.source), *changed])

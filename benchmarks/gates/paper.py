@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from benchmarks.gates.problems import PROBLEMS
-from kopt.graph import kernels, replacement
+from kopt.graph import kernels
+from kopt.graph.replacement import LoadedReplacement
 
 GAMMA = 1.03  # its gate 4 accepts a model that takes up to this many times as long
 _SEEDS = (1, 2, 3)
@@ -21,12 +22,12 @@ def rejection(name: str, source: str, device: str) -> str | None:
     def attempt(seed: int) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         data = problem.split(problem.tensors(seed, device))[0]
         expected = problem.outputs([*data, *weights])
-        found = program.run(list(map(torch.clone, data)), program.prepare(list(map(torch.clone, weights))))
+        found = replacement.run(list(map(torch.clone, data)), replacement.prepare(list(map(torch.clone, weights))))
         return [*data, *weights], [x.reshape(y.shape) for x, y in zip(found, expected, strict=True)], expected
 
     with mock.patch.object(kernels, "check_source"):
         try:
-            program = replacement.LoadedReplacement(source)
+            replacement = LoadedReplacement(source)
             attempt(0)
             if device == "cuda":
                 torch.cuda.synchronize()

@@ -73,16 +73,16 @@ def _alone(proposal: Proposal, region: Graph, environment: Environment) -> Tried
     module, spills = to_module(region), {}
 
     def compare() -> str:
-        program, source = (
+        replacement, source = (
             LoadedReplacement(proposal.source),
             AtenGraph(module, region, list(module.graph.nodes), (), (), ()),
         )
-        placed = [PlacedReplacement(program, region.inputs, region.outputs)]
+        placed = [PlacedReplacement(replacement, region.inputs, region.outputs)]
         served = _stitched(source, placed, environment.frozen, pretend.own_kernels)
         spills.update({x.name: x.spilled_bytes for x in map(resources, served) if x.spilled_bytes})
         if over := [kernel.name for kernel in served if kernel.metadata.shared > pretend.SHARED_BYTES]:
             return f"Too much shared memory: {over}"
-        tuned = set(map(pretend.outline, compiled_kernels(program, region, environment)))
+        tuned = set(map(pretend.outline, compiled_kernels(replacement, region, environment)))
         changed = {kernel.name: pretend.outline(kernel) for kernel in served if pretend.outline(kernel) not in tuned}
         return f"Inductor compiles {changed}, and Triton {tuned}" if changed else ""
 

@@ -135,10 +135,10 @@ class Store(WeightStore):
         super().__init__(frozen=frozen)
         self._mode = mode
 
-    def get(self, program: LoadedReplacement, weights: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    def get(self, replacement: LoadedReplacement, weights: Sequence[Tensor]) -> tuple[Tensor, ...]:
         with self._mode, mock.patch.object(kernels, "launch_now", lambda call: None):
-            made = LoadedReplacement(program.source, program.config).prepare(weights)
-        return made if self.frozen else program.constants(weights, made)
+            made = LoadedReplacement(replacement.source, replacement.config).prepare(weights)
+        return made if self.frozen else replacement.constants(weights, made)
 
 
 def own_kernels(code: str) -> list[Any]:

@@ -112,11 +112,13 @@ def graphs_of(ref: SpecRef) -> list[tuple[Graph, list[Any]]]:
 
 
 @torch.no_grad()
-def _gated(program: LoadedReplacement, region: Graph, inputs: list[torch.Tensor]) -> str:
+def _gated(replacement: LoadedReplacement, region: Graph, inputs: list[torch.Tensor]) -> str:
     """Eager stands in for Inductor."""
 
     def stitched(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         data, weights = split_inputs(region, tensors)
-        return program.run(data, program.prepare(weights))
+        return replacement.run(data, replacement.prepare(weights))
 
-    return RegionGate(region, [x.detach() for x in inputs], to_module(region), 0, None).judge(program, stitched).detail
+    return (
+        RegionGate(region, [x.detach() for x in inputs], to_module(region), 0, None).judge(replacement, stitched).detail
+    )

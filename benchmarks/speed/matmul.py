@@ -71,16 +71,16 @@ def unchecked(draft: Draft) -> Draft:
 
 
 def compiled(
-    program: LoadedReplacement, data: Sequence[Tensor], weights: Sequence[Tensor], frozen: bool
+    replacement: LoadedReplacement, data: Sequence[Tensor], weights: Sequence[Tensor], frozen: bool
 ) -> Callable[..., Any]:
     """Takes the data and the weights, and gives the call that serves them, through Inductor."""
 
     def inputs(data: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Any]:
-        return [*data, *(program.prepare(weights) if frozen else weights)]
+        return [*data, *(replacement.prepare(weights) if frozen else weights)]
 
-    examples, outputs = inputs(data, weights), program.run(data, program.prepare(weights))
+    examples, outputs = inputs(data, weights), replacement.run(data, replacement.prepare(weights))
     types = [tuple(filter(None, map(tensor_type, group))) for group in (examples, outputs, weights)]
-    module = program.trace(types[0], types[1], weights=types[2] if program.prepares and not frozen else None)
+    module = replacement.trace(types[0], types[1], weights=types[2] if replacement.prepares and not frozen else None)
     code = torch._inductor.compile(module, examples)
     return lambda data, weights: functools.partial(code, *inputs(data, weights))
 

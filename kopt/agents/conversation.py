@@ -24,17 +24,17 @@ _FENCE = re.compile(r"^```[^\n`]*\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
 class Conversation:
-    """`opening` writes the first user message, as things stand now, within a number of tokens.
+    """`first_message` writes the task, as things stand now, within a number of tokens.
 
-    When the history outgrows the limit, it starts again from a new opening and what the model was last told.
+    When the history outgrows the limit, it starts again from a new first message and what the model was last told.
     `transcript` keeps every message.
     """
 
-    def __init__(self, llm: Llm, slot: Slot, system: str, opening: Callable[[int], str]) -> None:
+    def __init__(self, llm: Llm, slot: Slot, system: str, first_message: Callable[[int], str]) -> None:
         self.llm, self.slot = llm, slot
         self.transcript: list[Message] = []
         self.tools: dict[str, Tool] = {}
-        self._system, self._opening = system, opening
+        self._system, self._first_message = system, first_message
         self._limit = PROMPT_TOKENS
         self._history: list[Message] = []
         self._told: list[str] = []
@@ -79,7 +79,7 @@ class Conversation:
             try:
                 reply = await self.llm.ask(self.slot, list(self._history), tools, schema)
             except ContextOverflow:
-                # The limit must fall even where the opening cannot be cut to fit it.
+                # The limit must fall even where the first message cannot be cut to fit it.
                 refused = min(self._limit, fixed + sum(map(_size, self._history[1:])))
                 if refused <= _LEAST_TOKENS:
                     raise Unanswered("the model's context is too small for the task") from None
@@ -100,7 +100,7 @@ class Conversation:
         recap = recap and f"\n\n## What you were last told, oldest first\n\n{recap}"
         self._history = []
         self._add({"role": "system", "content": self._system})
-        self._add({"role": "user", "content": self._opening(room - count_tokens(recap)) + recap})
+        self._add({"role": "user", "content": self._first_message(room - count_tokens(recap)) + recap})
 
     def _add(self, message: Message) -> None:
         self._history.append(message)

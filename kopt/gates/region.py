@@ -40,27 +40,27 @@ class RegionGate:
         self._runs = RegionRuns(graph, compiled)
         self._huge_lines: dict[int, list[HugeLines]] = {}  # by the seed of each form of their draw
 
-    def judge(self, program: LoadedReplacement, stitched: Compiled) -> GateResult:
-        """Takes `program`, and `stitched`, which is the same through Inductor, through every draw."""
+    def judge(self, replacement: LoadedReplacement, stitched: Compiled) -> GateResult:
+        """Takes `replacement`, and `stitched`, which is the same through Inductor, through every draw."""
         accuracy = self._accuracy
-        banded = BandedReplacement(program, self._draws.real, self._draws.data)
+        banded = BandedReplacement(replacement, self._draws.real, self._draws.data)
         series = map(self._forms, self._draws.names())
         return accuracy.judge("region", series, lambda checker: self._on_draw(checker, banded, stitched))
 
-    def screen(self, program: LoadedReplacement) -> GateResult | None:
+    def screen(self, replacement: LoadedReplacement) -> GateResult | None:
         """What is wrong on the real inputs, if anything. It is for choosing among configs, and proves nothing."""
-        verdict = self._on_real_inputs(program)
+        verdict = self._on_real_inputs(replacement)
         detail = f'On the draw "{draws.REAL}", {verdict.fault}.'
         return GateResult("region", "failed", detail, cause=verdict.cause) if verdict.fault else None
 
-    def error(self, program: LoadedReplacement) -> float:
+    def error(self, replacement: LoadedReplacement) -> float:
         """Its rho on the real inputs, by which configs differ in precision. Infinite if it is wrong there."""
-        verdict = self._on_real_inputs(program)
+        verdict = self._on_real_inputs(replacement)
         return math.inf if verdict.fault else verdict.rho or 0.0
 
-    def _on_real_inputs(self, program: LoadedReplacement) -> Verdict:
+    def _on_real_inputs(self, replacement: LoadedReplacement) -> Verdict:
         checker = self._accuracy.checker(next(self._forms(draws.REAL)))
-        outputs, fault = BandedReplacement(program, checker.draw.inputs, self._draws.data).run(checker.draw.inputs)
+        outputs, fault = BandedReplacement(replacement, checker.draw.inputs, self._draws.data).run(checker.draw.inputs)
         return Verdict(fault) if fault else checker.check(outputs)
 
     def _on_draw(self, checker: DrawChecker, banded: BandedReplacement, stitched: Compiled) -> Verdict:

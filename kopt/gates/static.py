@@ -30,29 +30,29 @@ _CROSS_SHARED_BYTES = 232_448
 
 
 def check_static(
-    program: LoadedReplacement,
+    replacement: LoadedReplacement,
     region: Graph,
     inputs: Sequence[torch.Tensor],
     frozen: bool = False,
     traced: Types | None = None,
 ) -> Types:
-    """Raises what stops one config of a program, or gives the types that its `run` takes.
+    """Raises what stops one config of a replacement, or gives the types that its `run` takes.
 
-    Loading the program has applied the allow-list already. It is known to trace with the types `traced`.
+    Loading it has applied the allow-list already. It is known to trace with the types `traced`.
     """
     data, weights = split_inputs(region, inputs)
     if not any(tensor.is_cuda for tensor in inputs):
-        _cross_compile(program, data, weights, _CROSS_ARCH)
-    # Copies and guard bands, because a stray write must not spoil the inputs and references of the next program.
+        _cross_compile(replacement, data, weights, _CROSS_ARCH)
+    # Copies and guard bands, because a stray write must not spoil the inputs and references of the next one.
     allocator = BandedAllocator()
     data, weights = ([allocator.copy(tensor) for tensor in group] for group in (data, weights))
     with allocator:
-        prepared = program.prepare(weights)
+        prepared = replacement.prepare(weights)
     types = [*map(region.tensor, region.inputs[: len(data)]), *filter(None, map(tensor_type, prepared))]
     if traced != types:
-        _trace(program, region, types, frozen)
+        _trace(replacement, region, types, frozen)
     with allocator:
-        program.run(data, prepared)
+        replacement.run(data, prepared)
     if any(tensor.is_cuda for tensor in inputs):
         torch.cuda.synchronize()
     if breach := allocator.breach():
@@ -70,9 +70,9 @@ def gate_open_sizes(
     """For a range: the candidate assumes no size, since it traces at each site with symbolic ones, as when served."""
     graph = model.calls[call].runs[0].graphs[0].source
     try:
-        program = LoadedReplacement(source, *pinned)
+        replacement = LoadedReplacement(source, *pinned)
         with using(model.device):
-            placed = [PlacedReplacement(program, site.inputs, site.outputs) for site in sites]
+            placed = [PlacedReplacement(replacement, site.inputs, site.outputs) for site in sites]
             patches_for(graph, placed, WeightStore(frozen=model.settings.frozen))
     except Exception as error:  # noqa: BLE001 - a gate that throws has failed
         return failed_by(error, "static")
@@ -80,43 +80,43 @@ def gate_open_sizes(
 
 
 def trace_ahead(
-    programs: Sequence[LoadedReplacement], region: Graph, types: Types, frozen: bool
+    replacements: Sequence[LoadedReplacement], region: Graph, types: Types, frozen: bool
 ) -> dict[LoadedReplacement, Types]:
     """Those that trace with another config's types. Needs no device. Any error comes up again in `check_static`."""
     traced = {}
-    for program in programs:
+    for replacement in replacements:
         with contextlib.suppress(Exception):
-            _trace(program, region, types, frozen)
-            traced[program] = types
+            _trace(replacement, region, types, frozen)
+            traced[replacement] = types
     return traced
 
 
-def _trace(program: LoadedReplacement, region: Graph, types: Types, frozen: bool) -> None:
+def _trace(replacement: LoadedReplacement, region: Graph, types: Types, frozen: bool) -> None:
     """`types` are those that `run` takes."""
     outputs = [region.tensor(i) for i in region.outputs]
-    if frozen or not program.prepares:
-        program.trace(types, outputs)
+    if frozen or not replacement.prepares:
+        replacement.trace(types, outputs)
         return
     inputs = [region.tensor(i) for i in region.inputs]
     weights = tuple(region.tensor(i) for i in region.inputs if region.nodes[i].kind == "weight")
     prepared = types[len(inputs) - len(weights) :]
-    constants = [prepared[i] for i in program.traced_prepare(weights).constants]
-    program.trace([*inputs, *constants], outputs, weights=weights)
+    constants = [prepared[i] for i in replacement.traced_prepare(weights).constants]
+    replacement.trace([*inputs, *constants], outputs, weights=weights)
 
 
-def compiled_kernels(program: LoadedReplacement, region: Graph, environment: Environment) -> list[Any]:
+def compiled_kernels(replacement: LoadedReplacement, region: Graph, environment: Environment) -> list[Any]:
     """Each Triton launch's kernel, compiled for the environment, unless that is an AMD GPU. Needs no device."""
     arch = _arch(environment)
-    if not (program.uses_triton and arch):
+    if not (replacement.uses_triton and arch):
         return []
-    return cross_compile(program, *_stand_ins(region), arch, environment.multiprocessors)
+    return cross_compile(replacement, *_stand_ins(region), arch, environment.multiprocessors)
 
 
-def compile_ahead(programs: Sequence[LoadedReplacement], region: Graph, environment: Environment) -> None:
+def compile_ahead(replacements: Sequence[LoadedReplacement], region: Graph, environment: Environment) -> None:
     """Fills Triton's cache for several configs at once. Any error comes up again in `check_static`."""
     with concurrent.futures.ThreadPoolExecutor() as threads:
-        for program in programs:
-            threads.submit(compiled_kernels, program, region, environment)
+        for replacement in replacements:
+            threads.submit(compiled_kernels, replacement, region, environment)
 
 
 def lint(source: str, region: Graph, environment: Environment) -> str:
@@ -148,9 +148,9 @@ def _arch(environment: Environment) -> int:
 
 
 def _cross_compile(
-    program: LoadedReplacement, data: Sequence[torch.Tensor], weights: Sequence[torch.Tensor], arch: int
+    replacement: LoadedReplacement, data: Sequence[torch.Tensor], weights: Sequence[torch.Tensor], arch: int
 ) -> None:
-    for kernel in cross_compile(program, data, weights, arch) if program.uses_triton else ():
+    for kernel in cross_compile(replacement, data, weights, arch) if replacement.uses_triton else ():
         if arch == _CROSS_ARCH and kernel.metadata.shared > _CROSS_SHARED_BYTES:
             raise ReplacementError(
                 f"{kernel.name} needs {kernel.metadata.shared} bytes of shared memory, and an sm_{arch} GPU has "

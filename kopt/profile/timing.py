@@ -46,7 +46,7 @@ class Clock:
         if self.gpu:
             torch.cuda.synchronize(self.device)
 
-    def get_ahead(self, host_ms: float) -> None:
+    def stall_gpu(self, host_ms: float) -> None:
         """Stalls the GPU while the host queues work, so that marks leave out the host's time."""
         if self.gpu:
             keep_gpu_busy(int(min(1.5 * host_ms + 0.05, 200) * _CYCLES_PER_MS))
@@ -59,7 +59,7 @@ class Clock:
 
     def device_ms(self, fn: Callable[[], object], host_ms: float, again: bool = False) -> float:
         """With `again`, a run in which the GPU caught up with a busy host is taken once more, from further ahead."""
-        self.get_ahead(host_ms)
+        self.stall_gpu(host_ms)
         self.flush()
         start = self.mark()
         fn()

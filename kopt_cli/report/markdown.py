@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from kopt.bundle.schema import Bundle
 from kopt_cli import phrases
-from kopt_cli.formatting import counted, mebibytes, median, milliseconds, ops, printable
+from kopt_cli.formatting import mebibytes, median, milliseconds, ops, plural, printable
 from kopt_cli.report.summary import Report, Speed, prepared_bytes, replacements
 
 # Together these keep a summary within the 65,536 characters of a comment on GitHub.
@@ -13,7 +13,7 @@ _MOST_CHARACTERS = 200
 
 
 def markdown(bundle: Bundle, report: Report) -> str:
-    count = counted(len(bundle.stitch.replacements), "replacement")
+    count = plural(len(bundle.stitch.replacements), "replacement")
     blocks = [
         f"### kopt: {report.headline}",
         f"{_code(report.model)}: {count}." + "".join(f" Built on {_code(name)}." for name in report.machines[:1]),

@@ -9,7 +9,7 @@ from kopt.bundle.schema import Evidence, Placement, Stitch
 from kopt.bundle.sizes import describe
 from kopt.pipeline.results import Inspection
 from kopt_cli import phrases
-from kopt_cli.formatting import counted, mebibytes, median, milliseconds, ops, settings
+from kopt_cli.formatting import mebibytes, median, milliseconds, ops, plural, settings
 from kopt_cli.text.gates import evidence_lines, warnings
 from kopt_cli.text.layout import indented, section, table
 
@@ -47,7 +47,7 @@ def _outcome(bundle: Inspection) -> list[str]:
     none = "no replacements, so it " + (
         "runs torch.compile's code" if stitch.workload else "loads as plain torch.compile"
     )
-    verdict = counted(count, "replacement") if count else none
+    verdict = plural(count, "replacement") if count else none
     summaries = {replacement.id: replacement.summary for replacement in stitch.replacements}
     header = ("region", "ops", "places", "time", "floor")
     replaced, kept = [], []
@@ -110,7 +110,7 @@ def _stitch_map(stitch: Stitch) -> list[str]:
         chosen: dict[str, dict[str, Any]] = {"config": replacement.config, "autotune": replacement.autotune}
         lines += indented(f"{name}: {settings(values)}" for name, values in chosen.items() if values)
         for (i, graph_id, _), equal in places[replacement.id].items():
-            title = f"call {i}, graph {graph_id[:8]}, {counted(len(equal), 'place')}"
+            title = f"call {i}, graph {graph_id[:8]}, {plural(len(equal), 'place')}"
             launches = _displaced(equal)
             verb = "each displaces" if len(equal) > 1 else "displaces"
             lines += indented([f"{title}; {verb}{':' if launches else ' no launch'}", *indented(launches)])

@@ -23,9 +23,9 @@ def test_a_reference_bundle_opens_with_its_sources_and_map(path):
     assert placements and all("vendor" in [launch.kind for launch in one.displaces] for one in placements)
     assert {one.replacement for one in placements} == {one.id for one in found.stitch.replacements} == set(sources)
     for replacement in found.stitch.replacements:
-        program = LoadedReplacement(sources[replacement.id], replacement.config, replacement.autotune)
-        assert program.config in program.configs
-        assert program.uses_triton != (replacement.origin == "rule:pool_first")  # that one is in ATen
+        loaded = LoadedReplacement(sources[replacement.id], replacement.config, replacement.autotune)
+        assert loaded.config in loaded.configs
+        assert loaded.uses_triton != (replacement.origin == "rule:pool_first")  # that one is in ATen
 
 
 def test_a_bundle_for_one_shape_keeps_its_evidence():

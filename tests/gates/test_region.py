@@ -344,8 +344,8 @@ def run(x):
 
 
 def test_an_interpreted_kernel_gives_no_warning_on_nans_and_infinities(recwarn):
-    program = LoadedReplacement(SOFTMAX)
+    replacement = LoadedReplacement(SOFTMAX)
     gate = region_gate(lambda x: x.softmax(-1), [randn(8, 16)])
-    assert gate.judge(program, lambda x: program.run([x], ())).status == "passed"
-    assert program.run([torch.full((1, 16), math.nan)], ())[0].isnan().all()
+    assert gate.judge(replacement, lambda x: replacement.run([x], ())).status == "passed"
+    assert replacement.run([torch.full((1, 16), math.nan)], ())[0].isnan().all()
     assert [str(x.message) for x in recwarn if issubclass(x.category, RuntimeWarning)] == []

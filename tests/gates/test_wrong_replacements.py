@@ -93,8 +93,10 @@ def test_mutants_of_a_rule_change_only_lines_that_run():
     problem = PROBLEMS["group_norm"]
     tensors = problem.tensors(0, "cpu")
     source = mutants.proposal_of("norm", Cutter(trace_function(problem.fn, tensors, 2))).source
-    program = LoadedReplacement(source)
-    found = mutants.mutants(source, mutants.lines_run(lambda: program.run(tensors[:1], program.prepare(tensors[1:]))))
+    replacement = LoadedReplacement(source)
+    found = mutants.mutants(
+        source, mutants.lines_run(lambda: replacement.run(tensors[:1], replacement.prepare(tensors[1:])))
+    )
     kernels = {mutant.name.partition(",")[0] for mutant in found}
     assert "total_of" in kernels and "peak_of" not in kernels
     chosen = mutants.sample(found, 1)

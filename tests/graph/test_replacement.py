@@ -44,13 +44,13 @@ def scaling(decorator="", arguments="", **settings):
     return LoadedReplacement(HEAD + SCALE.format(decorator=decorator, arguments=arguments), **settings)
 
 
-def traced(program, *outputs):
-    return program.trace([tensor_type(X)], [tensor_type(output) for output in outputs or [X]])
+def traced(replacement, *outputs):
+    return replacement.trace([tensor_type(X)], [tensor_type(output) for output in outputs or [X]])
 
 
-def assert_gives(program, expected):
-    assert_close(program.run([X], ()), (expected,))
-    assert_close(traced(program)(X), (expected,))
+def assert_gives(replacement, expected):
+    assert_close(replacement.run([X], ()), (expected,))
+    assert_close(traced(replacement)(X), (expected,))
 
 
 def test_the_first_config_is_the_default():
@@ -92,10 +92,10 @@ def test_weights_pass_through_prepare_if_there_is_one():
 
 
 def test_the_callers_autocast_does_not_reach_a_replacement():
-    program = LoadedReplacement("def run(x):\n    return x @ x.T @ x")
+    replacement = LoadedReplacement("def run(x):\n    return x @ x.T @ x")
     expected = X @ X.T @ X
     with torch.autocast("cpu", torch.bfloat16):
-        found, module = program.run([X], ()), traced(program)
+        found, module = replacement.run([X], ()), traced(replacement)
     assert_close((found, module(X)), ((expected,), (expected,)))
 
 

@@ -31,10 +31,11 @@ def source_of(fn, inputs, weights=0):
 
 
 def stitched(source, sites, text=None):
-    """Loading a program applies the allow-list."""
-    programs = [LoadedReplacement(text or as_replacement(extract(source.graph, site))) for site in sites]
+    """Loading a replacement applies the allow-list."""
+    replacements = [LoadedReplacement(text or as_replacement(extract(source.graph, site))) for site in sites]
     placed = [
-        PlacedReplacement(program, site.inputs, site.outputs) for program, site in zip(programs, sites, strict=True)
+        PlacedReplacement(replacement, site.inputs, site.outputs)
+        for replacement, site in zip(replacements, sites, strict=True)
     ]
     return compile_stitched(source, placed, WeightStore(), {})
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from msgspec import structs
 from pretend import Device, in_session, source, survey_of, timing
-from proposals import across
+from proposals import range_proposals
 from torch.export import Dim
 
 from kopt import Call, Spec, SpecError
@@ -82,7 +82,7 @@ def test_a_batch_of_one_is_a_call_of_its_own_and_the_rules_serve_both():
     captured, trace = traced()
     assert [{sample.sizes["batch"] == 1 for sample in call.samples} for call in trace.calls] == [{False}, {True}]
     for number, call in enumerate(trace.calls):
-        proposals = across(call, trace.target.environment)
+        proposals = range_proposals(call, trace.target.environment)
         assert {"reduce_first", "split_matmul"} <= {proposal.rule for proposal in proposals}
         for proposal in proposals:
             for config in LoadedReplacement(proposal.source).configs[:2]:
@@ -97,7 +97,7 @@ def test_a_batch_of_one_is_a_call_of_its_own_and_the_rules_serve_both():
 def test_a_candidate_that_assumes_a_size_fails_gate_1(body):
     captured, trace = traced()
     call = trace.calls[0]
-    proposals = across(call, trace.target.environment)
+    proposals = range_proposals(call, trace.target.environment)
     site = min((proposal.site for proposal in proposals if len(proposal.site.inputs) == 3), key=lambda s: len(s.nodes))
     assert (
         gate_open_sizes(captured, 0, "def run(x, w, b):\n    return x @ w.T + b\n", ({}, {}), [site]).status == "passed"

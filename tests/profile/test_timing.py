@@ -39,6 +39,6 @@ def test_samplers_take_turns_at_going_first():
 @pytest.mark.parametrize(("caught_up", "stalls"), [(False, [2]), (True, [2, 6])])
 def test_a_run_in_which_the_gpu_waited_for_the_host_is_taken_once_more(caught_up, stalls):
     clock, asked = Clock(torch.device("cpu")), []
-    clock.gpu, clock.get_ahead = True, asked.append
+    clock.gpu, clock.stall_gpu = True, asked.append
     clock.mark = lambda: mock.Mock(query=lambda: caught_up, elapsed_time=lambda end: len(asked))
     assert clock.device_ms(lambda: None, 2, again=True) == len(stalls) and asked == stalls

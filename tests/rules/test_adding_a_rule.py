@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from proposals import across
+from proposals import range_proposals
 from torch.export import Dim
 
 from kopt import Spec
@@ -40,5 +40,5 @@ def test_the_example_serves_a_range():
     spec = Spec(lambda x: x.relu().sum(-1), (torch.ones(3, 7),), dynamic_shapes=shapes)
     captured = CapturedModel(spec, Settings({}, 0, None, None))
     trace = captured.trace()
-    (proposal,) = across(trace.calls[0], trace.target.environment)
+    (proposal,) = range_proposals(trace.calls[0], trace.target.environment)
     assert gate_open_sizes(captured, 0, proposal.source, ({"BLOCK": 256}, {}), [proposal.site]).status == "passed"

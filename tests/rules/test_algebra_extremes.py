@@ -59,10 +59,10 @@ def tensors_for(shapes, seed, device="cpu"):
 
 def results(made, proposal, tensors):
     """Its result and float64's, on other tensors than it was made for."""
-    program, count = LoadedReplacement(proposal.source), len(made.data)
+    replacement, count = LoadedReplacement(proposal.source), len(made.data)
     inputs = to_module(Graph(made.graph.nodes, proposal.site.inputs))(*tensors)
     exact = made.fn(*(x.double() for x in tensors))
-    return program.run(inputs[:count], program.prepare(inputs[count:]))[0].reshape(exact.shape), exact
+    return replacement.run(inputs[:count], replacement.prepare(inputs[count:]))[0].reshape(exact.shape), exact
 
 
 def trials(name, where, device="cpu"):

@@ -28,13 +28,15 @@ class Attention:
     def __init__(self, fn, tensors, device="cpu", matmul="ieee", **config):
         self.device, where = device, environment("sm_90", matmul)
         self.case = Case("flash_attention", fn, [x.to(device) for x in tensors], 1, where)
-        self.program = self.case.program(self.case.configs[0] | config)
+        self.replacement = self.case.replacement(self.case.configs[0] | config)
 
     def __call__(self, *tensors):
         reads = to_module(Graph(self.case.graph.nodes, self.case.proposal.site.inputs))
         inputs, count = reads(*(x.to(self.device) for x in tensors)), len(self.case.data)
         exact = self.case.fn(*(x.double() if x.is_floating_point() else x for x in tensors))
-        return self.program.run(inputs[:count], self.program.prepare(inputs[count:]))[0].cpu().view_as(exact), exact
+        return self.replacement.run(inputs[:count], self.replacement.prepare(inputs[count:]))[0].cpu().view_as(
+            exact
+        ), exact
 
 
 def hidden(q, k, v, keep):

@@ -134,8 +134,8 @@ def test_weights_that_autocast_narrows_are_cast_in_the_shared_launch():
 
     torch.manual_seed(0)
     case = Case(RULE, fn, [torch.randn(2, 8, 6, 6).half(), *torch.randn(2, 8, 8, 2, 2)], 2, H100)
-    program = case.program()
-    torch.testing.assert_close(program.run(case.data, program.prepare(case.weights))[0], fn(*case.tensors))
+    replacement = case.replacement()
+    torch.testing.assert_close(replacement.run(case.data, replacement.prepare(case.weights))[0], fn(*case.tensors))
     assert re.search(r"prepare_weights0\[.*\]\(made0, w1, made1, made2, w2,", case.proposal.source)
 
 
@@ -190,8 +190,8 @@ def test_grouped_one_tap_convolutions_keep_float32s_accuracy(sizes):
     torch.manual_seed(0)
     fn, tensors, weights = flat(grouped(*sizes), torch.randn(3, sizes[0], 5, 7))
     case = Case(RULE, fn, tensors, weights, H100)
-    program = case.program()
-    (found,) = program.run(case.data, program.prepare(case.weights))
+    replacement = case.replacement()
+    (found,) = replacement.run(case.data, replacement.prepare(case.weights))
     assert "2 in Triton" in case.proposal.summary
     torch.testing.assert_close(found.double(), case.exact(), rtol=0, atol=3e-6)
     tensors[0][-1, 0, 2, 2] = torch.nan
@@ -206,8 +206,8 @@ def test_an_infinity_stays_one_in_a_grouped_product():
     x, weights = torch.rand(1, 16, 2, 2), torch.rand(2, 16, 8, 1, 1)
     x[0, 0, 0, 0], x[0, 8, 1, 1] = torch.inf, -torch.inf
     case = Case(RULE, fn, [x, *weights], 2, H100)
-    program = case.program()
-    torch.testing.assert_close(program.run(case.data, program.prepare(case.weights))[0], fn(x, *weights))
+    replacement = case.replacement()
+    torch.testing.assert_close(replacement.run(case.data, replacement.prepare(case.weights))[0], fn(x, *weights))
 
 
 def test_a_narrow_first_layer_is_not_left_to_tf32():
@@ -243,7 +243,7 @@ def test_the_largest_one_tap_tile_fits_every_gpu(arch):
     model = nn.Sequential(nn.Conv2d(320, 128, 1), nn.SiLU(), nn.Conv2d(128, 8, 3))
     fn, tensors, weights = flat(model, torch.empty(8, 320, 48, 48))
     case = Case(RULE, fn, tensors, weights, environment(f"sm_{arch}"))
-    _, kernel, *_ = cross_compile(case.program(), case.data, case.weights, arch)
+    _, kernel, *_ = cross_compile(case.replacement(), case.data, case.weights, arch)
     assert "'BM': 128, 'BN': 128" in case.proposal.source and kernel.metadata.shared <= 99 * 1024
 
 
@@ -300,7 +300,7 @@ def test_inductor_gives_a_fused_convolution_channels_last_operands(monkeypatch):
     case = Case(RULE, fn, tensors, weights, H100)
     module, placed = (
         to_module(case.region),
-        [PlacedReplacement(case.program(), case.region.inputs, case.region.outputs)],
+        [PlacedReplacement(case.replacement(), case.region.inputs, case.region.outputs)],
     )
     inputs, seen, conv2d = [*case.data, *case.weights], [], F.conv2d
     source = AtenGraph(module, case.region, list(module.graph.nodes), inputs, inputs, ())

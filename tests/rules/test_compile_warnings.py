@@ -48,7 +48,7 @@ def test_attention_with_the_spans_of_a_mask():
 
     case = Case("flash_attention", fn, [*[empty(2, 2048, 16)] * 3, empty(2048, 2048, dtype=torch.bool)], 0, H100)
     region = msgspec.json.decode(msgspec.json.encode(case.region).replace(b'"meta"', b'"cuda"'), type=Graph)
-    module, placed = to_module(region), [PlacedReplacement(case.program(), region.inputs, region.outputs)]
+    module, placed = to_module(region), [PlacedReplacement(case.replacement(), region.inputs, region.outputs)]
     source = AtenGraph(module, region, list(module.graph.nodes), (), (), ())
     assert any("amax" in name for name in full._stitched(source, placed, False, compile_inductors_own))
 
@@ -65,4 +65,4 @@ def test_attention_with_the_spans_of_a_mask():
 )
 def test_the_other_kernels(rule, fn, shapes):
     case = Case(rule, fn, [empty(*shape) for shape in shapes], 0, H100)
-    assert cross_compile(case.program(), case.data, case.weights)
+    assert cross_compile(case.replacement(), case.data, case.weights)

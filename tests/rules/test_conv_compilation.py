@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 from networks import batch_norm_as_dynamo_traces_it, flat  # noqa: F401
-from proposals import Case, across, environment
+from proposals import Case, environment, range_proposals
 from torch import nn
 from torch._higher_order_ops import triton_kernel_wrap
 from torch.export import Dim
@@ -62,7 +62,7 @@ def case_of(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_preparing_takes_one_launch_at_most(name):
     case = case_of(name)
-    traced = case.program().traced_prepare(tuple(map(tensor_type, case.weights)))
+    traced = case.replacement().traced_prepare(tuple(map(tensor_type, case.weights)))
     traced.module.graph.eliminate_dead_code()
     ops = [node.target for node in traced.module.graph.nodes if hasattr(node.target, "is_view")]
     copies = [op for op in ops if not op.is_view and "empty" not in str(op) and "_unsafe_view" not in str(op)]
@@ -84,7 +84,7 @@ def test_no_kernel_gets_a_warning_or_seems_to_write_what_it_only_reads(monkeypat
     """Inductor would copy such an input on every call, and would leave CUDA graphs off."""
     case, calls = case_of(name), []
     monkeypatch.setattr("kopt.graph.cross_compile.compile_for", lambda call, arch: calls.append(call))
-    cross_compile(case.program(case.configs[-1]), case.data, case.weights)
+    cross_compile(case.replacement(case.configs[-1]), case.data, case.weights)
     writes = {
         "pack_filters": {"packed", "whole", "filters"},
         "pack_input": {"packed", "counts", "marks", "limits", "queued"},
@@ -107,7 +107,7 @@ def test_an_implicit_product_assumes_nothing_of_its_batch():
     spec = Spec(nn.Conv2d(16, 8, 3).eval(), (torch.ones(3, 16, 9, 9),), dynamic_shapes=[{0: Dim("n", min=2, max=9)}])
     captured = CapturedModel(spec, Settings({}, 0, None, None))
     (call,) = captured.trace().calls
-    (proposal,) = (x for x in across(call, LIVE) if x.rule == "gemm_conv")
+    (proposal,) = (x for x in range_proposals(call, LIVE) if x.rule == "gemm_conv")
     result = gate_open_sizes(
         captured, 0, proposal.source, (LoadedReplacement(proposal.source).config, {}), [proposal.site]
     )

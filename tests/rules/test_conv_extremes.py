@@ -113,9 +113,9 @@ def test_three_tf32_products_keep_what_is_not_finite(name):
     x, w = normal((1, 16, 4, 5), (16, 8, 3, 3))
     EXTREMES[name](x, w)
     case = Case("channels_last", fn, [x, w], 1, H100)
-    program = case.program()
+    replacement = case.replacement()
     assert "one_tap_product" in case.proposal.source
-    assert_accurate(case, program.run(case.data, program.prepare(case.weights))[0], 2**-19)
+    assert_accurate(case, replacement.run(case.data, replacement.prepare(case.weights))[0], 2**-19)
 
 
 @pytest.mark.parametrize("name", ["inf", "both_signs", "inf_weight", "nan_weight"])
@@ -129,8 +129,8 @@ def test_the_librarys_forms_keep_what_is_not_finite(form, name):
     x, w = normal((1, 3, 6, 7), (3, 3, 3, 3))
     NOT_FINITE[name](x, w)
     case = Case("channels_last", fn, [x, w], 1, H100)
-    (program,) = (LoadedReplacement(one.source) for one in case.proposals if form in one.summary)
-    assert_accurate(case, program.run(case.data, program.prepare(case.weights))[0], 2**-19)
+    (replacement,) = (LoadedReplacement(one.source) for one in case.proposals if form in one.summary)
+    assert_accurate(case, replacement.run(case.data, replacement.prepare(case.weights))[0], 2**-19)
 
 
 @pytest.mark.gpu
@@ -141,7 +141,7 @@ def test_one_cuda_graph_serves_ordinary_and_extreme_values_with_live_weights(gue
     config = next(config for config in case.configs if config["HALVES"] == halves)
     module, placed = (
         to_module(case.region),
-        [PlacedReplacement(case.program(config), case.region.inputs, case.region.outputs)],
+        [PlacedReplacement(case.replacement(config), case.region.inputs, case.region.outputs)],
     )
     source, graph = (
         AtenGraph(module, case.region, list(module.graph.nodes), case.tensors, case.tensors, ()),

@@ -54,8 +54,8 @@ def test_a_weight_that_is_not_finite_meets_the_padding(value):
     fn, tensors, weights = flat(Block(5, 4, 2), torch.randn(2, 5, 8, 4))
     tensors[-1][1, 2, 0, 0] = value
     case = Case(RULE, fn, tensors, weights, H100)
-    program = case.program()
-    (found,) = program.run(case.data, program.prepare(case.weights))
+    replacement = case.replacement()
+    (found,) = replacement.run(case.data, replacement.prepare(case.weights))
     assert found[:, -3, 0].isnan().all()
     torch.testing.assert_close(found.double(), case.exact(), rtol=0, atol=1e-2, equal_nan=True)
 
@@ -63,8 +63,8 @@ def test_a_weight_that_is_not_finite_meets_the_padding(value):
 def test_every_config_gives_the_same_sums():
     torch.manual_seed(0)
     case = Case(RULE, *flat(Block(200, 16, 2), torch.randn(3, 200, 7, 7)), H100)
-    programs = map(case.program, case.configs)
-    first, *others = (one.run(case.data, one.prepare(case.weights))[0] for one in programs)
+    replacements = map(case.replacement, case.configs)
+    first, *others = (one.run(case.data, one.prepare(case.weights))[0] for one in replacements)
     assert others and all(torch.allclose(first, other, rtol=0, atol=2e-3) for other in others)
 
 
@@ -154,7 +154,7 @@ def test_batches_up_to_a_power_of_two_share_their_code():
 def test_every_tile_fits_and_loads_whole_vectors(arch):
     case = Case(RULE, *flat(Block(96, 32, 2), torch.empty(4, 96, 14, 14)), environment(f"sm_{arch}"))
     for config in case.configs:
-        _, _, product, total, *_ = cross_compile(case.program(config), case.data, case.weights, arch)
+        _, _, product, total, *_ = cross_compile(case.replacement(config), case.data, case.weights, arch)
         assert product.metadata.shared <= 99 * 1024 and "cp.async.cg" in product.asm["ptx"]
         assert total.asm["ptx"].count("ld.global") == total.asm["ptx"].count("ld.global.v4") == 9
 

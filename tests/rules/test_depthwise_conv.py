@@ -31,8 +31,10 @@ def test_any_geometry_and_layout_matches_float64(seed):
     side = scattered(rng, *conv(x, *weights).shape, dtype=dtype)
     case = Case(RULE, lambda x, s, w, b: F.relu6(conv(x, w, b) + s), [x, side, *weights], 2)
     assert case.proposal.site.outputs == case.graph.outputs
-    program = case.program()
-    (result,) = program.run(case.data, program.prepare(case.weights))  # in the layout of x, whatever eager chose
+    replacement = case.replacement()
+    (result,) = replacement.run(
+        case.data, replacement.prepare(case.weights)
+    )  # in the layout of x, whatever eager chose
     torch.testing.assert_close(result.double(), case.exact(), rtol=bound, atol=bound)
 
 
@@ -51,8 +53,8 @@ def test_a_dense_convolution_of_few_channels_matches_float64(seed):
         return torch.convolution(x, weight, bias, stride, padding, dilation, False, [0] * rank, 1).relu()
 
     case = Case(RULE, conv, [x, scattered(rng, c_out, c_in, *kernel), scattered(rng, c_out)], 2)
-    program = case.program()
-    (result,) = program.run(case.data, program.prepare(case.weights))
+    replacement = case.replacement()
+    (result,) = replacement.run(case.data, replacement.prepare(case.weights))
     torch.testing.assert_close(result.double(), case.exact(), rtol=2e-6, atol=2e-6)
 
 
@@ -79,7 +81,7 @@ def test_it_declines_other_convolutions():
 def test_rows_share_their_loads(arch):
     tensors = [torch.empty(8, 56, 56, 96, device="meta").permute(0, 3, 1, 2), torch.empty(96, 1, 3, 1, device="meta")]
     case = Case(RULE, lambda x, w: F.conv2d(x, w, groups=96), tensors, 1, H100)
-    (kernel,) = cross_compile(case.program(), case.data, case.weights, arch)
+    (kernel,) = cross_compile(case.replacement(), case.data, case.weights, arch)
     rows, taps = case.configs[0]["ROWS"] + 2, 3
     assert kernel.asm["ptx"].count("ld.global.v4") == rows + taps
 

@@ -112,7 +112,7 @@ def test_channels_that_do_not_fit_a_thread_are_mixed_outside():
 def test_its_loop_is_loads_and_multiply_adds_alone():
     case = Case(RULE, lambda x, w: F.conv2d(x, w), meta((64, 2, 258, 258), (16, 2, 3, 3)), 1, H100)
     config = case.configs[-1]
-    (kernel,) = cross_compile(case.program(config), case.data, case.weights)
+    (kernel,) = cross_compile(case.replacement(config), case.data, case.weights)
     (loop,) = re.findall(r"\n(\$L__BB\w+):(.*?)bra\s+\1;", kernel.asm["ptx"], re.DOTALL)
     cells = config["BP"] // (32 * config["WARPS"])
     assert loop[1].count("fma.rn.f32") == 6 * 16 * cells and loop[1].count("ld.global") == 6 * (cells + 8)

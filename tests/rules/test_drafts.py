@@ -27,8 +27,8 @@ def region():
 
 
 def result_of(draft, x, weight):
-    program = LoadedReplacement(render(draft))
-    return program.run([torch.tensor(x)], program.prepare([torch.tensor(weight)]))[0].item()
+    replacement = LoadedReplacement(render(draft))
+    return replacement.run([torch.tensor(x)], replacement.prepare([torch.tensor(weight)]))[0].item()
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parts[-3]}.{path.stem}")

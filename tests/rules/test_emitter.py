@@ -47,17 +47,17 @@ class Emitted:
         parameters = ["x, y", *hook.operands, "rows, columns, BM: tl.constexpr, BN: tl.constexpr"]
         result = f"epilogue({', '.join(['value', *hook.operands])}, m, n, rows, columns)"
         kernel = Function("apply", parameters, [*APPLY, f"tl.store(y + m * columns + n, {result}, inside)"])
-        self.program = LoadedReplacement(render(Draft(region, "A test", hooks=[hook], functions=[kernel], run=run)))
+        self.replacement = LoadedReplacement(render(Draft(region, "A test", hooks=[hook], functions=[kernel], run=run)))
         values = to_module(Graph(graph.nodes, site.inputs))(*tensors)
         count = sum(node.kind == "data" for node in region.nodes)
         self.data, self.weights = values[:count], values[count:]
 
     @property
     def prepared_bytes(self):
-        return self.program.traced_prepare(tuple(map(tensor_type, self.weights))).nbytes
+        return self.replacement.traced_prepare(tuple(map(tensor_type, self.weights))).nbytes
 
     def run(self):
-        return self.program.run(self.data, self.program.prepare(self.weights))[0]
+        return self.replacement.run(self.data, self.replacement.prepare(self.weights))[0]
 
 
 def exact(fn, tensors):
@@ -102,10 +102,10 @@ def test_every_formula_compiles_for_a_gpu_with_no_warning(monkeypatch):
     for start in range(0, len(UNARY), 10):
         some = list(UNARY.values())[start : start + 10]
         made = Emitted(lambda x, some=some: sum(fn(x) for fn in some), [x])
-        found += cross_compile(made.program, made.data, made.weights)
+        found += cross_compile(made.replacement, made.data, made.weights)
     mask = torch.ones(4, 8, dtype=torch.bool)
     made = Emitted(lambda x, a, b: torch.where(a & ~b, x, x * 2).masked_fill(a, 0), [x, mask, mask[0].clone()])
-    found += cross_compile(made.program, made.data, made.weights)
+    found += cross_compile(made.replacement, made.data, made.weights)
     assert all("f64" not in kernel.asm["ttir"] for kernel in found)
 
 
@@ -154,7 +154,7 @@ def test_a_number_held_in_a_cpu_tensor_joins_a_chain_on_another_device():
     x, limit = torch.randn(3, 5, generator=torch.Generator().manual_seed(0)), torch.tensor(0.5)
     emitted = Emitted(lambda x, limit: torch.minimum(x, limit) * 2, [x.to("meta"), limit])
     assert emitted.hook.run[-1] == "epilogue_0 = x0.new_ones((), dtype=torch.float32) * x1"
-    assert emitted.program.run([x, limit], [])[0].equal(x.clamp(max=0.5) * 2)
+    assert emitted.replacement.run([x, limit], [])[0].equal(x.clamp(max=0.5) * 2)
 
 
 def chain_of(fn, *tensors, values=(0,)):

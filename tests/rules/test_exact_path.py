@@ -142,7 +142,9 @@ def test_tf32_siblings_and_gated_pairs_each_read_their_own_weight(kernel):
     x[:, 5] = 0
     v[5, 67] = w[2, 5] = 1e30
     made = kernel.case(lambda x, u, v, w: (x @ u.T, x @ v, x @ w.T), x, u, v, w, weights=3)
-    for found, b in zip(made.program().run([x], made.program().prepare(made.weights)), (u, v.T, w), strict=True):
+    for found, b in zip(
+        made.replacement().run([x], made.replacement().prepare(made.weights)), (u, v.T, w), strict=True
+    ):
         kernel.check(found, x, b)
     made = kernel.case(lambda x, u, v, c: F.linear(x, u, c).sigmoid() * (x @ v), x, u, v, v[0].clone(), weights=3)
     torch.testing.assert_close(made.run(), made.exact().float(), rtol=0, atol=0.03)
@@ -185,10 +187,10 @@ def test_wide_attention_ignores_a_huge_channel_and_a_huge_masked_value():
 def test_a_cuda_graph_takes_the_exact_path_when_its_values_need_it(kernel):
     shapes = (300, 64), (270, 64)
     a, b = (x.cuda() for x in normal(*shapes))
-    program = kernel.case(product, a, b).program()
+    replacement = kernel.case(product, a, b).replacement()
 
     def call():
-        return program.run([a], program.prepare([b]))[0]
+        return replacement.run([a], replacement.prepare([b]))[0]
 
     kernel.check(call(), a, b)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

@@ -140,9 +140,9 @@ def test_a_finite_fill_hides_only_the_scores_that_it_outweighs(fill, size, skips
     made = case(fn, q * size, k * size, v, torch.arange(256) < 70, weights=1)
     check(made, {"BN": 128})
     # The spans stay as they were prepared, so a key that is no longer hidden counts only if its block is read.
-    program = made.program(made.configs[0] | {"BN": 128})
-    mask, spans = program.prepare(made.weights)
-    before, after = (program.run(made.data, [x, spans])[0] for x in (mask, mask | (torch.arange(256) >= 128)))
+    replacement = made.replacement(made.configs[0] | {"BN": 128})
+    mask, spans = replacement.prepare(made.weights)
+    before, after = (replacement.run(made.data, [x, spans])[0] for x in (mask, mask | (torch.arange(256) >= 128)))
     assert torch.equal(before, after) == skips
 
 
@@ -230,14 +230,16 @@ def meta_case(dtype, width, length, where):
 
 def test_on_hopper_the_products_are_warpgroup_wide_and_the_loads_asynchronous():
     made = meta_case(torch.bfloat16, 64, 512, H100)
-    (kernel,) = cross_compile(made.program(), made.data, made.weights)
+    (kernel,) = cross_compile(made.replacement(), made.data, made.weights)
     assert "wgmma" in kernel.asm["ptx"]
     assert "cp.async.cg" in kernel.asm["ptx"]
 
 
 def test_the_widest_float32_heads_fit_the_smallest_gpu():
     made = meta_case(torch.float32, 128, 256, environment("sm_86"))
-    assert all(x.metadata.shared <= 99 * 1024 for x in cross_compile(made.program(), made.data, made.weights, arch=86))
+    assert all(
+        x.metadata.shared <= 99 * 1024 for x in cross_compile(made.replacement(), made.data, made.weights, arch=86)
+    )
 
 
 def padded(q, k, v, keep):

@@ -119,8 +119,10 @@ def test_its_variant_differs_only_in_rounding_ties_away_from_zero():
     even, away = (torch.tensor([1 + tie, -1 - tie, 1 + 2**-9, 1, 4, 0]) for tie in (0, 2**-10))
     case = Case(RULE, lambda x, w: F.conv1d(x, w), [values.view(1, 1, 6), values[:4].view(4, 1, 1)], 1, TF32)
     for text, rounded in ((case.proposal.source, even), (case.proposal.variant.source, away)):
-        program = LoadedReplacement(text)
-        assert torch.equal(program.run(case.data, program.prepare(case.weights))[0][0], rounded[:4, None] * rounded)
+        replacement = LoadedReplacement(text)
+        assert torch.equal(
+            replacement.run(case.data, replacement.prepare(case.weights))[0][0], rounded[:4, None] * rounded
+        )
     assert Case(RULE, case.fn, case.tensors, 1, IEEE).proposal.variant is None
 
 
@@ -128,7 +130,7 @@ def test_its_variant_differs_only_in_rounding_ties_away_from_zero():
 def test_it_compiles_within_shared_memory(arch, dtype):
     tensors = meta((64, 16, 130, 130), (128, 16, 4, 4), dtype=dtype)
     case = Case(RULE, lambda x, w: F.conv2d(x, w), tensors, 1, environment(f"sm_{arch}"))
-    compiled = cross_compile(case.program(), case.data, case.weights, arch)
+    compiled = cross_compile(case.replacement(), case.data, case.weights, arch)
     assert all(kernel.metadata.shared <= 99 * 1024 for kernel in compiled)
     assert "mma.sync" in compiled[-1].asm["ptx"]
 

@@ -53,7 +53,7 @@ def test_a_live_model_prepares_only_what_needs_no_weight():
     live, tensors = environment("x86_64", frozen=False), [torch.randn(3, 7, 7), torch.randn(7)]
     assert not Case("prepare_weights", lambda x, w: x @ w.exp(), tensors, 1, live).proposals
     made = Case("prepare_weights", relative_bias, tensors, 1, live)
-    (kept,) = made.program().constants(made.weights, made.program().prepare(made.weights))
+    (kept,) = made.replacement().constants(made.weights, made.replacement().prepare(made.weights))
     assert (kept.shape, kept.dtype) == ((7, 7), torch.int64)
     assert torch.equal(made.run(), relative_bias(*tensors))
 
@@ -67,7 +67,7 @@ def test_a_pool_with_tables_of_taps_follows_its_weights_through_inductor():
     x, w = (torch.randn(shape, generator=generator).cuda().double() for shape in [(2, 3, 12, 12), (4, 3, 3, 3)])
     made = Case("pool_first", fn, [x, w], 1, environment("sm_90", frozen=False))
     module, region = to_module(made.region), made.region
-    placed = [PlacedReplacement(made.program(), region.inputs, region.outputs)]
+    placed = [PlacedReplacement(made.replacement(), region.inputs, region.outputs)]
     call = compile_stitched(
         AtenGraph(module, region, list(module.graph.nodes), [x, w], [x, w], ()), placed, WeightStore(), {}
     )

@@ -35,8 +35,8 @@ def found(fn, shapes, weights, dtype=HALF, where=TF32):
 
 def assert_close(case, config=None, roundings=3):
     """Every output, to a few 11-bit roundings of the largest."""
-    program = case.program(config)
-    results, exact = program.run(case.data, program.prepare(case.weights)), case.exact()
+    replacement = case.replacement(config)
+    results, exact = replacement.run(case.data, replacement.prepare(case.weights)), case.exact()
     for result, wanted in zip(results, exact if isinstance(exact, tuple) else [exact], strict=True):
         assert result.dtype == case.tensors[0].dtype
         assert (result.reshape(wanted.shape) - wanted).abs().max() <= roundings * 2**-11 * wanted.abs().max()
@@ -171,7 +171,7 @@ def test_16_bit_kernels_put_infinities_and_nans_where_eager_does(rule, name, m, 
     for special in (torch.inf, -torch.inf, torch.nan)[: spoiled.dim() + 1]:
         spoiled.view(-1)[rng.randrange(spoiled.numel())] = special
     case = Case(rule, fn, tensors, weights, H100)
-    results, exact = case.program().run(case.data, case.program().prepare(case.weights)), case.exact()
+    results, exact = case.replacement().run(case.data, case.replacement().prepare(case.weights)), case.exact()
     for result, wanted in zip(results, exact if isinstance(exact, tuple) else [exact], strict=True):
         torch.testing.assert_close(result.reshape(wanted.shape).double(), wanted, rtol=0, atol=0.05, equal_nan=True)
 
@@ -203,7 +203,7 @@ def test_weights_with_their_columns_innermost_match_float64(rule, m, arch):
 )
 def test_a_live_call_copies_no_weight_bias_or_gain(rule, fn, shapes, weights):
     case = Case(rule, fn, normal(*shapes, dtype=torch.bfloat16), weights, environment("sm_90", frozen=False))
-    assert case.program().traced_prepare(tuple(map(tensor_type, case.weights))).nbytes == 0
+    assert case.replacement().traced_prepare(tuple(map(tensor_type, case.weights))).nbytes == 0
 
 
 @pytest.mark.parametrize(("m", "frozen", "matches"), [(128, True, True), (128, False, False), (512, False, True)])
@@ -359,9 +359,9 @@ def test_narrowed_operands_pass_the_gates_against_a_tf32_product():
     case = Case(
         "fused_matmul", lambda x, w: F.linear(x, w).tanh(), normal((8, 64), (512, 64), dtype=torch.float32), 1, TF32
     )
-    program = case.program(case.configs[0] | {"BN": 512})
+    replacement = case.replacement(case.configs[0] | {"BN": 512})
     gate = RegionGate(case.region, case.tensors, lambda x, w: (case.fn(tf32(x), tf32(w)),), 0, None)
-    verdict = gate.judge(program, lambda x, w: program.run([x], program.prepare([w])))
+    verdict = gate.judge(replacement, lambda x, w: replacement.run([x], replacement.prepare([w])))
     assert verdict.status == "passed", verdict.detail
 
 
@@ -373,7 +373,7 @@ def test_narrowed_operands_pass_the_gates_against_a_tf32_product():
 def test_kernels_fit_gpus_without_tma(arch, rule, name, m):
     fn, shapes, weights = problems(m, 256, 96 if rule == "fused_mlp" else 1024)[name]
     case = Case(rule, fn, normal(*shapes, dtype=torch.bfloat16), weights, environment(f"sm_{arch}"))
-    (kernel,) = cross_compile(case.program(), case.data, case.weights, arch)
+    (kernel,) = cross_compile(case.replacement(), case.data, case.weights, arch)
     assert kernel.metadata.shared <= 99 * 1024
     assert "mma.sync" in kernel.asm["ptx"]
 

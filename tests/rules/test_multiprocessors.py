@@ -58,7 +58,7 @@ def test_a_rule_tiles_for_the_builds_count_and_for_132_if_it_is_unknown(rule, fn
 
 @pytest.fixture
 def persistent(monkeypatch):
-    """A program that was built for 132 multiprocessors, its region, and the grids of its launches."""
+    """A replacement that was built for 132 multiprocessors, its region, and the grids of its launches."""
     source, region = proposed("fused_matmul", linear, HALF, [(4096, 512), (2048, 512)], 132)
     grids = []
     for way in ("kernels.launch_now", "kernels.record", "cross_compile.compile_for"):
@@ -69,20 +69,20 @@ def persistent(monkeypatch):
 
 
 def test_a_persistent_grid_is_sized_by_the_gpu_of_the_tensors(persistent):
-    program, region, grids = persistent
+    replacement, region, grids = persistent
     types = [[structs.replace(region.tensor(i), device="cuda") for i in x] for x in (region.inputs, region.outputs)]
     with pretend.h100():
         torch.cuda.get_device_properties().multi_processor_count = 78
         with pretend.fake_mode():
             x, w = map(allocate, types[0])
-            program.run([x], program.prepare([w]))
-        cross_compile(program, [x], [w])
-        program.trace(*types, weights=(types[0][1],))
+            replacement.run([x], replacement.prepare([w]))
+        cross_compile(replacement, [x], [w])
+        replacement.trace(*types, weights=(types[0][1],))
     assert grids == [(78, 78)] * 3
 
 
 def test_stand_ins_take_the_builds_count_or_else_132(persistent):
-    program, region, grids = persistent
+    replacement, region, grids = persistent
     for count in (114, 0):
-        compiled_kernels(program, region, environment("sm_90", multiprocessors=count))
+        compiled_kernels(replacement, region, environment("sm_90", multiprocessors=count))
     assert grids == [(114, 114), (132, 132)]

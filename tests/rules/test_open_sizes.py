@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from proposals import H100, across, environment
+from proposals import H100, environment, range_proposals
 from torch import fx, nn
 from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -32,7 +32,7 @@ class Served:
     def __init__(self, model, inputs, shapes, where=H100):
         self.captured = CapturedModel(Spec(model.eval(), inputs, dynamic_shapes=shapes), Settings({}, 0, None, None))
         (self.call,) = self.captured.trace().calls
-        self.proposals = across(self.call, where)
+        self.proposals = range_proposals(self.call, where)
         self.rules = {proposal.rule for proposal in self.proposals}
 
     def check(self, *rules, config=0):
@@ -48,14 +48,16 @@ class Served:
 
     def _compare(self, proposal, config, sample, source):
         region = extract(sample.graph, proposal.site)
-        program = LoadedReplacement(proposal.source, config | {f"size_{name}": n for name, n in sample.sizes.items()})
+        replacement = LoadedReplacement(
+            proposal.source, config | {f"size_{name}": n for name, n in sample.sizes.items()}
+        )
         model = fx.Interpreter(source.module, garbage_collect_values=False)
         with torch.no_grad():
             model.run(*source.inputs)
             inputs = [model.env[source.origins[i]] for i in proposal.site.inputs]
             exact = Float64(make_fx(to_module(region))(*inputs))(*inputs)
         data, weights = split_inputs(region, inputs)
-        for found, wanted in zip(program.run(data, program.prepare(weights)), exact, strict=True):
+        for found, wanted in zip(replacement.run(data, replacement.prepare(weights)), exact, strict=True):
             assert found.shape == wanted.shape
             error = (found - wanted).abs().max() / wanted.abs().max()
             assert error < TOLERANCE[found.dtype], (proposal.rule, sample.sizes)

@@ -63,8 +63,8 @@ SUMS = [
 
 def result(made, proposal):
     """In any layout: the last config needs no TMA."""
-    program = LoadedReplacement(proposal.source, LoadedReplacement(proposal.source).configs[-1])
-    return program.run(made.data, program.prepare(made.weights))[0]
+    replacement = LoadedReplacement(proposal.source, LoadedReplacement(proposal.source).configs[-1])
+    return replacement.run(made.data, replacement.prepare(made.weights))[0]
 
 
 @pytest.mark.parametrize("first", range(len(SUMS)))

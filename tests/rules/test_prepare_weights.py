@@ -31,8 +31,8 @@ def test_run_does_only_what_depends_on_data(name):
     (fn, shapes), rng = FORMS[name], random.Random(0)
     x, w = (scattered(rng, *shape, dtype=torch.float64) for shape in shapes)
     made = Case("prepare_weights", fn, [x.contiguous(), w], 1)
-    program = made.program()
-    torch.testing.assert_close(program.run(made.data, program.prepare(made.weights))[0], made.exact())
+    replacement = made.replacement()
+    torch.testing.assert_close(replacement.run(made.data, replacement.prepare(made.weights))[0], made.exact())
     calls = made.proposal.source.partition("def run")[2]
     assert len({node.op for node in made.region.nodes if node.kind != "view" and f"{node.op}(" in calls}) == 1
 

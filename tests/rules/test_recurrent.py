@@ -28,8 +28,8 @@ def layers(cell, steps, batch, inputs, width, count=1, directions=1, bias=True, 
 
 
 def results(case, **config):
-    program = case.program(case.configs[0] | config)
-    return program.run(case.data, program.prepare(case.weights))
+    replacement = case.replacement(case.configs[0] | config)
+    return replacement.run(case.data, replacement.prepare(case.weights))
 
 
 def assert_close(case, found, tolerance=3e-6):
@@ -52,10 +52,10 @@ def test_matches_float64_on_odd_shapes_and_strides(seed):
 def test_programs_that_wait_for_each_other_need_no_second_launch(cell, count, directions):
     """The interpreter runs them in turn, so each launch gets one step further, and the last finds every state there."""
     case = Case("resident_rnn", *layers(cell, 4, 3, 5, 19, count, directions))
-    source = case.proposal.source.replace("steps_together[grid]", "for _ in range(steps): steps_together[grid]")
+    source = case.proposal.source.replace("persistent_steps[grid]", "for _ in range(steps): persistent_steps[grid]")
     source = source.replace("        steps_alone[", "        # ")
-    program = LoadedReplacement(source)
-    assert_close(case, program.run(case.data, program.prepare(case.weights)))
+    replacement = LoadedReplacement(source)
+    assert_close(case, replacement.run(case.data, replacement.prepare(case.weights)))
 
 
 def test_passes_the_gates():
@@ -92,11 +92,11 @@ def widened(cell, count, where, make=torch.randn):
     ("cell", "count", "where"), [("lstm", 1, "state"), ("rnn_tanh", 2, "state"), ("rnn_relu", 2, "weight")]
 )
 def test_a_huge_value_does_not_spoil_the_rest_of_its_row(cell, count, where):
-    """Each launch of `steps_together` gets a step further, so only the last one's flag tells of a doubt."""
+    """Each launch of `persistent_steps` gets a step further, so only the last one's flag tells of a doubt."""
     case = widened(cell, count, where)
-    repeated = "for _ in range(steps): again.zero_(), steps_together[grid]"
-    program = LoadedReplacement(case.proposal.source.replace("steps_together[grid]", repeated))
-    assert_close(case, program.run(case.data, program.prepare(case.weights)))
+    repeated = "for _ in range(steps): again.zero_(), persistent_steps[grid]"
+    replacement = LoadedReplacement(case.proposal.source.replace("persistent_steps[grid]", repeated))
+    assert_close(case, replacement.run(case.data, replacement.prepare(case.weights)))
 
 
 @pytest.mark.parametrize("cell", GATES)
@@ -112,10 +112,10 @@ def test_ordinary_values_raise_no_flag():
     fn, tensors, weights = layers("gru", 4, 3, 5, 12)
     tensors[1][0, 1] = 0
     case = Case("resident_rnn", fn, tensors, weights)
-    program = LoadedReplacement(
+    replacement = LoadedReplacement(
         case.proposal.source.replace("        steps_alone[", "        assert not again.any()  # ")
     )
-    assert_close(case, program.run(case.data, program.prepare(case.weights)))
+    assert_close(case, replacement.run(case.data, replacement.prepare(case.weights)))
 
 
 def test_returns_only_what_the_graph_uses():
@@ -159,7 +159,7 @@ def test_declines_a_projection():
 @pytest.mark.parametrize(("arch", "shared", "width", "count"), [(80, 163, 32, 1), (86, 99, 512, 1), (89, 99, 128, 2)])
 def test_a_config_fits_older_gpus(arch, shared, width, count):
     case = Case("resident_rnn", *layers("lstm", 8, 4, 8, width, count, make=torch.empty), environment(f"sm_{arch}"))
-    kernels = cross_compile(case.program(case.configs[-1]), case.data, case.weights, arch)
+    kernels = cross_compile(case.replacement(case.configs[-1]), case.data, case.weights, arch)
     assert max(kernel.metadata.shared for kernel in kernels) <= shared * 1024
 
 

@@ -107,7 +107,7 @@ def test_a_sum_over_features_leaves_one_row_of_weights_and_its_flags():
     rng = random.Random(0)
     tensors = scattered(rng, 6, 7), scattered(rng, 50, 7), scattered(rng, 50)
     made = case(lambda x, w, b: linear(x, w, b).sum(1, keepdim=True), *tensors, weights=2)
-    assert [x.numel() for x in made.program().prepare(made.weights)] == [7, 7, 1]
+    assert [x.numel() for x in made.replacement().prepare(made.weights)] == [7, 7, 1]
 
 
 def test_tokens_far_from_zero_lose_nothing():

@@ -36,8 +36,8 @@ def test_matches_float64_and_passes_every_product_that_it_can(name):
     (fn, products), rng = FORMS[name], random.Random(len(name))
     tensors = [scattered(rng, *shape, dtype=torch.float64) for shape in [(3, 7, 10), (10, 10), (10,)]]
     made = Case("slice_first", fn, tensors, 2)
-    program = made.program()
-    torch.testing.assert_close(program.run(made.data, program.prepare(made.weights))[0], made.exact())
+    replacement = made.replacement()
+    torch.testing.assert_close(replacement.run(made.data, replacement.prepare(made.weights))[0], made.exact())
     assert sum(node.name in ("mm", "addmm", "bmm") for node in made.region.nodes) == products
 
 

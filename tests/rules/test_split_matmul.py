@@ -152,7 +152,7 @@ def test_a_minor_product_gets_no_stand_in(other, tries):
 def test_the_count_of_rows_is_read_from_the_data(kernel):
     x, more, w = normal((5, 32), (70, 32), (8, 32))
     made = case(lambda x, w: (x @ w.T).relu(), x, w, weights=1)
-    (found,) = made.program().run([more], made.program().prepare([w]))
+    (found,) = made.replacement().run([more], made.replacement().prepare([w]))
     torch.testing.assert_close(found, made.fn(more, w))
 
 
@@ -164,8 +164,8 @@ def test_siblings_split_their_operand_once():
     shared = case(projections, x, *weights, weights=4).proposals[-1]
     assert shared.site.inputs == (0, 1, 2, 4, 3)
     assert shared.source.partition("def run")[2].count("split") == 1
-    program = LoadedReplacement(shared.source)
-    found = program.run([x], program.prepare([weights[i - 1] for i in shared.site.inputs[1:]]))
+    replacement = LoadedReplacement(shared.source)
+    found = replacement.run([x], replacement.prepare([weights[i - 1] for i in shared.site.inputs[1:]]))
     torch.testing.assert_close(found, [y.flatten(0, 1) for y in projections(x, *weights)])
 
 
@@ -200,7 +200,7 @@ def test_a_live_weight_gets_a_pass_only_if_many_rows_repay_it(rows, frozen_launc
         where = environment("sm_90", frozen=frozen)
         made = case(functional.linear, *meta((rows, 8192), (8192, 8192)), weights=1, where=where)
         assert re.search(r"= (multiply\w*)\(", made.proposal.source)[1] == f"multiply_{launch}".removesuffix("_split")
-        assert made.program().prepares == (launch == "split")
+        assert made.replacement().prepares == (launch == "split")
 
 
 @pytest.mark.parametrize("kernel", ["stream"], indirect=True)
@@ -282,7 +282,7 @@ def test_a_bias_with_beta_zero_is_not_read():
 def test_a_weight_is_transformed_and_split_in_prepare():
     rng = random.Random(0)
     made = check(lambda x, w: x @ (2 * w).T, scattered(rng, 5, 40), scattered(rng, 7, 40), weights=1, configs=slice(1))
-    assert [x.dtype for x in made.program().prepare(made.weights)].count(torch.float16) == 2
+    assert [x.dtype for x in made.replacement().prepare(made.weights)].count(torch.float16) == 2
 
 
 def test_attention_heads_are_read_where_they_lie():
@@ -299,7 +299,7 @@ def test_a_matrix_shared_by_the_batch_is_split_once():
     rng = random.Random(0)
     x, w = scattered(rng, 4, 9, 6), scattered(rng, 5, 9)
     made = check(lambda x, w: torch.bmm(w.expand(4, 5, 9), x), x, w, weights=1, configs=slice(1))
-    assert len(made.program().prepare(made.weights)[0]) == 5
+    assert len(made.replacement().prepare(made.weights)[0]) == 5
 
 
 def test_equal_layers_get_one_source():
@@ -341,7 +341,7 @@ def meta_linear(where, m=70000, n=40000, k=768):
 def test_on_hopper_the_main_loop_is_asynchronous_and_adds_outside_the_tensor_core(monkeypatch):
     monkeypatch.delenv("DISABLE_PTXAS_OPT")
     made = meta_linear(H100)
-    product = cross_compile(made.program(), made.data, made.weights)[-1]
+    product = cross_compile(made.replacement(), made.data, made.weights)[-1]
     assert product.metadata.shared <= 227 * 1024
     assert "async_tma_copy_global_to_local" in product.asm["ttgir"]
     assert re.search(r"warp_group_dot %\S+, %\S+, %cst", product.asm["ttgir"])
@@ -352,7 +352,7 @@ def test_on_hopper_the_main_loop_is_asynchronous_and_adds_outside_the_tensor_cor
 def test_the_last_config_fits_gpus_without_tma(arch):
     made = meta_linear(H100)
     assert made.configs[-1] in meta_linear(environment(f"sm_{arch}")).configs
-    for kernel in cross_compile(made.program(made.configs[-1]), made.data, made.weights, arch):
+    for kernel in cross_compile(made.replacement(made.configs[-1]), made.data, made.weights, arch):
         assert kernel.metadata.shared <= 99 * 1024
 
 
@@ -360,7 +360,7 @@ def test_the_last_config_fits_gpus_without_tma(arch):
 def test_the_other_kernels_fit_the_smallest_gpu(sizes):
     m, n, k = sizes
     made = case(lambda a, b: a @ b.T, *meta((m, k), (n, k)), where=environment("sm_86"))
-    assert cross_compile(made.program(), made.data, made.weights, arch=86)[-1].metadata.shared <= 99 * 1024
+    assert cross_compile(made.replacement(), made.data, made.weights, arch=86)[-1].metadata.shared <= 99 * 1024
 
 
 @pytest.mark.gpu

@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from proposals import H100, Case, across, assert_gated, environment, scattered
+from proposals import H100, Case, assert_gated, environment, range_proposals, scattered
 from torch import nn
 from torch.export import Dim
 
@@ -55,8 +55,10 @@ def case_of(fn, given=None, weights=4, where=None):
 
 
 def assert_close(case, tolerance=3e-6):
-    program = case.program()
-    found = dict(zip(case.proposal.site.outputs, program.run(case.data, program.prepare(case.weights)), strict=True))
+    replacement = case.replacement()
+    found = dict(
+        zip(case.proposal.site.outputs, replacement.run(case.data, replacement.prepare(case.weights)), strict=True)
+    )
     for number, exact in zip(case.graph.outputs, case.exact(), strict=True):
         assert (found[number].shape, found[number].dtype) == (exact.shape, case.tensors[0].dtype)
         assert (found[number] - exact).abs().max() <= tolerance * max(1, exact.abs().max())
@@ -180,7 +182,7 @@ def test_a_loop_of_rnn_cells_assumes_nothing_of_its_batch():
     spec = Spec(Tagger().eval(), (torch.ones(3, 4, 3),), dynamic_shapes=[{0: Dim("batch", min=2, max=40)}])
     captured = CapturedModel(spec, Settings({}, 0, None, None))
     (call,) = captured.trace().calls
-    (found,) = (x for x in across(call, H100) if x.rule == "unrolled_rnn")
+    (found,) = (x for x in range_proposals(call, H100) if x.rule == "unrolled_rnn")
     result = gate_open_sizes(captured, 0, found.source, (LoadedReplacement(found.source).config, {}), [found.site])
     assert result.status == "passed", result.detail
 

@@ -215,7 +215,7 @@ class Broken(Net):
         return self.fc(x)
 
 
-def counting(graphs):
+def counting_backend(graphs):
     return lambda module, inputs: graphs.append(module) or module.forward
 
 
@@ -226,7 +226,7 @@ def test_loaded_models_use_up_no_limit_of_torch_compile(tmp_path):
         for _ in range(4):
             assert kopt.warmup(kopt.load(Broken().eval(), path, strict=True), (X,)).calls["optimised"] == 1
         model = Broken().eval()
-        assert_close(torch.compile(model, backend=counting(graphs))(X), model(X))
+        assert_close(torch.compile(model, backend=counting_backend(graphs))(X), model(X))
     assert len(graphs) == 2
 
 

@@ -106,9 +106,11 @@ def test_a_prepare_that_needs_values_serves_only_a_frozen_model(model, tmp_path)
 )
 def test_a_live_trace_refuses_what_would_be_wrong_in_either_mode(prepare, run, words):
     square = Tensor((4, 4), (4, 1), "float32", "cpu")
-    program = LoadedReplacement(f"def prepare(weight):\n    return {prepare}\ndef run(x, weight):\n    return {run}")
+    replacement = LoadedReplacement(
+        f"def prepare(weight):\n    return {prepare}\ndef run(x, weight):\n    return {run}"
+    )
     with pytest.raises(ReplacementError, match=words):
-        program.trace([square, square], [square], weights=(square,))
+        replacement.trace([square, square], [square], weights=(square,))
 
 
 @pytest.mark.usefixtures("without_code_generation")

@@ -69,12 +69,12 @@ def tune(run: Callable[[], object]) -> None:
         _compile(wanted)
 
 
-def looking_ahead(kernel: Any) -> contextlib.AbstractContextManager[Any]:
+def compiling_neighbours(kernel: Any) -> contextlib.AbstractContextManager[Any]:
     """Around a descent: the neighbours of each new best config are compiled together. Within `tune`, raises PutOff."""
     tuner, seen = kernel.coordesc_tuner, vars(kernel).setdefault("_kopt_seen", set())
     compare = tuner.compare_config
 
-    def compare_ahead(measure: Any, candidate: Any, best: Any, timing: float) -> Any:
+    def compile_and_compare(measure: Any, candidate: Any, best: Any, timing: float) -> Any:
         if str(best) not in seen:
             seen.add(str(best))
             steps = [(kernel, config) for config in _neighbours(tuner, best)]
@@ -86,7 +86,7 @@ def looking_ahead(kernel: Any) -> contextlib.AbstractContextManager[Any]:
             raise PutOff
         return compare(measure, candidate, best, timing)
 
-    return mock.patch.object(tuner, "compare_config", compare_ahead)
+    return mock.patch.object(tuner, "compare_config", compile_and_compare)
 
 
 def _neighbours(tuner: Any, best: Any) -> Iterator[Any]:

@@ -12,7 +12,7 @@ import torch
 import triton
 from torch.utils._python_dispatch import _disable_current_modes
 
-from kopt._torch.building.parallel_tuning import Context, PutOff, allowing_rounds, looking_ahead
+from kopt._torch.building.parallel_tuning import Context, PutOff, allowing_rounds, compiling_neighbours
 
 
 @contextlib.contextmanager
@@ -48,7 +48,7 @@ def quick_tuning(compiling: Context, timing: Context) -> Iterator[None]:
             with mock.patch.object(kernel.coordesc_tuner, "autotune", lambda *_: best):
                 return descend(kernel, start, *args, **kwargs)
         try:
-            with looking_ahead(kernel):
+            with compiling_neighbours(kernel):
                 launcher = descend(kernel, start, *args, **kwargs)
         except PutOff:
             return start

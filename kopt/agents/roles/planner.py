@@ -70,7 +70,7 @@ class Situation:
 class Planner:
     def __init__(self, llm: Llm, slot: Slot, situation: Situation, count: int) -> None:
         self._situation, self._count = situation, count
-        self.conversation = Conversation(llm, slot, prompt("planner"), self._opening)
+        self.conversation = Conversation(llm, slot, prompt("planner"), self._first_message)
 
     async def plan(self) -> list[Plan]:
         """Up to `count` plans; none if the model gives none."""
@@ -111,7 +111,7 @@ class Planner:
             return _bullets(now.memory.search(arguments_of(call, SEARCH, Query).query))
         return None
 
-    def _opening(self, room: int) -> str:
+    def _first_message(self, room: int) -> str:
         now = self._situation
         name, why = bottleneck(now.counters, now.ms, now.brief.floor_ms, now.brief.memory_bound)
         return prompt(

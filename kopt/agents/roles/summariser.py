@@ -27,10 +27,10 @@ async def summarise(llm: Llm, slot: Slot, plan: str, before: str, after: str, ef
     """Without a usable answer, the plan stands for the lesson."""
     diff = "\n".join(difflib.unified_diff(before.splitlines(), after.splitlines(), lineterm="", n=1))
 
-    def opening(room: int) -> str:
+    def first_message(room: int) -> str:
         return f"Plan: {plan}\n\nEffect: {effect}\n\n```diff\n{clip(diff, min(2500, room // 2))}\n```"
 
-    conversation = Conversation(llm, slot, prompt("summariser"), opening)
+    conversation = Conversation(llm, slot, prompt("summariser"), first_message)
     answer = await conversation.ask_once(RECORD, Lesson)
     save_trajectory(conversation)
     return one_line(answer.lesson if answer and answer.lesson.strip() else plan, _LESSON_LENGTH)

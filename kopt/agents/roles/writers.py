@@ -34,14 +34,14 @@ SUBMIT = tool("submit", Submission)
 
 
 class Writer:
-    """`opening` writes the task around the latest source, within a number of tokens."""
+    """`first_message` writes the task around the latest source, within a number of tokens."""
 
-    def __init__(self, llm: Llm, slot: Slot, opening: Callable[[str, int], str], source: str = "") -> None:
+    def __init__(self, llm: Llm, slot: Slot, first_message: Callable[[str, int], str], source: str = "") -> None:
         self.attempts: list[Candidate] = []
         self.gave_up = "it never submitted a replacement"
         self.stopped = False  # by a budget or a dead endpoint, with attempts left
         self._source = source
-        self.conversation = Conversation(llm, slot, prompt("contract"), lambda room: opening(self._source, room))
+        self.conversation = Conversation(llm, slot, prompt("contract"), lambda room: first_message(self._source, room))
 
     async def write(self, evaluator: Evaluator, attempts: int) -> Candidate | None:
         """The first attempt that passes. Each failure goes back into the same conversation."""
@@ -78,29 +78,29 @@ class Writer:
 def synthesis(llm: Llm, region: str, brief: Brief, part: str) -> Writer:
     """Writes a region's first replacement. `part` is one that already serves part of the region, or empty."""
 
-    def opening(latest: str, room: int) -> str:
+    def first_message(latest: str, room: int) -> str:
         return prompt("synthesis", room, region=brief.text(), reference=_starting_point(brief, part, latest))
 
-    return Writer(llm, Slot("synthesis", region), opening)
+    return Writer(llm, Slot("synthesis", region), first_message)
 
 
 def fusion(llm: Llm, region: str, brief: Brief, part: str, members: Sequence[str], reason: str) -> Writer:
     """Writes one replacement for several adjacent regions."""
 
-    def opening(latest: str, room: int) -> str:
+    def first_message(latest: str, room: int) -> str:
         given = {"region": brief.text(), "reference": _starting_point(brief, part, latest)}
         return prompt("fusion", room, **given, count=len(members), members="; ".join(members), reason=reason)
 
-    return Writer(llm, Slot("fusion", region), opening)
+    return Writer(llm, Slot("fusion", region), first_message)
 
 
 def executor(llm: Llm, slot: Slot, brief: Brief, source: str, task: str) -> Writer:
     """Changes a replacement: to carry out a plan, or to mend what the whole model showed."""
 
-    def opening(latest: str, room: int) -> str:
+    def first_message(latest: str, room: int) -> str:
         return prompt("executor", room, region=brief.text(), source=latest, task=task)
 
-    return Writer(llm, slot, opening, source)
+    return Writer(llm, slot, first_message, source)
 
 
 def _starting_point(brief: Brief, part: str, latest: str) -> str:

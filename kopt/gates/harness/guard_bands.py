@@ -110,18 +110,18 @@ class BandedAllocator(EagerDispatchMode):
 class BandedReplacement:
     """A replacement with banded copies of its inputs. From draw to draw, their values change and not their place."""
 
-    def __init__(self, program: LoadedReplacement, inputs: Sequence[Tensor], data: int) -> None:
-        self.program, self.data = program, data
+    def __init__(self, replacement: LoadedReplacement, inputs: Sequence[Tensor], data: int) -> None:
+        self.replacement, self.data = replacement, data
         self._copies = [BandedTensor(x, x.device, i, int(x.storage_offset()) % 16) for i, x in enumerate(inputs)]
 
     def run(self, inputs: Sequence[Tensor], large: bool = False) -> tuple[list[Tensor], str | None]:
         """The outputs, and what the replacement did wrong other than compute them."""
         copies = [tensors.fill(buffer.tensor, x) for buffer, x in zip(self._copies, inputs, strict=True)]
         with BandedAllocator(len(copies), large) as allocator:
-            prepared = self.program.prepare(copies[self.data :])
-        before = [tensors.copy(x) for x in prepared] if self.program.prepares else []
+            prepared = self.replacement.prepare(copies[self.data :])
+        before = [tensors.copy(x) for x in prepared] if self.replacement.prepares else []
         with allocator:
-            outputs = list(self.program.run(copies[: self.data], prepared))
+            outputs = list(self.replacement.run(copies[: self.data], prepared))
 
         intact = _intact(self._copies)
         for i, (buffer, given) in enumerate(zip(self._copies, inputs, strict=True)):

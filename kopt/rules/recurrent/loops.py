@@ -27,7 +27,7 @@ class Operand(Struct, frozen=True):
     first: int = 0
 
 
-class Place(Struct, frozen=True):
+class TimeSlice(Struct, frozen=True):
     """`sequence.select(axis, index)`, with neither number negative, taken by `nodes`."""
 
     sequence: int
@@ -40,7 +40,7 @@ class TimeStep(Struct, frozen=True):
     """`result` is the new state. `nodes` compute it from the old one and the sequence."""
 
     cell: str
-    place: Place
+    time_slice: TimeSlice
     x: Operand
     state: Operand
     biases: tuple[int, ...]
@@ -54,11 +54,11 @@ def loops(graph: RuleGraph, sums: Sums) -> list[list[TimeStep]]:
     waiting: dict[object, list[TimeStep]] = {}
     for step in (step for number in range(len(graph.nodes)) for step in _readings(graph, sums, number)):
         weights = sums.values((step.x.weight, step.state.weight, *step.biases)), step.x.first, step.state.first
-        shared = step.cell, step.place.sequence, step.place.axis, weights
-        if not (steps := waiting.pop((shared, step.state.value, step.place.index), [])):
+        shared = step.cell, step.time_slice.sequence, step.time_slice.axis, weights
+        if not (steps := waiting.pop((shared, step.state.value, step.time_slice.index), [])):
             found.append(steps)
         steps.append(step)
-        waiting[shared, step.result, step.place.index + 1] = steps
+        waiting[shared, step.result, step.time_slice.index + 1] = steps
     return found
 
 
@@ -70,11 +70,11 @@ def _readings(graph: RuleGraph, sums: Sums, number: int) -> Iterator[TimeStep]:
         return
     operands, joins = _operands(graph, total)
     for x, state in (operands, operands[::-1]) if len(operands) == 2 else ():
-        place = _place(graph, x.value)
+        time_slice = _time_slice(graph, x.value)
         alike = {graph.tensor(i).dtype for i in (x.value, state.value, number)}
-        if place and len(alike) == 1 and graph.tensor(state.value).shape == graph.tensor(number).shape:
-            nodes = *place.nodes, *joins, *total.nodes, number
-            yield TimeStep(_CELLS[node.op], place, x, state, total.biases, number, nodes)
+        if time_slice and len(alike) == 1 and graph.tensor(state.value).shape == graph.tensor(number).shape:
+            nodes = *time_slice.nodes, *joins, *total.nodes, number
+            yield TimeStep(_CELLS[node.op], time_slice, x, state, total.biases, number, nodes)
 
 
 def _operands(graph: RuleGraph, total: Sum) -> tuple[list[Operand], list[int]]:
@@ -89,7 +89,7 @@ def _operands(graph: RuleGraph, total: Sum) -> tuple[list[Operand], list[int]]:
     return [Operand(parts[0], weight), Operand(parts[1], weight, graph.tensor(parts[0]).shape[1])], [rows]
 
 
-def _place(graph: RuleGraph, number: int) -> Place | None:
+def _time_slice(graph: RuleGraph, number: int) -> TimeSlice | None:
     if (match := _SELECTED.at(graph, number)) is None:
         return None
     axis = match["axis"] if match["unbind"] is None else graph.nodes[match["unbind"]].kwargs.get("dim", 0)
@@ -98,7 +98,7 @@ def _place(graph: RuleGraph, number: int) -> Place | None:
     while len(nodes) <= _AXES and _is_whole_slice(graph, sequence):  # each colon of `x[:, t]` may leave one
         nodes.append(sequence)
         sequence = graph.operand(sequence)
-    return Place(sequence, axis % _AXES, index + graph.tensor(sequence).shape[axis] * (index < 0), tuple(nodes))
+    return TimeSlice(sequence, axis % _AXES, index + graph.tensor(sequence).shape[axis] * (index < 0), tuple(nodes))
 
 
 def _is_whole_slice(graph: RuleGraph, number: int) -> bool:

@@ -43,8 +43,8 @@ def unrolled_rnn(graph: RuleGraph) -> Iterator[Draft]:
 
 def _suits(graph: RuleGraph, steps: Sequence[TimeStep]) -> bool:
     first = steps[0]
-    x, state = graph.tensor(first.place.sequence), graph.tensor(first.result)
-    usual = residence.takes(x) and residence.takes(state) and first.place.sequence not in graph.weight_only
+    x, state = graph.tensor(first.time_slice.sequence), graph.tensor(first.result)
+    usual = residence.takes(x) and residence.takes(state) and first.time_slice.sequence not in graph.weight_only
     return usual and len(steps) >= residence.FEWEST_STEPS and residence.fits(graph.gpu, first.cell, *state.shape)
 
 
@@ -63,7 +63,7 @@ class _Writer:
 
     def _recur(self, steps: Sequence[TimeStep]) -> None:
         """Sets `states` and `last`."""
-        first, place = steps[0], steps[0].place
+        first, start = steps[0], steps[0].time_slice
         weights = [self._matrix(first.x), self._matrix(first.state), *map(self._vector, first.biases)]
         self.draft.prepared += _PACKED
         self.draft.prepare += [
@@ -72,8 +72,8 @@ class _Writer:
             f"up = up.to({self._dtype})",
         ]
         self.draft.run += [
-            self._replay([place.sequence, first.state.value]),
-            f"x = {self._name(place.sequence)}.movedim({place.axis}, 0).narrow(0, {place.index}, {len(steps)})",
+            self._replay([start.sequence, first.state.value]),
+            f"x = {self._name(start.sequence)}.movedim({start.axis}, 0).narrow(0, {start.index}, {len(steps)})",
             f"x, h = x.to({self._dtype}), {self._name(first.state.value)}[None]",
             f'states, last, _ = recur(x, h, h, ({", ".join(_PACKED)}), "{first.cell}", 1, **config)',
         ]

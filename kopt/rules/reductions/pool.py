@@ -92,8 +92,8 @@ def _draft(
     configs: Sequence[Config],
 ) -> Draft:
     is_max = node.name.startswith("max")
-    counting = int(node.kwargs.get("count_include_pad") is not False), node.kwargs.get("divisor_override") or 0
-    form = (*window.size, *window.stride, *window.padding, *window.dilation, is_max, *counting)
+    divisor = int(node.kwargs.get("count_include_pad") is not False), node.kwargs.get("divisor_override") or 0
+    form = (*window.size, *window.stride, *window.padding, *window.dilation, is_max, *divisor)
     hooks = [fused.prologue(axes), fused.epilogue(result_axes)]
     call = Call("pool", ["x", "out", form, *(hook.arguments for hook in hooks), "**config"])
     size = "x".join(map(str, window.size[-_RANKS[node.op] :]))

@@ -2,7 +2,7 @@
 
 from kopt.bundle.schema import Bundle, Evidence, GateResult, Timing
 from kopt_cli import phrases
-from kopt_cli.formatting import counted, milliseconds
+from kopt_cli.formatting import milliseconds, plural
 from kopt_cli.report.html.markup import Content, Html, badge, table, tag
 
 _TITLES = {
@@ -79,5 +79,5 @@ def _samples(timing: Timing) -> Content:
                 tag("span.number", f"{milliseconds(min(samples))} to {milliseconds(max(samples))}"),
             )
         )
-    caption = f"{counted(len(timing.kopt_ms), 'timed run')} of each, on an axis from 0 to {milliseconds(most)}."
+    caption = f"{plural(len(timing.kopt_ms), 'timed run')} of each, on an axis from 0 to {milliseconds(most)}."
     return tag("div.pair", rows), tag("p.dim", caption)

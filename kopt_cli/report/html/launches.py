@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from kopt.bundle.schema import Bundle, GraphProfile, Launch, Placement, Timing
 from kopt.bundle.sizes import describe
 from kopt_cli import phrases
-from kopt_cli.formatting import counted, median, milliseconds, ops
+from kopt_cli.formatting import median, milliseconds, ops, plural
 from kopt_cli.report.html.markup import Content, Html, bar, replacement_link, tag
 from kopt_cli.report.summary import median_ms, region_timings
 
@@ -53,7 +53,7 @@ def _call(bundle: Bundle, index: int) -> Html | None:
         before = sorted((row for row in groups[name] if row.kind == "before"), key=lambda row: -row.ms)
         lines = [_line(row, most) for row in before]
         if rest := before[_MOST_ROWS:]:
-            more = f"{counted(len(rest), 'more row')}, taking {milliseconds(sum(row.ms for row in rest))}"
+            more = f"{plural(len(rest), 'more row')}, taking {milliseconds(sum(row.ms for row in rest))}"
             lines[_MOST_ROWS:] = [tag("details", tag("summary", more), lines[_MOST_ROWS:])]
         after = (_line(row, most) for row in groups[name] if row.kind == "after")
         parts.append(tag("div.group", tag("h4", title), lines, after))

@@ -6,7 +6,7 @@ from importlib import resources
 from kopt.bundle.reader import BundleFile
 from kopt.bundle.schema import Bundle, Displaced, Launch
 from kopt_cli import phrases
-from kopt_cli.formatting import counted, mebibytes, median, milliseconds, ops, settings
+from kopt_cli.formatting import mebibytes, median, milliseconds, ops, plural, settings
 from kopt_cli.report.html.gates import gates
 from kopt_cli.report.html.launches import launches
 from kopt_cli.report.html.markup import Content, Html, bar, code, facts, section, table, tag
@@ -86,7 +86,7 @@ def _reasons(bundle: Bundle) -> Html:
 def _figures(bundle: Bundle) -> Html:
     found = [gate for each in bundle.evidence[:1] for gate in each.gates]
     places = sum(len(graph.placements) for call in bundle.stitch.calls for graph in call.graphs)
-    figures = [("Replacements", f"{len(bundle.stitch.replacements)}, in {counted(places, 'place')}")]
+    figures = [("Replacements", f"{len(bundle.stitch.replacements)}, in {plural(places, 'place')}")]
     if found:
         figures.append(("Gates", phrases.tally(found)))
     if ratios := [x.rho for gate in found if gate.gate == "model" for x in gate.draws if x.rho is not None]:
@@ -119,7 +119,7 @@ def _replacements(bundle: Bundle) -> list[Html]:
 
 def _about(replaced: Replaced) -> Content:
     one, timing, names = replaced.replacement, replaced.alone, ops(replaced.ops, 12)
-    region = f"{one.region[:8]}{f' ({names})' if names else ''}, in {counted(len(replaced.places), 'place')}"
+    region = f"{one.region[:8]}{f' ({names})' if names else ''}, in {plural(len(replaced.places), 'place')}"
     alone = None
     if timing:
         alone = f"{median(timing.baseline_ms)} \u2192 {median(timing.kopt_ms)}, {phrases.speedup(timing)}"

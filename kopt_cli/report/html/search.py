@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from kopt.bundle.schema import Bundle, Decision, Tried
 from kopt_cli import phrases
-from kopt_cli.formatting import counted, milliseconds, ops
+from kopt_cli.formatting import milliseconds, ops, plural
 from kopt_cli.report.html.markup import Content, Html, badge, replacement_link, table, tag
 
 _MEANINGS = {
@@ -35,7 +35,7 @@ def search(bundle: Bundle) -> list[Html]:
         )
         first, rest = build.decisions[:_MOST_ROWS], build.decisions[_MOST_ROWS:]
         more = (
-            tag("details", tag("summary", counted(len(rest), "more region")), _regions(bundle, rest)) if rest else None
+            tag("details", tag("summary", plural(len(rest), "more region")), _regions(bundle, rest)) if rest else None
         )
         parts.append(tag("article", tag("h3", "Every region"), tag("p.dim", method), _regions(bundle, first), more))
     return parts
@@ -46,7 +46,7 @@ def _regions(bundle: Bundle, decisions: Sequence[Decision]) -> Html:
     for one in decisions:
         link = (replacement_link(one.replacement), " ") if one.replacement in bundle.sources else None
         times = milliseconds(one.ms), milliseconds(one.floor_ms)
-        where = tag("div.dim", tag("code.id", one.region[:8]), f", {counted(one.count, 'place')}")
+        where = tag("div.dim", tag("code.id", one.region[:8]), f", {plural(one.count, 'place')}")
         rows.append(((ops(one.ops), where), (link, one.reason), *times))
     return table(("Region", "Outcome", "Time", "Floor"), rows, [2, 3])
 
@@ -78,7 +78,7 @@ def _trees(bundle: Bundle) -> Html:
         for region, top in roots.items()
     )
     caption = "Each candidate stands under the one that it started from. Speedups are on the region alone."
-    title = tag("h3", counted(len(tried), "candidate"))
+    title = tag("h3", plural(len(tried), "candidate"))
     return tag("article", title, tag("p.dim", caption), tag("div.legend", key), groups)
 
 
@@ -96,5 +96,5 @@ def _candidate(bundle: Bundle, number: int) -> Html:
 def _provenance(one: Tried, number: int) -> str:
     words = [f"#{number} {one.origin}"]
     words += [f"from #{one.parent}"] * (one.parent is not None) + [f"iteration {one.iteration}"] * bool(one.iteration)
-    words += [counted(len(one.rejected), "failed attempt")] * bool(one.rejected)
+    words += [plural(len(one.rejected), "failed attempt")] * bool(one.rejected)
     return ", ".join(words)

@@ -81,7 +81,7 @@ def flawed(*errors):
 @pytest.mark.parametrize(("errors", "kept"), [((8, 7, 0), 0), ((8, 7), None), ((8,), None)])
 def test_a_more_precise_config_is_gated_in_place_of_one_that_fails(region, monkeypatch, errors, kept):
     judged, judge = [], RegionGate.judge
-    monkeypatch.setattr(DeviceRegion, "eager_ms", lambda _, program: -program.config["ERROR"])
+    monkeypatch.setattr(DeviceRegion, "eager_ms", lambda _, replacement: -replacement.config["ERROR"])
     monkeypatch.setattr(RegionGate, "judge", lambda *args: judged.append(args[1].config["ERROR"]) or judge(*args))
     trial = try_candidate(region, flawed(*errors))
     assert [gate.gate for gate in trial.gates] == ["static", "region"]
@@ -92,7 +92,7 @@ def test_a_more_precise_config_is_gated_in_place_of_one_that_fails(region, monke
 
 def test_a_stand_in_that_throws_leaves_the_first_verdict(region, monkeypatch):
     judge = RegionGate.judge
-    monkeypatch.setattr(DeviceRegion, "eager_ms", lambda _, program: -program.config["ERROR"])
+    monkeypatch.setattr(DeviceRegion, "eager_ms", lambda _, replacement: -replacement.config["ERROR"])
     monkeypatch.setattr(RegionGate, "judge", lambda *args: judge(*args) if args[1].config["ERROR"] else 1 / 0)
     trial = try_candidate(region, flawed(8, 0))
     assert trial.config == {"ERROR": 8} and "times the yardstick" in trial.failure.detail
@@ -100,7 +100,7 @@ def test_a_stand_in_that_throws_leaves_the_first_verdict(region, monkeypatch):
 
 def test_a_stand_in_that_is_too_slow_says_so_after_the_first_verdict(region, monkeypatch):
     times = iter([([2.0] * 7, [1.0] * 7), ([1.0] * 7, [2.0] * 7)])
-    monkeypatch.setattr(DeviceRegion, "eager_ms", lambda _, program: -program.config["ERROR"])
+    monkeypatch.setattr(DeviceRegion, "eager_ms", lambda _, replacement: -replacement.config["ERROR"])
     monkeypatch.setattr("kopt.pipeline.device.device_region.device_times", lambda *_, **__: next(times))
     failure = try_candidate(region, flawed(8, 0), must_win=True).failure
     first, _, second = failure.detail.partition("A more precise config failed the speed gate")
@@ -126,7 +126,7 @@ def test_a_config_that_races_has_no_stand_in(region, monkeypatch):
 @pytest.mark.parametrize("stage", ["screen", "judge"])
 def test_a_trial_says_whether_a_faster_config_fell_at_the_rule_for_groups(region, monkeypatch, cause, near, stage):
     failure, real = GateResult("region", "failed", cause=cause), getattr(RegionGate, stage)
-    monkeypatch.setattr(DeviceRegion, "eager_ms", lambda _, program: -program.config["ERROR"])
+    monkeypatch.setattr(DeviceRegion, "eager_ms", lambda _, replacement: -replacement.config["ERROR"])
     monkeypatch.setattr(RegionGate, stage, lambda *args: failure if args[1].config["ERROR"] else real(*args))
     trial = try_candidate(region, flawed(8, 0))
     assert (trial.config, trial.failure, trial.near_miss) == ({"ERROR": 0}, None, near)

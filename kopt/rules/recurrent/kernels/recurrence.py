@@ -49,7 +49,7 @@ def input_share(inputs, lane, t, b, n, T, B, N: tl.constexpr, LANES: tl.constexp
 
 
 @triton.jit
-def steps_together(
+def persistent_steps(
     hi, lo, scales, inputs, biases, starts, states, ends, again, T, B, H: tl.constexpr,
     G: tl.constexpr, LANES: tl.constexpr, STACKED: tl.constexpr, CELL: tl.constexpr,
     K: tl.constexpr, BN: tl.constexpr, PATIENCE: tl.constexpr,
@@ -144,7 +144,7 @@ def recur(x, h, c, packed, cell, directions, *, BN, WARPS, PATIENCE):
         given = x.reshape(steps * batch, -1) @ up.T, biases[first:], starts[first:], states, ends, again
         sizes = steps, batch, width, columns // width, lanes, lanes > directions, cell
         grid = (triton.cdiv(batch, 16) * lanes * triton.cdiv(columns, BN),)
-        steps_together[grid](*halves, *given, *sizes, hi.shape[1], BN, PATIENCE, num_warps=WARPS, num_stages=1)
+        persistent_steps[grid](*halves, *given, *sizes, hi.shape[1], BN, PATIENCE, num_warps=WARPS, num_stages=1)
         steps_alone[(triton.cdiv(batch, 16),)](own, *given, *sizes, num_warps=8)
         found = states.view(torch.float32).to(x.dtype)
         x = torch.cat([found[0, 1:], found[1, 1:].flip(0)], 2) if directions == 2 else found[-1, 1:].clone()
