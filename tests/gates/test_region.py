@@ -4,7 +4,8 @@ import msgspec
 import pytest
 import torch
 import torch.nn.functional as F
-from accuracy_cases import CORRECT, HUGE, WRONG, layer, split_linear
+from accuracy_cases import CORRECT, HUGE, WRONG
+from emulated_kernels import layer, split_linear
 from stand_ins import Plain, judge, judge_with, rand, randn, region_gate
 
 from kopt.bundle.schema import GateResult

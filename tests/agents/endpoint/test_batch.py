@@ -3,7 +3,8 @@ import json
 import re
 
 import pytest
-from scripted_server import OVERFLOWS, call, fail, in_turn, say, scripted_server
+from scripted_server import call, fail, in_turn, say, scripted_server
+from server_quirks import OVERFLOWS
 
 from kopt.agents.endpoint.batch import PLAIN, custom_id
 from kopt.agents.endpoint.chat import ContextOverflow, Reply, Slot, Stopped, Tool, Unanswered

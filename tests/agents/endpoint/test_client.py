@@ -7,7 +7,8 @@ import threading
 import time
 
 import pytest
-from scripted_server import OVERFLOWS, QUIRKS, fail, hang_up, in_turn, say, scripted_server
+from scripted_server import fail, hang_up, in_turn, say, scripted_server
+from server_quirks import OVERFLOWS, QUIRKS
 
 from kopt.agents.endpoint import client, llm
 from kopt.agents.endpoint.chat import Question, Tool

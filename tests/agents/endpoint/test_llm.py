@@ -2,18 +2,8 @@ import asyncio
 import threading
 
 import pytest
-from scripted_server import (
-    NEED_THE_TOOL_LOOP,
-    OVERFLOWS,
-    QUIRKS,
-    call,
-    calls,
-    dying_after,
-    fail,
-    in_turn,
-    say,
-    scripted_server,
-)
+from scripted_server import call, calls, fail, in_turn, say, scripted_server
+from server_quirks import NEED_THE_TOOL_LOOP, OVERFLOWS, QUIRKS, dying_after
 
 from kopt.agents.endpoint.budget import Budget
 from kopt.agents.endpoint.chat import ContextOverflow, Reply, Slot, Stopped, Tool, Unanswered

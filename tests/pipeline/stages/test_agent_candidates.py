@@ -6,7 +6,8 @@ import shutil
 import pretend
 import pytest
 from pretend import Device, agents, build, role, source, speedup
-from scripted_server import QUIRKS, Request, call, calls, complete, fail, limited_to, say, scripted_server
+from scripted_server import Request, call, calls, complete, fail, say, scripted_server
+from server_quirks import QUIRKS, limited_to
 
 import kopt
 from kopt.agents.memory.tracker import Outcome, read_tracker, record
