@@ -7,6 +7,7 @@ from kopt.gates.region import RegionGate
 from kopt.gates.static import check_static
 from kopt.graph.environment import environment as live_environment
 from kopt.graph.ir import Graph
+from kopt.graph.printing import as_replacement
 from kopt.graph.rebuild import to_module
 from kopt.graph.regions import extract
 from kopt.graph.replacement import LoadedReplacement
@@ -60,7 +61,8 @@ class Case:
     """A rule's proposals for `fn(*tensors)`. The other attributes describe the first."""
 
     def __init__(self, rule, fn, tensors, weights=0, where=None):
-        self.fn, self.tensors = fn, tensors
+        assert rule in RULES, f"{rule} is not among the RULES in kopt/rules/__init__.py"
+        self.rule, self.fn, self.tensors = rule, fn, tensors
         self.graph = trace_function(fn, tensors, weights)
         found = propose(self.graph, where or environment("x86_64"))
         self.proposals = [proposal for proposal in found if proposal.rule == rule]
@@ -73,6 +75,7 @@ class Case:
             self.configs = self.replacement().configs
 
     def replacement(self, config=None):
+        assert self.proposals, f"{self.rule} declined this graph:\n{as_replacement(self.graph)}"
         return LoadedReplacement(self.proposal.source, config)
 
     def run(self, config=None):

@@ -114,9 +114,16 @@ class Reuse:
 
     def _objection(self, source: str, region: Region) -> str | None:
         """It has won before, so a region at its floor is no reason to leave it untried."""
-        return self._survey.objection(
-            region, Proposal("", region.places[0].site, source, "", "@triton.jit" in source, True)
-        )
+        proposal = Proposal("", region.places[0].site, source, "", _defines_kernel(source), beats_floor=True)
+        return self._survey.objection(region, proposal)
+
+
+def _defines_kernel(source: str) -> bool:
+    """Reads the source without running it. The allow-list admits no decorators but Triton's."""
+    try:
+        return any(isinstance(node, ast.FunctionDef) and node.decorator_list for node in parsed(source).body)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return False  # gate 1 will say what is wrong
 
 
 def _at_sizes(source: str, sizes: Sizes) -> str:
