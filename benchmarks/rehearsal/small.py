@@ -31,6 +31,7 @@ from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.trace import trace, weight_positions
 from kopt.rules import propose
 from kopt.rules.conv import depthwise_conv, direct_conv, gemm_conv
+from kopt.rules.cudnn import channels_last
 from kopt.rules.reductions import extreme, fused, scan
 from kopt.spec import SpecRef, as_calls
 
@@ -51,6 +52,7 @@ _THRESHOLDS: list[tuple[Any, str, Any]] = [
     (depthwise_conv, "_FEWEST_OUTPUTS", 1),
     (direct_conv, "_LEAST_FLOPS", 0),
     (gemm_conv, "can_win", lambda *args: True),
+    (channels_last, "can_fuse", lambda *args: False),  # a CPU lacks cuDNN's fused calls
 ]
 
 
@@ -60,7 +62,7 @@ def rehearse(graph: Graph, values: Sequence[Any], environment: Environment) -> I
     with contextlib.ExitStack() as stack:
         for threshold in _THRESHOLDS:
             stack.enter_context(mock.patch.object(*threshold))
-        proposals = {x.source: x for x in propose(graph, environment) if "cudnn_" not in x.source}
+        proposals = {x.source: x for x in propose(graph, environment)}
     for proposal in proposals.values():
         region, inputs = extract(graph, proposal.site), [values[i] for i in proposal.site.inputs]
         found = fault(functools.partial(_gated, Interpreted(proposal.source), region, inputs))

@@ -157,7 +157,8 @@ class Ranged(Device):
 def proved(folder, words):
     async def work(session):
         survey = await survey_model(session)
-        candidate = await try_source(session, survey.regions[0], source(2.0, words), "file:test", "")
+        text = source(2.0, words).replace("*inputs", "*inputs, size_n=16")
+        candidate = await try_source(session, survey.regions[0], text, "file:test", "")
         return (await prove_calls(session, survey, [candidate]))[0]
 
     return in_session(work, folder, Ranged())

@@ -3,14 +3,13 @@
 The verdicts are made in `kopt.gates.static` and `kopt.gates.region`, which the job `TryCandidate` calls.
 """
 
-import re
 from typing import Literal
 
 from msgspec import structs
 
 from kopt.bundle.allowlist import check_source
 from kopt.bundle.schema import Bundle, GateResult, Replacement
-from kopt.bundle.sizes import SIZE_PREFIX, describe
+from kopt.bundle.sizes import describe
 from kopt.errors import Cause, ReplacementError, diagnose
 from kopt.gates.candidate import Candidate, why_dropped
 from kopt.gates.errors import shorten
@@ -21,6 +20,7 @@ from kopt.pipeline.device import jobs
 from kopt.pipeline.device.schema import Pinned
 from kopt.pipeline.region import Place, Region
 from kopt.pipeline.session.session import Session
+from kopt.pipeline.sources import size_config
 from kopt.workers.concurrency import together
 from kopt.workers.job import JobFailed
 
@@ -98,8 +98,7 @@ async def _gate_samples(session: Session, call: int, staged: Bundle, one: Replac
         return gate.status != "failed"
 
     for number, sample in enumerate(session.trace.calls[call].samples):
-        sizes = {SIZE_PREFIX + name: size for name, size in sample.sizes.items()}
-        config = one.config | {name: size for name, size in sizes.items() if re.search(rf"\b{name}\b", source)}
+        config = one.config | size_config(source, sample.sizes)
         # Places that are alike at one size need not be at another.
         distinct = {fingerprint(content := extract(sample.graph, site)): (content, site) for site in sites}
         for key, (content, site) in distinct.items() if number >= first else ():

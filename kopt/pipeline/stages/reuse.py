@@ -16,6 +16,7 @@ from kopt.graph.regions import Site, extract
 from kopt.options import Options
 from kopt.pipeline.region import Region
 from kopt.pipeline.session.session import Session
+from kopt.pipeline.sources import defines_kernel
 from kopt.pipeline.stages.gate_1_2_region import try_source
 from kopt.pipeline.stages.locate import Locator, outline
 from kopt.pipeline.stages.rule_candidates import rules_must_win, try_rules
@@ -114,16 +115,8 @@ class Reuse:
 
     def _objection(self, source: str, region: Region) -> str | None:
         """It has won before, so a region at its floor is no reason to leave it untried."""
-        proposal = Proposal("", region.places[0].site, source, "", _defines_kernel(source), beats_floor=True)
+        proposal = Proposal("", region.places[0].site, source, "", defines_kernel(source), beats_floor=True)
         return self._survey.objection(region, proposal)
-
-
-def _defines_kernel(source: str) -> bool:
-    """Reads the source without running it. The allow-list admits no decorators but Triton's."""
-    try:
-        return any(isinstance(node, ast.FunctionDef) and node.decorator_list for node in parsed(source).body)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return False  # gate 1 will say what is wrong
 
 
 def _at_sizes(source: str, sizes: Sizes) -> str:
