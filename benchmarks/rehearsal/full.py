@@ -65,7 +65,7 @@ def rehearse(source: AtenGraph, environment: Environment) -> Iterator[Tried]:
     if len(chosen) > 1:
         placed = [PlacedReplacement(LoadedReplacement(x.source), x.site.inputs, x.site.outputs) for x in chosen]
         found = fault(lambda: _stitched(source, placed, environment.frozen, lambda code: ""))
-        yield Tried("together", f"{len(chosen)} places", found)
+        yield Tried("together", f"{len(chosen)} sites", found)
 
 
 def _alone(proposal: Proposal, region: Graph, environment: Environment) -> Tried:

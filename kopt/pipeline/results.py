@@ -31,7 +31,7 @@ class Verification(Struct, frozen=True):
 
 
 class RegionProfile(Struct, frozen=True):
-    """A region's time against its floor, summed over `count` places, and the rules that a build would try on it.
+    """A region's time against its floor, summed over `count` sites, and the rules that a build would try on it.
 
     `source` is the region as a replacement of plain ATen ops. `note` says why a build would try nothing, if so.
     """

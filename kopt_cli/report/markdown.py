@@ -75,6 +75,6 @@ def _replacements(bundle: Bundle) -> str:
         if timing := one.alone:
             alone = f"{median(timing.baseline_ms)} to {median(timing.kopt_ms)}, {timing.speedup:.2f}x"
         name, method = _code(one.replacement.id), _code(one.replacement.summary)
-        rows.append((name, _code(ops(one.ops)), str(len(one.places)), alone, method))
-    header = ("Replacement", "Ops", "Places", "Time alone", "Method")
+        rows.append((name, _code(ops(one.ops)), str(len(one.sites)), alone, method))
+    header = ("Replacement", "Ops", "Sites", "Time alone", "Method")
     return _table("Each replacement, timed on its region alone:", header, rows)

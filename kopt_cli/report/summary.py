@@ -45,11 +45,11 @@ class Report(Struct, frozen=True):
 
 
 class Replaced(Struct, frozen=True):
-    """A replacement with its region's ops, its places in all calls, and its timing on that region alone."""
+    """A replacement with its region's ops, its sites in all calls, and its timing on that region alone."""
 
     replacement: Replacement
     ops: tuple[str, ...]
-    places: list[Placement]
+    sites: list[Placement]
     alone: Timing | None
 
 
@@ -75,12 +75,12 @@ def region_timings(bundle: Bundle) -> dict[str, Timing]:
 def replacements(bundle: Bundle) -> list[Replaced]:
     """In the order of the build's decisions."""
     timings, ops = region_timings(bundle), {one.region: one.ops for one in bundle.build.decisions}
-    places = defaultdict[str, list[Placement]](list)
+    sites = defaultdict[str, list[Placement]](list)
     for placement in (x for call in bundle.stitch.calls for graph in call.graphs for x in graph.placements):
-        places[placement.replacement].append(placement)
+        sites[placement.replacement].append(placement)
     order = {region: i for i, region in enumerate(ops)}
     ordered = sorted(bundle.stitch.replacements, key=lambda one: order.get(one.region, len(order)))
-    return [Replaced(one, ops.get(one.region, ()), places[one.id], timings.get(one.id)) for one in ordered]
+    return [Replaced(one, ops.get(one.region, ()), sites[one.id], timings.get(one.id)) for one in ordered]
 
 
 def prepared_bytes(gates: Sequence[GateResult]) -> int:

@@ -49,7 +49,7 @@ def _outcome(bundle: Inspection) -> list[str]:
     )
     verdict = plural(count, "replacement") if count else none
     summaries = {replacement.id: replacement.summary for replacement in stitch.replacements}
-    header = ("region", "ops", "places", "time", "floor")
+    header = ("region", "ops", "sites", "time", "floor")
     replaced, kept = [], []
     for decision in decisions:
         times = (milliseconds(decision.ms), milliseconds(decision.floor_ms))
@@ -98,19 +98,19 @@ def _speed(bundle: Inspection, each: Evidence) -> list[str]:
 
 def _stitch_map(stitch: Stitch) -> list[str]:
     # Equal layers displace launches of the same kinds and ops, though Inductor may number their names apart.
-    places: dict[str, dict[tuple[int, str, object], list[Placement]]] = defaultdict(lambda: defaultdict(list))
+    sites: dict[str, dict[tuple[int, str, object], list[Placement]]] = defaultdict(lambda: defaultdict(list))
     for i, call in enumerate(stitch.calls):
         for graph in call.graphs:
             for placement in graph.placements:
                 kinds = tuple((launch.kind, launch.ops) for launch in placement.displaces)
-                places[placement.replacement][i, graph.fingerprint, kinds].append(placement)
+                sites[placement.replacement][i, graph.fingerprint, kinds].append(placement)
     lines = []
     for replacement in stitch.replacements:
         lines.append(f"{replacement.id} ({replacement.origin}), region {replacement.region[:8]}: {replacement.summary}")
         chosen: dict[str, dict[str, Any]] = {"config": replacement.config, "autotune": replacement.autotune}
         lines += indented(f"{name}: {settings(values)}" for name, values in chosen.items() if values)
-        for (i, graph_id, _), equal in places[replacement.id].items():
-            title = f"call {i}, graph {graph_id[:8]}, {plural(len(equal), 'place')}"
+        for (i, graph_id, _), equal in sites[replacement.id].items():
+            title = f"call {i}, graph {graph_id[:8]}, {plural(len(equal), 'site')}"
             launches = _displaced(equal)
             verb = "each displaces" if len(equal) > 1 else "displaces"
             lines += indented([f"{title}; {verb}{':' if launches else ' no launch'}", *indented(launches)])

@@ -41,7 +41,7 @@ def explained(result: Explanation) -> list[str]:
     for region in result.regions:
         plan = "; ".join(filter(None, (", ".join(region.rules), region.note))) or "nothing"
         rows.append((region.id, ops(region.ops), region.count, *map(milliseconds, (region.ms, region.floor_ms)), plan))
-    header = ("region", "ops", "places", "time", "floor", "a build would try")
+    header = ("region", "ops", "sites", "time", "floor", "a build would try")
     return lines + section("Regions, by time above their floor", table(header, rows) or ["none"])
 
 

@@ -41,7 +41,7 @@ def test_the_stitch_map_folds_equal_layers_and_keeps_others_apart(shown):
     *equal, last = call.graphs[0].placements
     graph = StitchedGraph("a" * 32, (*equal, replace(last, displaces=last.displaces[:1])))
     out = shown("inspect", replace(bundle, stitch=replace(bundle.stitch, calls=(replace(call, graphs=(graph,)),))))
-    assert "11 places; each displaces" in out and "1 place; displaces" in out
+    assert "11 sites; each displaces" in out and "1 site; displaces" in out
     assert (out.count("extern_kernels.mm"), out.count("triton_red_fused_sum")) == (2, 1)
 
 

@@ -15,7 +15,7 @@ from kopt.graph.printing import describe
 
 
 class Listing(Struct, frozen=True):
-    """What the analyst is told of a region. Times are sums over its `count` places; `feeds` names its readers."""
+    """What the analyst is told of a region. Times are sums over its `count` sites; `feeds` names its readers."""
 
     id: str
     ops: tuple[str, ...]

@@ -99,7 +99,7 @@ async def _gate_samples(session: Session, call: int, staged: Bundle, one: Replac
 
     for number, sample in enumerate(session.trace.calls[call].samples):
         config = one.config | size_config(source, sample.sizes)
-        # Places that are alike at one size need not be at another.
+        # Sites that are alike at one size need not be at another.
         distinct = {fingerprint(content := extract(sample.graph, site)): (content, site) for site in sites}
         for key, (content, site) in distinct.items() if number >= first else ():
             region = Region(key, content, [Place(call, 0, site, sample=number)])

@@ -72,7 +72,7 @@ def _groups(bundle: Bundle, index: int) -> dict[str, list[_Row]]:
     profiles = {profile.graph: profile for profile in bundle.build.profiles if profile.call == index}
     replaced_ops = {decision.replacement: decision.ops for decision in bundle.build.decisions}
     rows = defaultdict[str, dict[object, _Row]](dict)
-    places = Counter[str]()
+    sites = Counter[str]()
 
     def add(group: str, key: object, blank: _Row, count: int, ms: float) -> None:
         row = rows[group].setdefault(key, blank)
@@ -83,7 +83,7 @@ def _groups(bundle: Bundle, index: int) -> dict[str, list[_Row]]:
         profile = profiles.get(number) or GraphProfile(index, number, 1, 0, 0.0, ())
         takers = defaultdict[Launch, list[Placement]](list)
         for placement in graph.placements:
-            places[placement.replacement] += profile.runs
+            sites[placement.replacement] += profile.runs
             for launch in placement.displaces:
                 takers[launch].append(placement)
         listed = list((Counter(profile.launches) | Counter(takers.keys())).elements())
@@ -94,7 +94,7 @@ def _groups(bundle: Bundle, index: int) -> dict[str, list[_Row]]:
         if (unlisted := profile.count - len(listed)) > 0:
             blank = _Row("Smaller launches", "too many for the bundle to list")
             add(_STAYS, None, blank, unlisted * profile.runs, (profile.ms - sum(x.ms for x in listed)) * profile.runs)
-    for name, row in _after(places, region_timings(bundle)):
+    for name, row in _after(sites, region_timings(bundle)):
         rows[name][None] = row
     return {name: list(found.values()) for name, found in rows.items()}
 
@@ -110,8 +110,8 @@ def _fate(launch: Launch, takers: list[Placement], replaced_ops: dict[str | None
     return _IN_PART, f"{note}; leaves {ops(list(left.elements()))}"
 
 
-def _after(places: Counter[str], timings: dict[str, Timing]) -> Iterator[tuple[str, _Row]]:
-    for name, count in places.items():
+def _after(sites: Counter[str], timings: dict[str, Timing]) -> Iterator[tuple[str, _Row]]:
+    for name, count in sites.items():
         if (timing := timings.get(name)) and (ms := median_ms(timing.kopt_ms)) is not None:
             each = " each" * (count > 1)
             note = f"{milliseconds(ms)}{each}, against {median(timing.baseline_ms)} for Inductor's code alone"

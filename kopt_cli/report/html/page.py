@@ -85,8 +85,8 @@ def _reasons(bundle: Bundle) -> Html:
 
 def _figures(bundle: Bundle) -> Html:
     found = [gate for each in bundle.evidence[:1] for gate in each.gates]
-    places = sum(len(graph.placements) for call in bundle.stitch.calls for graph in call.graphs)
-    figures = [("Replacements", f"{len(bundle.stitch.replacements)}, in {plural(places, 'place')}")]
+    sites = sum(len(graph.placements) for call in bundle.stitch.calls for graph in call.graphs)
+    figures = [("Replacements", f"{len(bundle.stitch.replacements)}, at {plural(sites, 'site')}")]
     if found:
         figures.append(("Gates", phrases.tally(found)))
     if ratios := [x.rho for gate in found if gate.gate == "model" for x in gate.draws if x.rho is not None]:
@@ -106,7 +106,7 @@ def _replacements(bundle: Bundle) -> list[Html]:
     cards: list[Html] = []
     for one in replacements(bundle):
         name = one.replacement.id
-        before = _displaced(one.places[0].displaces if one.places else (), bundle.build.displaced.get(name))
+        before = _displaced(one.sites[0].displaces if one.sites else (), bundle.build.displaced.get(name))
         after = tag("h4", "kopt: ", tag("code", f"kernels/{name}.py")), code(bundle.sources[name])
         sources = (
             tag("summary", "Source, beside what it displaced"),
@@ -119,7 +119,7 @@ def _replacements(bundle: Bundle) -> list[Html]:
 
 def _about(replaced: Replaced) -> Content:
     one, timing, names = replaced.replacement, replaced.alone, ops(replaced.ops, 12)
-    region = f"{one.region[:8]}{f' ({names})' if names else ''}, in {plural(len(replaced.places), 'place')}"
+    region = f"{one.region[:8]}{f' ({names})' if names else ''}, at {plural(len(replaced.sites), 'site')}"
     alone = None
     if timing:
         alone = f"{median(timing.baseline_ms)} \u2192 {median(timing.kopt_ms)}, {phrases.speedup(timing)}"
@@ -131,7 +131,7 @@ def _about(replaced: Replaced) -> Content:
 def _displaced(found: tuple[Launch, ...], sources: Displaced | None) -> Content:
     rows = [(tag("code", launch.name), launch.kind, milliseconds(launch.ms)) for launch in found]
     parts = [
-        tag("h4", "torch.compile: the launches of one place"),
+        tag("h4", "torch.compile: the launches of one site"),
         table(("Launch", "Kind", "In the model"), rows, [2]),
     ]
     if sources is None:

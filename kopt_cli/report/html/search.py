@@ -30,7 +30,7 @@ def search(bundle: Bundle) -> list[Html]:
         parts.append(tag("p.dim", absent))
     if build.decisions:
         method = (
-            "Time is the region's share of torch.compile's launches, in all its places. Regions overlap, so the "
+            "Time is the region's share of torch.compile's launches, at all its sites. Regions overlap, so the "
             "times do not add up. The floor is an estimate from the machine's measured bandwidth and arithmetic rate."
         )
         first, rest = build.decisions[:_MOST_ROWS], build.decisions[_MOST_ROWS:]
@@ -46,7 +46,7 @@ def _regions(bundle: Bundle, decisions: Sequence[Decision]) -> Html:
     for one in decisions:
         link = (replacement_link(one.replacement), " ") if one.replacement in bundle.sources else None
         times = milliseconds(one.ms), milliseconds(one.floor_ms)
-        where = tag("div.dim", tag("code.id", one.region[:8]), f", {plural(one.count, 'place')}")
+        where = tag("div.dim", tag("code.id", one.region[:8]), f", {plural(one.count, 'site')}")
         rows.append(((ops(one.ops), where), (link, one.reason), *times))
     return table(("Region", "Outcome", "Time", "Floor"), rows, [2, 3])
 
