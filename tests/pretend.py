@@ -115,7 +115,7 @@ class Device:
         held = int(found[1]) if (found := re.search(r"HOLDS (\d+)", job.source)) else 0
         measured = structs.replace(timing(ms, ms / speed_of(job.source)), prepared_bytes=held)
         measured = structs.replace(measured, temporary_bytes=held * ("BRIEFLY" in job.source))
-        return Trial((static, GateResult("region", "passed")), timing=measured)
+        return Trial((static, GateResult("region", "passed")), job.sizes, timing=measured)
 
     def CountRegion(self, job):
         if not job.use_ncu:

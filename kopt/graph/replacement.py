@@ -30,14 +30,21 @@ Tensors = tuple[torch.Tensor, ...]
 
 
 class LoadedReplacement:
-    """A source with one config, and one choice for each autotuned kernel (by default its first)."""
+    """A source with one config, and one choice for each autotuned kernel (by default its first).
+
+    `sizes` are keywords of `run` that are added to each of its CONFIGS.
+    """
 
     def __init__(
-        self, source: str, config: Mapping[str, Setting] | None = None, autotune: Mapping[str, int] | None = None
+        self,
+        source: str,
+        config: Mapping[str, Setting] | None = None,
+        autotune: Mapping[str, int] | None = None,
+        sizes: Mapping[str, int] = {},
     ) -> None:
         self.source = source
         self._module = kernels.execute(source)
-        self.configs = _configs(self._module)
+        self.configs = [{**one, **sizes} for one in _configs(self._module)]
         self.config = dict(config or self.configs[0])
         self._kernels = {name: value for name, value in self._module.items() if kernels.is_kernel(value)}
         self.choices = {name: n for name, kernel in self._kernels.items() if (n := kernels.autotune_choices(kernel))}

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
-from msgspec import structs
+from msgspec import field, structs
 
 from kopt.bundle.schema import Bundle, Environment, GateResult
 from kopt.capture.schema import Trace
@@ -155,16 +155,18 @@ class TryCandidate(RegionJob[Trial], frozen=True):
     """Gates 1 and 2, with the `pinned` choices or else with the fastest right ones.
 
     With `must_win`, a candidate that is slower than Inductor's code fails on speed, and gate 2 is not spent on it.
+    `sizes` are keywords of `run` that are added to each of its CONFIGS.
     """
 
     source: str
     pinned: Pinned | None = None
     must_win: bool = False
+    sizes: dict[str, int] = field(default_factory=dict)
 
     def execute(self) -> Trial:
         from kopt.pipeline.device.region_gates import try_candidate
 
-        return try_candidate(self.region, self.source, self.pinned, self.must_win)
+        return try_candidate(self.region, self.source, self.pinned, self.must_win, self.sizes)
 
 
 class CountRegion(RegionJob[Counters], frozen=True):

@@ -3,13 +3,13 @@
 import math
 import re
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from msgspec import structs
 
-from kopt.bundle.schema import GateResult
+from kopt.bundle.schema import GateResult, Setting
 from kopt.errors import Cause, ResourceError
 from kopt.gates.errors import failed_by
 from kopt.gates.static import Types, check_static, compile_ahead, trace_ahead
@@ -37,12 +37,19 @@ class _History:
     failed: list[GateResult] = field(default_factory=list)
 
 
-def try_candidate(inputs: RegionInputs, source: str, pinned: Pinned | None = None, must_win: bool = False) -> Trial:
+def try_candidate(
+    inputs: RegionInputs,
+    source: str,
+    pinned: Pinned | None = None,
+    must_win: bool = False,
+    sizes: Mapping[str, int] = {},
+) -> Trial:
     device = device_of(inputs)
     history = _History()
     try:
         stage("static")
-        first = LoadedReplacement(source, *(pinned or ()))
+        config, autotune = pinned or (None, None)
+        first = LoadedReplacement(source, config, autotune, sizes)
         with using(device):
             trial = _try(device_region(inputs, device), first, pinned is not None, must_win, history)
             if device.type == "cuda" and torch.cuda.memory_allocated() > torch.cuda.mem_get_info()[1] // 16:
@@ -66,7 +73,7 @@ def _try(region: DeviceRegion, first: LoadedReplacement, pinned: bool, must_win:
         return trial
     history.failed.append(trial.failure)
     try:
-        if (precise := _more_precise(region, program)) is None:
+        if (precise := _more_precise(region, program, first.configs)) is None:
             return trial
         second = _gate_in_full(region, precise, must_win, history)
     except Exception as error:
@@ -111,13 +118,15 @@ def _best_config(
     return best
 
 
-def _more_precise(region: DeviceRegion, failed: LoadedReplacement) -> LoadedReplacement | None:
+def _more_precise(
+    region: DeviceRegion, failed: LoadedReplacement, configs: Sequence[Mapping[str, Setting]]
+) -> LoadedReplacement | None:
     """The first other config that computes in a higher precision.
 
     Where TF32 is allowed, two kernels of that precision round apart, and a saturating op can leave a group so few
     errors that ours is the larger by chance. The same arithmetic in another tiling would only fail again.
     """
-    others = [config for config in failed.configs[:_MAX_CONFIGS] if config != failed.config]
+    others = [config for config in configs[:_MAX_CONFIGS] if config != failed.config]
     most = region.gate.error(failed) / _MORE_PRECISE if others else 0.0
     if not 0 < most < math.inf:
         return None

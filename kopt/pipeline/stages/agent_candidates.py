@@ -50,8 +50,11 @@ class SessionEvaluator:
         self._any_counted = False
 
     async def try_source(self, region: str, source: str, origin: str, summary: str) -> Candidate:
+        inherited = bool(self._session.options.start_from)  # an agent may have edited an old replacement
         # The answer stands even if the machine was at fault: an agent has heard it, and its replies are paid for.
-        return await try_source(self._session, self._survey[region], source, origin, summary, final=True)
+        return await try_source(
+            self._session, self._survey[region], source, origin, summary, final=True, inherited=inherited
+        )
 
     async def profile(self, region: str, candidate: Candidate | None) -> Counters:
         session, ncu = self._session, self._session.options.ncu

@@ -3,6 +3,7 @@
 The verdicts are made in `kopt.gates.static` and `kopt.gates.region`, which the job `TryCandidate` calls.
 """
 
+from collections.abc import Mapping
 from typing import Literal
 
 from msgspec import structs
@@ -33,8 +34,12 @@ async def try_source(
     summary: str,
     must_win: bool = False,
     final: bool = False,
+    inherited: bool = False,
 ) -> Candidate:
-    trial = await gate_region(session, region, source, must_win=must_win, final=final)
+    """An `inherited` source may come from another build, so that its sizes default to another example's."""
+    samples = session.trace.calls[region.places[0].call].samples
+    sizes = size_config(source, samples[0].sizes) if inherited and samples else {}
+    trial = await gate_region(session, region, source, must_win=must_win, final=final, sizes=sizes)
     candidate = Candidate(region.fingerprint, source, origin, summary, trial)
     session.progress.say(f"{region.label}, {origin}: {candidate.outcome}")
     return candidate
@@ -48,6 +53,7 @@ async def gate_region(
     *,
     must_win: bool = False,
     final: bool = False,
+    sizes: Mapping[str, int] = {},
 ) -> Trial:
     """With `must_win`, a source that is slower than Inductor fails at once. A `final` answer is never retried."""
 
@@ -58,13 +64,15 @@ async def gate_region(
                 lint = jobs.LintCandidate(region.graph, session.trace.target.environment, source)
                 if fault := await session.pool.run(lint):
                     return _failed("static", fault, diagnose(fault))
-            return await session.on_region(region, lambda inputs: jobs.TryCandidate(inputs, source, pinned, must_win))
+            return await session.on_region(
+                region, lambda inputs: jobs.TryCandidate(inputs, source, pinned, must_win, dict(sizes))
+            )
         except ReplacementError as error:
             return _failed("static", str(error))
         except JobFailed as failed:
             return _failed("region" if failed.stage == "region" else "static", str(failed), failed.cause)
 
-    question = (region.fingerprint, source, pinned, session.options.job_timeout)
+    question = (region.fingerprint, source, pinned, sizes, session.options.job_timeout)
     # A candidate that had to win, and did, has had the whole trial.
     free, pressed = (session.earlier("trial", (*question, flag), Trial) for flag in (False, True))
     won = free is None and pressed is not None and pressed.timing is not None

@@ -1,13 +1,10 @@
 """An old bundle's replacements as candidates of a new build."""
 
-import ast
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from kopt.bundle.parsing import parsed
 from kopt.bundle.reader import BundleFile, read_bundle
 from kopt.bundle.schema import Placement, Replacement
-from kopt.bundle.sizes import SIZE_PREFIX, Sizes
 from kopt.errors import BundleError
 from kopt.gates.candidate import Candidate
 from kopt.graph.fingerprint import fingerprint
@@ -69,11 +66,13 @@ class Reuse:
                 if objection := self._objection(source, region):
                     one.objection = one.objection or objection
                 else:
-                    wanted.append((one, region, _at_sizes(source, self._sizes(region))))
+                    wanted.append((one, region, source))
         distinct = {(region, source): one.replacement for one, region, source in reversed(wanted)}
         session.progress.say(f"Trying {len(distinct)} candidates from {self.old.path}")
         found = await together(
-            try_source(session, region, source, one.origin, one.summary, rules_must_win(session.options))
+            try_source(
+                session, region, source, one.origin, one.summary, rules_must_win(session.options), inherited=True
+            )
             for (region, source), one in distinct.items()
         )
         candidates = dict(zip(distinct, found, strict=True))
@@ -109,28 +108,7 @@ class Reuse:
         for placement in patterns.values():
             yield from self._locators[call, graph].sites(placement, ops)
 
-    def _sizes(self, region: Region) -> Sizes:
-        samples = self._survey.trace.calls[region.places[0].call].samples
-        return samples[0].sizes if samples else {}
-
     def _objection(self, source: str, region: Region) -> str | None:
         """It has won before, so a region at its floor is no reason to leave it untried."""
         proposal = Proposal("", region.places[0].site, source, "", defines_kernel(source), beats_floor=True)
         return self._survey.objection(region, proposal)
-
-
-def _at_sizes(source: str, sizes: Sizes) -> str:
-    """With these as the defaults of `run`'s sizes, since a candidate is first tried at the new example's."""
-    try:
-        runs = [node for node in parsed(source).body if isinstance(node, ast.FunctionDef) and node.name == "run"]
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return source  # gate 1 will say what is wrong
-    lines, wanted = source.encode().splitlines(keepends=True), {SIZE_PREFIX + name: n for name, n in sizes.items()}
-    for run in runs[:1]:
-        positional = zip(reversed(run.args.args), reversed(run.args.defaults), strict=False)
-        keywords = zip(reversed(run.args.kwonlyargs), reversed(run.args.kw_defaults), strict=True)
-        for parameter, default in (*keywords, *positional):
-            if parameter.arg in wanted and isinstance(default, ast.Constant):
-                line, size = lines[default.lineno - 1], b"%d" % wanted[parameter.arg]
-                lines[default.lineno - 1] = line[: default.col_offset] + size + line[default.end_col_offset :]
-    return b"".join(lines).decode(errors="replace")

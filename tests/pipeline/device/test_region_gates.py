@@ -46,6 +46,12 @@ def test_an_error_quotes_no_value_of_a_weight(region, line, kept):
     assert kept in detail and "731" not in detail
 
 
+def test_sizes_are_added_to_each_config(region):
+    source = "CONFIGS = [{'k': 2}, {'k': 1}]\ndef run(x, w, *, k, size_n=8):\n    return x * w * (k * size_n / 4)\n"
+    trial = try_candidate(region, source, sizes={"size_n": 4})
+    assert (trial.failure, trial.config) == (None, {"k": 1, "size_n": 4})
+
+
 def test_a_slower_candidate_that_must_win_is_spared_gate_2(region, monkeypatch):
     monkeypatch.setattr("kopt.pipeline.device.device_region.device_times", lambda *_, **__: ([1.0] * 7, [2.0] * 7))
     source = preparing("w = w + 0")

@@ -148,12 +148,13 @@ class Ranged(Device):
 
 
 def test_a_range_keeps_its_replacements_through_an_edit_and_a_new_example(tmp_path, old):
-    text = source(9.0).replace("*inputs", "*inputs, é='é', size_n=64")
+    text = source(9.0).replace("*inputs", "*inputs, size_n=64")
     first = rebuilt(tmp_path, rewritten(old, text), Ranged(shifted, 20, 64, 2))
-    assert text.replace("=64", "=20") in first.sources.values()
+    assert [one.config for one in first.stitch.replacements if first.sources[one.id] == text] == [{"size_n": 20}]
     (tmp_path / "second").mkdir()
     second = rebuilt(tmp_path / "second", first, Ranged(shifted, 9, 64, 2))
-    (name,) = [name for name, kept in second.sources.items() if kept == text.replace("=64", "=9")]
+    ((name, config),) = [(one.id, one.config) for one in second.stitch.replacements if second.sources[one.id] == text]
+    assert config == {"size_n": 9}
     assert {gate.sizes["n"] for gate in second.evidence[0].gates if gate.replacement == name and gate.sizes} == {64, 2}
 
 
