@@ -21,7 +21,7 @@ from kopt.bundle.schema import GateResult
 from kopt.gates.candidate import Candidate, best_first, why_dropped
 from kopt.options import Options
 from kopt.progress import Progress
-from kopt.workers.concurrency import together
+from kopt.workers.concurrency import gather_parts
 
 _SUCCESS = 1.05
 
@@ -86,7 +86,7 @@ class RegionSearch:
             await self._root()
             return
         # The baseline's profile needs no reply, so it is taken while the first one is awaited.
-        _, root = await together([self._evaluator.profile(self.region, None), self._root()])
+        _, root = await gather_parts([self._evaluator.profile(self.region, None), self._root()])
         if not isinstance(root, Entry):
             return
         beam = Beam(root, self._options.beam_width, self._options.plans)
@@ -158,9 +158,9 @@ class RegionSearch:
             plans = await planner.plan()
             save_trajectory(planner.conversation)
             pairs = zip(slots, plans, strict=False)
-            return await together(self._execute(slot, parent.candidate, plan) for slot, plan in pairs)
+            return await gather_parts(self._execute(slot, parent.candidate, plan) for slot, plan in pairs)
 
-        return [branch for some in await together(expand(*pair) for pair in executors.items()) for branch in some]
+        return [branch for some in await gather_parts(expand(*pair) for pair in executors.items()) for branch in some]
 
     async def _execute(self, slot: Slot, parent: Candidate, plan: Plan) -> Branch:
         task = f"Carry out this plan, {plan.direction}:\n\n{plan.plan}"
@@ -186,7 +186,7 @@ class RegionSearch:
             return Experience(self._memory.kind, branch.plan.direction, self._speedup(branch), lesson)
 
         notable = [branch for branch in branches if branch.candidate and worth_keeping(self._speedup(branch))]
-        for found in await together(map(experience, notable)):
+        for found in await gather_parts(map(experience, notable)):
             self._memory.queue.add(found)
 
     async def _situation(self, candidate: Candidate) -> Situation:

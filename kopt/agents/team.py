@@ -17,7 +17,7 @@ from kopt.errors import BatchPending, ResourceError, UsageError
 from kopt.gates.candidate import Candidate
 from kopt.options import Options
 from kopt.progress import Progress
-from kopt.workers.concurrency import together
+from kopt.workers.concurrency import gather_parts
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Team:
             RegionSearch(assignment, evaluator, self.llm, self._memory, self._options, self._progress)
             for assignment in assignments
         ]
-        await together(search.run() for search in self.searches)
+        await gather_parts(search.run() for search in self.searches)
 
     def finish(self) -> Report:
         """Also adds what was learnt to the memory of later builds."""

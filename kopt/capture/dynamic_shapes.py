@@ -19,10 +19,10 @@ from kopt.spec import Call
 _FORM = 'Write it as torch.export does: {"x": {0: torch.export.Dim("batch", min=1, max=64)}}.'
 
 
-def declared_range(dynamic_shapes: Any, model: Any, call: Call) -> Range | None:
+def range_from_shapes(dynamic_shapes: Any, model: Any, call: Call) -> Range | None:
     """None if no dimension is dynamic."""
     named, bounds = dict[str, dict[int, str]](), dict[str, Bound]()
-    for path, axis, expression, bound in declared_axes(dynamic_shapes, model, call):
+    for path, axis, expression, bound in axes_from_shapes(dynamic_shapes, model, call):
         named.setdefault(path, {})[axis] = expression
         if bounds.setdefault(bound.name, bound) != bound:
             raise SpecError(f"dynamic_shapes gives {bound.name} two sets of bounds. Use one Dim for each name.")
@@ -46,7 +46,7 @@ def declared_range(dynamic_shapes: Any, model: Any, call: Call) -> Range | None:
     return found
 
 
-def declared_axes(dynamic_shapes: Any, model: Any, call: Call) -> Iterator[tuple[str, int, str, Bound]]:
+def axes_from_shapes(dynamic_shapes: Any, model: Any, call: Call) -> Iterator[tuple[str, int, str, Bound]]:
     """Each declared size: its tensor's path, its axis, its expression, and the bounds of its dimension."""
     for path, value, entry in _entries(dynamic_shapes, model, call):
         for where, axis, dim in _dims(path, value, entry):

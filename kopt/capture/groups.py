@@ -12,7 +12,7 @@ from msgspec import structs
 
 from kopt.bundle.schema import Argument, Mode
 from kopt.bundle.sizes import Sizes, samples, sizes_of, within
-from kopt.capture.dynamic_shapes import declared_range
+from kopt.capture.dynamic_shapes import range_from_shapes
 from kopt.capture.followers import with_followers
 from kopt.capture.inferred_ranges import NoRange, families, infer_ranges
 from kopt.capture.recording import MOST_KINDS, Kind
@@ -119,7 +119,7 @@ class Grouper:
         if found := next((one for one in known if _sizes(one, call) is not None), None):
             return found
         if self._known is None and self._spec.dynamic_shapes is not None:
-            found = declared_range(self._spec.dynamic_shapes, self._spec.model, call)
+            found = range_from_shapes(self._spec.dynamic_shapes, self._spec.model, call)
         found = found or Range(arguments_of(call.args, call.kwargs), ())
         # Of an object, only tensors are compared. The rest may be anything of the caller's, such as a request's id.
         found = structs.replace(found, arguments=tuple(x for x in found.arguments if x.tensor or not x.inner))

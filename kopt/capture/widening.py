@@ -8,7 +8,7 @@ from msgspec import structs
 
 from kopt.bundle.schema import Bound
 from kopt.bundle.sizes import MAX_DIMENSIONS
-from kopt.capture.dynamic_shapes import bound_of, declared_axes, named_arguments
+from kopt.capture.dynamic_shapes import axes_from_shapes, bound_of, named_arguments
 from kopt.capture.followers import with_followers, with_names
 from kopt.capture.recording import Kind, Slot
 from kopt.capture.schema import Range
@@ -29,7 +29,7 @@ def widened(
         )
     wanted = {name: bound_of(name, x) for name, x in dynamic_shapes.items() if isinstance(x, torch.export.Dim)}
     by_argument = {name: x for name, x in dynamic_shapes.items() if name not in wanted}
-    ranges = [_with_declared(kind, found, by_argument, wanted, runs) for kind, found in inferred]
+    ranges = [_with_given_axes(kind, found, by_argument, wanted, runs) for kind, found in inferred]
     dimensions = {bound.name for found in ranges for bound in found.bounds}
     arguments = {name for kind, _ in inferred for name in named_arguments(kind.target, kind.calls[0])}
     for name in sorted((wanted.keys() - dimensions) | (by_argument.keys() - arguments), key=str):
@@ -41,14 +41,14 @@ def widened(
     return [structs.replace(x, bounds=tuple(_wider(bound, wanted, seen) for bound in x.bounds)) for x in ranges]
 
 
-def _with_declared(
+def _with_given_axes(
     kind: Kind, found: Range, shapes: Mapping[str, Any], wanted: dict[str, Bound], runs: Callable[[Kind, Call], bool]
 ) -> Range:
     """Adds the bounds for inferred dimensions to `wanted`, and opens the declared sizes that never varied."""
     call = kind.calls[-1]
     own = {name: x for name, x in shapes.items() if name in named_arguments(kind.target, call)}
     example = arguments_of(call.args, call.kwargs)
-    for path, axis, expression, bound in declared_axes(own, kind.target, call):
+    for path, axis, expression, bound in axes_from_shapes(own, kind.target, call):
         size = next(x.tensor.shape[axis] for x in found.arguments if x.path == path and x.tensor)
         if isinstance(size, str):
             wanted |= {size: bound} if size.isidentifier() and expression == bound.name else {}

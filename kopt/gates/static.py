@@ -79,7 +79,7 @@ def gate_open_sizes(
     return GateResult("static", "passed", "It assumes nothing of the sizes but their bounds.")
 
 
-def trace_ahead(
+def trace_configs(
     replacements: Sequence[LoadedReplacement], region: Graph, types: Types, frozen: bool
 ) -> dict[LoadedReplacement, Types]:
     """Those that trace with another config's types. Needs no device. Any error comes up again in `check_static`."""
@@ -112,7 +112,7 @@ def compiled_kernels(replacement: LoadedReplacement, region: Graph, environment:
     return cross_compile(replacement, *_stand_ins(region), arch, environment.multiprocessors)
 
 
-def compile_ahead(replacements: Sequence[LoadedReplacement], region: Graph, environment: Environment) -> None:
+def compile_configs(replacements: Sequence[LoadedReplacement], region: Graph, environment: Environment) -> None:
     """Fills Triton's cache for several configs at once. Any error comes up again in `check_static`."""
     with concurrent.futures.ThreadPoolExecutor() as threads:
         for replacement in replacements:

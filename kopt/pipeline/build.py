@@ -26,7 +26,7 @@ from kopt.pipeline.stages.rule_candidates import try_likeliest_early, try_rules
 from kopt.pipeline.stages.survey import Survey, run_rules
 from kopt.pipeline.stages.workload import with_workload_gates
 from kopt.spec import Spec, SpecRef
-from kopt.workers.concurrency import together
+from kopt.workers.concurrency import gather_parts
 
 
 def build(
@@ -77,7 +77,7 @@ async def run_stages(session: Session, endpoint_checked: bool = False) -> Bundle
         else:
             # Meanwhile the agents write more candidates. Those stay only where they beat the rules' result.
             search = AgentSearch(session, survey, team, candidates)
-            by_rules, _ = await together([prove_calls(session, survey, candidates), search.write_candidates()])
+            by_rules, _ = await gather_parts([prove_calls(session, survey, candidates), search.write_candidates()])
             proofs, agents = await search.prove_against(by_rules or []), search.finish()
 
     # Bundle.

@@ -37,7 +37,7 @@ async def _check(source: str, name: str, wanted: str | None, session: Session) -
 async def check_region(session: Session, survey: Survey, region: Region, source: str, name: str) -> CheckResult:
     candidate = await try_source(session, region, source, f"file:{name}", "from a file")
     gates = list(candidate.trial.gates)
-    for call in dict.fromkeys(place.call for place in region.places):
+    for call in dict.fromkeys(site.call for site in region.sites):
         if gates[-1].status == "failed":
             break
         staged = stitch(session, call, choose(survey, call, [candidate]))

@@ -1,6 +1,7 @@
-"""A region of the model, with every place where it occurs."""
+"""A region of the model, with every site where it occurs."""
 
 from dataclasses import dataclass, field
+from typing import Any, Self
 
 from kopt.bundle.schema import Launch
 from kopt.graph.ir import Graph
@@ -9,24 +10,26 @@ from kopt.graph.regions import Site
 from kopt.rules import Proposal
 
 
-@dataclass(frozen=True)
-class Place:
-    """A site in one graph of one call. `ms` is for all the `runs` that one call makes of its graph."""
+class ModelSite(Site, frozen=True):
+    """A site, with the call and graph that it is in. `ms` is for all the `runs` that one call makes of its graph."""
 
     call: int
     graph: int
-    site: Site
     launches: tuple[Launch, ...] = ()
     ms: float = 0.0
     runs: int = 1
     sample: int = 0
+
+    @classmethod
+    def of(cls, call: int, graph: int, site: Site, **rest: Any) -> Self:
+        return cls(site.nodes, site.inputs, site.outputs, call, graph, **rest)
 
 
 @dataclass(eq=False)
 class Region:
     fingerprint: str
     graph: Graph
-    places: list[Place] = field(default_factory=list)
+    sites: list[ModelSite] = field(default_factory=list)
     proposals: list[Proposal] = field(default_factory=list)
     floor_each_ms: float = 0.0
     is_group: bool = False  # one of Inductor's fusion groups
@@ -45,11 +48,11 @@ class Region:
 
     @property
     def count(self) -> int:
-        return sum(place.runs for place in self.places)
+        return sum(site.runs for site in self.sites)
 
     @property
     def ms(self) -> float:
-        return sum(place.ms for place in self.places)
+        return sum(site.ms for site in self.sites)
 
     @property
     def floor_ms(self) -> float:
@@ -57,7 +60,7 @@ class Region:
 
     @property
     def calls_vendor(self) -> bool:
-        return any(launch.kind == "vendor" for place in self.places for launch in place.launches)
+        return any(launch.kind == "vendor" for site in self.sites for launch in site.launches)
 
 
 def first_ops(ops: tuple[str, ...]) -> str:

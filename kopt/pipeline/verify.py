@@ -19,18 +19,18 @@ from kopt.gates.speed_verdict import judge_no_loss
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.regions import Site, extract
 from kopt.options import Options
-from kopt.pipeline.region import Place, Region
+from kopt.pipeline.region import ModelSite, Region
 from kopt.pipeline.results import Verification
 from kopt.pipeline.session.session import Session
 from kopt.pipeline.session.setup import run_session
-from kopt.pipeline.stages.gate_1_2_region import gate_across_range, gate_region
+from kopt.pipeline.stages.gate_1_2_region import gate_range, gate_region
 from kopt.pipeline.stages.gate_3_model import gate_model
 from kopt.pipeline.stages.gate_4_speed import size_products, time_and_report
 from kopt.pipeline.stages.precompile import precompile
 from kopt.pipeline.stages.stitching import evidence, match_calls, stage_call, trial_evidence
 from kopt.pipeline.stages.workload import gate_workload
 from kopt.spec import Spec, SpecRef
-from kopt.workers.concurrency import together
+from kopt.workers.concurrency import gather_parts
 
 _OPTIONS = ("seed", "work_dir", "workers", "job_timeout", "quiet", "precompile")
 
@@ -97,14 +97,14 @@ async def _verify(bundle: Bundle, session: Session) -> Evidence:
     regions = _regions(bundle, session, matches)
     session.progress.say(f"Checking {len(regions)} replacements on their regions")
     replacements = [one for one in bundle.stitch.replacements if one.id in regions]
-    trials = await together(
+    trials = await gather_parts(
         gate_region(session, regions[one.id], bundle.sources[one.id], (one.config, one.autotune))
         for one in replacements
     )
     gates = [gate for one, trial in zip(replacements, trials, strict=True) for gate in trial_evidence(one.id, trial)]
     staged = {index: stage_call(session, bundle, bundle.stitch.calls[index]) for index in matches}
     for index, call in matches.items():
-        found = await gate_across_range(session, call, staged[index], first=0)
+        found = await gate_range(session, call, staged[index], first=0)
         gates += [structs.replace(gate, call=index) for gate in found]
     # A replacement that failed in a worker may crash whatever runs it, so the model never does.
     blocked = "A replacement failed an earlier gate." if any(gate.status == "failed" for gate in gates) else None
@@ -155,7 +155,7 @@ def _regions(bundle: Bundle, session: Session, matches: dict[int, int]) -> dict[
                     raise IncompatibleBundle(
                         f"The stitch map puts {placement.replacement} where its region is not. Build the bundle again."
                     )
-                region = Region(claimed[placement.replacement], content, [Place(call, number, site)])
+                region = Region(claimed[placement.replacement], content, [ModelSite.of(call, number, site)])
                 if not ranged:
                     regions.setdefault(placement.replacement, region)
     return regions

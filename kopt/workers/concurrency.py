@@ -9,7 +9,7 @@ from kopt.errors import BatchPending
 T = TypeVar("T")
 
 
-async def together(parts: Iterable[Awaitable[T]]) -> list[T]:
+async def gather_parts(parts: Iterable[Awaitable[T]]) -> list[T]:
     """Like `gather`. A part that waits for a batch lets the others go on; any other error stops all."""
 
     async def run(part: Awaitable[T]) -> T | BatchPending:

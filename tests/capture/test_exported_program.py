@@ -7,7 +7,7 @@ from torch.export import Dim
 
 import kopt
 from kopt._torch.serving import inductor
-from kopt.capture.dynamic_shapes import declared_range
+from kopt.capture.dynamic_shapes import range_from_shapes
 from kopt.capture.spec_loader import load_spec
 from kopt.errors import SpecError
 from kopt.spec import SpecRef, spec_name, spec_origin
@@ -44,7 +44,7 @@ def nested(tmp_path_factory):
 
 def range_of(path, **args):
     spec = load_spec(SpecRef(path, None, args), 0)
-    found = declared_range(spec.dynamic_shapes, spec.model, spec.inputs)
+    found = range_from_shapes(spec.dynamic_shapes, spec.model, spec.inputs)
     shapes = {argument.path: argument.tensor.shape for argument in found.arguments if argument.tensor}
     return shapes, {bound.name: (bound.min, bound.max) for bound in found.bounds}
 

@@ -11,7 +11,7 @@ from torch.export import Dim
 
 from kopt import Call, Spec, SpecError
 from kopt.bundle.schema import Bound, GateResult, Launch
-from kopt.capture.dynamic_shapes import declared_range
+from kopt.capture.dynamic_shapes import range_from_shapes
 from kopt.capture.model import CapturedModel
 from kopt.capture.schema import Sample, Settings
 from kopt.gates.static import gate_open_sizes
@@ -37,10 +37,10 @@ def test_every_spelling_of_dynamic_shapes_gives_the_same_range():
         ((BATCH, LENGTH, None), [BATCH, LENGTH]),
         {"x": [BATCH, LENGTH, Dim.STATIC], "mask": (BATCH, LENGTH)},
     ]
-    (found,) = {declared_range(spelling, attend, call) for spelling in spellings}
+    (found,) = {range_from_shapes(spelling, attend, call) for spelling in spellings}
     assert found.bounds == (Bound("batch", 1, 8), Bound("length", 4, 40))
     assert [one.tensor.stride for one in found.arguments] == [("5*length", 5, 1), (1, "batch")]
-    nested = declared_range(
+    nested = range_from_shapes(
         {"extra": {"past": [{0: 2 * BATCH + 1}]}, "x": [BATCH]}, attend, Call(torch.ones(2), {"past": [torch.ones(5)]})
     )
     assert nested.arguments[1].tensor.shape == ("2*batch+1",)
@@ -63,7 +63,7 @@ def test_every_spelling_of_dynamic_shapes_gives_the_same_range():
 )
 def test_a_bad_declaration_names_its_fault(shapes, words):
     with pytest.raises(SpecError, match=words):
-        declared_range(shapes, attend, Call(torch.ones(2, 6)))
+        range_from_shapes(shapes, attend, Call(torch.ones(2, 6)))
 
 
 class Pooled(torch.nn.Linear):

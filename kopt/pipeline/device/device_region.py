@@ -51,12 +51,12 @@ class DeviceRegion:
         settings = self.origin.settings
         return RegionGate(self.graph, self.inputs, self.baseline, settings.seed, settings.tolerance)
 
-    def compile(self, program: LoadedReplacement | None, store: WeightStore | None = None) -> Callable[..., Any]:
+    def compile(self, replacement: LoadedReplacement | None, store: WeightStore | None = None) -> Callable[..., Any]:
         module = to_module(self.graph)
         source = AtenGraph(module, self.graph, list(module.graph.nodes), self.inputs, self.inputs, ())
-        placed = [PlacedReplacement(program, self.graph.inputs, self.graph.outputs)] if program else []
+        placed = [PlacedReplacement(replacement, self.graph.inputs, self.graph.outputs)] if replacement else []
         # A candidate's ATen ops will fuse with their neighbours in the model, so tuning them here would be wasted.
-        untuned = {"coordinate_descent_tuning": False, "max_autotune_pointwise": False} if program else {}
+        untuned = {"coordinate_descent_tuning": False, "max_autotune_pointwise": False} if replacement else {}
         compiled = compile_stitched(source, placed, store or WeightStore(frozen=self.frozen), self._config | untuned)
         tune(lambda: compiled(*self.inputs))
         return compiled
@@ -69,10 +69,10 @@ class DeviceRegion:
             return compare(*device_times(self.device, fns, seconds=0.1, least=_ENOUGH_PAIRS))
         return timing
 
-    def eager_ms(self, program: LoadedReplacement) -> float:
+    def eager_ms(self, replacement: LoadedReplacement) -> float:
         data, weights = split_inputs(self.graph, self.inputs)
         # Nothing has shown yet that `prepare` leaves the weights alone, and later candidates share them.
-        run = functools.partial(program.run, data, program.prepare(list(map(copy, weights))))
+        run = functools.partial(replacement.run, data, replacement.prepare(list(map(copy, weights))))
         return statistics.median(device_times(self.device, [run], seconds=0.02, least=3)[0])
 
 

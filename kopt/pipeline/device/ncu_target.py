@@ -53,10 +53,10 @@ class Alarm:
 
 def run_once(inputs: RegionInputs, source: str | None, pinned: Pinned | None) -> None:
     device = device_of(inputs)
-    program = None if source is None else LoadedReplacement(source, *(pinned or ()))
+    replacement = None if source is None else LoadedReplacement(source, *(pinned or ()))
     with using(device):
         region = DeviceRegion(inputs, device)
-        compiled = region.compile(program)
+        compiled = region.compile(replacement)
         compiled(*region.inputs)  # Autotuning and `prepare` are over by now, so a call launches only the region.
         with contextlib.ExitStack() as stack:
             if device.type == "cuda":

@@ -82,8 +82,8 @@ def _from_compiler(
     if source is None:
         return (), ""
     try:
-        program = LoadedReplacement(source, *(pinned or ()))
-        kernels = compiled_kernels(program, region.graph, region.target.environment)
+        replacement = LoadedReplacement(source, *(pinned or ()))
+        kernels = compiled_kernels(replacement, region.graph, region.target.environment)
         return tuple(map(resources, kernels[: ncu.MAX_LAUNCHES])), ""
     except Exception as error:  # noqa: BLE001 - a candidate that passed on real tensors may still fail on meta ones
         return (), f"The compiler gave no figures: {explain_error(error)[:200]}"

@@ -12,7 +12,7 @@ from msgspec import structs
 from kopt.bundle.schema import GateResult, Setting
 from kopt.errors import Cause, ResourceError
 from kopt.gates.errors import failed_by
-from kopt.gates.static import Types, check_static, compile_ahead, trace_ahead
+from kopt.gates.static import Types, check_static, compile_configs, trace_configs
 from kopt.gates.trial import Trial
 from kopt.graph.replacement import FILE_PREFIX, LoadedReplacement
 from kopt.pipeline.device.device_region import DeviceRegion, device_of, device_region, forget_region
@@ -65,15 +65,17 @@ def try_candidate(
 
 
 def _try(region: DeviceRegion, first: LoadedReplacement, pinned: bool, must_win: bool, history: _History) -> Trial:
-    program = _fastest_right(region, [first], history.failed) if pinned else _best_config(region, first, history.failed)
-    if isinstance(program, GateResult):
-        return Trial((program,) if program.gate == "static" else (_STATIC, program))
-    trial = _gate_in_full(region, program, must_win, history)
+    replacement = (
+        _fastest_right(region, [first], history.failed) if pinned else _best_config(region, first, history.failed)
+    )
+    if isinstance(replacement, GateResult):
+        return Trial((replacement,) if replacement.gate == "static" else (_STATIC, replacement))
+    trial = _gate_in_full(region, replacement, must_win, history)
     if pinned or not trial.failure or trial.failure.cause not in (Cause.IMPRECISE, Cause.NEAR_MISS):
         return trial
     history.failed.append(trial.failure)
     try:
-        if (precise := _more_precise(region, program, first.configs)) is None:
+        if (precise := _more_precise(region, replacement, first.configs)) is None:
             return trial
         second = _gate_in_full(region, precise, must_win, history)
     except Exception as error:
@@ -87,19 +89,21 @@ def _try(region: DeviceRegion, first: LoadedReplacement, pinned: bool, must_win:
     return structs.replace(trial, gates=(*trial.gates[:-1], failure))
 
 
-def _gate_in_full(region: DeviceRegion, program: LoadedReplacement, must_win: bool, history: _History) -> Trial:
+def _gate_in_full(region: DeviceRegion, replacement: LoadedReplacement, must_win: bool, history: _History) -> Trial:
     stage("static")
     store = WeightStore(frozen=region.frozen)
-    stitched = region.compile(program, store)
+    stitched = region.compile(replacement, store)
     history.passed = (_STATIC,)
     stage("region")
     timing = region.time_against_baseline(stitched)
     timing = structs.replace(timing, prepared_bytes=store.nbytes, temporary_bytes=store.temporary_bytes)
     if must_win and timing.low <= 1:
         slow = GateResult("speed", "failed", f"{timing.speedup:.2f}x on the region alone", timing=timing)
-        return Trial((_STATIC, slow), program.config, program.autotune)
-    verdict = region.gate.judge(program, stitched)
-    return Trial((_STATIC, verdict), program.config, program.autotune, timing if verdict.status == "passed" else None)
+        return Trial((_STATIC, slow), replacement.config, replacement.autotune)
+    verdict = region.gate.judge(replacement, stitched)
+    return Trial(
+        (_STATIC, verdict), replacement.config, replacement.autotune, timing if verdict.status == "passed" else None
+    )
 
 
 def _best_config(
@@ -137,40 +141,40 @@ def _more_precise(
 
 
 def _fastest_right(
-    region: DeviceRegion, programs: Sequence[LoadedReplacement], failed: list[GateResult]
+    region: DeviceRegion, replacements: Sequence[LoadedReplacement], failed: list[GateResult]
 ) -> LoadedReplacement | GateResult:
     """The fastest that is right on one draw; or else the failure that got furthest."""
     runnable: list[LoadedReplacement] = []
     failures: list[GateResult] = []
 
-    def fail(program: LoadedReplacement, failure: GateResult) -> None:
-        label = f"With {program.config | program.autotune}: " if len(programs) > 1 else ""
+    def fail(replacement: LoadedReplacement, failure: GateResult) -> None:
+        label = f"With {replacement.config | replacement.autotune}: " if len(replacements) > 1 else ""
         failures.append(structs.replace(failure, detail=label + failure.detail))
         failed.append(failures[-1])
 
     stage("static")
-    if region.device.type == "cuda" and len(programs) > 1 and programs[0].uses_triton:
+    if region.device.type == "cuda" and len(replacements) > 1 and replacements[0].uses_triton:
         with lock_for(region.device).released():
-            compile_ahead(programs, region.graph, region.origin.target.environment)
+            compile_configs(replacements, region.graph, region.origin.target.environment)
     traced: dict[LoadedReplacement, Types] = {}
-    for done, program in enumerate(programs, start=1):
+    for done, replacement in enumerate(replacements, start=1):
         try:
-            types = check_static(program, region.graph, region.inputs, region.frozen, traced.get(program))
-            if not runnable and programs[done:] and region.device.type == "cuda":
+            types = check_static(replacement, region.graph, region.inputs, region.frozen, traced.get(replacement))
+            if not runnable and replacements[done:] and region.device.type == "cuda":
                 with lock_for(region.device).released():  # once, and not for each
-                    traced = trace_ahead(programs[done:], region.graph, types, region.frozen)
-            runnable.append(program)
+                    traced = trace_configs(replacements[done:], region.graph, types, region.frozen)
+            runnable.append(replacement)
         except Exception as error:
             if not is_usable(region.device):
                 raise
-            fail(program, failed_by(_without_values(error), "static"))
-        if runnable and program.uses_triton and region.device.type == "cpu":
+            fail(replacement, failed_by(_without_values(error), "static"))
+        if runnable and replacement.uses_triton and region.device.type == "cpu":
             break  # the interpreter's times say nothing about a config
     stage("region")
-    for program in sorted(runnable, key=region.eager_ms) if len(runnable) > 1 else runnable:
-        if (failure := region.gate.screen(program)) is None:
-            return program
-        fail(program, failure)
+    for replacement in sorted(runnable, key=region.eager_ms) if len(runnable) > 1 else runnable:
+        if (failure := region.gate.screen(replacement)) is None:
+            return replacement
+        fail(replacement, failure)
     return max(failures, key=lambda failure: failure.gate == "region")
 
 

@@ -54,7 +54,7 @@ def _why_unchanged(
     if gave_up:
         return gave_up
     for choice in kept_choices(proofs):
-        if survey.overlap(region.places, choice.places):
+        if survey.overlap(region.sites, choice.sites):
             return f"overlaps {choice.candidate.id}"
     if not tried:
         return survey.why_untried(region)

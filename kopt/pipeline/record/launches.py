@@ -34,13 +34,13 @@ def profiles(survey: Survey) -> tuple[GraphProfile, ...]:
 
 
 def displaced(survey: Survey, kept: Sequence[Choice]) -> dict[str, Displaced]:
-    """Each replacement's first place, the largest gains first."""
+    """Each replacement's first site, the largest gains first."""
     found: dict[str, Displaced] = {}
     for choice in sorted(kept, key=lambda choice: (-choice.gain_ms, choice.candidate.id)):
-        place = choice.places[0]
-        sources = survey.profile.sources[place.call][place.graph]
+        site = choice.sites[0]
+        sources = survey.profile.sources[site.call][site.graph]
         # Library calls share their names, so the source under such a name may be another call's.
-        names = dict.fromkeys(x.name for x in sorted(place.launches, key=lambda x: -x.ms) if x.kind != "vendor")
+        names = dict.fromkeys(x.name for x in sorted(site.launches, key=lambda x: -x.ms) if x.kind != "vendor")
         kernels = {name: _readable(sources[name]) for name in itertools.islice(names, _MOST_KERNELS)}
         region = _readable(as_replacement(survey[choice.candidate.region].graph))
         found.setdefault(choice.candidate.id, Displaced(region, kernels))

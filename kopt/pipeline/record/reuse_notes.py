@@ -40,12 +40,12 @@ def _why_untried(old: OldReplacement) -> str:
 
 
 def _why_lost(survey: Survey, candidate: Candidate, proofs: Sequence[Proof]) -> str:
-    timing, places = candidate.trial.timing, survey[candidate.region].places
+    timing, sites = candidate.trial.timing, survey[candidate.region].sites
     if failure := dropped_at(proofs, candidate):
         return why_dropped(failure)
     if timing is None:
         return candidate.outcome
-    if rivals := {choice.candidate.id for choice in kept_choices(proofs) if survey.overlap(places, choice.places)}:
+    if rivals := {choice.candidate.id for choice in kept_choices(proofs) if survey.overlap(sites, choice.sites)}:
         return f"{candidate.outcome}, and its place went to {', '.join(sorted(rivals))}"
     if timing.low <= 1 and survey.options.speed_gate:
         return f"not faster: {candidate.outcome}"

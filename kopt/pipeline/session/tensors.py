@@ -27,8 +27,8 @@ class SavedTensors:
         return asyncio.shield(self.tasks[region.fingerprint])
 
     async def _files(self, region: Region) -> tuple[str, ...]:
-        first = region.places[0]
-        run, nodes = (first.call, first.graph, first.sample), first.site.inputs
+        first = region.sites[0]
+        run, nodes = (first.call, first.graph, first.sample), first.inputs
         self._wanted.setdefault(run, set()).update(nodes)
         await asyncio.sleep(0)
         try:

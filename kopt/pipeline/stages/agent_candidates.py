@@ -19,7 +19,7 @@ from kopt.pipeline.stages.proof import Proof, prove_calls
 from kopt.pipeline.stages.stitching import stitch
 from kopt.pipeline.stages.survey import Survey
 from kopt.profile.schema import Counters
-from kopt.workers.concurrency import together
+from kopt.workers.concurrency import gather_parts
 from kopt.workers.job import JobFailed
 
 _REPAIRS = 2
@@ -117,7 +117,9 @@ class AgentSearch:
             if round_ > _REPAIRS:
                 break
             failed = {search: gate for search, candidate in latest.items() if (gate := _failure(candidate, proofs))}
-            repaired = await together(search.repair(latest[search], gate, round_) for search, gate in failed.items())
+            repaired = await gather_parts(
+                search.repair(latest[search], gate, round_) for search, gate in failed.items()
+            )
             latest = {search: new for search, new in zip(failed, repaired, strict=True) if new}
             if not latest:
                 break

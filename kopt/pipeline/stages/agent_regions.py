@@ -9,7 +9,7 @@ from kopt.agents.roles.analyst import Group, Listing
 from kopt.agents.search import Assignment
 from kopt.gates.candidate import Candidate
 from kopt.graph.regions import extract
-from kopt.pipeline.region import Place, Region
+from kopt.pipeline.region import ModelSite, Region
 from kopt.pipeline.stages.selection import choose, contenders
 from kopt.pipeline.stages.survey import Survey, with_views_between
 from kopt.profile.roofline import bytes_moved
@@ -49,7 +49,7 @@ class AgentRegions:
         assigned: dict[Region, Assignment] = {}
 
         def add(region: Region, members: tuple[str, ...] = (), reason: str = "") -> None:
-            if not any(self._survey.overlap(region.places, known.places) for known in assigned):
+            if not any(self._survey.overlap(region.sites, known.sites) for known in assigned):
                 brief, (root, part) = self._brief(region), self._starting_points(region)
                 assigned[region] = Assignment(region.fingerprint, region.label, brief, root, part, members, reason)
 
@@ -73,25 +73,25 @@ class AgentRegions:
     def _left_ms(self, region: Region) -> float:
         """Its time once the rules' replacements are in."""
         saved = sum(
-            max(0.0, choice.candidate.gain_ms) * place.runs
+            max(0.0, choice.candidate.gain_ms) * site.runs
             for choice in self._chosen
-            for place in choice.places
-            if self._survey.overlap([place], region.places)
+            for site in choice.sites
+            if self._survey.overlap([site], region.sites)
         )
         return max(region.ms - saved, 0.0)
 
     def _share(self, region: Region, floor_ms: float) -> float:
-        calls = {place.call for place in region.places}
-        saved = sum(max(0.0, choice.gain_ms) for choice in self._chosen if choice.places[0].call in calls)
+        calls = {site.call for site in region.sites}
+        saved = sum(max(0.0, choice.gain_ms) for choice in self._chosen if choice.sites[0].call in calls)
         return (self._left_ms(region) - floor_ms) / max(sum(self._survey.call_ms[c] for c in calls) - saved, 1e-6)
 
     def _starting_points(self, region: Region) -> tuple[Candidate | None, Candidate | None]:
         own = [candidate for candidate in self._passed if candidate.region == region.fingerprint]
-        parts = [x.candidate for x in self._chosen if self._survey.overlap(x.places, region.places)]
+        parts = [x.candidate for x in self._chosen if self._survey.overlap(x.sites, region.sites)]
         return max(own, key=lambda c: c.gain_ms, default=None), max(parts, key=lambda c: c.gain_ms, default=None)
 
     def _brief(self, region: Region) -> Brief:
-        survey, first = self._survey, region.places[0]
+        survey, first = self._survey, region.sites[0]
         sources = survey.profile.sources[first.call][first.graph]
         source = "\n\n".join(sources[name] for name in dict.fromkeys(launch.name for launch in first.launches))
         ceilings = survey.profile.ceilings
@@ -100,37 +100,37 @@ class AgentRegions:
         call = survey.trace.calls[first.call]
         by_size = sorted(call.samples[1:], key=lambda sample: math.prod(sample.sizes.values()))
         shown = [*call.samples[:1], *by_size[:1], *by_size[1:][-1:]]
-        samples = tuple((sample.sizes, extract(sample.graph, first.site)) for sample in shown)
+        samples = tuple((sample.sizes, extract(sample.graph, first)) for sample in shown)
         floor_ms, launches = region.floor_each_ms, first.launches
         return Brief(region.graph, environment, ms, floor_ms, memory_bound, launches, source, call.bounds, samples)
 
-    def _feeds(self, one: Place, other: Place) -> bool:
+    def _feeds(self, one: ModelSite, other: ModelSite) -> bool:
         if one is other or (one.call, one.graph) != (other.call, other.graph):
             return False
         graph = self._survey.cutters[one.call, one.graph].graph
-        return any(graph.base(i) in one.site.nodes for i in other.site.inputs)
+        return any(graph.base(i) in one.nodes for i in other.inputs)
 
     def _feeds_anywhere(self, one: Region, other: Region) -> bool:
-        return any(self._feeds(ours, theirs) for ours in one.places for theirs in other.places)
+        return any(self._feeds(ours, theirs) for ours in one.sites for theirs in other.sites)
 
     def _fuse(self, members: Sequence[Region]) -> Region | None:
-        """The members as one region, in every place where they all meet."""
-        first, *others = sorted(members, key=lambda member: member.places[0].site.outputs)
+        """The members as one region, wherever they all meet."""
+        first, *others = sorted(members, key=lambda member: member.sites[0].outputs)
         fused = []
-        for start in first.places:
-            places, missing = [start], list(others)
-            while found := self._neighbour(places, missing):
+        for start in first.sites:
+            sites, missing = [start], list(others)
+            while found := self._neighbour(sites, missing):
                 missing.remove(found[0])
-                places.append(found[1])
+                sites.append(found[1])
             cutter = self._survey.cutters[start.call, start.graph]
-            nodes = with_views_between(cutter.graph, [i for place in places for i in place.site.nodes])
-            if not missing and len(nodes) <= _MOST_NODES and (site := cutter.cut(nodes)):
-                fused.append(self._survey.add(start.call, start.graph, site))
+            nodes = with_views_between(cutter.graph, [i for site in sites for i in site.nodes])
+            if not missing and len(nodes) <= _MOST_NODES and (whole := cutter.cut(nodes)):
+                fused.append(self._survey.add(start.call, start.graph, whole))
         return max(fused, key=lambda region: region.ms, default=None)
 
-    def _neighbour(self, places: Sequence[Place], among: Sequence[Region]) -> tuple[Region, Place] | None:
+    def _neighbour(self, sites: Sequence[ModelSite], among: Sequence[Region]) -> tuple[Region, ModelSite] | None:
         """One downstream if there is one, so that repeated layers are all joined the same way round."""
-        free = [(region, place) for region in among for place in region.places if place not in places]
-        downstream = (pair for pair in free if any(self._feeds(known, pair[1]) for known in places))
-        upstream = (pair for pair in free if any(self._feeds(pair[1], known) for known in places))
+        free = [(region, site) for region in among for site in region.sites if site not in sites]
+        downstream = (pair for pair in free if any(self._feeds(known, pair[1]) for known in sites))
+        upstream = (pair for pair in free if any(self._feeds(pair[1], known) for known in sites))
         return next(itertools.chain(downstream, upstream), None)

@@ -19,10 +19,10 @@ from kopt.graph.fingerprint import fingerprint
 from kopt.graph.regions import Site, extract
 from kopt.pipeline.device import jobs
 from kopt.pipeline.device.schema import Pinned
-from kopt.pipeline.region import Place, Region
+from kopt.pipeline.region import ModelSite, Region
 from kopt.pipeline.session.session import Session
 from kopt.pipeline.sources import size_config
-from kopt.workers.concurrency import together
+from kopt.workers.concurrency import gather_parts
 from kopt.workers.job import JobFailed
 
 
@@ -37,7 +37,7 @@ async def try_source(
     inherited: bool = False,
 ) -> Candidate:
     """An `inherited` source may come from another build, so that its sizes default to another example's."""
-    samples = session.trace.calls[region.places[0].call].samples
+    samples = session.trace.calls[region.sites[0].call].samples
     sizes = size_config(source, samples[0].sizes) if inherited and samples else {}
     trial = await gate_region(session, region, source, must_win=must_win, final=final, sizes=sizes)
     candidate = Candidate(region.fingerprint, source, origin, summary, trial)
@@ -79,12 +79,12 @@ async def gate_region(
     return await session.once("trial", (*question, must_win or won), Trial, run, final)
 
 
-async def gate_across_range(session: Session, call: int, staged: Bundle, first: int = 1) -> list[GateResult]:
+async def gate_range(session: Session, call: int, staged: Bundle, first: int = 1) -> list[GateResult]:
     """Each replacement at each sample from `first` on, up to its first failure. Fixed shapes need nothing more."""
     if not session.trace.calls[call].samples:
         return []
     session.progress.say(f"Call {call}: checking {len(staged.sources)} replacements across the range")
-    results = await together(_gate_samples(session, call, staged, one, first) for one in staged.stitch.replacements)
+    results = await gather_parts(_gate_samples(session, call, staged, one, first) for one in staged.stitch.replacements)
     return [gate for some in results for gate in some]
 
 
@@ -110,7 +110,7 @@ async def _gate_samples(session: Session, call: int, staged: Bundle, one: Replac
         # Sites that are alike at one size need not be at another.
         distinct = {fingerprint(content := extract(sample.graph, site)): (content, site) for site in sites}
         for key, (content, site) in distinct.items() if number >= first else ():
-            region = Region(key, content, [Place(call, 0, site, sample=number)])
+            region = Region(key, content, [ModelSite.of(call, 0, site, sample=number)])
             trial = await gate_region(session, region, source, (config, one.autotune))
             if not passed(naming_sizes(structs.replace(trial.gates[-1], sizes=sample.sizes))):
                 return gates

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from kopt.bundle.schema import BuildRecord, Bundle, GateResult
 from kopt.gates.candidate import Candidate, why_dropped
 from kopt.pipeline.session.session import Session
-from kopt.pipeline.stages.gate_1_2_region import gate_across_range
+from kopt.pipeline.stages.gate_1_2_region import gate_range
 from kopt.pipeline.stages.gate_3_model import gate_model
 from kopt.pipeline.stages.gate_4_speed import TimedSoFar, find_useless, gate_speed, time_and_report, time_model
 from kopt.pipeline.stages.selection import Choice, choose, contenders
@@ -61,7 +61,7 @@ async def _prove(session: Session, survey: Survey, call: int, candidates: Sequen
             proof.dropped |= untimed
             continue
         staged = stitch(session, call, choices)
-        passed = await gate_across_range(session, call, staged)
+        passed = await gate_range(session, call, staged)
         if failures := {gate.replacement: gate for gate in passed if gate.status == "failed"}:
             proof.dropped |= {c.candidate: failures[c.candidate.id] for c in choices if c.candidate.id in failures}
             continue

@@ -19,7 +19,7 @@ from kopt.pipeline.stages.locate import Locator, outline
 from kopt.pipeline.stages.rule_candidates import rules_must_win, try_rules
 from kopt.pipeline.stages.survey import Survey
 from kopt.rules import Proposal
-from kopt.workers.concurrency import together
+from kopt.workers.concurrency import gather_parts
 
 
 def read_old_bundle(options: Options) -> BundleFile | None:
@@ -42,11 +42,11 @@ class OldReplacement:
 
 
 class Reuse:
-    """Adds the old replacements' regions to the survey, in every place where they occur."""
+    """Adds the old replacements' regions to the survey, wherever they occur."""
 
     def __init__(self, old: BundleFile, session: Session, survey: Survey) -> None:
         self.old, self._session, self._survey = old, session, survey
-        self._locators = {place: Locator(cutter) for place, cutter in survey.cutters.items()}
+        self._locators = {graph: Locator(cutter) for graph, cutter in survey.cutters.items()}
         ops = {decision.region: decision.ops for decision in old.bundle.build.decisions}
         self.replacements = [OldReplacement(one, ops.get(one.region, ())) for one in old.bundle.stitch.replacements]
         for one in self.replacements:
@@ -54,7 +54,7 @@ class Reuse:
 
     async def try_with_rules(self) -> list[Candidate]:
         """The old candidates, and those of the rules that differ from them."""
-        rules, old = await together([try_rules(self._session, self._survey), self._try_old()])
+        rules, old = await gather_parts([try_rules(self._session, self._survey), self._try_old()])
         known = {(candidate.region, candidate.source) for candidate in old}
         return [*old, *(candidate for candidate in rules if (candidate.region, candidate.source) not in known)]
 
@@ -69,7 +69,7 @@ class Reuse:
                     wanted.append((one, region, source))
         distinct = {(region, source): one.replacement for one, region, source in reversed(wanted)}
         session.progress.say(f"Trying {len(distinct)} candidates from {self.old.path}")
-        found = await together(
+        found = await gather_parts(
             try_source(
                 session, region, source, one.origin, one.summary, rules_must_win(session.options), inherited=True
             )
@@ -110,5 +110,5 @@ class Reuse:
 
     def _objection(self, source: str, region: Region) -> str | None:
         """It has won before, so a region at its floor is no reason to leave it untried."""
-        proposal = Proposal("", region.places[0].site, source, "", defines_kernel(source), beats_floor=True)
+        proposal = Proposal("", region.sites[0], source, "", defines_kernel(source), beats_floor=True)
         return self._survey.objection(region, proposal)

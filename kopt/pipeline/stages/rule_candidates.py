@@ -4,13 +4,13 @@ from kopt.gates.candidate import Candidate
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.regions import extract
 from kopt.options import Options
-from kopt.pipeline.region import Place, Region
+from kopt.pipeline.region import ModelSite, Region
 from kopt.pipeline.session.session import Session
 from kopt.pipeline.stages.gate_1_2_region import gate_region, try_source
 from kopt.pipeline.stages.survey import Matches, Survey
 from kopt.profile.roofline import flops
 from kopt.rules import Proposal
-from kopt.workers.concurrency import together
+from kopt.workers.concurrency import gather_parts
 
 # Which to try early. No time is known yet, so the guess goes by arithmetic. A wrong one changes no result.
 _LEAST_SHARE = 0.02
@@ -41,7 +41,7 @@ async def try_likeliest_early(session: Session, matches: Matches) -> None:
                 key = fingerprint(content), proposal.source
                 work[key] = work.get(key, 0.0) + traced.runs * sum(flops(content, node) for node in content.nodes)
                 if (on_gpu or not proposal.uses_triton) and work[key] >= max(_LEAST_FLOPS, _LEAST_SHARE * total):
-                    likely.setdefault(key, Region(key[0], content, [Place(c, g, proposal.site)]))
+                    likely.setdefault(key, Region(key[0], content, [ModelSite.of(c, g, proposal.site)]))
     await session.start_early(
         gate_region(session, region, source, must_win=rules_must_win(session.options))
         for (_, source), region in likely.items()
@@ -56,7 +56,7 @@ async def try_rules(session: Session, survey: Survey) -> list[Candidate]:
         if survey.objection(region, proposal) is None
     ]
     session.progress.say(f"{len(survey.regions)} regions; trying {len(tries)} candidates from the rules")
-    return [candidate for found in await together(tries) for candidate in found]
+    return [candidate for found in await gather_parts(tries) for candidate in found]
 
 
 async def _try_proposal(session: Session, region: Region, proposal: Proposal) -> list[Candidate]:

@@ -7,20 +7,20 @@ from dataclasses import dataclass
 
 from kopt.gates.candidate import Candidate, best_first
 from kopt.graph.regions import Site
-from kopt.pipeline.region import Place
+from kopt.pipeline.region import ModelSite
 from kopt.pipeline.stages.survey import Survey
 
 
 @dataclass(frozen=True, eq=False)
 class Choice:
-    """A candidate, and the places in one call where it goes."""
+    """A candidate, and the sites in one call where it goes."""
 
     candidate: Candidate
-    places: tuple[Place, ...]
+    sites: tuple[ModelSite, ...]
 
     @property
     def gain_ms(self) -> float:
-        return self.candidate.gain_ms * sum(place.runs for place in self.places)
+        return self.candidate.gain_ms * sum(site.runs for site in self.sites)
 
 
 def contenders(candidates: Iterable[Candidate], speed_gate: bool) -> list[Candidate]:
@@ -60,35 +60,35 @@ class _Packer:
     def pack(self, candidates: Sequence[Candidate], careful: bool = False) -> list[Choice]:
         """Each in turn, wherever it overlaps no earlier one and its prepared weights still fit."""
         nodes: dict[int, set[int]] = defaultdict(set)
-        sites: dict[int, list[Site]] = defaultdict(list)
+        taken: dict[int, list[Site]] = defaultdict(list)
         choices, room, temporary = [], self.cap, 0
         for candidate in candidates:
-            places, prepared = [], set()
-            for place in self._survey[candidate.region].places:
-                if place.call != self._call or not nodes[place.graph].isdisjoint(self._core(place)):
+            sites, prepared = [], set()
+            for site in self._survey[candidate.region].sites:
+                if site.call != self._call or not nodes[site.graph].isdisjoint(self._core(site)):
                     continue
-                cutter = self._survey.cutters[self._call, place.graph]
-                weights = (place.graph, *(i for i in place.site.inputs if cutter.graph.nodes[i].kind == "weight"))
-                cost = 0 if weights in prepared else (candidate.prepared_bytes - candidate.temporary_bytes) * place.runs
+                cutter = self._survey.cutters[self._call, site.graph]
+                weights = (site.graph, *(i for i in site.inputs if cutter.graph.nodes[i].kind == "weight"))
+                cost = 0 if weights in prepared else (candidate.prepared_bytes - candidate.temporary_bytes) * site.runs
                 cost += max(0, candidate.temporary_bytes - temporary)  # each frees its own before the next starts
-                if cost > room or (careful and not cutter.compatible([*sites[place.graph], place.site])):
+                if cost > room or (careful and not cutter.compatible([*taken[site.graph], site])):
                     continue
                 room, temporary = room - cost, max(temporary, candidate.temporary_bytes)
                 prepared.add(weights)
-                nodes[place.graph] |= self._core(place)
-                sites[place.graph].append(place.site)
-                places.append(place)
-            if places:
-                choices.append(Choice(candidate, tuple(places)))
+                nodes[site.graph] |= self._core(site)
+                taken[site.graph].append(site)
+                sites.append(site)
+            if sites:
+                choices.append(Choice(candidate, tuple(sites)))
         return choices
 
     def acyclic(self, choices: Sequence[Choice]) -> bool:
         sites = defaultdict(list)
-        for place in (place for choice in choices for place in choice.places):
-            sites[place.graph].append(place.site)
+        for site in (site for choice in choices for site in choice.sites):
+            sites[site.graph].append(site)
         return all(self._survey.cutters[self._call, graph].compatible(found) for graph, found in sites.items())
 
-    def _core(self, place: Place) -> set[int]:
-        if id(place) not in self._cores:
-            self._cores[id(place)] = self._survey.cutters[place.call, place.graph].core(place.site)
-        return self._cores[id(place)]
+    def _core(self, site: ModelSite) -> set[int]:
+        if id(site) not in self._cores:
+            self._cores[id(site)] = self._survey.cutters[site.call, site.graph].core(site)
+        return self._cores[id(site)]

@@ -23,7 +23,7 @@ from kopt.pipeline.stages.selection import Choice
 
 
 def stitch(session: Session, call: int, choices: Sequence[Choice]) -> Bundle:
-    """The staged bundle with these choices in their places."""
+    """The staged bundle with these choices at their sites."""
     return assemble(session, {call: choices})
 
 
@@ -65,10 +65,10 @@ def _covered(session: Session, call: int, choices: Sequence[Choice], least: int)
     graphs = []
     for index, graph in enumerate(traced.graphs):
         placements = [
-            Placement(choice.candidate.id, place.site.nodes, place.site.inputs, place.site.outputs, place.launches)
+            Placement(choice.candidate.id, site.nodes, site.inputs, site.outputs, site.launches)
             for choice in choices
-            for place in choice.places
-            if place.graph == index
+            for site in choice.sites
+            if site.graph == index
         ]
         graphs.append(StitchedGraph(graph.fingerprint, tuple(sorted(placements, key=lambda p: p.outputs))))
     traits = traced.generated, traced.recurrent, traced.entry, traced.example

@@ -10,7 +10,7 @@ from kopt.graph.fingerprint import fingerprint
 from kopt.graph.ir import Graph
 from kopt.graph.regions import Cutter, Site, extract
 from kopt.options import Options
-from kopt.pipeline.region import Place, Region
+from kopt.pipeline.region import ModelSite, Region
 from kopt.pipeline.session.session import Session
 from kopt.profile.roofline import floor_ms
 from kopt.profile.schema import Profile
@@ -77,12 +77,13 @@ class Survey:
             floor = floor_ms(content, self.profile.ceilings, self.trace.target.environment)
             self._regions[key] = Region(key, content, floor_each_ms=floor)
         region = self._regions[key]
-        if all((place.call, place.graph, place.site) != (call, graph, site) for place in region.places):
+        if all((known.call, known.graph, known.nodes) != (call, graph, site.nodes) for known in region.sites):
             launches = self.profile.launches[call][graph]
             shares = [(launch, share) for launch in launches if (share := share_of(cutter.graph, launch, site.nodes))]
             runs = self.trace.calls[call].graphs[graph].runs
             ms = runs * sum(launch.ms * share for launch, share in shares)
-            region.places.append(Place(call, graph, site, tuple(launch for launch, _ in shares), ms, runs))
+            displaced = tuple(launch for launch, _ in shares)
+            region.sites.append(ModelSite.of(call, graph, site, launches=displaced, ms=ms, runs=runs))
         return region
 
     def whole_graph(self) -> Region | None:
@@ -107,7 +108,7 @@ class Survey:
         floor = 0.0 if proposal and proposal.beats_floor else region.floor_ms
         if region.ms <= floor * (_VENDOR_NEAR_FLOOR if region.calls_vendor else _NEAR_FLOOR):
             return "at its floor"
-        share = sum(place.ms / self.call_ms[place.call] for place in region.places if place.ms)
+        share = sum(site.ms / self.call_ms[site.call] for site in region.sites if site.ms)
         if share * (1 - floor / region.ms) < _LEAST_SHARE:
             return f"could save under {_LEAST_SHARE:.1%} of the time"
         return None
@@ -118,10 +119,10 @@ class Survey:
     def is_forced(self, region: Region) -> bool:
         return region.calls_vendor and self.options.vendor == "all"
 
-    def overlap(self, ours: Sequence[Place], theirs: Sequence[Place]) -> bool:
+    def overlap(self, ours: Sequence[ModelSite], theirs: Sequence[ModelSite]) -> bool:
         return any(
             (one.call, one.graph) == (other.call, other.graph)
-            and not self.cutters[one.call, one.graph].core(one.site).isdisjoint(other.site.nodes)
+            and not self.cutters[one.call, one.graph].core(one).isdisjoint(other.nodes)
             for one in ours
             for other in theirs
         )

@@ -2,13 +2,13 @@ import asyncio
 from pathlib import Path
 
 from kopt.graph.regions import Site
-from kopt.pipeline.region import Place, Region
+from kopt.pipeline.region import ModelSite, Region
 from kopt.pipeline.session.tensors import SavedTensors
 from kopt.workers.job import JobFailed
 
 
 def region(*inputs, graph=0):
-    return Region(f"{graph}{inputs}", None, [Place(0, graph, Site(nodes=(), inputs=inputs, outputs=()))])
+    return Region(f"{graph}{inputs}", None, [ModelSite.of(0, graph, Site(nodes=(), inputs=inputs, outputs=()))])
 
 
 def save(*rounds, broken=None):

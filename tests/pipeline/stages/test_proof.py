@@ -169,7 +169,7 @@ def test_a_variant_is_tried_only_after_a_near_miss(tmp_path, near):
         for other in survey.regions:
             other.proposals.clear()
         even, away = (
-            Proposal("test", region.places[0].site, f"{source(2.0)}\nTIES_AWAY = {value}\n", "", uses_triton=True)
+            Proposal("test", region.sites[0], f"{source(2.0)}\nTIES_AWAY = {value}\n", "", uses_triton=True)
             for value in (False, True)
         )
         region.proposals.append(structs.replace(even, variant=away))
