@@ -234,7 +234,7 @@ class Evidence(Struct, frozen=True):
 
 
 class Decision(Struct, frozen=True):
-    """What became of a region, and why. `ms` and `floor_ms` are sums over the `count` places where it occurs."""
+    """What became of a region, and why. `ms` and `floor_ms` are sums over the `count` sites where it occurs."""
 
     region: str
     ops: tuple[str, ...]
