@@ -4,6 +4,6 @@ speed        KernelBench and real models against torch.compile
 report       the tables and the chart of docs/benchmarks.md, from the rows in results/
 gates        what the gates let through, and what they reject though it is right
 rehearsal    the rules' kernels for an H100, checked without a GPU
-serving      a loaded model's first answer, its overhead, and its answers under traffic
+serving      a loaded model's first answer, its overhead, its answers under traffic, and whole workloads' times
 reliability  builds across torch versions and across machines
 """
