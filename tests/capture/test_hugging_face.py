@@ -3,9 +3,13 @@ import shutil
 import sys
 
 import pytest
+import stitching
 import torch
 import transformers
 
+import kopt
+from kopt._torch.serving import inductor
+from kopt.bundle.coverage import coverage
 from kopt.capture.spec_loader import load_spec
 from kopt.errors import SpecError
 from kopt.spec import SpecRef, spec_name, spec_origin, split_spec
@@ -167,3 +171,29 @@ def test_a_name_is_checked_before_any_import_and_shows_no_path(tmp_path):
     shutil.copytree(tmp_path / "tuned", tmp_path / "moved")
     assert spec_origin(f"hf:{tmp_path}/tuned") == spec_origin(f"hf:{tmp_path}/moved") != spec_origin("hf:org/tuned")
     assert [spec_name(f"hf:{tmp_path}/tuned/"), spec_name("hf:org/tuned")] == ["hf:tuned", "hf:org/tuned"]
+
+
+@pytest.mark.parametrize(
+    ("saved", "args", "covers"),
+    [
+        ("BertModel", {}, "batch 1 to 3, length 2 to 32"),
+        ("LlamaForCausalLM", {"max_prompt": 9, "max_new_tokens": 3}, "batch 1 to 3, length 2 to 9"),
+    ],
+)
+def test_a_bundle_serves_the_model_as_production_loads_and_calls_it(folder, monkeypatch, saved, args, covers):
+    monkeypatch.setattr(inductor, "compile_graph", lambda module, inputs, config: module.forward)  # it is slow
+    spec = load(path := folder(saved), max_batch=3, **args)
+    bundle = stitching.bundle_for(spec.model, spec.inputs, op=None)
+    assert covers in str(coverage(bundle.stitch.calls))
+
+    fast = kopt.load(
+        type(spec.model).from_pretrained(path), stitching.saved(bundle, path), strict=True, on_miss="raise"
+    )
+    tokens = torch.randint(3, 50, (2, 7))
+    batch = {"input_ids": tokens, "attention_mask": (torch.arange(14).view(2, 7) > 1).long()}
+    with torch.no_grad():
+        if saved == "BertModel":
+            fast(**batch, token_type_ids=torch.zeros_like(tokens))
+        else:
+            fast.generate(**batch, max_new_tokens=2, do_sample=True, cache_implementation="static", max_cache_len=12)
+    assert kopt.status(fast).calls["compiled"] and not kopt.status(fast).fallbacks
