@@ -72,7 +72,7 @@ def measure(layers: int, groups: int, folder: Path) -> dict[str, float]:
         pass
 
     with mock.patch.object(dynamo, "compile_isolated", lambda *_, **__: nothing):
-        view = bundle_server(kopt.load(model, path, on_miss="raise")).expose(model)
+        view = bundle_server(kopt.load(model, path, on_miss="raise")).expose("", model)
     covered, call = steps[-1]
     unseen = [resized(call, covered.arguments, {"batch": 2, "cache": n}) for n in range(20, 70)]
     first, known = microseconds(view, unseen), microseconds(view, unseen[:1] * _CALLS)

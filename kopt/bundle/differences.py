@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kopt.bundle.schema import Argument, Bound, TensorType
-from kopt.bundle.sizes import Sizes, evaluate, facts_of, named_sizes
+from kopt.bundle.sizes import Sizes, evaluate, facts_of, named_sizes, unlisted
 
 Pattern = tuple[Sequence[Argument], Sequence[Bound]]
 
@@ -43,8 +43,8 @@ def name_of(path: str) -> str:
 def _differences(
     pattern: Sequence[Argument], bounds: Sequence[Bound], call: Sequence[Argument]
 ) -> Iterator[_Difference]:
-    given, listed = {one.path: one for one in call}, {one.path for one in pattern}
-    for extra in (one for one in call if not one.inner and one.path not in listed):
+    given = {one.path: one for one in call}
+    for extra in unlisted(pattern, call):
         yield _Difference(False, extra, "the bundle's calls do not have it")
     alike = []
     for wanted in pattern:

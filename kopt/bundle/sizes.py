@@ -63,10 +63,17 @@ def sizes_of(pattern: Sequence[Argument], call: Sequence[Argument]) -> Sizes | N
         if (found := given.pop(wanted.path, None)) is None or (more := facts_of(wanted, found)) is None:
             return None
         facts += more
-    if not all(argument.inner for argument in given.values()):
+    if unlisted(pattern, given.values()):
         return None
     sizes = named_sizes(facts)
     return sizes if all(evaluate(expression, sizes) == value for expression, value in set(facts)) else None
+
+
+def unlisted(pattern: Sequence[Argument], call: Iterable[Argument]) -> list[Argument]:
+    """The call's leaves that the pattern lacks, but for those inside an object or below a leaf of the pattern's."""
+    paths = {argument.path for argument in pattern}
+    others = [x for x in call if not (x.inner or x.path in paths)]
+    return [x for x in others if not any(x.path.startswith(f"{path}.") for path in paths)]
 
 
 def facts_of(wanted: Argument, found: Argument) -> list[Fact] | None:

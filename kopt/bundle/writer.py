@@ -151,8 +151,8 @@ def to_members(bundle: Bundle) -> dict[str, bytes]:
 
 def _least_format(stitch: Stitch) -> int:
     """So that servers need an upgrade only for a bundle that an older release would misread."""
-    nested = any(argument.inner or argument.size for call in stitch.calls for argument in call.arguments)
-    return FORMAT_VERSION if stitch.workload or nested else 1
+    newer = any(call.bounds or any(argument.inner for argument in call.arguments) for call in stitch.calls)
+    return FORMAT_VERSION if stitch.workload or newer else 1
 
 
 def _encode(value: Struct) -> bytes:

@@ -14,10 +14,10 @@ from msgspec import structs
 from kopt.bundle.schema import Argument, Bound
 from kopt.bundle.sizes import Sizes, sizes_of
 from kopt.capture.dynamic_shapes import opened
+from kopt.capture.listing import listed_arguments
 from kopt.capture.recording import NUMBER, Slot, sizes_in
 from kopt.capture.schema import Range
 from kopt.runtime.resizing import resized
-from kopt.runtime.signature import arguments_of
 from kopt.spec import Call
 
 _MOST_TRIES = 64
@@ -25,7 +25,7 @@ _MOST_TRIES = 64
 
 def with_followers(found: Range, new: Sequence[Bound], call: Call, runs: Callable[[Call], bool], inner: bool) -> Range:
     """For the dimensions that are `new`. With `inner`, only sizes inside objects are suspects."""
-    example = arguments_of(call.args, call.kwargs)
+    example = listed_arguments(call, scalars=True)
     sizes = sizes_of(found.arguments, example) or {}
     for bound in new:
         suspects = _suspects(found, example, bound.name, sizes[bound.name], inner)

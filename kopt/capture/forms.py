@@ -3,15 +3,15 @@
 import enum
 import functools
 import types
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from kopt.bundle.schema import Argument, Form
+from kopt.runtime.entry_points import named_modules
 from kopt.runtime.members import members_of
 from kopt.runtime.signature import MOST_MEMBERS
-from kopt.runtime.views import named_modules
 from kopt.spec import Call
 
 _DEPTH = 8  # a bundle's JSON may nest no deeper
@@ -26,6 +26,7 @@ class _Describer:
     def __init__(self, pattern: Sequence[Argument], model: Any) -> None:
         self._tensors, self._model = {argument.path for argument in pattern if argument.tensor}, model
         self._compared = {x.path for x in pattern if x.size or (x.value and x.value != "float")}
+        self._known = {x.path[:end] for x in pattern for end, c in enumerate(f"{x.path}.") if c == "."}
         self._first_paths: dict[int, str] = {}
 
     def items(self, prefix: str, members: Iterable[tuple[Any, Any]], depth: int) -> tuple[tuple[int | str, Form], ...]:
@@ -49,7 +50,9 @@ class _Describer:
             return Form(name, repr(value)) if kind not in (int, float) or path in self._compared else _UNKNOWN
         if (found := members_of(value)) is None or not depth or len(found) > MOST_MEMBERS:
             return _UNKNOWN
-        if not {*map(type, found)} <= {int, str}:
+        # The keys of a mapping that the bundle does not list may be sample data.
+        is_listed = not isinstance(value, Mapping) or all(f"{path}.{key}" in self._known for key in found)
+        if not (is_listed and {*map(type, found)} <= {int, str}):
             return _UNKNOWN
         return Form(name, items=self.items(f"{path}.", found.items(), depth - 1))
 

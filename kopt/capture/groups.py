@@ -15,8 +15,9 @@ from kopt.bundle.sizes import Sizes, samples, sizes_of, within
 from kopt.capture.dynamic_shapes import range_from_shapes
 from kopt.capture.followers import with_followers
 from kopt.capture.inferred_ranges import NoRange, families, infer_ranges
+from kopt.capture.listing import listed_arguments, unread_numbers
 from kopt.capture.recording import MOST_KINDS, Kind
-from kopt.capture.runs import can_run, user_context
+from kopt.capture.runs import can_run, isolated, user_context
 from kopt.capture.schema import Range, Settings
 from kopt.capture.widening import widened
 from kopt.errors import SpecError
@@ -74,6 +75,7 @@ class Grouper:
         self._spec, self._known = spec, settings.ranges
         self.runs: Runs = functools.partial(can_run, seed=settings.seed, device=device)
         self.notes: list[str] = []
+        self._isolated = functools.partial(isolated, seed=settings.seed, device=device)
         self._fixed = 0
 
     def of_examples(self, calls: Sequence[Call]) -> list[Group]:
@@ -90,7 +92,10 @@ class Grouper:
             pairs = [(kind, found) for kind in kinds for found in self._known if found.entry == kind.entry]
             return [group for pair in pairs if (group := self._group(*pair)).points]
         if self._known is not None:  # `explain` and `check` look at one size
-            return [self._fixed_group(kind, arguments_of(*_typical(kind))) for kind in kinds]
+            return [self._fixed_group(x, listed_arguments(x.calls[len(x.calls) // 2], scalars=False)) for x in kinds]
+        for kind in kinds:
+            with user_context(spec := _spec_of(kind)), self._isolated(spec, call := kind.calls[0]):
+                kind.forget(unread_numbers(kind.target, call, kind.first))
         inferred, apart = list[tuple[Kind, Range]](), list[Group]()
         for family in families(kinds):
             try:
@@ -121,8 +126,8 @@ class Grouper:
         if self._known is None and self._spec.dynamic_shapes is not None:
             found = range_from_shapes(self._spec.dynamic_shapes, self._spec.model, call)
         found = found or Range(arguments_of(call.args, call.kwargs), ())
-        # Of an object, only tensors are compared. The rest may be anything of the caller's, such as a request's id.
-        found = structs.replace(found, arguments=tuple(x for x in found.arguments if x.tensor or not x.inner))
+        listed = {argument.path for argument in listed_arguments(call, scalars=False)}
+        found = structs.replace(found, arguments=tuple(x for x in found.arguments if x.path in listed))
         return with_followers(found, found.bounds, call, functools.partial(self.runs, self._spec), inner=True)
 
     def _group(self, kind: Kind, found: Range) -> Group:
@@ -145,11 +150,6 @@ class Grouper:
 def _sizes(found: Range, call: Call) -> Sizes | None:
     sizes = sizes_of(found.arguments, arguments_of(call.args, call.kwargs))
     return sizes if sizes is not None and within(found.bounds, sizes) else None
-
-
-def _typical(kind: Kind) -> tuple[Sequence[object], dict[str, object]]:
-    call = kind.calls[len(kind.calls) // 2]
-    return call.args, call.kwargs
 
 
 def _spec_of(kind: Kind) -> Spec:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from kopt.bundle.schema import Bound
 from kopt.bundle.sizes import MAX_DIMENSIONS, evaluate, times
-from kopt.capture.recording import NUMBER, Kind, Slot, outline
+from kopt.capture.recording import NUMBER, Kind, Slot, gaps, outline
 from kopt.capture.schema import Range
 from kopt.runtime.signature import leaves_of
 
@@ -32,7 +32,7 @@ def families(kinds: Sequence[Kind]) -> list[list[Kind]]:
     found: dict[object, list[Kind]] = defaultdict(list)
     for kind in kinds:
         others = (outline(argument) for argument in kind.first if not argument.path.endswith("mask"))
-        found[kind.entry, kind.mode, *others].append(kind)
+        found[kind.entry, kind.mode, gaps(kind.first), *others].append(kind)
     return list(found.values())
 
 

@@ -1,8 +1,9 @@
 """Running a workload once, to record how it calls the model's outermost modules."""
 
+import itertools
 import random
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,16 +13,17 @@ from msgspec import structs
 from kopt.bundle.differences import difference
 from kopt.bundle.schema import Argument, Mode
 from kopt.capture.blame import blame
+from kopt.capture.listing import listed_arguments
 from kopt.capture.switches import Switches
 from kopt.capture.writes import probe
 from kopt.errors import SpecError
 from kopt.graph import tensors
 from kopt.graph.weights import is_holder
+from kopt.runtime.entry_points import entry_paths, key_of
 from kopt.runtime.examples import current_mode
-from kopt.runtime.resizing import with_leaves
-from kopt.runtime.signature import arguments_of
+from kopt.runtime.resizing import with_leaves, with_usual_batch_strides
 from kopt.runtime.snapshot import Snapshot
-from kopt.runtime.views import Views, entry_paths, key_of
+from kopt.runtime.views import Views
 from kopt.spec import Call
 
 MOST_KINDS, MOST_CALLS = 32, 20_000
@@ -70,6 +72,13 @@ class Kind:
             kept = row, with_leaves(call, _copied)
             self._least |= dict.fromkeys(lower, kept)
             self._drawn |= {place: kept} if place < _DRAWN else {}
+
+    def forget(self, paths: Collection[str]) -> None:
+        """Takes these whole numbers out."""
+        kept = [slot.path not in paths for slot in self.slots]
+        self.first = tuple(argument for argument in self.first if argument.path not in paths)
+        self.slots = list(itertools.compress(self.slots, kept))
+        self.rows = {tuple(itertools.compress(row, kept)): None for row in self.rows}
 
     def arguments(self, row: Sequence[int | str]) -> tuple[Argument, ...]:
         """The first call's, with these sizes or expressions."""
@@ -135,6 +144,20 @@ def outline(argument: Argument) -> object:
     return argument.path, None if is_size(argument) else argument.value
 
 
+def gaps(arguments: Sequence[Argument]) -> tuple[object, ...]:
+    """For each tensor in an object that is cut from a longer one, that length, or the path of a number that equals it.
+
+    A cache with a sliding window is whole at first, then cut from the prompt's keys, and then from the window's.
+    """
+    numbers = {int(x.value or 0): x.path for x in reversed(arguments) if is_size(x) and x.inner}
+    found = []
+    for tensor in (x.tensor for x in arguments if x.tensor and x.inner):
+        axes = sorted((int(step), int(size)) for step, size in zip(tensor.stride, tensor.shape, strict=True) if step)
+        lengths = [outer // step for (step, size), (outer, _) in itertools.pairwise(axes) if outer != step * size]
+        found += [numbers.get(length, length) for length in lengths[:1]]
+    return tuple(found)
+
+
 class _Recorder:
     def __init__(self, model: Any) -> None:
         self._model, self._lock, self._chance, self._count = model, threading.Lock(), random.Random(0), 0
@@ -148,11 +171,9 @@ class _Recorder:
         return lambda *args, **kwargs: self._on_call(self._model, args, kwargs)
 
     def _on_call(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # transformers makes each static cache as long as the longest so far. A server's first request has no such past.
-        getattr(target, "__dict__", {}).pop("_previous_max_cache_length", None)
         with self._lock:
             try:
-                self._add(target, Call(*args, **kwargs))
+                self._add(target, with_usual_batch_strides(Call, *args, **kwargs))
             except SpecError as error:
                 self.fault = self.fault or error
                 raise
@@ -161,15 +182,15 @@ class _Recorder:
     def _add(self, target: Any, call: Call) -> None:
         if (entry := self._paths.get(key_of(target))) is None:
             raise SpecError(
-                f"The workload calls a {type(target).__name__} that the model did not hold at its start. "
-                "Finish changing the model before you build."
+                f"The workload calls a {type(target).__name__} that is not among the model's modules at its start. "
+                "Make it an attribute of the model before you build."
             )
         self._count += 1
         if self._count > MOST_CALLS:
             raise SpecError(f"The workload makes over {MOST_CALLS:,} calls. Shorten it: a few requests are enough.")
-        arguments, mode, switches = arguments_of(call.args, call.kwargs), current_mode(), Switches(target)
+        arguments, mode, switches = listed_arguments(call, scalars=True), current_mode(), Switches(target)
         sizes = dict(sizes_in(arguments))
-        if (key := (entry, mode, switches.values, *map(outline, arguments))) not in self.kinds:
+        if (key := (entry, mode, switches.values, gaps(arguments), *map(outline, arguments))) not in self.kinds:
             self._refuse_too_many(entry, arguments)
             self.kinds[key] = Kind(entry, target, mode, switches, arguments, list(sizes))
         self.kinds[key].add(tuple(sizes.values()), call, self._chance)

@@ -36,11 +36,13 @@ class Generation(Struct, frozen=True):
     def workload(self, model: Any, positions: int | None) -> Workload:
         longest, most_new = self._lengths(positions)
         options: dict[str, Any] = {"pad_token_id": _pad_id(model), "do_sample": False, "disable_compile": True}
-        if self.cache == "static":
-            # With a fixed length, no step differs from the one before, and a few stand for them all.
-            options |= {"cache_implementation": "static", "max_cache_len": longest + most_new}
+        options |= {"cache_implementation": "static"} if self.cache == "static" else {}
         typical, *corners = _shapes(self.max_batch, self.min_prompt, longest)
-        requests = [(_batch(model, *typical, padding="left"), min(_TYPICAL_NEW_TOKENS, most_new))]
+        # A static cache has its full length from the start, so a few steps stand for them all.
+        longest_cache = {"max_cache_len": longest + most_new} if self.cache == "static" else {}
+        requests: list[tuple[Any, int]] = [
+            (_batch(model, *typical, padding="left") | longest_cache, min(_TYPICAL_NEW_TOKENS, most_new))
+        ]
         for (rows, length), padding in itertools.product(corners, (None, "left")):
             # A dynamic cache has its full length only at the end of the longest request.
             whole = self.cache == "dynamic" and (rows, length) == (1, longest)

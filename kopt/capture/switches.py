@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from kopt.runtime.views import named_modules
+from kopt.graph.weights import held_modules
 
 
 class Switches:
     """As they are when this is made."""
 
     def __init__(self, model: Any) -> None:
-        modules = (module for _, module in named_modules(model))
+        modules = (module for _, outer in held_modules(model) for module in outer.modules())
         self._found = [(x, name, _copy(value)) for x in modules for name, value in vars(x).items() if _is_switch(value)]
         self.values = tuple(tuple(value) if isinstance(value, list) else value for _, _, value in self._found)
         self.training = isinstance(model, torch.nn.Module) and model.training

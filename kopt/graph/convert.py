@@ -72,7 +72,10 @@ def from_module(
         if node.target in _COPIES and tensor and _layout(node) == _layout(node.all_input_nodes[0]):
             atoms[node] = atoms[node.all_input_nodes[0]]
             continue
-        atoms[node] = _atom(evaluate(node.meta["val"]), atoms) if evaluate and is_size(node) else Ref(len(nodes))
+        atoms[node] = Ref(len(nodes))
+        # An input that nothing reads, such as a slice's offset, may have a symbol that no dimension gives.
+        if evaluate and is_size(node) and (node.users or node.op != "placeholder"):
+            atoms[node] = _atom(evaluate(node.meta["val"]), atoms)
         if node.op == "placeholder":
             is_weight = len(nodes) in weights and node not in written and tensor is not None
             nodes.append(Node("input", "weight" if is_weight else "data", tensor))

@@ -56,7 +56,11 @@ class Symbolic:
         # A dimension is absent where torch has fixed it for this graph, or the graph never reads its tensors.
         self.dimensions = {bound.name: held[bound.name] for bound in bounds if bound.name in held and bound.max > 2}
         self.graph, self.origins = self._read(sizes)
-        self._at_primes = self.at({bound.name: prime for bound, prime in zip(bounds, _PRIMES, strict=False)})
+        primes = list(zip(bounds, _PRIMES, strict=False))
+        try:
+            self._at_primes = self.at({bound.name: prime for bound, prime in primes})
+        except ZeroDivisionError:  # the model cuts a size into parts, and there are none
+            self._at_primes = self.at({bound.name: prime * bound.max for bound, prime in primes})
         self._traces: dict[object, fx.GraphModule] = {}
 
     @property

@@ -8,20 +8,26 @@ import torch
 
 Home = tuple[torch.nn.Module, str]  # where a model keeps a tensor
 
-_DEPTH, _MOST_MEMBERS = 3, 256  # of the objects and containers between a model and its modules
+DEPTH, _MOST_MEMBERS = 3, 256  # of the objects and containers between a model and its modules
 _NO_HOLDERS = (torch.Tensor, type, types.ModuleType, types.FunctionType)
 
 
-def held_modules(model: Any, depth: int = _DEPTH) -> Iterator[tuple[str, torch.nn.Module]]:
+def held_modules(model: Any, depth: int = DEPTH) -> Iterator[tuple[str, torch.nn.Module]]:
     """The outermost modules, by path: the model itself, or those of an object such as a diffusers pipeline."""
     root = model.__self__ if isinstance(model, types.MethodType) else model
     if isinstance(root, torch.nn.Module):
         yield "", root
-    elif depth and not isinstance(root, _NO_HOLDERS):
-        members = root if isinstance(root, dict | list | tuple) else getattr(root, "__dict__", ())
-        if isinstance(members, dict | list | tuple) and len(members) <= _MOST_MEMBERS:
-            for name, member in list(members.items() if isinstance(members, dict) else enumerate(members)):
-                yield from ((f"{name}.{path}".rstrip("."), x) for path, x in held_modules(member, depth - 1))
+    elif depth:
+        for name, member in members_held(root):
+            yield from ((f"{name}.{path}".rstrip("."), x) for path, x in held_modules(member, depth - 1))
+
+
+def members_held(holder: Any) -> list[tuple[Any, Any]]:
+    """The items or attributes of what may hold modules."""
+    members = holder if isinstance(holder, (dict, list, tuple)) else getattr(holder, "__dict__", ())
+    if isinstance(holder, _NO_HOLDERS) or not isinstance(members, (dict, list, tuple)) or len(members) > _MOST_MEMBERS:
+        return []
+    return list(members.items() if isinstance(members, dict) else enumerate(members))
 
 
 def is_holder(model: Any) -> bool:

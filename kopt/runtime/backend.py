@@ -117,11 +117,14 @@ def with_own_outputs(backend: Callable[..., Compiled]) -> Callable[..., Compiled
 
     def compile_graph(module: fx.GraphModule, inputs: list[Any]) -> Compiled:
         compiled = backend(module, inputs)
+        made: list[bool] = []  # which outputs are no view of an input, which is the same in every call
 
         def run(*args: Any) -> list[Any]:
             outputs = compiled(*args)
-            given = {storage_id(x) for x in args if isinstance(x, Tensor)}
-            return [x.clone() if isinstance(x, Tensor) and storage_id(x) not in given else x for x in outputs]
+            if not made:
+                given = {storage_id(x) for x in args if isinstance(x, Tensor)}
+                made[:] = [isinstance(x, Tensor) and storage_id(x) not in given for x in outputs]
+            return [x.clone() if is_made else x for x, is_made in zip(outputs, made, strict=True)]
 
         return run
 

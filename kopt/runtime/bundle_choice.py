@@ -51,7 +51,7 @@ def server_for(model: Any, options: LoadOptions) -> "BundleServer | PlainServer"
 def _missing_entry_point(model: Any, bundle: Bundle) -> str | None:
     if not any(bundle.stitch.entries):
         return None if callable(model) else ""
-    from kopt.runtime.views import entry_at
+    from kopt.runtime.entry_points import entry_at
 
     return next((entry for entry in bundle.stitch.entries if entry_at(model, entry) is None), None)
 

@@ -52,12 +52,13 @@ class DynamoGraph:
 class StitchedMetadata(Struct, frozen=True):
     """All that serving a covered graph needs from its trace, besides the code.
 
-    `direct` is the trace's, and `replaced` has the ops that went. In a range, the product of the call's dimensions is
-    `fixed` times the inputs at `dimensions`.
+    `direct` and `order` are the trace's, and `replaced` has the ops that went. In a range, the product of the call's
+    dimensions is `fixed` times the inputs at `dimensions`.
     """
 
     fingerprint: str
     direct: bool
+    order: tuple[int, ...] | None = None
     convention: CallingConvention = CallingConvention()
     replaced: tuple[Node, ...] = ()
     dimensions: tuple[int, ...] = ()
@@ -89,7 +90,7 @@ class Compiler:
     def stitched(self, graph: DynamoGraph) -> tuple[StitchedMetadata, Compiled | None]:
         """No code where the bundle lacks the graph, or a range's graph has nothing to place."""
         functional, aten, found = self._read(graph)
-        metadata = StitchedMetadata(found, functional.direct)
+        metadata = StitchedMetadata(found, functional.direct, functional.order)
         if (placements := graph.placements.get(found)) is None:
             return metadata, None
         if symbolic := aten.symbolic:
@@ -98,6 +99,7 @@ class Compiler:
                 return metadata, None
             symbolic.state_bounds()
             dimensions, fixed = symbolic.size_factors()
+            dimensions = tuple(functional.order[i] for i in dimensions) if functional.order else dimensions
             metadata = structs.replace(metadata, dimensions=dimensions, fixed=fixed)
         placed = [PlacedReplacement(self.replacements[p.replacement], p.inputs, p.outputs) for p in placements]
         with self._compiling():
@@ -140,12 +142,16 @@ def read_graph(
 ) -> tuple[FunctionalGraph, AtenGraph, str]:
     """A graph that Dynamo has just captured, and its fingerprint.
 
-    A bundle may hold a graph with its fused layers whole. If that form is among the `known` ones, it is the answer.
+    A bundle may hold a graph with its fused layers whole, or a range's with its inputs as Dynamo ordered them. If such
+    a form is among the `known` ones, it is the answer.
     """
 
     def read(functional: FunctionalGraph) -> tuple[FunctionalGraph, AtenGraph, str]:
         weights = weight_positions(functional, model)
         symbolic = call_range.symbolic(functional, weights) if call_range else None
+        if call_range and symbolic and symbolic.fingerprint not in known:
+            functional.order_inputs(list(symbolic.dimensions.values()))
+            symbolic = call_range.symbolic(functional, weights := weight_positions(functional, model))
         graph, origins = (symbolic.graph, symbolic.origins) if symbolic else from_module(functional.module, weights)
         real = list(map(functional.inputs.get, range(len(functional.fakes))))
         aten = AtenGraph(functional.module, graph, origins, real, functional.fakes, functional.static, symbolic)

@@ -159,7 +159,7 @@ class PlainServer:
         next(self._calls.counters["eager" if unusual_stance() == "force_eager" else "compiled"])
         return result
 
-    def expose(self, value: Any) -> Any:
+    def expose(self, name: str, value: Any) -> Any:
         """As on torch.compile's result, a method is the model's own."""
         return value
 

@@ -61,12 +61,12 @@ class LoadedModule(Loaded, OptimizedModule):  # type: ignore[misc]
         """A method is served too. A submodule is the model's own, unless a workload may have called it."""
         value = OptimizedModule.__getattr__(self, name)
         if name != "_orig_mod" and (isinstance(value, types.MethodType) or self._kopt_options.has_workload):
-            return self._kopt_server.expose(value)
+            return self._kopt_server.expose(name, value)
         return value
 
     def __getitem__(self, index: Any) -> Any:
         model: Any = self._kopt_model
-        return (self._kopt_server.expose(model) if self._kopt_options.has_workload else model)[index]
+        return (self._kopt_server.expose("", model) if self._kopt_options.has_workload else model)[index]
 
 
 class LoadedObject(Loaded):
@@ -91,7 +91,7 @@ class LoadedObject(Loaded):
 
     @functools.cached_property
     def _kopt_view(self) -> Any:
-        return self._kopt_server.expose(self._kopt_model)
+        return self._kopt_server.expose("", self._kopt_model)
 
 
 class LoadedFunction(Loaded):

@@ -25,9 +25,15 @@ def _reader(kind: Any) -> Callable[[Any], Mapping[Any, Any]] | None:
         return lambda value: dict(enumerate(value))
     if issubclass(kind, _OPAQUE):
         return None
-    if slots := [name for base in kind.__mro__ for name in vars(base).get("__slots__", ()) if name[:2] != "__"]:
-        return functools.partial(Slots, slots)
-    return vars if kind.__dictoffset__ else None
+    return attributes_of if _slots(kind) else vars if kind.__dictoffset__ else None
+
+
+def attributes_of(value: Any) -> Mapping[str, Any]:
+    return Slots(names, value) if (names := _slots(type(value))) else getattr(value, "__dict__", {})
+
+
+def _slots(kind: type) -> list[str]:
+    return [name for base in kind.__mro__ for name in vars(base).get("__slots__", ()) if name[:2] != "__"]
 
 
 class Slots(MutableMapping[str, Any]):

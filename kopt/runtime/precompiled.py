@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from kopt._torch.serving import compiled_code, graph_identity
 from kopt._torch.serving.graph_identity import NotPortable
-from kopt._torch.serving.tracing import autocast_off, bind_directly
+from kopt._torch.serving.tracing import autocast_off, bind_directly, in_order
 from kopt.bundle.precompiled import Machine, differences, parts
 from kopt.bundle.reader import BundleFile
 from kopt.bundle.schema import Bundle
@@ -77,11 +77,13 @@ class PrecompiledCompiler(Compiler):
         metadata, code = self._find(graph, stitched=True)
         if metadata is None:
             return super().stitched(graph)
-        bind = bind_directly if metadata.direct else self._read(graph)[0].bind
         if code is None:
             return metadata, None
         self._loaded(graph, metadata)
-        return metadata, bind(self._with_prepared_inputs(graph, code, metadata))
+        run = self._with_prepared_inputs(graph, code, metadata)
+        return metadata, bind_directly(in_order(run, metadata.order)) if metadata.direct else self._read(graph)[0].bind(
+            run
+        )
 
     def _find(self, graph: DynamoGraph, stitched: bool) -> tuple[StitchedMetadata | None, Compiled | None]:
         """Neither, and a reason in `graph`, if nothing that was saved fits."""

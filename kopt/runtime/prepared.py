@@ -1,16 +1,16 @@
 """What a loaded model keeps of `prepare`'s results: all when it is frozen, and else those that depend on no weight."""
 
 import contextlib
-import operator
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from kopt._torch.serving.tensors import storage_id
+from kopt._torch.serving.tracing import picker
 from kopt.errors import IncompatibleBundle
 from kopt.graph.convert import tensor_type
 from kopt.graph.replacement import LoadedReplacement
@@ -146,12 +146,6 @@ def layout_of(tensor: torch.Tensor) -> str:
     pairs = zip(tensor.shape, tensor.stride(), strict=True)
     steps = [step if size > 1 and tensor.numel() else 0 for size, step in pairs]
     return f"{tensor.dtype}{list(tensor.shape)} with strides {steps} on {tensor.device.type}"
-
-
-def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    if len(positions) < 2:
-        return lambda args: [args[position] for position in positions]
-    return operator.itemgetter(*positions)
 
 
 def _check_layouts(layouts: Sequence[str], compiled_for: Sequence[str]) -> None:

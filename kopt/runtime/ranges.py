@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from kopt._torch.serving import symbolic_shapes
+from kopt._torch.serving import marks, symbolic_shapes
 from kopt._torch.serving.dynamo import Backend
 from kopt._torch.serving.tracing import FunctionalGraph
 from kopt.bundle.schema import Argument, Bound, TensorType
@@ -18,7 +18,19 @@ from kopt.runtime.signature import arguments_of, leaves_of
 from kopt.spec import Call
 
 
-class CallRange:
+class FixedSizes:
+    """For a call with none open. Its tensors may come from a range's graph, which marks its outputs as dynamic."""
+
+    @contextlib.contextmanager
+    def compiling(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[None]:
+        with marks.unmarked(x for _, x, _ in leaves_of(args, kwargs) if isinstance(x, torch.Tensor)):
+            yield
+
+    def guarded(self, backend: Backend) -> Backend:
+        return backend
+
+
+class CallRange(FixedSizes):
     """The calls that fit a pattern of arguments, with its named dimensions within their bounds."""
 
     def __init__(self, pattern: tuple[Argument, ...], bounds: tuple[Bound, ...]) -> None:
@@ -42,11 +54,12 @@ class CallRange:
     def compiling(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[None]:
         """Inside the block, Dynamo leaves this call's named dimensions open. Routing has not seen all of the call."""
         with contextlib.ExitStack() as stack:
+            stack.enter_context(super().compiling(args, kwargs))
             if self.covers(arguments_of(args, kwargs)):
                 self._compiling = Call(*args, **kwargs)
                 stack.callback(setattr, self, "_compiling", None)
                 for tensor, wanted, _ in self._open(self._compiling):
-                    stack.enter_context(symbolic_shapes.dynamic_axes(tensor, _axes(wanted)))
+                    stack.enter_context(marks.dynamic_axes(tensor, _axes(wanted)))
                 # As with a tensor's size, 1 gets a graph of its own.
                 numbers = [path for path, x, _ in leaves_of(args, kwargs) if path in self._numbers and x > 1]
                 stack.enter_context(symbolic_shapes.dynamic_numbers(numbers))

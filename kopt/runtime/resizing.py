@@ -9,7 +9,7 @@ import torch
 from kopt.bundle.schema import Argument
 from kopt.bundle.sizes import Sizes, evaluate
 from kopt.graph import tensors
-from kopt.runtime.members import members_of
+from kopt.runtime.members import attributes_of, members_of
 from kopt.runtime.signature import leaves_of
 from kopt.spec import Call
 
@@ -21,6 +21,8 @@ def resized(call: Call, pattern: Sequence[Argument], sizes: Sizes) -> Call:
     def resize(path: str, value: Any) -> Any:
         if (argument := wanted.get(path)) and argument.size:
             return evaluate(argument.size, sizes)
+        if argument and type(value) is int and (argument.value or "").isdigit():
+            return int(argument.value or 0)
         if not (argument and argument.tensor):
             return value
         shape, stride = (
@@ -43,8 +45,20 @@ def usual_strides(shape: Sequence[int], stride: Sequence[int]) -> list[int]:
     steps = list(stride)
     for axis in reversed(range(len(shape))):
         if shape[axis] == 1 and not steps[axis]:
-            steps[axis] = steps[axis + 1] * shape[axis + 1] if axis + 1 < len(shape) else 1
+            steps[axis] = max((steps[i] * shape[i] for i in range(axis + 1, len(shape))), default=1) or 1
     return steps
+
+
+def with_usual_batch_stride(value: Any) -> Any:
+    """A row of a larger tensor keeps that tensor's stride, for which Dynamo would trace another graph."""
+    if type(value) is not torch.Tensor or value.layout != torch.strided or value.is_nested or value.shape[:1] != (1,):
+        return value
+    usual = usual_strides(value.shape, (0, *value.stride()[1:]))
+    return value if usual[0] == value.stride(0) else value.as_strided(value.shape, usual)
+
+
+def with_usual_batch_strides(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return run(*map(with_usual_batch_stride, args), **{name: with_usual_batch_stride(x) for name, x in kwargs.items()})
 
 
 def with_leaves(call: Call, change: Callable[[str, Any], Any]) -> Call:
@@ -73,10 +87,19 @@ def _copy_with(value: Any, items: dict[Any, Any]) -> Any:
         return kind(*items.values()) if hasattr(value, "_fields") else kind(items.values())
     if not items and not isinstance(value, list | MutableMapping):
         return value  # a marker, which may be known by its identity
-    new = copy.copy(value)
+    new = _shallow_copy(value)
     for name, item in items.items():
         if isinstance(new, list | MutableMapping):
             new[name] = item
         else:
             object.__setattr__(new, name, item)
+    return new
+
+
+def _shallow_copy(value: Any) -> Any:
+    """A mapping of the user's own may keep its items in an attribute, which `copy.copy` would leave shared."""
+    new = copy.copy(value)
+    for name, item in list(attributes_of(new).items()) if isinstance(value, MutableMapping) else ():
+        if isinstance(item, list | MutableMapping) and item is not value:
+            object.__setattr__(new, name, _shallow_copy(item))
     return new

@@ -86,6 +86,11 @@ class Router:
         if group is None and (self._backend.compiler.replacements or self._stitch.workload):
             miss = fallback.uncovered_call(self._entry, self._patterns.difference(args, kwargs))
         route = group.route if group else _Route(self._plain)
+        if group and self._stitch.workload:
+            from kopt.runtime.resizing import with_usual_batch_stride, with_usual_batch_strides
+
+            if any(with_usual_batch_stride(x) is not x for x in (*args, *kwargs.values())):
+                route = route._replace(run=functools.partial(with_usual_batch_strides, route.run))
         if miss:
             route = _Route(self.target if self._fallbacks.on_miss == "eager" else self._plain, miss)
         if len(self._routes) >= _MAX_ROUTES:
@@ -123,12 +128,17 @@ class Router:
         call_range: "CallRange | None" = None,
         recurrent: bool = False,
     ) -> Callable[..., Any]:
+        sizes: dynamo.OpenSizes | None = call_range
         if (recurrent or self._stitch.workload) and self._backend.compiler.uses_cuda_graphs:
             backend = with_own_outputs(backend)
+        if self._stitch.workload:
+            from kopt._torch.serving.marks import with_static_caches
+            from kopt.runtime.ranges import FixedSizes
+
+            backend = with_static_caches(backend) if self._backend.compiler.uses_cuda_graphs else backend
+            sizes = call_range or (FixedSizes() if dynamic is False else None)
         fullgraph = bool(self._stitch.compile.get("fullgraph"))
-        return dynamo.compile_isolated(
-            self.target, backend, dynamic, fullgraph, call_range, recurrent, guard_hooks=True
-        )
+        return dynamo.compile_isolated(self.target, backend, dynamic, fullgraph, sizes, recurrent, guard_hooks=True)
 
     def _note_unknown(self, pattern: Arguments, fingerprint: str) -> None:
         """Covered calls compile statically, which has no end where each brings new graphs. torch.compile's does."""

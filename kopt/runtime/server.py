@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import types
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,7 @@ from kopt.runtime.routing import Router
 from kopt.runtime.status import CallCounts, Status
 
 if TYPE_CHECKING:
-    from kopt.runtime.views import Views
+    from kopt.runtime.views import Members
 
 _log = logging.getLogger("kopt")
 
@@ -47,9 +48,15 @@ class BundleServer:
         self.routers = {entry: self._router(entry) for entry in ("", *self.bundle.stitch.entries)}
         self.serve, self.range_of = self.routers[""].serve, self.routers[""].range_of
 
-    def expose(self, value: Any) -> Any:
-        """The model, or a method or module of it, such that its calls of modules come here."""
-        return self._views.of(value)
+    def expose(self, name: str, value: Any) -> Any:
+        """An attribute of the model, or with no name the model itself, such that its calls of modules come here."""
+        from kopt.runtime.views import real
+
+        view = self._members.of(name, value)
+        if self.bundle.stitch.workload or not isinstance(view, types.MethodType):
+            return view
+        # Only a workload can have called the module that a method returns.
+        return functools.wraps(value)(lambda *args, **kwargs: real(view(*args, **kwargs), 0))
 
     @property
     def unknown_graphs(self) -> set[str]:
@@ -66,15 +73,16 @@ class BundleServer:
     def _router(self, entry: str) -> Router:
         target = self._model
         if entry:
-            from kopt.runtime.views import entry_at
+            from kopt.runtime.entry_points import entry_at
 
             target = entry_at(self._model, entry)
         calls = [call for call in self.bundle.stitch.calls if call.entry == entry]
         return Router(target, entry, calls, self._backend, self._counts)
 
     @functools.cached_property
-    def _views(self) -> "Views":
-        from kopt.runtime.views import Views, entry_paths, key_of
+    def _members(self) -> "Members":
+        from kopt.runtime.entry_points import entry_paths, key_of
+        from kopt.runtime.views import Members, Views
 
         routers = {key_of(router.target): router for router in self.routers.values()}
         paths: dict[Hashable, str] = {}
@@ -88,4 +96,6 @@ class BundleServer:
             next(self._counts.counters["eager"])
             return target(*args, **kwargs)
 
-        return Views(on_call)
+        members = Members(Views(on_call))
+        members.of("", self._model)  # which keeps that view
+        return members

@@ -1,7 +1,7 @@
 """A call's arguments as leaves: in full for a bundle, and as a quick key for routing."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -34,7 +34,9 @@ def leaves_of(args: Sequence[Any], kwargs: dict[str, Any], inner: bool = True, e
         if isinstance(value, list | tuple):
             for i, item in enumerate(value):
                 visit(f"{path}.{i}", item)
-        elif isinstance(value, dict):
+        elif isinstance(value, MutableMapping):
+            if not isinstance(value, dict):  # format 1 lists such a mapping, and none of its items
+                leaves.append((path, value, True))
             for name in sorted(value, key=str):
                 visit(f"{path}.{name}", value[name])
         else:
@@ -91,6 +93,8 @@ def quick_key(value: Any, inner: bool = False) -> Any:
         return tuple([(name, quick_key(item, inner)) for name, item in value.items()])
     if value is None or isinstance(value, (int, float, str)):
         return type(value), value
+    if isinstance(value, MutableMapping):
+        return type(value), quick_key(dict(value.items()), inner)
     return _inner_key(value, DEPTH) if inner else type(value)
 
 

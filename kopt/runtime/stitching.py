@@ -10,13 +10,13 @@ from torch import fx
 
 from kopt._torch.serving import inductor
 from kopt._torch.serving.call_overhead import trusting_last_inputs
-from kopt._torch.serving.tracing import as_fakes
+from kopt._torch.serving.tracing import as_fakes, picker
 from kopt.graph.convert import tensor_type
 from kopt.graph.ir import Tensor
 from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.stitch import Patch, drop_inputs, stitch
 from kopt.graph.trace import AtenGraph
-from kopt.runtime.prepared import PreparedInputs, WeightStore, layout_of, on_gpu_of, picker
+from kopt.runtime.prepared import PreparedInputs, WeightStore, layout_of, on_gpu_of
 
 Compiled = Callable[..., Any]
 

@@ -59,7 +59,8 @@ def test_a_causal_model_generates_at_every_corner_with_and_without_left_padding(
     assert (type(spec.model).__name__, spec.model.dtype) == ("LlamaForCausalLM", torch.bfloat16)
     requests = requests_of(spec)
     assert corners(requests) > {(rows, n, padded) for rows in (1, 3) for n in (4, 10) for padded in (False, True)}
-    assert all(one["attention_mask"][:, -1].all() and one["max_cache_len"] == 15 for one in requests)
+    assert all(one["attention_mask"][:, -1].all() for one in requests)
+    assert max(one.get("max_cache_len", 0) for one in requests) == 15
     lengths = [one["input_ids"].shape[1] + one["max_new_tokens"] for one in requests]
     assert [tokens.shape[1] for tokens in spec.inputs(spec.model)] == lengths
 
@@ -195,5 +196,5 @@ def test_a_bundle_serves_the_model_as_production_loads_and_calls_it(folder, monk
         if saved == "BertModel":
             fast(**batch, token_type_ids=torch.zeros_like(tokens))
         else:
-            fast.generate(**batch, max_new_tokens=2, do_sample=True, cache_implementation="static", max_cache_len=12)
+            fast.generate(**batch, max_new_tokens=2, do_sample=True, cache_implementation="static")
     assert kopt.status(fast).calls["compiled"] and not kopt.status(fast).fallbacks

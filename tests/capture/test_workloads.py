@@ -49,7 +49,7 @@ def test_sizes_inside_mappings_and_dataclasses_and_whole_numbers_become_ranges()
 
     (group,) = groups_of(workload)
     both = ("batch", "length")
-    assert shapes(group) == {"0.ids": both, "0.width": (7,), "1.ids": both, "1.limit": "batch", "top_k": "top_k"}
+    assert shapes(group) == {"0.ids": both, "0.width": (7,), "1.ids": both, "top_k": "top_k"}
     assert bounds(group) == {"batch": (1, 8), "length": (4, 20), "top_k": (2, 5)}
 
 

@@ -69,3 +69,18 @@ def test_transformers_does_not_compile_the_loaded_model_again(tmp_path):
     fast = kopt.load(model, saved(bundle_for(model, generate, "mm", PRODUCT), tmp_path), on_miss="raise")
     generate(fast)
     assert kopt.status(fast).calls["optimised"] == 3 and not hasattr(model, "_compiled_call")
+
+
+def test_a_request_out_of_range_does_not_lengthen_the_cache_of_later_ones(tmp_path):
+    def generate(model, length):
+        return model.generate(**prompt(1, length), max_new_tokens=2, cache_implementation="static")
+
+    model = small_models.llama()
+    fast = kopt.load(
+        model, saved(bundle_for(model, lambda m: generate(m, 3), "mm", PRODUCT), tmp_path), on_miss="raise"
+    )
+    generate(model, 9)
+    with pytest.raises(kopt.IncompatibleBundle):
+        generate(fast, 9)
+    generate(fast, 3)
+    assert kopt.status(fast).calls["optimised"] == 2

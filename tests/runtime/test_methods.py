@@ -1,6 +1,9 @@
 """A loaded model's methods, entry points and warm-up."""
 
+import collections
 import copy
+import dataclasses
+import functools
 import pickle
 import types
 import warnings
@@ -211,3 +214,109 @@ def test_other_autocast_is_named(tmp_path):
         pytest.raises(kopt.IncompatibleBundle, match="bfloat16 on cpu, and the bundle's is off"),
     ):
         fast(X)
+
+
+class Indirect(Net):
+    def __init__(self):
+        super().__init__()
+        self.steps, self.call = [self.predict], functools.partial(self.predict)
+        self.tasks = {"embed": lambda x: self(x)}
+
+    @functools.cached_property
+    def first(self):
+        return self.encoder
+
+    def change(self):
+        self.steps.append(torch.relu)
+        self.chosen, self.twin = [(self.first,)], type(self)()
+        return self.head
+
+    def each_way(self, x):
+        return self.steps[0](x), self.call(x), self.tasks["embed"](x)
+
+
+def test_a_module_is_reached_through_lists_partials_and_closures_and_writes_go_to_the_model(tmp_path):
+    model = Indirect().eval()
+    fast = loaded(model, (X,), tmp_path)
+    assert_close(fast.each_way(X), (model(X) + OFFSET,) * 3)
+    assert fast.change() is model.head and model.steps[1] is torch.relu
+    assert model.chosen[0][0] is model.first is model.encoder and type(model.twin) is Indirect
+
+
+def test_a_module_in_a_plain_attribute_is_an_entry_point(tmp_path):
+    model = Net().eval()
+    vars(model)["extra"] = nn.Sigmoid()
+    fast = loaded(model, lambda model: model.extra(X), tmp_path)
+    assert_close(fast.extra(X), X.sigmoid())
+    assert kopt.status(fast).calls["compiled"] == 1
+
+
+class Keyed(nn.Linear):
+    def forward(self, batch):
+        return super().forward(batch["x"])
+
+
+class OwnMapping(collections.abc.MutableMapping):
+    def __init__(self, **items):
+        self.kept = items
+
+    __getitem__, __setitem__ = (lambda self, key: self.kept[key]), (lambda self, key, x: self.kept.update({key: x}))
+    __iter__, __len__, __delitem__ = (lambda self: iter(self.kept)), (lambda self: len(self.kept)), None
+
+
+@pytest.mark.parametrize("kind", [dict, collections.UserDict, OwnMapping])
+def test_any_mapping_takes_a_range_is_left_as_it_was_and_serves_another_kind(tmp_path, kind):
+    model, batch = Keyed(6, 4).eval(), kind(x=X)
+    bundle = bundle_for(model, (batch,), dynamic_shapes=({"x": {0: torch.export.Dim("rows", min=2, max=5)}},))
+    fast, other = kopt.load(model, saved(bundle, tmp_path), on_miss="raise"), collections.UserDict(x=torch.ones(5, 6))
+    assert_close(fast(other), model(other) + OFFSET)
+    assert batch["x"] is X
+
+
+def test_a_row_of_a_larger_tensor_and_a_size_that_is_cut_into_parts_are_served(tmp_path):
+    class Parts(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.reshape(len(x), -1, 8, 6).sum(2)[0])
+
+    model, table = Parts(6, 4).eval(), torch.randn(2, 80, 6)
+    fast = loaded(model, lambda model: [model(table[:1, :n]) for n in (16, 72)], tmp_path)
+    for x in (table[1:, 8:56], table[:1, :32], torch.randn(1, 40, 6)):
+        assert_close(fast(x), model(x) + OFFSET)
+
+
+@dataclasses.dataclass
+class Request:
+    x: torch.Tensor
+    repeats: int
+    card: int
+    notes: dict
+
+
+def test_of_a_workload_s_objects_only_the_numbers_that_the_model_reads_are_kept(tmp_path):
+    class Reader(nn.Linear):
+        def forward(self, request):
+            return super().forward(request.x).repeat(request.repeats, 1)
+
+    model = Reader(6, 4).eval()
+    requests = [Request(X, n, 4929_1230 + n, {"diagnosis": [31337] * n}) for n in (2, 5)]
+    path = saved(bundle_for(model, lambda model: list(map(model, requests))), tmp_path)
+    assert not any(text in path.read_bytes() for text in (b"4929123", b"diagnosis", b"31337"))
+    other = Request(X, 3, 7, {})
+    assert_close(kopt.load(model, path, on_miss="raise")(other), model(other) + OFFSET)
+
+
+def test_under_cuda_graphs_a_cache_that_the_graph_writes_is_marked_static(tmp_path):
+    class Writing(nn.Linear):
+        def forward(self, x, request):
+            return request.x.add_(super().forward(x)) + 1
+
+    def compile_graph(module, inputs, config):
+        marks = [x.meta.get("tensor_dict", {}) for x in module.graph.find_nodes(op="placeholder")]
+        static.extend(x.shape for x, mark in zip(inputs, marks, strict=True) if mark.get("_dynamo_static_input_type"))
+        return module.forward
+
+    model, request, static = Writing(6, 4).eval(), Request(torch.zeros(3, 4), 0, 0, {}), []
+    bundle = bundle_for(model, lambda model: model(X, request), compile={"mode": "reduce-overhead"})
+    with mock.patch.object(inductor, "compile_graph", compile_graph):
+        kopt.load(model, saved(bundle, tmp_path), on_miss="raise")(X, request)
+    assert (3, 4) in static and X.shape not in static

@@ -165,3 +165,12 @@ def test_a_view_op_in_place_changes_only_the_name_that_it_is_called_on(tmp_path)
     model, x = nn.Linear(8, 4).eval(), torch.randn(4, 8)
     fast = kopt.load(model, saved(bundle_for(model, (x,), source=source), tmp_path), on_miss="raise")
     assert_close(fast(x), (y := x @ model.weight.T) @ y.T)
+
+
+def test_a_range_serves_a_slice_at_any_offset_of_a_larger_tensor(tmp_path):
+    model, table = torch.nn.Linear(6, 4).eval(), torch.randn(40, 6)
+    bundle = bundle_for(model, (table[:5],), dynamic_shapes=({0: torch.export.Dim("rows", min=2, max=9)},))
+    fast = kopt.load(model, saved(bundle, tmp_path), on_miss="raise")
+    with torch.no_grad():
+        for rows in (table[3:10], table[20:22], table[:9]):
+            assert_close(fast(rows), model(rows) + OFFSET)

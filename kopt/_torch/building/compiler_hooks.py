@@ -151,3 +151,18 @@ def _on_cache_misses(compiling: Callable[[], contextlib.AbstractContextManager[A
         mock.patch.object(CUDABackend, "add_stages", add_stages),
     ):
         yield
+
+
+@contextlib.contextmanager
+def guarded_sources() -> Iterator[set[str]]:
+    """Dynamo's names for the values that it guards inside the block, such as `L['request'].top_k`."""
+    from torch._dynamo.guards import CheckFunctionManager
+
+    names, usual = set[str](), CheckFunctionManager.__init__
+
+    def collect(manager: Any, code: Any, graph: Any, *args: Any, **kwargs: Any) -> None:
+        names.update(guard.name for guard in graph.guards)
+        usual(manager, code, graph, *args, **kwargs)
+
+    with mock.patch.object(CheckFunctionManager, "__init__", collect):
+        yield names

@@ -1,11 +1,9 @@
 """Symbolic sizes, which only a range needs."""
 
-import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 import torch._dynamo
@@ -84,11 +82,3 @@ def _source_pattern(path: str) -> str:
     """Matches Dynamo's name for a leaf, such as `L['kwargs']['cache'].layers[0].length`. A UserDict adds `.data`."""
     steps = r"\W+(?:data\W+)?".join(re.sub(r"\W", ".", part) for part in path.split("."))
     return rf"[^\[]*L\['(?:kw)?args'\]\W+{steps}\W*$"
-
-
-@contextlib.contextmanager
-def dynamic_axes(tensor: torch.Tensor, axes: Sequence[int]) -> Iterator[None]:
-    """What Dynamo compiles inside the block leaves these sizes open. The tensor keeps no mark."""
-    with mock.patch.dict(vars(tensor), _dynamo_weak_dynamic_indices=set()):
-        torch._dynamo.maybe_mark_dynamic(tensor, list(axes))
-        yield

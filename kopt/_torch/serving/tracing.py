@@ -1,7 +1,8 @@
 """Tracing to ATen ops."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -37,6 +38,7 @@ class FunctionalGraph:
 
         self._wrapper = aot_autograd(fw_compiler=keep, keep_inference_input_mutations=True)(module, list(inputs))
         self.module, self.fakes, meta = seen
+        self.order: tuple[int, ...] | None = None  # of the inputs that `module` takes, once some are left out
         self.static, self.inputs = list(meta.static_input_indices), _passed_on(self.module, inputs)
         outputs, promised = (len(tree_leaves(x.graph.output_node().args)) for x in (self.module, module))
         self.direct = (
@@ -47,12 +49,53 @@ class FunctionalGraph:
             and meta.grad_enabled_mutation is None
         )
 
+    def order_inputs(self, sizes: Collection[fx.Node]) -> None:
+        """Leaves `module` with these sizes, and then with the other inputs that it reads, in the order that it does.
+
+        Dynamo's own order follows the caller's containers, and it passes a size for every symbol that it has made up,
+        such as one for a slice's offset.
+        """
+        graph = self.module.graph
+        before = list(graph.find_nodes(op="placeholder"))
+        symbols = {str(node.meta["val"]): node for node in sizes}
+        for node in (node for node in before if isinstance(node.meta.get("val"), torch.SymInt)):
+            if (same := symbols.setdefault(str(node.meta["val"]), node)) is not node:
+                node.replace_all_uses_with(same)
+        reads = (read for node in graph.nodes for read in node.all_input_nodes if read.op == "placeholder")
+        kept = dict.fromkeys((*sizes, *reads))
+        first = next(node for node in graph.nodes if node.op != "placeholder")
+        for node in kept:
+            first.prepend(node)
+        for node in (node for node in before if node not in kept):
+            graph.erase_node(node)
+        self.module.recompile()
+        positions = {node: position for position, node in enumerate(before)}
+        self.order = order = tuple(positions[node] for node in kept)
+        self.fakes, static = [self.fakes[old] for old in order], set(self.static)
+        self.static = [new for new, old in enumerate(order) if old in static]
+        self.inputs = {new: self.inputs[old] for new, old in enumerate(order) if old in self.inputs}
+
     def bind(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """What a backend returns to have `fn` run in place of `module`."""
+        fn = in_order(fn, self.order)
         if self.direct:
             return bind_directly(fn)
         self._slot.append(fn)
         return self._wrapper
+
+
+def in_order(fn: Callable[..., Any], order: Sequence[int] | None) -> Callable[..., Any]:
+    """`fn` is given the arguments at these positions."""
+    if order is None:
+        return fn
+    pick = picker(order)
+    return lambda *args: fn(*pick(args))
+
+
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    if len(positions) < 2:
+        return lambda args: [args[position] for position in positions]
+    return operator.itemgetter(*positions)
 
 
 def _boxed(fn: Callable[[list[Any]], Any]) -> Callable[..., Any]:
