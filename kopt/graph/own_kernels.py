@@ -49,7 +49,8 @@ def read(call: Mapping[str, Any], convert: Callable[[Any], Atom], nodes: Sequenc
     written = tuple(name for name in tensors if name in call["tensors_to_clone"])
     launch = OwnLaunch(found.name, found.source, tuple(tensors), written, scalars, configs)
     sizes = [x for config in configs for x in config.grid if isinstance(x, Ref)]
-    args = (msgspec.json.encode(launch).decode(), (*tensors.values(), *sizes))
+    # A Size is written as its plain value.
+    args = (msgspec.json.encode(launch, enc_hook=int).decode(), (*tensors.values(), *sizes))
     if descriptors := call["tma_descriptor_metadata"]:
         blocks: dict[str, Arg] = {"descriptors": repr(sorted(descriptors.items()))}
         return Node(LAUNCH, "fixed", None, args, blocks, "it takes a TMA descriptor")

@@ -42,7 +42,7 @@ def build_among(sources, device, endless_seconds, workers, folder, monkeypatch):
     """Why each of these failed, in a build that must still keep the rule's own candidate."""
     propose, run = survey.propose, Pool.run
 
-    def with_unruly(graph, environment, faults):
+    def with_unruly(graph, environment, faults, only):
         (good,) = (one for one in propose(graph, environment) if one.rule == "reduce_first")
         return [*(replace(good, source=source) for source in sources), good]
 
