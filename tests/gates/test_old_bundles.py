@@ -4,9 +4,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from msgspec import structs
 from torch import nn
 
 import kopt
+from kopt.bundle.reader import read_bundle
+from kopt.bundle.schema import Evidence
+from kopt.bundle.writer import write_bundle
+from kopt.graph.environment import environment
 from kopt_cli.main import main
 
 # kopt 0.1.0 built it for `Heads`, on a CPU with `speed_gate=False`.
@@ -44,3 +49,19 @@ def test_the_command_prints_that_advice_and_exits_with_1(result, monkeypatch, ca
     with pytest.raises(SystemExit) as caught:
         main(["verify", str(BUNDLE), "heads:spec"])
     assert (caught.value.code, capsys.readouterr().out.count("Rebuild it with `kopt build`.")) == (1, 2)
+
+
+def test_a_range_whose_inputs_are_in_dynamo_s_order_is_still_served(tmp_path):
+    class Pooled(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).mean(-1)
+
+    # kopt 0.1.0 built it for lengths of 5 to 9.
+    model, path = Pooled(32, 48).eval(), BUNDLE.with_name("released-range-v1.kopt")
+    here = Evidence(environment(torch.device("cpu"), True), 0, ())
+    write_bundle(structs.replace(read_bundle(path).bundle, evidence=(here,)), tmp_path / "here.kopt")
+    with torch.no_grad():
+        fast = kopt.load(model, tmp_path / "here.kopt", frozen=True, strict=True, on_miss="raise")
+        for x in (torch.randn(2, 5, 32), torch.randn(2, 8, 32)):
+            torch.testing.assert_close(fast(x), model(x))
+    assert kopt.status(fast).calls["optimised"] == 2
