@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from kopt.bundle.schema import Argument, Bound
+from kopt.bundle.schema import Argument, Bound, TensorType
 
 Sizes = dict[str, int]
 Fact = tuple[int | str, int | str]  # an expression, and the value that a call gives it
@@ -67,6 +67,22 @@ def sizes_of(pattern: Sequence[Argument], call: Sequence[Argument]) -> Sizes | N
         return None
     sizes = named_sizes(facts)
     return sizes if all(evaluate(expression, sizes) == value for expression, value in set(facts)) else None
+
+
+def covered_sizes(pattern: Sequence[Argument], bounds: Sequence[Bound], call: Sequence[Argument]) -> Sizes | None:
+    """`sizes_of`, if they lie within the bounds."""
+    sizes = sizes_of(pattern, call)
+    return sizes if sizes is not None and within(bounds, sizes) else None
+
+
+def precedence(pattern: Sequence[Argument], bounds: Sequence[Bound]) -> tuple[bool, int]:
+    """A call may fit several: fixed shapes come before a range, and a filled cache before one that lists nothing."""
+    return bool(bounds), -len(pattern)
+
+
+def layout_at(tensor: TensorType, sizes: Sizes) -> tuple[list[int], list[int]]:
+    """Its shape and its strides."""
+    return [evaluate(x, sizes) for x in tensor.shape], [evaluate(x, sizes) for x in tensor.stride]
 
 
 def unlisted(pattern: Sequence[Argument], call: Iterable[Argument]) -> list[Argument]:

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from kopt.bundle.calls import describe_bounds
 from kopt.bundle.schema import Argument, Bound, TensorType
-from kopt.bundle.sizes import MAX_DIMENSIONS, sizes_of, terms, times, within
+from kopt.bundle.sizes import MAX_DIMENSIONS, covered_sizes, terms, times
 from kopt.capture.schema import Range
 from kopt.errors import SpecError
 from kopt.runtime.members import members_of
@@ -36,8 +36,7 @@ def range_from_shapes(dynamic_shapes: Any, model: Any, call: Call) -> Range | No
         )
     example = arguments_of(call.args, call.kwargs)
     found = Range(tuple(opened(one, named.get(one.path, {})) for one in example), tuple(bounds.values()))
-    sizes = sizes_of(found.arguments, example)
-    if sizes is None or not within(found.bounds, sizes):
+    if covered_sizes(found.arguments, found.bounds, example) is None:
         limits = describe_bounds(found.bounds)
         raise SpecError(
             f"An example call does not fit dynamic_shapes ({limits}). Give sizes within the bounds, equal where they "

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from msgspec import structs
 
 from kopt.bundle.schema import Argument, Bound
-from kopt.bundle.sizes import Sizes, sizes_of
+from kopt.bundle.sizes import Sizes, sizes_of, within
 from kopt.capture.dynamic_shapes import opened
 from kopt.capture.listing import listed_arguments
 from kopt.capture.recording import NUMBER, Slot, sizes_in
@@ -35,7 +35,7 @@ def with_followers(found: Range, new: Sequence[Bound], call: Call, runs: Callabl
 
 
 def _runs_at(found: Range, points: Sequence[Sizes], call: Call, runs: Callable[[Call], bool]) -> bool:
-    inside = [x for x in points if all(b.min <= x[b.name] <= b.max for b in found.bounds)]
+    inside = [x for x in points if within(found.bounds, x)]
     return all(runs(resized(call, found.arguments, sizes)) for sizes in inside)
 
 

@@ -11,11 +11,11 @@ import torch
 from msgspec import structs
 
 from kopt.bundle.schema import Argument, Mode
-from kopt.bundle.sizes import Sizes, samples, sizes_of, within
+from kopt.bundle.sizes import Sizes, covered_sizes, precedence, samples
 from kopt.capture.dynamic_shapes import range_from_shapes
 from kopt.capture.followers import with_followers
 from kopt.capture.inferred_ranges import NoRange, families, infer_ranges
-from kopt.capture.listing import listed_arguments, unread_numbers
+from kopt.capture.listing import inner_numbers, listed_arguments, unread_numbers
 from kopt.capture.recording import MOST_KINDS, Kind
 from kopt.capture.runs import can_run, isolated, user_context
 from kopt.capture.schema import Range, Settings
@@ -94,8 +94,9 @@ class Grouper:
         if self._known is not None:  # `explain` and `check` look at one size
             return [self._fixed_group(x, listed_arguments(x.calls[len(x.calls) // 2], scalars=False)) for x in kinds]
         for kind in kinds:
-            with user_context(spec := _spec_of(kind)), self._isolated(spec, call := kind.calls[0]):
-                kind.forget(unread_numbers(kind.target, call, kind.first))
+            if numbers := inner_numbers(call := kind.calls[0], kind.first):
+                with user_context(spec := _spec_of(kind)), self._isolated(spec, call):
+                    kind.forget(unread_numbers(kind.target, call, numbers))
         inferred, apart = list[tuple[Kind, Range]](), list[Group]()
         for family in families(kinds):
             try:
@@ -120,7 +121,7 @@ class Grouper:
         return [self._fixed_group(kind, kind.arguments(row)) for row in kind.rows]
 
     def _range_of_example(self, call: Call) -> Range:
-        known = sorted((x for x in self._known or () if not x.entry), key=lambda x: (bool(x.bounds), -len(x.arguments)))
+        known = sorted((x for x in self._known or () if not x.entry), key=lambda x: precedence(x.arguments, x.bounds))
         if found := next((one for one in known if _sizes(one, call) is not None), None):
             return found
         if self._known is None and self._spec.dynamic_shapes is not None:
@@ -148,8 +149,7 @@ class Grouper:
 
 
 def _sizes(found: Range, call: Call) -> Sizes | None:
-    sizes = sizes_of(found.arguments, arguments_of(call.args, call.kwargs))
-    return sizes if sizes is not None and within(found.bounds, sizes) else None
+    return covered_sizes(found.arguments, found.bounds, arguments_of(call.args, call.kwargs))
 
 
 def _spec_of(kind: Kind) -> Spec:

@@ -30,22 +30,23 @@ def listed_arguments(call: Call, scalars: bool) -> tuple[Argument, ...]:
     return tuple(filter(is_listed, arguments_of(call.args, call.kwargs)))
 
 
-def unread_numbers(model: Callable[..., Any], call: Call, listed: Collection[Argument]) -> set[str]:
-    """The paths of the inner ones that Dynamo does not guard. If any lie outside a cache, this runs the model."""
+def inner_numbers(call: Call, listed: Collection[Argument]) -> set[str]:
+    """The paths of the whole numbers that lie inside an object other than a cache."""
     caches = _caches({path: value for path, value, _ in leaves_of(call.args, call.kwargs)})
-    numbers = {
-        x.path for x in listed if x.inner and (x.value or "").lstrip("-").isdigit() and not x.path.startswith(caches)
-    }
-    words: set[str] = set()
+    numbers = (x.path for x in listed if x.inner and (x.value or "").lstrip("-").isdigit())
+    return {path for path in numbers if not path.startswith(caches)}
+
+
+def unread_numbers(model: Callable[..., Any], call: Call, numbers: Collection[str]) -> set[str]:
+    """Those of the paths that Dynamo does not guard. This runs the model."""
 
     def backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         return module.forward
 
-    if numbers:
-        with guarded_sources() as sources, torch.no_grad():
-            compile_isolated(model, backend, dynamic=False)(*call.args, **call.kwargs)
-        # After a graph break, a source starts from another variable, so only an attribute's own name is compared.
-        words = {name.rpartition(".")[2] for name in sources if not name.startswith("G")}
+    with guarded_sources() as sources, torch.no_grad():
+        compile_isolated(model, backend, dynamic=False)(*call.args, **call.kwargs)
+    # After a graph break, a source starts from another variable, so only an attribute's own name is compared.
+    words = {name.rpartition(".")[2] for name in sources if not name.startswith("G")}
     return {path for path in numbers if path.rpartition(".")[2] not in words}
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from kopt.bundle.schema import Argument, CoveredCall, Form, Mode
-from kopt.bundle.sizes import Sizes, evaluate
+from kopt.bundle.sizes import Sizes, evaluate, layout_at
 from kopt.runtime.resizing import usual_strides
 from kopt.spec import Call
 
@@ -73,7 +73,7 @@ class _Maker:
         if argument and argument.size:
             return evaluate(argument.size, self.sizes)
         if argument and (wanted := argument.tensor):
-            shape, stride = ([evaluate(x, self.sizes) for x in group] for group in (wanted.shape, wanted.stride))
+            shape, stride = layout_at(wanted, self.sizes)
             like = {"dtype": getattr(torch, wanted.dtype), "device": self._device(wanted.device)}
             with torch.inference_mode(form.inference):
                 self.made[path] = torch.empty_strided(shape, usual_strides(shape, stride), **like).zero_()

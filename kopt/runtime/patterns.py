@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kopt.bundle.schema import Argument, Bound
-from kopt.bundle.sizes import agree, facts_of, sizes_of, within
+from kopt.bundle.sizes import agree, covered_sizes, facts_of, precedence
 from kopt.runtime.signature import arguments_of
 
 Arguments = tuple[Argument, ...]
@@ -16,10 +16,10 @@ _LATER_ITEM = re.compile(r"\.[1-9]\d*(\.|$)")
 
 
 class Patterns:
-    """A call may fit several: fixed shapes come before a range, and a filled cache before one that lists nothing."""
+    """`all` holds them in the order in which they are tried."""
 
     def __init__(self, patterns: Sequence[Pattern]) -> None:
-        self.all = sorted(patterns, key=lambda pattern: (bool(pattern[1]), -len(pattern[0])))
+        self.all = sorted(patterns, key=lambda pattern: precedence(*pattern))
         self.inner = any(argument.inner for arguments, _ in patterns for argument in arguments)
         self._numbers = {argument.path for arguments, _ in patterns for argument in arguments if argument.size}
         self._alike: dict[object, list[tuple[int, Pattern | None]]] = {}
@@ -65,5 +65,4 @@ class Patterns:
 
 
 def _fits(pattern: Pattern, call: Arguments) -> bool:
-    sizes = sizes_of(pattern[0], call)
-    return sizes is not None and within(pattern[1], sizes)
+    return covered_sizes(*pattern, call) is not None

@@ -11,7 +11,7 @@ from kopt._torch.serving import marks, symbolic_shapes
 from kopt._torch.serving.dynamo import Backend
 from kopt._torch.serving.tracing import FunctionalGraph
 from kopt.bundle.schema import Argument, Bound, TensorType
-from kopt.bundle.sizes import Sizes, evaluate, samples, sizes_of, terms, within
+from kopt.bundle.sizes import Sizes, covered_sizes, evaluate, samples, sizes_of, terms
 from kopt.graph.symbolic import Symbolic
 from kopt.runtime.resizing import resized
 from kopt.runtime.signature import arguments_of, leaves_of
@@ -39,8 +39,7 @@ class CallRange(FixedSizes):
         self._compiling: Call | None = None  # Dynamo compiles one frame at a time
 
     def covers(self, arguments: Sequence[Argument]) -> bool:
-        sizes = sizes_of(self.pattern, arguments)
-        return sizes is not None and within(self.bounds, sizes)
+        return covered_sizes(self.pattern, self.bounds, arguments) is not None
 
     def sizes(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sizes | None:
         return sizes_of(self.pattern, arguments_of(args, kwargs))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from kopt.bundle.schema import Argument
-from kopt.bundle.sizes import Sizes, evaluate
+from kopt.bundle.sizes import Sizes, evaluate, layout_at
 from kopt.graph import tensors
 from kopt.runtime.members import attributes_of, members_of
 from kopt.runtime.signature import leaves_of
@@ -25,9 +25,7 @@ def resized(call: Call, pattern: Sequence[Argument], sizes: Sizes) -> Call:
             return int(argument.value or 0)
         if not (argument and argument.tensor):
             return value
-        shape, stride = (
-            [evaluate(x, sizes) for x in group] for group in (argument.tensor.shape, argument.tensor.stride)
-        )
+        shape, stride = layout_at(argument.tensor, sizes)
         steps = zip(shape, stride, value.stride(), strict=True)
         if list(value.shape) == shape and all(size <= 1 or new == old for size, new, old in steps):
             return value

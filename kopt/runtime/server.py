@@ -45,7 +45,7 @@ class BundleServer:
         self.uses_cuda_graphs = compiler.uses_cuda_graphs
         self._counts, self.fallbacks = CallCounts(), fallback.Fallbacks(compiler.options.on_miss)
         self._backend = Backend(compiler, self.fallbacks)
-        self.routers = {entry: self._router(entry) for entry in ("", *self.bundle.stitch.entries)}
+        self.routers = {entry: self._router(entry) for entry in dict.fromkeys(("", *self.bundle.stitch.entries))}
         self.serve, self.range_of = self.routers[""].serve, self.routers[""].range_of
 
     def expose(self, name: str, value: Any) -> Any:
