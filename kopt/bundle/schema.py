@@ -190,6 +190,7 @@ class Timing(Struct, frozen=True):
     """Paired samples. `speedup` is the median of their ratios, and `low` to `high` is its 95% interval.
 
     `temporary_bytes` is the part of `prepared_bytes` that a live model makes and frees within each call.
+    `predicted` is the speedup of a whole call that the timings of its blocks add up to.
     """
 
     baseline_ms: tuple[float, ...]
@@ -201,6 +202,7 @@ class Timing(Struct, frozen=True):
     kopt_peak_bytes: int | None = None
     prepared_bytes: int = 0
     temporary_bytes: int = 0
+    predicted: float | None = None
 
 
 class GateResult(Struct, frozen=True, omit_defaults=True):
