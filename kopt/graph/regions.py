@@ -1,12 +1,13 @@
 """Cutting convex regions out of a graph."""
 
 import graphlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from msgspec import Struct, structs
 
 from kopt.graph.ir import LAUNCH, Arg, Atom, Graph, Node, Ref
 from kopt.graph.launch import buffer_of
+from kopt.graph.tables import shared_tables
 
 
 class Site(Struct, frozen=True):
@@ -22,15 +23,19 @@ class Site(Struct, frozen=True):
 
 
 class Cutter:
-    """Cuts sites from one graph."""
+    """Cuts sites from one graph. The `shared` tables, such as a mask for all layers, are inputs of their readers."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, shared: Collection[int] | None = None) -> None:
         self.graph = graph
         self.users = graph.users()
         self.weight_only = graph.weight_only()
+        self.shared = shared_tables(graph, self.users, self.weight_only) if shared is None else set(shared)
 
     def cut(self, nodes: Iterable[int]) -> Site | None:
-        """The site of these nodes and the weight-only nodes that feed them; None if it is not a valid region."""
+        """The site of these nodes and the weight-only nodes that feed them, as far as the shared tables.
+
+        None if it is not a valid region.
+        """
         graph = self.graph
         inside = self._closed(nodes)
         if any(map(graph.stays, inside)):
@@ -72,7 +77,8 @@ class Cutter:
             if i in inside or node.is_input:
                 continue
             inside.add(i)
-            todo += [read for read in node.reads() if read in self.weight_only or node.op == "getitem"]
+            joining = (read for read in node.reads() if read in self.weight_only and read not in self.shared)
+            todo += node.reads() if node.op == "getitem" else joining
             if node.op == LAUNCH:
                 todo += [made for read in node.reads() for made in buffer_of(self.graph, self.users, read)]
             if node.tensor is None:

@@ -21,21 +21,36 @@ class RuleGraph(Cutter):
     """
 
     def __init__(
-        self, graph: Graph, environment: Environment, sizes: Mapping[str, int] = {}, left_out: Collection[str] = ()
+        self,
+        graph: Graph,
+        environment: Environment,
+        sizes: Mapping[str, int] = {},
+        left_out: Collection[str] = (),
+        shared: Collection[int] | None = None,
     ) -> None:
-        super().__init__(graph)
+        super().__init__(graph, shared)
         self.left_out = left_out
         self.nodes, self.inputs, self.outputs = graph.nodes, graph.inputs, graph.outputs
         self.tensor, self.base = graph.tensor, graph.base
         self.environment, self.gpu, self.sizes = environment, gpu_of(environment), sizes
-        # `prepare` knows no sizes, so what depends on one counts as data: a causal mask, or a slice of a table.
-        for i in sorted(self.weight_only) if sizes else ():
-            if node_varies(self.nodes[i]) or not self.weight_only.issuperset(self.nodes[i].reads()):
+        # `prepare` is given no shared table and no size, so what depends on one counts as data.
+        for i in sorted(self.weight_only):
+            unknown = i in self.shared or (sizes and node_varies(self.nodes[i]))
+            if unknown or not self.weight_only.issuperset(self.nodes[i].reads()):
                 self.weight_only.remove(i)
 
     def derived(self, graph: Graph) -> "RuleGraph":
-        """Another graph, built for the same."""
-        return RuleGraph(graph, self.environment, self.sizes, self.left_out)
+        """Another form of a region, built for the same."""
+        return RuleGraph(graph, self.environment, self.sizes, self.left_out, ())
+
+    @functools.cached_property
+    def keeping_tables(self) -> "RuleGraph":
+        """The same graph, for a rule that gains by keeping a shared table in `prepare`, where that is possible.
+
+        Its regions hold the table's making. So the fingerprint covers it, and no input has to be taken on trust.
+        """
+        kept = self.shared & self.derived(self.graph).computed_once if self.shared else set()
+        return RuleGraph(self.graph, self.environment, self.sizes, self.left_out, self.shared - kept) if kept else self
 
     def allows(self, rule: Callable[..., object]) -> bool:
         """Whether a rule may hand this other rule a part."""
@@ -77,7 +92,7 @@ class RuleGraph(Cutter):
         site = self.cut(nodes)
         if site is None or (outputs is not None and site.outputs != tuple(outputs)):
             return None
-        if self.sizes and self.are_weights(*site.inputs):  # no tensor would tell a kernel its device
+        if (self.sizes or self.shared) and self.are_weights(*site.inputs):  # no tensor would tell a kernel its device
             return None
         return Region(extract(self.graph, site), site, self)
 
@@ -93,7 +108,7 @@ class Region(RuleGraph):
     """A graph of its own, at `site` in a larger one. Drafts use its node numbers, so equal layers get equal source."""
 
     def __init__(self, graph: Graph, site: Site, outer: RuleGraph) -> None:
-        super().__init__(graph, outer.environment, outer.sizes, outer.left_out)
+        super().__init__(graph, outer.environment, outer.sizes, outer.left_out, ())
         self.site = site
         self.size_keywords = {SIZE_PREFIX + name: size for name, size in self.sizes.items()}
         self._numbers = {old: new for new, old in enumerate((*site.inputs, *site.nodes))}

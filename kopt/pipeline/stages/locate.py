@@ -58,7 +58,8 @@ class Locator:
         """Each step of a search for the next op among the later nodes, the nearest first."""
         chosen, weight_only = [*before, node], self._cutter.weight_only
         outside = {source for i in chosen for source in self._sources[i]}.difference(chosen)
-        if len(outside) > len(old.inputs) or any(i in weight_only and i in self._names for i in outside):
+        transforms = (i in weight_only and i in self._names for i in outside - self._cutter.shared)
+        if len(outside) > len(old.inputs) or any(transforms):
             yield []
             return
         yield chosen

@@ -22,6 +22,7 @@ _LEAST_SHARE, _MOST_REGIONS = 0.003, 8
 
 
 def prepare_weights(graph: RuleGraph) -> Iterator[Draft]:
+    graph = graph.keeping_tables
     readers = [i for i in graph.of_data() if graph.nodes[i].kind not in ("data", "view")]
     places: dict[str, list[tuple[Region, int]]] = defaultdict(list)
     saved: dict[str, float] = defaultdict(float)

@@ -26,6 +26,7 @@ _SKIPS_FROM = 256
 
 
 def flash_attention(graph: RuleGraph) -> Iterator[Draft]:
+    graph = graph.keeping_tables  # a mask's spans are then found once
     for region, attention in find(graph) if graph.gpu.arch >= 80 else ():
         if (axes := attention.axes) and _supported(region, attention, axes) and not _left_to_vendor(region, attention):
             draft = _draft(region, attention, axes)
