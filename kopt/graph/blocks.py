@@ -72,8 +72,8 @@ class _Divider:
             return [*self.pieces(before), *shifted, *self.pieces(after)]
         pieces = []
         while self._heavy(span) > _LARGEST:
-            before = self._heavy_before[span.start]
-            ends = range(*(bisect.bisect_left(self._heavy_before, before + n) for n in (_SMALLEST, _LARGEST // 2 + 1)))
+            passed = self._heavy_before[span.start]
+            ends = range(*(bisect.bisect_left(self._heavy_before, passed + n) for n in (_SMALLEST, _LARGEST // 2 + 1)))
             end = min(reversed(ends), key=self._widths.__getitem__)
             pieces.append(range(span.start, end))
             span = range(end, span.stop)
