@@ -2,7 +2,7 @@
 
 import functools
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -52,19 +52,25 @@ class DeviceRegion:
         return RegionGate(self.graph, self.inputs, self.baseline, settings.seed, settings.tolerance)
 
     def compile(self, replacement: LoadedReplacement | None, store: WeightStore | None = None) -> Callable[..., Any]:
-        module = to_module(self.graph)
-        source = AtenGraph(module, self.graph, list(module.graph.nodes), self.inputs, self.inputs, ())
         placed = [PlacedReplacement(replacement, self.graph.inputs, self.graph.outputs)] if replacement else []
         # A candidate's ATen ops will fuse with their neighbours in the model, so tuning them here would be wasted.
         untuned = {"coordinate_descent_tuning": False, "max_autotune_pointwise": False} if replacement else {}
-        compiled = compile_stitched(source, placed, store or WeightStore(frozen=self.frozen), self._config | untuned)
+        return self.stitched(placed, store, untuned)
+
+    def stitched(
+        self, placed: Sequence[PlacedReplacement], store: WeightStore | None = None, config: Mapping[str, Any] = {}
+    ) -> Callable[..., Any]:
+        module = to_module(self.graph)
+        source = AtenGraph(module, self.graph, list(module.graph.nodes), self.inputs, self.inputs, ())
+        store = store or WeightStore(frozen=self.frozen)
+        compiled = compile_stitched(source, placed, store, self._config | dict(config))
         tune(lambda: compiled(*self.inputs))
         return compiled
 
-    def time_against_baseline(self, stitched: Callable[..., Any]) -> Timing:
+    def time_against_baseline(self, stitched: Callable[..., Any], closely: bool = False) -> Timing:
         """A slow region gets so few pairs that the interval spans them all, and one stall would hide any gain."""
         fns = [functools.partial(fn, *self.inputs) for fn in (self.baseline, stitched)]
-        timing = compare(*device_times(self.device, fns, seconds=0.1, least=_FEW_PAIRS))
+        timing = compare(*device_times(self.device, fns, seconds=0.1, least=_ENOUGH_PAIRS if closely else _FEW_PAIRS))
         if timing.low <= 1 < timing.speedup and len(timing.kopt_ms) < _ENOUGH_PAIRS:
             return compare(*device_times(self.device, fns, seconds=0.1, least=_ENOUGH_PAIRS))
         return timing
