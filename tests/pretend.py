@@ -1,7 +1,8 @@
 """A pretend device and a scripted team of agents, so that a whole search takes milliseconds.
 
 A source states its own fate: `SPEED = 2.0` is its speedup on the region, and the words WRONG and DRIFTS fail gates 2
-and 3. In the whole model, SLOWS gains little, HURTS loses time, and RACES gives a wrong answer while it is timed.
+and 3. Beside its neighbours, SLOWS gains little and HURTS loses time. Only in the whole model, LAGS gains little,
+DRAGS loses time, and RACES gives a wrong answer while it is timed.
 `HOLDS 100` prepares 100 bytes of weights, which with BRIEFLY are freed within each call.
 """
 
@@ -72,6 +73,8 @@ def _graph(model):
 class Device:
     """Stands in for both the model's process and the pool. Each op is one launch of LAUNCH_MS."""
 
+    size = 1
+
     def __init__(self, model=two_passes, gpu=True, calls=1):
         self.graph, self.calls = _graph(model), calls
         self.ops = [i for i, node in enumerate(self.graph.nodes) if not node.is_input]
@@ -132,13 +135,20 @@ class Device:
             return GateResult("speed", "failed", "A timed run gave a wrong answer.")
         return GateResult("speed", "passed", timing=timing(self.model_ms(job.against), self.model_ms(job.staged)))
 
+    def TimeBlock(self, job):
+        ms = LAUNCH_MS * sum(not node.is_input for node in job.region.graph.nodes)
+        saved = self.saved_ms([(one.source, site.nodes) for one in job.placed for site in one.sites])
+        return GateResult("speed", "passed", timing=timing(ms, ms - saved))
+
     def model_ms(self, bundle):
-        ms = LAUNCH_MS * len(self.ops)
-        for placement in bundle.stitch.calls[0].graphs[0].placements if bundle else ():
-            text = bundle.sources[placement.replacement]
-            share = 0.9 if "SLOWS" in text else 1.2 if "HURTS" in text else 1 / speed_of(text)
-            ms += LAUNCH_MS * len(placement.nodes) * (share - 1)
-        return ms
+        placements = bundle.stitch.calls[0].graphs[0].placements if bundle else ()
+        placed = [(bundle.sources[one.replacement], one.nodes) for one in placements]
+        placed = [(text.replace("LAGS", "SLOWS").replace("DRAGS", "HURTS"), nodes) for text, nodes in placed]
+        return LAUNCH_MS * len(self.ops) - self.saved_ms(placed)
+
+    def saved_ms(self, placed):
+        shares = (0.9 if "SLOWS" in text else 1.2 if "HURTS" in text else 1 / speed_of(text) for text, _ in placed)
+        return sum(LAUNCH_MS * len(nodes) * (1 - share) for (_, nodes), share in zip(placed, shares, strict=True))
 
 
 class Troubled(Device):

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kopt.bundle.schema import GateResult, Replacement
+from kopt.bundle.schema import GateResult, Replacement, Timing
 from kopt.gates.trial import Trial
 
 
@@ -37,8 +37,7 @@ class Candidate:
     @property
     def gain_ms(self) -> float:
         """Device time saved each time the region runs, measured on the region alone."""
-        timing = self.trial.timing
-        return statistics.median(timing.baseline_ms) * (1 - 1 / timing.speedup) if timing else 0.0
+        return gain_ms(self.trial.timing) if self.trial.timing else 0.0
 
     @property
     def prepared_bytes(self) -> int:
@@ -53,6 +52,10 @@ class Candidate:
         if failure := self.trial.failure:
             return f"not faster: {failure.detail}" if failure.gate == "speed" else why_dropped(failure)
         return f"{self.speedup:.2f}x on the region alone" if self.trial.timing else "passed"
+
+
+def gain_ms(timing: Timing) -> float:
+    return statistics.median(timing.baseline_ms) * (1 - 1 / timing.speedup)
 
 
 def best_first(candidates: Iterable[Candidate]) -> list[Candidate]:

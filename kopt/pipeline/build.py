@@ -1,8 +1,9 @@
-"""model -> capture -> regions -> candidates (rules, agents) -> gates 1-2 -> stitch -> gates 3-4 -> bundle"""
+"""model -> capture -> regions -> candidates (rules, agents) -> gates 1-2 -> blocks -> stitch -> gates 3-4 -> bundle"""
 
 import contextlib
 import functools
 import os
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ from kopt.pipeline.stages.reuse import Reuse, read_old_bundle
 from kopt.pipeline.stages.rule_candidates import try_likeliest_early, try_rules
 from kopt.pipeline.stages.survey import Survey, run_rules
 from kopt.pipeline.stages.workload import with_workload_gates
+from kopt.pipeline.time_left import expect_stages
 from kopt.spec import Spec, SpecRef
 from kopt.workers.concurrency import gather_parts
 
@@ -64,15 +66,16 @@ async def run_stages(session: Session, endpoint_checked: bool = False) -> Bundle
         # Regions: what the rules match, and what each of Inductor's launches computes.
         matches = run_rules(trace, session.progress, options.rules)
         await try_likeliest_early(session, matches)
+        started = time.monotonic()
         survey = Survey(matches, await session.profile(), options)
+        expect_stages(session, compile_s=time.monotonic() - started)
 
         # Candidates from the rules and from an old bundle, each through gates 1 and 2.
         reuse = Reuse(old, session, survey) if old else None
         candidates = await (reuse.try_with_rules() if reuse else try_rules(session, survey))
 
-        # Stitch the best into the model, and take it through gates 3 and 4.
+        # Choose among them inside their blocks, stitch those into the model, and take it through gates 3 and 4.
         if team is None:
-            session.rest_workers()
             proofs, agents = await prove_calls(session, survey, candidates), Report()
         else:
             # Meanwhile the agents write more candidates. Those stay only where they beat the rules' result.
@@ -84,9 +87,9 @@ async def run_stages(session: Session, endpoint_checked: bool = False) -> Bundle
     if session.reused:
         session.progress.say(f"{session.reused} results came from the journal; a new --work-dir measures afresh")
     bundle = proven_bundle(session, proofs, build_record(survey, candidates, proofs, agents, reuse))
-    bundle = await with_workload_gates(session, bundle)
+    bundle = await session.progress.step("workload", with_workload_gates(session, bundle))
     _require_speedup(bundle, proofs, options.require_speedup)
-    return await precompile(session, bundle) if options.precompile else bundle
+    return await session.progress.step("precompiling", precompile(session, bundle)) if options.precompile else bundle
 
 
 def _require_speedup(bundle: Bundle, proofs: Sequence[Proof], required: float | None) -> None:

@@ -11,7 +11,7 @@ from kopt.capture.schema import Trace
 from kopt.gates.trial import Trial
 from kopt.graph.ir import Graph
 from kopt.graph.regions import Site
-from kopt.pipeline.device.schema import ModelRef, Pinned, Precompiled, RegionInputs
+from kopt.pipeline.device.schema import ModelRef, Pinned, Placed, Precompiled, RegionInputs
 from kopt.profile.schema import Counters, Profile
 from kopt.workers.job import Job, R
 
@@ -167,6 +167,17 @@ class TryCandidate(RegionJob[Trial], frozen=True):
         from kopt.pipeline.device.region_gates import try_candidate
 
         return try_candidate(self.region, self.source, self.pinned, self.must_win, self.sizes)
+
+
+class TimeBlock(RegionJob[GateResult], frozen=True):
+    """The region is a block. It is timed with these candidates in it, against Inductor's code."""
+
+    placed: tuple[Placed, ...]
+
+    def execute(self) -> GateResult:
+        from kopt.pipeline.device.block_timing import time_block
+
+        return time_block(self.region, self.placed)
 
 
 class CountRegion(RegionJob[Counters], frozen=True):

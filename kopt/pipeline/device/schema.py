@@ -6,6 +6,7 @@ from kopt.bundle.precompiled import Machine
 from kopt.bundle.schema import Setting
 from kopt.capture.schema import Settings, Target
 from kopt.graph.ir import Graph
+from kopt.graph.regions import Site
 from kopt.spec import SpecRef
 
 # The choices that a bundle keeps for a replacement: its config, and the config of each autotuned kernel by index.
@@ -26,6 +27,14 @@ class RegionInputs(Struct, frozen=True):
     settings: Settings
     graph: Graph
     files: tuple[str, ...]
+
+
+class Placed(Struct, frozen=True):
+    """A candidate that has passed gates 1 and 2, at its sites in a block."""
+
+    source: str
+    pinned: Pinned
+    sites: tuple[Site, ...]
 
 
 class Precompiled(Struct, frozen=True):

@@ -94,27 +94,25 @@ class Session:
             await self.pool.run(jobs.OpenGpu(self.trace.target.index))
 
     def rest_workers(self) -> None:
-        """Workers hold references on the device. Only a range still needs them, to gate its other sizes."""
-        if not any(call.bounds for call in self.trace.calls):
+        """Workers hold references on the device. Only the agents still need them, or a range for its other sizes."""
+        if not (self.options.llm_model or any(call.bounds for call in self.trace.calls)):
             self.pool.rest()
 
-    async def start_early(self, trials: Iterable[Coroutine[Any, Any, Trial]]) -> None:
-        """Starts trials whose results will be found in the journal, and returns once they need the model no more."""
-        self._background += map(asyncio.create_task, trials)
+    async def start_early(self, trials: Iterable[Coroutine[Any, Any, T]]) -> list[asyncio.Task[T]]:
+        """Starts trials, and returns once they need the model no more."""
+        self._background += (tasks := list(map(asyncio.create_task, trials)))
         await asyncio.sleep(0)
         await asyncio.gather(*self._tensors.tasks.values(), return_exceptions=True)  # the trials report those
+        return tasks
+
+    def start_baseline(self) -> None:
+        """The model's process would be idle during the trials. If this fails, so will the gate that needs it."""
+        if self._tensors.tasks:
+            self._background.append(asyncio.create_task(self.on_model(jobs.CompileBaseline(self.model, 0))))
 
     async def profile(self) -> Profile:
         self.progress.say(f"Compiling with Inductor and timing its launches on {self.trace.target.environment.name}")
-
-        async def run() -> Profile:
-            profile = await self.on_model(jobs.ProfileModel(self.model))
-            if self._tensors.tasks:
-                # The model's process would be idle during the trials. If this fails, so will the gate that needs it.
-                self._background.append(asyncio.create_task(self.on_model(jobs.CompileBaseline(self.model, 0))))
-            return profile
-
-        return await self.once("profile", (), Profile, run)
+        return await self.once("profile", (), Profile, lambda: self.on_model(jobs.ProfileModel(self.model)))
 
     async def gate(
         self, gate: Literal["static", "model", "speed"], job: jobs.GateOpenSizes | jobs.GateModel | jobs.GateSpeed

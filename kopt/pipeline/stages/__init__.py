@@ -3,7 +3,8 @@
 regions       survey
 candidates    rule_candidates; reuse and locate, for an old bundle; agent_regions and agent_candidates
 gates 1-2     gate_1_2_region
-stitch        selection, stitching
-gates 3-4     gate_3_model, gate_4_speed; proof repeats both until what is left passes
+blocks        contests, block_choice, selection
+stitch        stitching
+gates 3-4     gate_3_model, gate_4_speed; proof runs them, and chooses again if a candidate is wrong
 bundle        precompile
 """

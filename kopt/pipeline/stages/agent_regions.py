@@ -73,7 +73,7 @@ class AgentRegions:
     def _left_ms(self, region: Region) -> float:
         """Its time once the rules' replacements are in."""
         saved = sum(
-            max(0.0, choice.candidate.gain_ms) * site.runs
+            max(0.0, choice.each_ms) * site.runs
             for choice in self._chosen
             for site in choice.sites
             if self._survey.overlap([site], region.sites)

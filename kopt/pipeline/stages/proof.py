@@ -1,17 +1,24 @@
-"""Which of the candidates the whole model is right and faster with: stitch, gate 3, gate 4, and again if one fails."""
+"""The proof of each call: choose in the blocks, stitch, gate 3 and gate 4, and again if a candidate is wrong."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+
+from msgspec import structs
 
 from kopt.bundle.schema import BuildRecord, Bundle, GateResult
 from kopt.gates.candidate import Candidate, why_dropped
 from kopt.pipeline.session.session import Session
+from kopt.pipeline.stages.block_choice import Selection, choose_in_blocks
 from kopt.pipeline.stages.gate_1_2_region import gate_range
 from kopt.pipeline.stages.gate_3_model import gate_model
-from kopt.pipeline.stages.gate_4_speed import TimedSoFar, find_useless, gate_speed, time_and_report, time_model
-from kopt.pipeline.stages.selection import Choice, choose, contenders
+from kopt.pipeline.stages.gate_4_speed import gate_speed, time_and_report, time_model
+from kopt.pipeline.stages.selection import Choice, contenders, saved_ms
 from kopt.pipeline.stages.stitching import assemble, stitch
 from kopt.pipeline.stages.survey import Survey
+from kopt.workers.concurrency import gather_parts
+
+_LEAST_SHARE = 0.01  # of the call's time in kernels. Less could not pass gate 4, and is not worth a compilation.
 
 
 @dataclass
@@ -34,8 +41,11 @@ class Proof:
 
 async def prove_calls(session: Session, survey: Survey, candidates: Sequence[Candidate]) -> list[Proof]:
     """One proof for each example call."""
-    contending = contenders(candidates, session.options.speed_gate)
-    return [await _prove(session, survey, call, contending) for call in range(len(session.trace.calls))]
+    contending, calls = contenders(candidates, session.options.speed_gate), range(len(session.trace.calls))
+    step = session.progress.step
+    selections = await gather_parts(step("blocks", choose_in_blocks(session, survey, c, contending)) for c in calls)
+    session.rest_workers()
+    return [await step("proofs", _prove(session, survey, c, contending, selections[c])) for c in calls]
 
 
 def kept_choices(proofs: Sequence[Proof]) -> list[Choice]:
@@ -52,45 +62,58 @@ def proven_bundle(session: Session, proofs: Sequence[Proof], record: BuildRecord
     return assemble(session, kept, [gate for proof in proofs for gate in proof.gates], record, least)
 
 
-async def _prove(session: Session, survey: Survey, call: int, candidates: Sequence[Candidate]) -> Proof:
-    """Each round drops at least one candidate or ends. A dropped one's place goes to the next best."""
-    proof, useful, timed = Proof(), set[Candidate](), TimedSoFar()
-
-    while choices := choose(survey, call, [c for c in candidates if c not in proof.dropped]):
-        if untimed := timed.not_worth_timing(call, choices):
-            proof.dropped |= untimed
-            continue
-        staged = stitch(session, call, choices)
-        passed = await gate_range(session, call, staged)
-        if failures := {gate.replacement: gate for gate in passed if gate.status == "failed"}:
-            proof.dropped |= {c.candidate: failures[c.candidate.id] for c in choices if c.candidate.id in failures}
-            continue
-        session.progress.say(f"Call {call}: checking the whole model with {len(choices)} replacements")
-        passed += await gate_model(session, call, staged)
-        if passed[-1].status == "failed":
-            culprit, failure = await _find_culprit(session, survey, call, choices, passed[-1])
-            session.progress.say(f"Call {call}: {culprit.id} {why_dropped(failure)}")
-            proof.dropped[culprit] = failure
-            continue
-        if not session.options.speed_gate:
-            skipped = GateResult("speed", "skipped", "The speed gate was turned off.", call=call)
-            return Proof(choices, (*passed, skipped), proof.dropped)
-        speed = await time_and_report(session, call, staged)
-        if speed.timing is None:  # a timed run crashed or was wrong, which is no reason to lose the others
-            culprit, failure = await _find_culprit(session, survey, call, choices, speed)
-            proof.dropped[culprit] = failure
-            continue
-        timed.add(choices, speed.timing)
-        if useless := await find_useless(session, call, choices, speed.timing, useful):
-            proof.dropped |= useless
-            continue
-        verdicts, least = await gate_speed(session, call, staged, speed)
-        if verdicts[0].status == "passed":
-            return Proof(choices, (*passed, *verdicts), proof.dropped, least)
-        proof.dropped |= {choice.candidate: verdicts[0] for choice in choices}
-    reason = "The baseline is kept, so there is nothing to check."
-    proof.gates = (GateResult("model", "skipped", reason, call=call), GateResult("speed", "skipped", reason, call=call))
+async def _prove(
+    session: Session, survey: Survey, call: int, candidates: Sequence[Candidate], selection: Selection
+) -> Proof:
+    """The model is compiled again only if a candidate is wrong in it. That one's place goes to the next best."""
+    wrong: dict[Candidate, GateResult] = {}
+    while (proof := await _judge(session, survey, call, selection.choices, wrong)) is None:
+        selection = await choose_in_blocks(session, survey, call, [c for c in candidates if c not in wrong])
+    proof.dropped = selection.useless | proof.dropped | wrong
     return proof
+
+
+async def _judge(
+    session: Session, survey: Survey, call: int, choices: list[Choice], wrong: dict[Candidate, GateResult]
+) -> Proof | None:
+    """None if it has added some of the choices to `wrong`."""
+    timed = session.options.speed_gate
+    if not choices or (timed and saved_ms(choices) < _LEAST_SHARE * survey.call_ms[call]):
+        detail = f"Together, the best would save under {_LEAST_SHARE:.0%} of the call."
+        return _keeping_baseline(call, choices, GateResult("speed", "skipped", detail, call=call))
+    staged = stitch(session, call, choices)
+    passed = await gate_range(session, call, staged)
+    if failures := {gate.replacement: gate for gate in passed if gate.status == "failed"}:
+        wrong |= {c.candidate: failures[c.candidate.id] for c in choices if c.candidate.id in failures}
+        return None
+    session.progress.say(f"Call {call}: checking the whole model with {len(choices)} replacements")
+    passed += await gate_model(session, call, staged)
+    last = await time_and_report(session, call, staged) if timed and passed[-1].status != "failed" else passed[-1]
+    if last.status == "failed":  # in gate 4, a timed run crashed or was wrong
+        culprit, failure = await _find_culprit(session, survey, call, choices, last)
+        session.progress.say(f"Call {call}: {culprit.id} {why_dropped(failure)}")
+        wrong[culprit] = failure
+        return None
+    if not timed:
+        return Proof(choices, (*passed, GateResult("speed", "skipped", "The speed gate was turned off.", call=call)))
+    verdicts, least = await gate_speed(session, call, staged, _with_prediction(last, choices))
+    if verdicts[0].status == "failed":
+        return _keeping_baseline(call, choices, verdicts[0])
+    return Proof(choices, (*passed, *verdicts), least=least)
+
+
+def _keeping_baseline(call: int, choices: Sequence[Choice], why: GateResult) -> Proof:
+    reason = "The baseline is kept, so there is nothing to check."
+    gates = (GateResult("model", "skipped", reason, call=call), GateResult("speed", "skipped", reason, call=call))
+    return Proof([], gates, {choice.candidate: why for choice in choices})
+
+
+def _with_prediction(speed: GateResult, choices: Sequence[Choice]) -> GateResult:
+    assert speed.timing
+    baseline_ms = statistics.median(speed.timing.baseline_ms)
+    left = baseline_ms - saved_ms(choices)
+    timing = structs.replace(speed.timing, predicted=baseline_ms / left if left > 0 else None)
+    return structs.replace(speed, timing=timing)
 
 
 async def _find_culprit(

@@ -50,13 +50,16 @@ async def try_likeliest_early(session: Session, matches: Matches) -> None:
 
 async def try_rules(session: Session, survey: Survey) -> list[Candidate]:
     tries = [
-        _try_proposal(session, region, proposal)
+        session.progress.step("trials", _try_proposal(session, region, proposal))
         for region in survey.regions
         for proposal in region.proposals
         if survey.objection(region, proposal) is None
     ]
+    session.progress.recount("trials", len(tries))
     session.progress.say(f"{len(survey.regions)} regions; trying {len(tries)} candidates from the rules")
-    return [candidate for found in await gather_parts(tries) for candidate in found]
+    started = await session.start_early(tries)
+    session.start_baseline()
+    return [candidate for found in await gather_parts(started) for candidate in found]
 
 
 async def _try_proposal(session: Session, region: Region, proposal: Proposal) -> list[Candidate]:

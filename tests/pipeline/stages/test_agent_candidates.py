@@ -97,12 +97,13 @@ def test_two_flat_iterations_end_the_search(tmp_path):
     assert max(one.slot.iteration for one in trajectories(str(tmp_path))) == 2
 
 
-def test_the_search_starts_from_the_rule_and_never_does_worse(tmp_path):
+@pytest.mark.parametrize("word", ["SLOWS", "LAGS"])
+def test_the_search_starts_from_the_rule_and_never_does_worse(tmp_path, word):
     def unfused(request):
         return call("decide", {"fuse": []}) if role(request) == "analyst" else agents(request)
 
     def slows_the_model(request):
-        return source(50.0, "SLOWS") if "aten.mm" in request.text else "not Python"
+        return source(50.0, word) if "aten.mm" in request.text else "not Python"
 
     device = Device(pretend.matmul_then_scan)
     bundle, requests = search(tmp_path, writing(slows_the_model, unfused), device)
@@ -110,7 +111,7 @@ def test_the_search_starts_from_the_rule_and_never_does_worse(tmp_path):
     assert [one.origin for one in bundle.stitch.replacements] == ["rule:split_matmul"]
     reasons = " ".join(decision.reason for decision in bundle.build.decisions)
     assert "synthesis agent gave up: failed the static gate" in reasons
-    assert any(isinstance(job, jobs.GateSpeed) and job.against for job in device.jobs)
+    assert any(isinstance(job, jobs.GateSpeed) and job.against for job in device.jobs) == (word == "LAGS")
     assert max(count_tokens(json.dumps(request.body["messages"]).replace("\\n", "\n")) for request in requests) < 12_000
 
 

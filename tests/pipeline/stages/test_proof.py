@@ -9,7 +9,7 @@ from pretend import Device, Troubled, build, in_session, matmul_then_scan, sourc
 
 from kopt.bundle.schema import GateResult
 from kopt.errors import Cause
-from kopt.gates.candidate import Candidate, best_first, why_dropped
+from kopt.gates.candidate import Candidate, best_first
 from kopt.gates.trial import Trial
 from kopt.pipeline.device import jobs
 from kopt.pipeline.stages.gate_1_2_region import try_source
@@ -69,25 +69,17 @@ def test_a_dropped_candidate_leaves_its_place_to_the_next_best(tmp_path):
     assert prove(tmp_path, *sources) == [([1, 2, 3, 4], {0: "model"})]
 
 
-def test_a_runner_up_that_promises_under_one_percent_is_not_timed(tmp_path):
+def test_a_set_that_is_slower_only_in_the_whole_model_costs_one_compilation_and_keeps_the_baseline(tmp_path):
     device = Device(four_passes)
-    sources = source(9.0, "HURTS"), *[source(2.0)] * 3, source(1.01)
-    assert prove(tmp_path, *sources, device=device) == [([1, 2, 3], {0: "speed", 4: "speed"})]
-    assert not any(sources[4] in job.staged.sources.values() for job in device.jobs if hasattr(job, "staged"))
+    sources = *[source(3.0, "DRAGS")] * 4, source(2.0)
+    assert prove(tmp_path, *sources, device=device) == [([], dict.fromkeys(range(4), "speed"))]
+    assert [type(job) for job in device.jobs if hasattr(job, "staged")] == [jobs.GateModel, jobs.GateSpeed]
 
 
-@pytest.mark.parametrize(("last", "kept"), [(1.3, []), (1.7, [3]), (2.0, [3])])
-def test_after_three_sets_only_a_large_promise_is_timed(tmp_path, last, kept):
-    async def work(session):
-        survey = await survey_model(session)
-        texts = *(source(speed, "HURTS") for speed in (9.0, 8.0, 7.0)), source(last)
-        tried = [await try_source(session, survey.regions[0], text, "file:test", "") for text in texts]
-        (proof,) = await prove_calls(session, survey, tried)
-        assert kept or why_dropped(proof.dropped[tried[3]]).startswith("was not timed in the model: Better ones")
-        return [tried.index(choice.candidate) for choice in proof.kept]
-
-    assert in_session(work, tmp_path, device := Device(four_passes)) == kept
-    assert sum(isinstance(job, jobs.GateSpeed) for job in device.jobs) == 3 + len(kept)
+def test_a_gain_that_could_not_pass_gate_4_costs_no_compilation(tmp_path):
+    device = Device(four_passes)
+    assert prove(tmp_path, source(1.02), device=device) == [([], {0: "speed"})]
+    assert not any(hasattr(job, "staged") for job in device.jobs)
 
 
 def test_of_one_regions_candidates_the_best_ratio_goes_first_whatever_its_baseline_read():
@@ -102,35 +94,6 @@ def test_of_one_regions_candidates_the_best_ratio_goes_first_whatever_its_baseli
 def test_a_gain_under_three_percent_keeps_the_baseline_unless_speed_is_not_asked_for(tmp_path):
     assert prove(tmp_path, source(1.1)) == [([], {0: "speed"})]  # 40 ms become 39.1 ms
     assert prove(tmp_path, source(1.1), speed_gate=False) == [([0], {})]
-
-
-def test_gains_that_the_model_bears_out_cost_one_timing(tmp_path):
-    device = Device(four_passes)
-    prove(tmp_path, *[source(2.0)] * 4, device=device)
-    assert sum(isinstance(job, jobs.GateSpeed) for job in device.jobs) == 1
-
-
-@pytest.mark.parametrize(("slowdown", "kept"), [(1.0, 1), (2.0, 4)])
-def test_a_tie_drops_nothing_if_something_else_slowed_the_device(tmp_path, slowdown, kept):
-    class Shared(Device):
-        def GateSpeed(self, job):
-            result, ms = super().GateSpeed(job), slowdown * self.model_ms(job.staged)
-            return GateResult("speed", "passed", timing=timing(ms, ms)) if job.against else result
-
-    sources = [source(2.0 + i, "SLOWS" * (i < 3)) for i in range(4)]
-    assert len(prove(tmp_path, *sources, device=Shared(four_passes))[0][0]) == kept
-
-
-def test_many_doubtful_candidates_are_timed_in_few_groups(tmp_path):
-    def twelve_passes(x):
-        for power in range(2, 14):
-            x = x**power
-        return x
-
-    device = Device(twelve_passes)
-    sources = [source(2.0 + i / 10, "SLOWS") for i in range(12)]
-    assert prove(tmp_path, *sources, device=device) == [(list(range(12)), {})]
-    assert sum(isinstance(job, jobs.GateSpeed) for job in device.jobs) == 5
 
 
 @pytest.mark.parametrize(("cap", "kept"), [(None, [0, 1, 2, 3]), ("1kB", [1, 2, 3]), (400, [1, 3]), (0, [3])])
