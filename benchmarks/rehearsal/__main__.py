@@ -12,17 +12,16 @@ import click
 import torch
 import triton
 
-from benchmarks import models
 from benchmarks.jsonl import append_row, read_rows
 from benchmarks.rehearsal import full, small
 from benchmarks.rehearsal.rows import Row, Tried, fault
-from benchmarks.speed.cases import problem_case
-from benchmarks.speed.sets import MODELS, SETS
+from benchmarks.speed.cases import model_case, problem_case
+from benchmarks.speed.sets import REAL, SETS
 from kopt.bundle.schema import Environment
 from kopt.capture.spec_loader import load_spec
 
 
-@click.command(epilog=f"PROBLEMS are ids such as 2-12, or: {', '.join([*SETS, *MODELS])}.")
+@click.command(epilog=f"PROBLEMS are ids such as 2-12, or: {', '.join([*SETS, *REAL])}.")
 @click.argument("size", type=click.Choice(["full", "small"]))
 @click.argument("kernelbench", type=click.Path(file_okay=False, path_type=Path))
 @click.argument("results", type=click.Path(dir_okay=False, path_type=Path))
@@ -60,8 +59,8 @@ def _set_up(
 ) -> list[Iterator[Tried]]:
     """A run for each graph, not yet started."""
     with tempfile.TemporaryDirectory() as folder:
-        if problem in MODELS:
-            spec = getattr(models, problem)("meta")
+        if problem in REAL:
+            spec = load_spec(model_case(problem, "bf16", "meta", tiny=False).spec, seed=0)
         else:
             ref = problem_case(kernelbench, problem, variant, "meta", Path(folder)).spec
             if size == "small":

@@ -9,6 +9,7 @@ from benchmarks.jsonl import read_rows
 from benchmarks.report import tables
 from benchmarks.report.chart import chart
 from benchmarks.report.paper import paper_section
+from benchmarks.report.serving import serving_section
 from benchmarks.speed.rows import Row
 from benchmarks.speed.sets import LEVELS, VARIANTS
 
@@ -23,6 +24,7 @@ def render(root: Path) -> dict[Path, str]:
     stitching = [json.loads(line) for line in (results / "stitching.jsonl").read_text().splitlines()]
     sections = {
         "sets": tables.sets_section(runs),
+        "serving": serving_section(runs),
         "paper": paper_section(runs),
         "modes": tables.modes_section(runs),
         "spot": tables.spot_section(runs),

@@ -52,13 +52,13 @@ def sets_section(runs: Runs) -> str:
             outcomes = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())
             builds = [row.build_s for row in rows if row.cold and row.build_s]
             median = f"{statistics.median(builds):.0f} s" if 2 * len(builds) > len(rows) else ""
-            cells = [*map(_times, figures(rows)), outcomes, median, _text(name)]
+            cells = [*map(times, figures(rows)), outcomes, median, escaped(name)]
             failures += [row for row in rows if row.outcome in (*FAILURES, "slower")]
         lines.append([f"{title} ({len(problems)})", VARIANTS[variant].title, *cells, paper])
     head = ["Set", "Variant", "Geomean", "Median", "Without top five", "Without constants", "Outcomes"]
     text = table([*head, "Median cold build", "Run", "Paper"], lines)
     if failures:
-        listed = {(row.problem, VARIANTS[row.variant].title, row.outcome, _text(row.cause)): 0 for row in failures}
+        listed = {(row.problem, VARIANTS[row.variant].title, row.outcome, escaped(row.cause)): 0 for row in failures}
         text += "\n\n" + table(["Problem", "Variant", "Outcome", "Cause"], listed)
     return text
 
@@ -79,7 +79,7 @@ def modes_section(runs: Runs) -> str:
 
 
 def _modes(frozen: float, live: float) -> list[str]:
-    return [_times(frozen), _times(live), f"{live / frozen:.0%}"]
+    return [times(frozen), times(live), f"{live / frozen:.0%}"]
 
 
 def spot_section(runs: Runs) -> str:
@@ -88,15 +88,15 @@ def spot_section(runs: Runs) -> str:
         routine = {row.problem: row for row in rows if row.variant in ("float32", "bf16")}
         for full in (row for row in rows if row.variant == "full"):
             if (row := routine.get(full.problem)) and row.times and full.times:
-                times = [_ms(row.times.baseline_ms), _ms(full.times.baseline_ms)]
-                lines.append([row.problem, *times, _times(row.speedup), _times(full.speedup), _text(name)])
+                both = [milliseconds(row.times.baseline_ms), milliseconds(full.times.baseline_ms)]
+                lines.append([row.problem, *both, times(row.speedup), times(full.speedup), escaped(name)])
     head = ["Problem", "torch.compile", "In the full mode", "Speedup", "In the full mode", "Run"]
     return table(head, lines) if lines else "The spot check has not been run."
 
 
 def machines_section(runs: Runs) -> str:
     lines = [
-        [_text(name), len(rows), provenance(rows), max(row.side_by_side for row in rows)]
+        [escaped(name), len(rows), provenance(rows), max(row.side_by_side for row in rows)]
         for name, rows in sorted(runs.items())
     ]
     return table(["Run", "Cases", "Machine and commit", "Most builds at once"], lines)
@@ -133,15 +133,15 @@ def _digits(value: float) -> str:
     return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f}"
 
 
-def _times(value: float | None) -> str:
+def times(value: float | None) -> str:
     return f"{_digits(value)}x" if value else ""
 
 
-def _ms(value: float) -> str:
+def milliseconds(value: float) -> str:
     return f"{value:.3f} ms" if value < 1 else f"{_digits(value)} ms"
 
 
-def _text(words: str) -> str:
+def escaped(words: str) -> str:
     """An error's words stay words in a table."""
     return re.sub(r"[\\|`*\[\]]|(?<!\w)_", r"\\\g<0>", html.escape(" ".join(words.split()), quote=False))
 

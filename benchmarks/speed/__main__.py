@@ -1,7 +1,6 @@
 """The speed benchmark's command."""
 
 import asyncio
-import importlib.util
 import math
 import tempfile
 import time
@@ -15,7 +14,7 @@ from benchmarks.speed.measurement import LEAST_LIMIT, Measurement, Setup
 from benchmarks.speed.rows import Row
 from benchmarks.speed.runner import make_queue, run_queue
 from benchmarks.speed.schedule import GB, Task
-from benchmarks.speed.sets import MODELS, PROBLEM_VARIANTS, SETS
+from benchmarks.speed.sets import PROBLEM_VARIANTS, REAL, SETS, VARIANTS
 
 # A case holds the device for about a fifth of its own time. More cases than this finish no sooner: they only wait.
 _MOST_JOBS = 7
@@ -36,7 +35,7 @@ _POSITIVE = click.FloatRange(0, min_open=True)
 @click.option("--budget", type=_POSITIVE, default=math.inf, metavar="SECONDS", help="For the run; the rest waits.")
 @click.option("--verify", is_flag=True, help="Also run `kopt verify` on each bundle.")
 @click.option("--keep", type=_FOLDER, help="A folder for the bundles and logs.")
-@click.option("--scratch", type=_FOLDER, help="Keeps the compilers' caches for other variants in later runs.")
+@click.option("--scratch", type=_FOLDER, help="Keeps the compilers' caches and finished builds for later runs.")
 @click.option("--commit", help="What to record where git cannot tell.")
 @click.option("--plan", is_flag=True, help="Only size the cases and print the queue, which needs no GPU.")
 def main(
@@ -63,18 +62,16 @@ def main(
     """
     end = time.monotonic() + budget
     pairs = cases.expand(names, variants)
-    if any(name in MODELS for name, _ in pairs) and not all(map(importlib.util.find_spec, ("transformers", "timm"))):
-        raise click.UsageError("The real models need two more packages: pip install transformers timm")
     results.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="kopt-benchmark-") as temporary:
         chosen = []
         for name, variant in pairs:
-            if name in MODELS:
+            if name in REAL:
                 chosen.append(cases.model_case(name, variant, device, tiny))
             elif kernelbench:
                 chosen.append(cases.problem_case(kernelbench, name, variant, device, Path(temporary)))
             else:
-                raise click.UsageError(f"{name} is none of {', '.join(MODELS)}. For a problem, give --kernelbench.")
+                raise click.UsageError(f"{name} is none of {', '.join(REAL)}. For a problem, give --kernelbench.")
         if plan:
             for task in make_queue(chosen, results):
                 print(f"{task.case.name}: about {task.seconds:.0f} s, {task.held / GB:.0f}+{task.spike / GB:.0f} GB")
@@ -86,14 +83,18 @@ def main(
         keep = (keep or scratch).absolute()
         keep.mkdir(parents=True, exist_ok=True)
         jobs = jobs or max(1, min(_MOST_JOBS, 2 * this.cores // 3))
-        with machine.reserved_cores() as quiet:
-            setup = Setup(this, scratch, keep, limit, quiet, verify, jobs)
+        setup = Setup(this, scratch, keep, limit, verify, jobs)
 
-            def start(task: Task) -> Measurement:
-                timed = (row for row in read_rows(results, Row) if row.variant == "float32" and row.times)
-                return Measurement(task, setup, next((row for row in timed if row.problem == task.case.problem), None))
+        def start(task: Task) -> Measurement:
+            timed = (row for row in read_rows(results, Row) if row.variant == "float32" and row.times)
+            return Measurement(task, setup, next((row for row in timed if row.problem == task.case.problem), None))
 
-            left = asyncio.run(run_queue(queue, start, results, jobs, memory * GB if memory else usable, end))
+        left: list[str] = []
+        # Beside builds, a cold torch.compile would wait for them at each of its tuner's hundreds of measurements.
+        for builds in (False, True):
+            tasks = [task for task in queue if VARIANTS[task.case.variant].builds == builds]
+            room = memory * GB if memory else usable
+            left += asyncio.run(run_queue(tasks, start, results, jobs, room, -math.inf if left else end))
     if left:
         click.echo(f"{len(left)} cases are left. The same command goes on with them: {' '.join(left)}", err=True)
 

@@ -1,11 +1,15 @@
 """From the names on the command line to cases, each with its SPEC."""
 
+import importlib.util
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.speed.sets import MODEL_VARIANTS, MODELS, PROBLEM_VARIANTS, RESIZED, SETS, VARIANTS, Case
+from benchmarks.speed.sets import MODEL_VARIANTS, PROBLEM_VARIANTS, REAL, RESIZED, SETS, VARIANTS, Case
 from kopt.spec import SpecRef
+
+_NEEDS = dict.fromkeys(["vit", "resnet", "convnext", "efficientnet", "swin"], "timm")
+_NEEDS |= dict.fromkeys(["flux", "vae"], "diffusers")
 
 
 def expand(names: Sequence[str], variants: Sequence[str]) -> list[tuple[str, str]]:
@@ -13,7 +17,7 @@ def expand(names: Sequence[str], variants: Sequence[str]) -> list[tuple[str, str
     pairs: list[tuple[str, str]] = []
     for text in names:
         name, colon, own = text.partition(":")
-        real = name in (*MODELS, "models")
+        real = SETS.get(name, [name])[0] in REAL
         known = MODEL_VARIANTS if real else PROBLEM_VARIANTS
         if colon and own not in known:
             raise SystemExit(f"{name} has no variant {own!r}. After the colon, give one of: {', '.join(known)}.")
@@ -40,5 +44,7 @@ def problem_case(checkout: Path, problem: str, variant: str, device: str, folder
 
 
 def model_case(model: str, variant: str, device: str, tiny: bool) -> Case:
-    spec = SpecRef(f"benchmarks.models:{model}", device, {"device": device, "tiny": tiny})
-    return Case(f"{model}-tiny" if tiny else model, variant, spec, cuda_graphs=device == "cuda")
+    if not importlib.util.find_spec(package := _NEEDS.get(model, "transformers")):
+        raise SystemExit(f"{model} needs one more package: pip install {package}")
+    spec = SpecRef(f"{REAL[model]}:{model}", device, {"device": device, "tiny": tiny})
+    return Case(f"{model}-tiny" if tiny else model, variant, spec, cuda_graphs=device == "cuda", real=True)

@@ -1,11 +1,9 @@
 """The machine that a run is on: what a row records of it, and how it is made ready."""
 
-import contextlib
 import importlib.util
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.speed.rows import Machine
@@ -43,19 +41,3 @@ def _commit() -> str | None:
         return subprocess.check_output(command, cwd=Path(__file__).parent, text=True, stderr=subprocess.DEVNULL).strip()
     except (OSError, subprocess.CalledProcessError):
         return None
-
-
-@contextlib.contextmanager
-def reserved_cores() -> Iterator[tuple[int, ...]]:
-    """Keeps one core and its other hardware thread free of builds, where there are enough."""
-    cores = os.sched_getaffinity(0)
-    quiet = {max(cores)}
-    with contextlib.suppress(OSError):
-        siblings = Path(f"/sys/devices/system/cpu/cpu{max(cores)}/topology/thread_siblings_list").read_text()
-        quiet |= cores & set(map(int, siblings.replace("-", ",").split(",")))
-    quiet = quiet if len(cores) >= 4 * len(quiet) else set()
-    os.sched_setaffinity(0, cores - quiet)
-    try:
-        yield tuple(sorted(quiet))
-    finally:
-        os.sched_setaffinity(0, cores)

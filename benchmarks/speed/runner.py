@@ -82,13 +82,19 @@ async def run_queue(
                     continue
                 append_row(results, row)
                 waiting = [other for other in waiting if not _copy_invariant_row(row, other.case, results)]
-                about = ", ".join(row.rules) if row.outcome == "optimised" else row.cause
-                print(f"{task.case.name}: {row.speedup:.2f}x, {row.outcome}, {row.wall_s} s: {about}", file=sys.stderr)
+                print(f"{task.case.name}: {_summary(row)}", file=sys.stderr)
     finally:
         for unfinished in (stopped, *running):
             unfinished.cancel()
         await asyncio.gather(stopped, *running, return_exceptions=True)
     return [task.case.name for task in (*(task for task, _ in running.values()), *waiting)]
+
+
+def _summary(row: Row) -> str:
+    if row.torch_compile:
+        return f"{row.torch_compile.compile_s} s"
+    about = ", ".join(row.rules) if row.outcome == "optimised" else row.cause
+    return f"{row.speedup:.2f}x, {row.outcome}, {row.wall_s} s: {about}"
 
 
 def _unmeasured(cases: Sequence[Case], results: Path) -> list[Case]:
@@ -101,7 +107,7 @@ def _unmeasured(cases: Sequence[Case], results: Path) -> list[Case]:
 def _copy_invariant_row(row: Row, case: Case, results: Path) -> bool:
     """Writes a float32 row again for a variant of its problem that cannot differ, and says whether it did."""
     variant = VARIANTS[case.variant]
-    alike = row.invariant and variant.options == VARIANTS["float32"].options and not variant.live
+    alike = row.invariant and variant.options == VARIANTS["float32"].options and not (variant.live or case.real)
     if stands := alike and (row.problem, row.variant) == (case.problem, "float32"):
         append_row(results, structs.replace(row, variant=case.variant, device_s=0.0))
     return stands

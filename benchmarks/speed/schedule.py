@@ -61,13 +61,15 @@ class Task(Struct, frozen=True):
     @property
     def caches(self) -> str:
         """Cases that share caches go one after another, so that the first fills them for the rest."""
-        apart = self.is_deep and not VARIANTS[self.case.variant].has_usual_baseline
+        variant = VARIANTS[self.case.variant]
+        apart = not variant.builds or (self.is_deep and not variant.has_usual_baseline)
         return self.case.name if apart else self.case.problem
 
     @property
     def _expects_candidates(self) -> bool:
         """Whether candidates are to be expected for its large tensors."""
-        return self.is_retry or not (self.size.pointwise or VARIANTS[self.case.variant].vendor == "keep")
+        variant = VARIANTS[self.case.variant]
+        return self.is_retry or (variant.builds and not (self.size.pointwise or variant.vendor == "keep"))
 
     @property
     def held(self) -> int:

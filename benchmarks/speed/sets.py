@@ -10,13 +10,17 @@ _TUNED = {"max_autotune_pointwise": True, "coordinate_descent_tuning": True}
 
 
 class Variant(Struct, frozen=True):
-    """`options` go to torch.compile on both sides. Unless it is `live`, the bundle is built and loaded frozen."""
+    """`options` go to torch.compile on both sides. Unless it is `live`, the bundle is built and loaded frozen.
+
+    A variant that `builds` nothing times a cold torch.compile instead.
+    """
 
     title: str
     options: dict[str, Any] = {}
     vendor: str = "auto"
     tf32: bool = False
     live: bool = False
+    builds: bool = True
 
     @property
     def has_usual_baseline(self) -> bool:
@@ -30,6 +34,7 @@ VARIANTS = {
     "vendor-keep": Variant("`--vendor keep`", _TUNED, vendor="keep"),
     "bf16": Variant("bf16", _TUNED),
     "bf16-live": Variant("bf16, live", _TUNED, live=True),
+    "compile": Variant("a cold torch.compile", _TUNED, builds=False),
     "full": Variant("full max-autotune", {"max_autotune": True, "coordinate_descent_tuning": True}),
 }
 
@@ -57,6 +62,11 @@ RESIZED: dict[str, dict[str, Any]] = {
 LEVELS = {level: [f"{level}-{n + 1}" for n in range(count)] for level, count in ((1, 100), (2, 100), (3, 50))}
 PANELS = {level: [f"{level}-{n}" for n in numbers] for level, numbers in _PANEL.items()}
 MODELS = ["bert", "gpt2", "llama", "vit", "resnet", "convnext"]
+SERVING = ["llama_decode", "qwen3_decode", "moe_decode", "llama_prefill", "modernbert", "roberta", "whisper_encoder"]
+SERVING += ["flux", "vae", "efficientnet", "swin"]
+HOST = ["bert_single", "llama_decode"]
+# The module that holds each real model's factory.
+REAL = dict.fromkeys(MODELS, "benchmarks.models") | dict.fromkeys([*SERVING, *HOST], "benchmarks.serving_set")
 SETS = {
     "panel": [problem for problems in PANELS.values() for problem in problems],
     **{f"panel{level}": problems for level, problems in PANELS.items()},
@@ -65,8 +75,10 @@ SETS = {
     "modes": ["1-2", "1-59", "1-64", "1-86", "2-1", "2-9", "2-18", "2-50", "3-2", "3-9", "3-38", "3-44"],
     "spot": ["1-2", "1-59", "2-1", "2-9", "3-5"],
     "models": MODELS,
+    "serving": SERVING,
+    "host": HOST,
 }
-MODEL_VARIANTS = ["bf16", "bf16-live", "full"]
+MODEL_VARIANTS = ["bf16", "bf16-live", "full", "compile"]
 PROBLEM_VARIANTS = ["float32", "live", "tf32", "vendor-keep", "full"]
 
 # Their outputs do not depend on their inputs.
@@ -80,6 +92,7 @@ class Case(Struct, frozen=True):
     variant: str
     spec: SpecRef
     cuda_graphs: bool | None = None
+    real: bool = False
 
     @property
     def name(self) -> str:

@@ -11,6 +11,7 @@ from benchmarks.jsonl import append_row, read_rows
 from benchmarks.speed import timing
 from benchmarks.speed.__main__ import main
 from benchmarks.speed.cases import model_case, problem_case
+from benchmarks.speed.host import Host
 from benchmarks.speed.measurement import Request
 from benchmarks.speed.rows import Machine, Row
 from benchmarks.speed.sets import RESIZED, SETS, VARIANTS
@@ -114,16 +115,17 @@ def test_real_models_get_cuda_graphs_on_a_gpu_and_a_tiny_one_is_not_taken_for_re
     assert model_case("bert", "bf16", "cpu", tiny=True).problem == "bert-tiny"
 
 
-def test_a_bundle_is_timed_with_its_own_options_and_the_cores_are_given_back(checkout):
+def test_a_bundle_is_timed_with_its_own_options(checkout):
     case = problem_case(checkout, "1-1", "float32", "cpu", checkout)
-    spec, path, cores = load_spec(case.spec, seed=0), str(checkout / "model.kopt"), os.sched_getaffinity(0)
+    spec, path = load_spec(case.spec, seed=0), str(checkout / "model.kopt")
     options = {"options": VARIANTS["float32"].options}
     kopt.build(spec.model, spec.inputs, path, compile=options, work_dir=checkout / "work", vendor="keep", quiet=True)
-    times = time_bundle(Request(case.spec, path, measure_size(case.spec), (max(cores),), try_other=False))
+    host = Host(os.getpid(), str(checkout / "pauses"))
+    times = time_bundle(Request(case.spec, path, measure_size(case.spec), host, try_other=False))
     assert times.interval[0] <= times.speedup <= times.interval[1]
     assert times.floor_ms is not None
     assert (times.prepared_bytes, times.queued_speedup, times.other_baseline_ms) == (0, None, None)
-    assert os.sched_getaffinity(0) == cores
+    assert (times.baseline, times.sides) == ("compile", {})
 
 
 def test_only_a_model_that_cannot_use_cuda_graphs_is_spared_the_other_baseline(capsys):
