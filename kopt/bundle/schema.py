@@ -273,6 +273,38 @@ class GraphProfile(Struct, frozen=True):
     sizes: dict[str, int] = {}
 
 
+class RegionCost(Struct, frozen=True, omit_defaults=True):
+    """A region's `count` sites in one block, with their total times.
+
+    One that `overlaps` is not one of Inductor's fusion groups, and shares its time with those. Without `floor_known`,
+    the region ran faster than its floor's estimate.
+    """
+
+    region: str
+    count: int
+    ms: float
+    floor_ms: float
+    overlaps: bool = False
+    floor_known: bool = True
+
+
+class BlockProfile(Struct, frozen=True):
+    """The baseline's time in kernels for all `repeats` of a block, in one graph of one call, both by index.
+
+    `ops` are its heavy ops, or all if it has none. `ms` and `floor_ms` are the sums over the `regions` that do not
+    overlap, and over `outside_ms`, the time of the ops that can enter no region.
+    """
+
+    call: int
+    graph: int
+    ops: tuple[str, ...]
+    repeats: int
+    ms: float
+    floor_ms: float
+    outside_ms: float
+    regions: tuple[RegionCost, ...]
+
+
 class Displaced(Struct, frozen=True):
     """What a replacement stands in for, as text to read: its region's ops, and Inductor's kernels by launch name."""
 
@@ -304,7 +336,8 @@ class Tried(Struct, frozen=True, omit_defaults=True):
 class BuildRecord(Struct, frozen=True):
     """evidence/build.json: what the build considered. `notes` hold what applies to the whole model.
 
-    `profiles`, `displaced` (by replacement id) and `tried` are only for readers, and may be absent or cut short.
+    `profiles`, `displaced` (by replacement id), `tried` and `blocks` are only for readers, and may be absent or cut
+    short. `blocks` come by their time above the floor, the largest first.
     """
 
     decisions: tuple[Decision, ...] = ()
@@ -313,6 +346,7 @@ class BuildRecord(Struct, frozen=True):
     profiles: tuple[GraphProfile, ...] = ()
     displaced: dict[str, Displaced] = {}
     tried: tuple[Tried, ...] = ()
+    blocks: tuple[BlockProfile, ...] = ()
 
 
 class Bundle(Struct, frozen=True):

@@ -2,6 +2,7 @@
 
 from kopt.graph.printing import as_replacement
 from kopt.options import Options
+from kopt.pipeline.breakdown import block_profiles
 from kopt.pipeline.region import Region
 from kopt.pipeline.results import Explanation, GraphLaunches, RegionProfile
 from kopt.pipeline.session.session import Session
@@ -20,11 +21,11 @@ async def _explain(session: Session) -> Explanation:
     graphs = tuple(
         GraphLaunches(c, trace.calls[c].graphs[g].fingerprint, profile.launches[c][g]) for c, g in survey.cutters
     )
-    ranked = survey.regions
+    ranked, blocks = survey.regions, block_profiles(survey)
     regions = [_profile(survey, region) for region in ranked]
     if (whole := survey.whole_graph()) and whole not in ranked:
         regions.append(_profile(survey, whole, "the whole graph, for `kopt check`"))
-    return Explanation(trace.name, trace.target.environment, graphs, tuple(regions))
+    return Explanation(trace.name, trace.target.environment, graphs, tuple(regions), blocks)
 
 
 def _profile(survey: Survey, region: Region, note: str | None = None) -> RegionProfile:

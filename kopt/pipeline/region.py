@@ -11,7 +11,10 @@ from kopt.rules import Proposal
 
 
 class ModelSite(Site, frozen=True):
-    """A site, with the call and graph that it is in. `ms` is for all the `runs` that one call makes of its graph."""
+    """A site, with the call and graph that it is in. Its times are for all the `runs` that one call makes of its graph.
+
+    Without `floor_known`, some of its ops ran faster than their estimate, so their floor is only that of a launch.
+    """
 
     call: int
     graph: int
@@ -19,6 +22,9 @@ class ModelSite(Site, frozen=True):
     ms: float = 0.0
     runs: int = 1
     sample: int = 0
+    floor_ms: float = 0.0
+    floor_known: bool = True
+    is_group: bool = False  # one of Inductor's fusion groups, which share no time
 
     @classmethod
     def of(cls, call: int, graph: int, site: Site, **rest: Any) -> Self:
@@ -31,8 +37,6 @@ class Region:
     graph: Graph
     sites: list[ModelSite] = field(default_factory=list)
     proposals: list[Proposal] = field(default_factory=list)
-    floor_each_ms: float = 0.0
-    is_group: bool = False  # one of Inductor's fusion groups
 
     @property
     def id(self) -> str:
@@ -56,7 +60,19 @@ class Region:
 
     @property
     def floor_ms(self) -> float:
-        return self.floor_each_ms * self.count
+        return sum(site.floor_ms for site in self.sites)
+
+    @property
+    def floor_each_ms(self) -> float:
+        return self.floor_ms / self.count
+
+    @property
+    def floor_known(self) -> bool:
+        return all(site.floor_known for site in self.sites)
+
+    @property
+    def is_group(self) -> bool:
+        return any(site.is_group for site in self.sites)
 
     @property
     def calls_vendor(self) -> bool:

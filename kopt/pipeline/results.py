@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from kopt.bundle.precompiled import Machine
-from kopt.bundle.schema import BuildRecord, Environment, Evidence, GateResult, Launch, Stitch
+from kopt.bundle.schema import BlockProfile, BuildRecord, Environment, Evidence, GateResult, Launch, Stitch
 
 
 class Inspection(Struct, frozen=True):
@@ -55,12 +55,16 @@ class GraphLaunches(Struct, frozen=True):
 
 
 class Explanation(Struct, frozen=True):
-    """Where a model's time goes. Regions are ranked by time above their floor."""
+    """Where a model's time goes. Regions and blocks are ranked by time above their floor.
+
+    A block names each of its regions by the fingerprint, which starts with the region's `id`.
+    """
 
     model: str
     environment: Environment
     graphs: tuple[GraphLaunches, ...]
     regions: tuple[RegionProfile, ...]
+    blocks: tuple[BlockProfile, ...] = ()
 
 
 class CheckResult(Struct, frozen=True):

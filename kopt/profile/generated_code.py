@@ -1,6 +1,7 @@
 """Reading the Python module that Inductor writes: its kernels, and the statements that launch them."""
 
 import ast
+import collections
 import copy
 import io
 import tokenize
@@ -8,9 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from kopt._torch.building.provenance import EXTERN
 from kopt.bundle.parsing import parsed
 
 _HANDLE = "[Provenance debug handles]"
+_LIBRARIES = ("aten.", "torch.ops.", "extern_kernels.")
 MARK = "_kopt_mark"
 
 
@@ -29,11 +32,12 @@ def instrument(text: str) -> tuple[list[Statement], ast.Module]:
     tree = parsed(text)
     call = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.name == "call")
     tokens = tokenize.generate_tokens(io.StringIO(text).readline)
-    handles = [
+    comments = collections.deque(
         (token.start[0], token.string.partition(_HANDLE)[2].strip())
         for token in tokens
         if token.type == tokenize.COMMENT and _HANDLE in token.string and token.start[0] > call.lineno
-    ]
+    )
+    handles: dict[str, str] = {}
     kernels = _kernels(tree)
     found: list[Statement] = []
 
@@ -42,6 +46,9 @@ def instrument(text: str) -> tuple[list[Statement], ast.Module]:
         for statement in body:
             if isinstance(statement, ast.With):
                 statement.body = visit(statement.body)
+            while comments and comments[0][0] < statement.lineno:
+                handle = comments.popleft()[1]
+                handles[handle.rpartition(":")[0]] = handle
             launch = _launch(statement, handles, kernels)
             found.extend([launch] if launch else [])
             mark = parsed(f"{MARK}()").body
@@ -53,19 +60,18 @@ def instrument(text: str) -> tuple[list[Statement], ast.Module]:
 
 
 def _launch(
-    statement: ast.stmt, handles: list[tuple[int, str]], kernels: dict[str, tuple[Literal["triton", "cpp"], str]]
+    statement: ast.stmt, handles: dict[str, str], kernels: dict[str, tuple[Literal["triton", "cpp"], str]]
 ) -> Statement | None:
+    """`handles` holds the latest one for each name, until a launch takes it."""
     if not isinstance(statement, ast.Expr | ast.Assign) or not isinstance(statement.value, ast.Call):
         return None
     name = ast.unparse(statement.value.func).removesuffix(".run")
-    earlier = [entry for entry in handles if entry[0] < statement.lineno and entry[1].rpartition(":")[0] == name]
-    if not earlier and name not in kernels:
+    if not (name in kernels or name in handles or name.startswith(_LIBRARIES) or name.endswith(".copy_")):
         return None
-    if earlier:
-        handles.remove(earlier[-1])
     kind, source = kernels.get(name) or ("vendor", ast.unparse(statement.value))
+    handle = handles.pop(name, "") or (handles.get(EXTERN, "") if kind == "vendor" else "")
     short = name.removeprefix("torch.ops.").removeprefix("extern_kernels.").removesuffix(".default")
-    return Statement(short, kind, earlier[-1][1] if earlier else "", source)  # type: ignore[arg-type]
+    return Statement("copy_" if name.endswith(".copy_") else short, kind, handle, source)  # type: ignore[arg-type]
 
 
 def _kernels(tree: ast.Module) -> dict[str, tuple[Literal["triton", "cpp"], str]]:

@@ -1,17 +1,18 @@
 """Compiling a graph with Inductor, and timing each launch of the result in place."""
 
-import functools
-import statistics
+import dataclasses
+import re
 import types
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from torch import fx
 
-from kopt._torch.building.compiler_hooks import recording_output
 from kopt._torch.building.parallel_tuning import tune
+from kopt._torch.building.provenance import recording_output
 from kopt._torch.serving import inductor
 from kopt.bundle.schema import Launch
 from kopt.capture.captured import rewind, with_own_inputs
@@ -21,62 +22,78 @@ from kopt.graph.printing import op_names
 from kopt.graph.stitch import stitch
 from kopt.graph.trace import AtenGraph
 from kopt.profile import generated_code
+from kopt.profile.attribution import attribute, is_library
 from kopt.profile.ceilings import measure_ceilings
+from kopt.profile.generated_code import Statement
 from kopt.profile.schema import Profile
-from kopt.profile.timing import Clock
+from kopt.profile.timing import LaunchTimer
 
-_TAG = "kopt node "
-_RUNS = 5
+_TAG = re.compile(r"^kopt node (\d+)$", re.MULTILINE)
+
+
+class _Profiled(NamedTuple):
+    launches: tuple[Launch, ...] = ()
+    sources: dict[str, str] = {}  # noqa: RUF012 - never changed
+    inlined: tuple[int, ...] = ()
 
 
 def profile_model(model: CapturedModel) -> Profile:
-    def launches_of(source: AtenGraph) -> tuple[tuple[Launch, ...], dict[str, str]]:
-        copy = with_own_inputs(source)
-        return profile_launches(copy, model.config, model.device, functools.partial(rewind, copy, source))
-
-    calls = model.calls
     with model.working("profiling the model"):
-        found = [list(map(launches_of, call.fixed_sources())) for call in calls]
         ceilings = measure_ceilings(model.device)
-    launches = tuple(tuple(launches for launches, _ in call) for call in found)
-    return Profile(launches, tuple(tuple(sources for _, sources in call) for call in found), ceilings)
+        timer = LaunchTimer(model.device, ceilings.launch_ms)
+        found = [[_profile(source, model.config, timer) for source in call.fixed_sources()] for call in model.calls]
+    launches = tuple(tuple(graph.launches for graph in call) for call in found)
+    sources = tuple(tuple(graph.sources for graph in call) for call in found)
+    return Profile(launches, sources, ceilings, tuple(tuple(graph.inlined for graph in call) for call in found))
 
 
-def profile_launches(
-    source: AtenGraph, config: Mapping[str, Any], device: torch.device, restore: Callable[[], None]
-) -> tuple[tuple[Launch, ...], dict[str, str]]:
-    """The graph's launches with their median times, and the source of each by name. `restore` undoes a run."""
+def _profile(original: AtenGraph, config: Mapping[str, Any], timer: LaunchTimer) -> _Profiled:
+    source = with_own_inputs(original)
     if any(isinstance(node.meta.get("val"), torch.SymInt) for node in source.module.graph.find_nodes(op="placeholder")):
-        return (), {}  # symbolic sizes, as of a jagged tensor, compile only inside the trace that made them
-    # Inductor carries `stack_trace` through its passes and reports it for each launch, so it serves as a label.
-    for node in source.module.graph.nodes:
-        node.meta["stack_trace"] = ""
-    for number, node in enumerate(source.origins):
-        node.meta["stack_trace"] = f"{_TAG}{number}"
+        return _Profiled()  # symbolic sizes, as of a jagged tensor, compile only inside the trace that made them
     with recording_output() as outputs:
         settings = {**config, "triton.cudagraphs": False, "graph_partition": False}
-        compiled = inductor.compile_aten(stitch(source.module, []), source.examples, source.static, settings)
+        compiled = inductor.compile_aten(_numbered(source), source.examples, source.static, settings)
     if not outputs:  # Inductor generates nothing for a graph that calls no op
-        return (), {}
+        return _Profiled()
     output = outputs[-1]
     statements, marked = generated_code.instrument(Path(str(output.module.__file__)).read_text())
     code = next(c for c in compile(marked, "<launches>", "exec").co_consts if isinstance(c, types.CodeType))
 
     def run() -> None:
         compiled(*source.inputs)
-        restore()  # outside every pair of marks, and before the next run's flush of the L2 cache
+        rewind(source, original)  # outside every pair of marks, and before the next run's flush of the L2 cache
 
-    times = _time(output.module, code, run, Clock(device))
-    launches, own = [], list(source.graph.launches)
-    for statement, ms in zip(statements, times, strict=True):
-        nodes = _numbers(output.origins.get(statement.handle, []))
-        nodes = tuple(i for i in nodes if not source.graph.nodes[i].is_input)
-        kind = statement.kind
-        if mine := _own(source.graph, statement.name, nodes, own):
+    return _labelled(source.graph, statements, output.steps, _time(output.module, code, run, timer))
+
+
+def _numbered(source: AtenGraph) -> fx.GraphModule:
+    """Inductor carries `stack_trace` through its passes and reports it for each launch, so it serves as a label."""
+    for node in source.module.graph.nodes:
+        node.meta["stack_trace"] = ""
+    for number, node in enumerate(source.origins):
+        node.meta["stack_trace"] = f"kopt node {number}"
+    return stitch(source.module, [])
+
+
+def _labelled(
+    graph: Graph, statements: Sequence[Statement], traces: Mapping[str, Mapping[str, str]], times: Sequence[float]
+) -> _Profiled:
+    steps, library, own = [], [], list(graph.launches)
+    statements = list(statements)
+    for i, statement in enumerate(statements):
+        labels = ((step, _TAG.search(trace)) for step, trace in traces.get(statement.handle, {}).items())
+        steps.append({step: int(label[1]) for step, label in labels if label})
+        if mine := _own(graph, statement.name, tuple(steps[i].values()), own):
             own.remove(mine[0])
-            kind, nodes = "triton", mine
-        launches.append(Launch(statement.name, kind, round(ms, 5), nodes, op_names(source.graph, nodes)))
-    return tuple(launches), {statement.name: statement.source for statement in statements}
+            steps[i], statements[i] = {statement.name + str(i): mine[0]}, dataclasses.replace(statement, kind="triton")
+        library.append(bool(mine) or is_library(statement.name, statement.kind))
+    owners, inlined = attribute(graph, steps, library)
+    launches = tuple(
+        Launch(statement.name, statement.kind, round(ms, 5), nodes, op_names(graph, nodes))
+        for statement, ms, nodes in zip(statements, times, owners, strict=True)
+    )
+    return _Profiled(launches, {statement.name: statement.source for statement in statements}, inlined)
 
 
 def _own(graph: Graph, name: str, nodes: tuple[int, ...], left: Sequence[int]) -> tuple[int, ...]:
@@ -85,24 +102,12 @@ def _own(graph: Graph, name: str, nodes: tuple[int, ...], left: Sequence[int]) -
     return tuple([i for i in named if i in nodes] or named * (name != "kopt.launch_on_cpu"))[:1]
 
 
-def _time(module: types.ModuleType, code: types.CodeType, run: Callable[[], object], clock: Clock) -> list[float]:
+def _time(module: types.ModuleType, code: types.CodeType, run: Callable[[], object], timer: LaunchTimer) -> list[float]:
     tune(run)
-    marks: list[Any] = []
-    runs = []
     call = module.call.__func__ if isinstance(module.call, types.MethodType) else module.call
     original, call.__code__ = call.__code__, code
     try:
-        with mock.patch.object(module, generated_code.MARK, lambda: marks.append(clock.mark()), create=True):
-            host_ms = clock.host_ms(run)
-            for _ in range(_RUNS):
-                marks.clear()
-                clock.device_ms(run, host_ms)
-                runs.append([clock.between(start, end) for start, end in zip(marks[::2], marks[1::2], strict=True)])
+        with mock.patch.object(module, generated_code.MARK, timer.mark, create=True):
+            return timer.medians(run)
     finally:
         call.__code__ = original
-    return [statistics.median(samples) for samples in zip(*runs, strict=True)]
-
-
-def _numbers(traces: Sequence[str]) -> tuple[int, ...]:
-    lines = (line for trace in traces for line in trace.splitlines())
-    return tuple(sorted({int(line.removeprefix(_TAG)) for line in lines if line.startswith(_TAG)}))

@@ -9,11 +9,15 @@ from kopt.profile.roofline import Ceilings
 
 
 class Profile(Struct, frozen=True):
-    """Launches by call and graph, and their sources by name, likewise."""
+    """Launches by call and graph, and their sources by name, likewise.
+
+    `inlined` holds, likewise, the ops whose results Inductor computes where they are read, and never stores.
+    """
 
     launches: tuple[tuple[tuple[Launch, ...], ...], ...]
     sources: tuple[tuple[dict[str, str], ...], ...]
     ceilings: Ceilings
+    inlined: tuple[tuple[tuple[int, ...], ...], ...] = ()
 
 
 class Advice(Struct, frozen=True):

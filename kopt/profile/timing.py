@@ -1,5 +1,6 @@
 """Timing functions against each other. Callers hold the device's lock."""
 
+import functools
 import math
 import statistics
 import time
@@ -14,6 +15,9 @@ from kopt.bundle.schema import Timing
 _CYCLES_PER_MS = 2_000_000
 _MAX_ROUNDS = 300
 _FURTHER = 3
+_LAUNCH_RUNS = 5
+_TRAIN = 100
+_STRETCH_MS = 2.0  # of host time, for which one stall holds the GPU
 _QUEUE_MS = 20  # of host time: more launches than that overflow the GPU's queue, however far ahead
 
 
@@ -76,6 +80,70 @@ class Clock:
         fn()
         self.wait()
         return (time.perf_counter() - start) * 1e3
+
+
+class LaunchTimer:
+    """Times each launch of a function that calls `mark` before and after it.
+
+    On a GPU, a pair of events adds more than a small kernel takes. That is measured on a kernel that takes
+    `launch_ms`, and taken off. torch's profiler needs no such correction, but it leaves later launches slower, and
+    this process is the user's, or goes on to time gate 4.
+    """
+
+    def __init__(self, device: torch.device, launch_ms: float) -> None:
+        self._clock, self._marks, self._overhead_ms = Clock(device), list[Any](), 0.0
+        self._stalled_until: Any = None
+        if self._clock.gpu:
+            launch = smallest_launch(device)
+
+            def run() -> None:
+                for _ in range(_TRAIN):
+                    self.mark()
+                    launch()
+                    self.mark()
+
+            self._overhead_ms = max(statistics.median(self.medians(run)) - launch_ms, 0.0)
+
+    def mark(self) -> None:
+        # The GPU must stay behind the host. One long stall would not do, as a deep model overflows the GPU's queue.
+        starts = self._clock.gpu and len(self._marks) % 2 == 0
+        if starts and (not self._marks or self._stalled_until.query()):
+            self._clock.stall_gpu(_STRETCH_MS)
+            self._stalled_until = self._clock.mark()
+        self._marks.append(self._clock.mark())
+
+    def medians(self, run: Callable[[], object]) -> list[float]:
+        """Each run starts with a cold L2 cache."""
+        runs = []
+        for _ in range(1 + _LAUNCH_RUNS):
+            self._marks.clear()
+            self._clock.flush()
+            run()
+            runs.append(list(map(self._clock.between, self._marks[::2], self._marks[1::2])))
+        return [max(statistics.median(samples) - self._overhead_ms, 0.0) for samples in zip(*runs[1:], strict=True)]
+
+
+def smallest_launch(device: torch.device) -> Callable[[], object]:
+    return functools.partial(torch.empty(1, device=device).fill_, 1.0)
+
+
+@torch.inference_mode()  # a capture writes to the generator's state, which a capture in this mode may have made
+def back_to_back_ms(device: torch.device, fn: Callable[[], object]) -> float:
+    """The time of a call among many in a row, with warm caches. On a GPU, they are replayed as a CUDA graph."""
+
+    def train() -> None:
+        for _ in range(_TRAIN):
+            fn()
+
+    fn()
+    run: Callable[[], object] = train
+    if device.type == "cuda":
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=torch.cuda.Stream(device), capture_error_mode="thread_local"):
+            train()
+        run = graph.replay
+    run()
+    return min(device_times(device, [run], seconds=0.0, least=5)[0]) / _TRAIN
 
 
 def interleave(samplers: Sequence[Callable[[], float]], seconds: float, least: int) -> list[list[float]]:

@@ -3,28 +3,30 @@
 from collections.abc import Sequence
 
 from kopt.bundle.schema import Bundle
-from kopt_cli import phrases
+from kopt_cli import blocks, phrases
 from kopt_cli.formatting import mebibytes, median, milliseconds, ops, plural, printable
 from kopt_cli.report.summary import Report, Speed, prepared_bytes, replacements
 
 # Together these keep a summary within the 65,536 characters of a comment on GitHub.
 _MOST_ROWS = 25
 _MOST_CHARACTERS = 200
+_MOST_IN_BLOCK = 4
 
 
 def markdown(bundle: Bundle, report: Report) -> str:
     count = plural(len(bundle.stitch.replacements), "replacement")
-    blocks = [
+    parts = [
         f"### kopt: {report.headline}",
         f"{_code(report.model)}: {count}." + "".join(f" Built on {_code(name)}." for name in report.machines[:1]),
         "\n".join(_first([f"- **Warning:** {_code(text)}" for text in report.warnings])),
         _speeds(report),
         _gates(bundle),
-        _replacements(bundle) if bundle.stitch.replacements else _kept_regions(bundle),
+        _replacements(bundle),
+        _blocks(bundle) if bundle.build.blocks or bundle.stitch.replacements else _kept_regions(bundle),
         "\n".join(_first([f"- {_code(note)}" for note in bundle.build.notes])),
         f"Bundle SHA-256: `{report.sha256}`",
     ]
-    return "\n\n".join(filter(None, blocks)) + "\n"
+    return "\n\n".join(filter(None, parts)) + "\n"
 
 
 def _code(text: str) -> str:
@@ -63,7 +65,20 @@ def _gates(bundle: Bundle) -> str:
     return f"Gates: {phrases.tally(gates)}." + (f" Prepared weights take {mebibytes(prepared)}." if prepared else "")
 
 
+def _blocks(bundle: Bundle) -> str:
+    found, regions, rows = bundle.build.blocks, blocks.decided(bundle.build), []
+    for block, title in zip(found, blocks.titles(found), strict=True):
+        for i, (name, names, *figures, outcome) in enumerate(blocks.rows(block, regions)[:_MOST_IN_BLOCK]):
+            rows.append((_code(title) * (i == 0), _code(name), _code(names), *figures, _code(outcome)))
+    caption = (
+        f"torch.compile's time by block, with the {_MOST_IN_BLOCK} regions of each that are most above their floor."
+    )
+    header = ("Block", *map(str.capitalize, blocks.HEADER), "Outcome")
+    return _table(" ".join([caption, *blocks.legend(found)]), header, rows)
+
+
 def _kept_regions(bundle: Bundle) -> str:
+    """For a bundle that records no blocks."""
     rows = [(_code(ops(one.ops)), milliseconds(one.ms), _code(one.reason)) for one in bundle.build.decisions]
     return _table("The regions, by the time of their launches:", ("Ops", "torch.compile", "Why it stays"), rows)
 

@@ -8,7 +8,7 @@ from kopt.bundle.coverage import call_name, coverage
 from kopt.bundle.schema import Evidence, Placement, Stitch
 from kopt.bundle.sizes import describe
 from kopt.pipeline.results import Inspection
-from kopt_cli import phrases
+from kopt_cli import blocks, phrases
 from kopt_cli.formatting import mebibytes, median, milliseconds, ops, plural, settings
 from kopt_cli.text.gates import evidence_lines, warnings
 from kopt_cli.text.layout import indented, section, table
@@ -49,7 +49,6 @@ def _outcome(bundle: Inspection) -> list[str]:
     )
     verdict = plural(count, "replacement") if count else none
     summaries = {replacement.id: replacement.summary for replacement in stitch.replacements}
-    header = ("region", "ops", "sites", "time", "floor")
     replaced, kept = [], []
     for decision in decisions:
         times = (milliseconds(decision.ms), milliseconds(decision.floor_ms))
@@ -62,8 +61,8 @@ def _outcome(bundle: Inspection) -> list[str]:
     return [
         f"{stitch.model}: {verdict}",
         f"torch.compile arguments: {settings(stitch.compile) or 'the defaults'}",
-        *section("Replaced", table((*header, "by", "why"), replaced)),
-        *section("Not replaced", table((*header, "why"), kept)),
+        *section("Replaced", table((*blocks.HEADER, "by", "why"), replaced)),
+        *section("Not replaced", table((*blocks.HEADER, "why"), kept)),
         *section("Notes", [*bundle.build.notes, *phrases.llm_use(bundle.build.llm)]),
         *section("Covers", coverage(stitch.calls) if stitch.workload else []),
     ]

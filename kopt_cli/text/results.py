@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from kopt.bundle.schema import GateResult, Launch
 from kopt.pipeline.doctor import Diagnosis
 from kopt.pipeline.results import CheckResult, Explanation, Verification
-from kopt_cli import phrases
+from kopt_cli import blocks, phrases
 from kopt_cli.formatting import milliseconds, ops, settings
 from kopt_cli.text.gates import evidence_lines, gate_table, warnings
 from kopt_cli.text.layout import indented, section, table
@@ -33,16 +33,23 @@ def _verdict(passed: bool, gates: Sequence[GateResult]) -> str:
 
 def explained(result: Explanation) -> list[str]:
     lines = [f"{result.model} on {phrases.conditions(result.environment)}"]
+    plans = {x.id: (x.ops, "; ".join(filter(None, (", ".join(x.rules), x.note))) or "nothing") for x in result.regions}
+    header = (*blocks.HEADER, "a build would try")
+    listed = []
+    for block, title in zip(result.blocks, blocks.titles(result.blocks), strict=True):
+        listed += section(title, table(header, blocks.rows(block, plans)))
+    if notes := blocks.legend(result.blocks):
+        listed += ["", *notes]
+    lines += section("Blocks, by time above their floor", listed or ["none"])
+    in_blocks = {one.region[: blocks.ID_LENGTH] for block in result.blocks for one in block.regions}
+    others = (x for x in result.regions if x.id not in in_blocks)
+    rows = [(x.id, ops(x.ops), x.count, *map(milliseconds, (x.ms, x.floor_ms)), plans[x.id][1]) for x in others]
+    lines += section("Other regions", table(header, rows))
     for graph in result.graphs:
         total = milliseconds(sum(launch.ms for launch in graph.launches))
         title = f"Launches of call {graph.call}, graph {graph.fingerprint[:8]}: {len(graph.launches)}, taking {total}"
         lines += section(title, _launches(graph.launches))
-    rows = []
-    for region in result.regions:
-        plan = "; ".join(filter(None, (", ".join(region.rules), region.note))) or "nothing"
-        rows.append((region.id, ops(region.ops), region.count, *map(milliseconds, (region.ms, region.floor_ms)), plan))
-    header = ("region", "ops", "sites", "time", "floor", "a build would try")
-    return lines + section("Regions, by time above their floor", table(header, rows) or ["none"])
+    return lines
 
 
 def diagnosed(result: Diagnosis) -> list[str]:

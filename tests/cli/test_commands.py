@@ -10,7 +10,7 @@ import pytest
 from bundles import ENVIRONMENT, sample_bundle, sample_gates, sample_placement
 
 from kopt import errors
-from kopt.bundle.schema import DrawResult, Evidence, GateResult
+from kopt.bundle.schema import BlockProfile, DrawResult, Evidence, GateResult, RegionCost
 from kopt.bundle.stamp import Stamp
 from kopt.bundle.writer import write_bundle
 from kopt.options import Options
@@ -24,12 +24,13 @@ REGIONS = (
     RegionProfile("ab12", ("mm", "sum"), 3, 1.5, 0.5, ("sum_first",), "", "def run(x):\n    return x.sum()\n"),
     RegionProfile("ab34", ("relu",), 1, 0.1, 0.1, (), "at its floor", "def run(x):\n    return x.relu()\n"),
 )
+BLOCK = BlockProfile(0, 0, ("mm",), 3, 2.0, 1.0, 0.5, (RegionCost("ab12", 3, 1.5, 0.5),))
 RESULTS = {
     "build": Inspection("model.kopt", "f" * 64, 1, BUNDLE.stitch, BUNDLE.evidence, BUNDLE.build),
     "verify": Verification(True, BUNDLE.evidence[0]),
     "check": CheckResult(True, "ab12", {"N": 64}, ENVIRONMENT, sample_gates()),
     "explain": Explanation(
-        "m.py", ENVIRONMENT, (GraphLaunches(0, "a" * 32, sample_placement(0).displaces * 3),), REGIONS
+        "m.py", ENVIRONMENT, (GraphLaunches(0, "a" * 32, sample_placement(0).displaces * 3),), REGIONS, (BLOCK,)
     ),
 }
 OPERANDS = {"build": ["m.py"], "verify": ["m.kopt", "m.py"], "check": ["m.py", "new.py"], "explain": ["m.py"]}
@@ -132,11 +133,13 @@ def test_bad_usage_exits_with_2_before_any_work(kopt, library, line, cause):
     assert cause in done.err and len(done.err.splitlines()) == 1
 
 
-def test_explain_lists_launches_and_regions(kopt, library):
+def test_explain_lists_blocks_regions_and_launches(kopt, library):
     library("explain", RESULTS["explain"])
     out = kopt("explain", "m.py").out
     assert re.search(r"extern_kernels.mm +vendor +3 +1.50 ms", out)
-    assert re.search(r"ab12 +mm, sum +3 +1.50 ms +500.0 us +sum_first\n +ab34 .* at its floor", out)
+    assert re.search(r"ab12 +mm, sum +3 +1.50 ms +500.0 us +sum_first\n +ops that can enter no region +500", out)
+    assert "3 x [mm]: 2.00 ms (100% of the call), 1.00 ms above its floor" in out
+    assert re.search(r"Other regions\n.*\n +ab34 .* at its floor", out)
 
 
 def test_explain_prints_a_region_as_a_file(kopt, library):

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from kopt.bundle.schema import (
     Argument,
+    BlockProfile,
     Bound,
     BuildRecord,
     Bundle,
@@ -23,6 +24,7 @@ from kopt.bundle.schema import (
     GraphProfile,
     Launch,
     LlmUse,
+    RegionCost,
     Stitch,
     StitchedGraph,
     TensorType,
@@ -100,7 +102,9 @@ def recorded(text="words"):
         (GraphProfile(0, 0, 2, 5, 4.0, launches, {text: 8}),),
         {"sum-first": Displaced(text, {text: text})},
     )
-    build = BuildRecord(decisions, (text,), LlmUse(text, 1, 2, 3, 4), profiles, displaced, tried)
+    costs = RegionCost(text, 4, 3.0, 1.0), RegionCost(text, 2, 2.5, 0.0, overlaps=True, floor_known=False)
+    blocks = BlockProfile(0, 0, (text,), 2, 3.5, 1.5, 0.5, costs), BlockProfile(0, 0, ("mm",), 1, 0.5, 0.5, 0.5, ())
+    build = BuildRecord(decisions, (text,), LlmUse(text, 1, 2, 3, 4), profiles, displaced, tried, blocks)
     stitch = Stitch(text, {"mode": text, "options": {text: text}}, (call,), (one,))
     return Bundle(stitch, {"sum-first": f"# {text}"}, (Evidence(environment, 0, gates),) * 2, build)
 
@@ -125,7 +129,7 @@ def test_the_verdict_comes_first_and_the_sections_follow_in_order(report):
     page = Page(html)
     assert page.text.index("2.00x the speed of torch.compile") < page.text.index("Time by launch")
     sections = [attributes["id"] for tag, attributes in page.tags if tag == "section"]
-    assert sections == ["launches", "replacements", "gates", "search", "bundle"]
+    assert sections == ["blocks", "launches", "replacements", "gates", "search", "bundle"]
     assert markdown.startswith("### kopt: 2.00x the speed of torch.compile\n")
     assert (found["verdict"], found["speeds"][0]["baseline_ms"], found["speeds"][0]["kopt_ms"]) == ("faster", 2.0, 1.0)
 
@@ -187,6 +191,15 @@ def test_each_launch_is_listed_once_under_its_fate_with_all_its_runs(report):
     )
 
 
+def test_both_forms_show_the_blocks_with_their_regions(report):
+    html, markdown, _ = report(recorded())
+    for text in (Page(html).text, re.sub(r"[ |`]+", " ", markdown)):
+        first, second = "2 x [words]: 3.50 ms (88% of the call), 2.00 ms above its floor", "1 x [mm]: 500.0 us (12%"
+        rows = "words mm, sum 4 3.00 ms 1.00 ms", "words* mm, sum 2 2.50 ms unknown", "can enter no region 500.0 us"
+        places = [text.index(words) for words in (first, *rows, second)]
+        assert places == sorted(places) and "A region with * overlaps" in text
+
+
 def test_a_bundle_from_before_the_optional_fields_reports_and_says_what_it_lacks(kopt, tmp_path):
     assert kopt("report", ROOT / "artifacts/linear-v1.kopt", "-o", tmp_path / "r.html").code == 0
     text = Page((tmp_path / "r.html").read_text(encoding="utf-8")).text
@@ -221,6 +234,7 @@ def test_a_huge_bundle_s_summary_fits_a_comment(report):
     many = tuple(replace(bundle.stitch.replacements[0], id=f"{'r' * 120}{i}") for i in range(100))
     stitch = replace(bundle.stitch, replacements=(*bundle.stitch.replacements, *many))
     sources, build = {one.id: "" for one in stitch.replacements}, replace(bundle.build, notes=bundle.build.notes * 99)
+    build = replace(build, blocks=build.blocks[:1] * 99)
     markdown = report(Bundle(stitch, sources, bundle.evidence * 30, build))[1]
     assert len(markdown) < 65_536 and "And 76 more." in markdown
 

@@ -1,6 +1,7 @@
 """A model's own Triton launches in its graph: fingerprints, regions, gates and loading."""
 
 import launchers
+import pretend
 import pytest
 import torch
 import triton
@@ -13,6 +14,7 @@ import kopt
 from kopt._torch.serving import inductor
 from kopt._torch.serving.dynamo import compile_isolated
 from kopt._torch.serving.interpreter import around_launches, interpreting
+from kopt.bundle.schema import Launch
 from kopt.capture.model import CapturedModel
 from kopt.capture.schema import Settings
 from kopt.capture.writes import preserved
@@ -23,6 +25,8 @@ from kopt.graph.rebuild import to_module
 from kopt.graph.regions import Cutter, extract
 from kopt.graph.replacement import LoadedReplacement
 from kopt.pipeline.device.model_gates import ModelGates
+from kopt.profile.costs import Costs
+from kopt.profile.roofline import Ceilings
 from kopt.runtime.snapshot import Reachable
 from kopt.spec import Call, Spec
 
@@ -162,3 +166,11 @@ def test_launches_that_write_views_compile(monkeypatch):
     compiled = compile_isolated(stacked, lambda module, inputs: inductor.compile_graph(module, inputs, {}))
     with torch.no_grad():
         assert_close(compiled(X), torch.stack([0 * X, 2 * X, 2 * X]))
+
+
+def test_the_time_of_clearing_a_kernel_s_buffer_is_counted_once():
+    graph = graph_of(launchers.atomic_total, X).graph
+    (cleared,) = (i for i, node in enumerate(graph.nodes) if node.name == "new_zeros")
+    launches = [Launch("x", "triton", 1.0, (i,), ()) for i in (cleared, *graph.launches)]
+    costs = Costs(Cutter(graph), launches, (), Ceilings(1e6, 1e9, 0.001), pretend.GPU)
+    assert costs.fused() == [{cleared, *graph.launches}]

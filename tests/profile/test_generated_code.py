@@ -47,6 +47,20 @@ def test_each_launch_is_found_in_order_with_its_own_handle():
     ]
 
 
+def test_a_library_call_with_no_handle_of_its_own_takes_the_latest_for_any():
+    calls = """    # [Provenance debug handles] extern:7
+    aten.index_put_(buf2, [buf0], buf0, True)
+    # [Provenance debug handles] extern:8
+    buf3 = empty_strided_cpu((8, 4), (4, 1), torch.float32)
+    buf3.copy_(buf2, False)
+    return"""
+    found = instrument(WRAPPER.replace("    return", calls))[0][-2:]
+    assert [(x.name, x.kind, x.handle[-1]) for x in found] == [
+        ("aten.index_put_", "vendor", "7"),
+        ("copy_", "vendor", "8"),
+    ]
+
+
 def test_a_source_is_the_kernel_or_the_call_and_holds_no_path():
     vendor, triton, *_, cpp = (statement.source for statement in instrument(WRAPPER)[0])
     assert vendor == "extern_kernels.mm(arg0_1, arg1_1, out=buf0)"

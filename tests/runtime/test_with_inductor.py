@@ -16,7 +16,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import kopt
-from kopt._torch.building.compiler_hooks import recording_output
+from kopt._torch.building.provenance import recording_output
 from kopt._torch.serving import inductor, tracing
 from kopt._torch.serving.ops import tree_leaves
 from kopt.runtime.compiler import Compiler

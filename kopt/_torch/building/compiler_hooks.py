@@ -1,56 +1,20 @@
-"""What a build adds to the compilers: a record of their output, the device lock, and writes that survive a kill."""
+"""What a build adds to the compilers: the device lock, and writes that survive a kill."""
 
 import contextlib
 import contextvars
 import os
 import shlex
-import types
 import uuid
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 from unittest import mock
-
-import torch
-import torch._inductor.config
 
 from kopt._torch.building.tuning import quick_tuning
 from kopt._torch.serving import symbolic_shapes, tracing
 from kopt._torch.serving.compiled_code import settle_assembler
 
 _compilation = contextvars.ContextVar[contextlib.ExitStack | None]("compilation", default=None)
-
-
-@dataclass
-class InductorOutput:
-    """The Python module that Inductor wrote, and the `stack_trace` of the nodes behind each provenance handle."""
-
-    module: types.ModuleType
-    origins: dict[str, list[str]]
-
-
-@contextlib.contextmanager
-def recording_output() -> Iterator[list[InductorOutput]]:
-    """Collects what Inductor generates inside the block; the last entry is the graph that was asked for."""
-    from torch._inductor import debug
-    from torch._inductor.graph import GraphLowering
-
-    outputs: list[InductorOutput] = []
-    generate = GraphLowering.compile_to_module
-
-    def record(lowering: GraphLowering) -> Any:
-        module: Any = generate(lowering)
-        outputs.append(InductorOutput(module, dict(debug._inductor_kernel_stack_trace)))
-        return module
-
-    settings = {"trace.provenance_tracking_level": 1, "fx_graph_cache": False, "fx_graph_remote_cache": False}
-    with (
-        mock.patch.object(GraphLowering, "compile_to_module", record),
-        torch._inductor.config.patch(settings),
-        torch._functorch.config.patch(enable_autograd_cache=False),
-    ):
-        yield outputs
 
 
 @contextlib.contextmanager

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from kopt.agents.team import Report
 from kopt.bundle.schema import BuildRecord, Decision
 from kopt.gates.candidate import Candidate, why_dropped
+from kopt.pipeline.breakdown import block_profiles
 from kopt.pipeline.record.cache_notes import cache_notes
-from kopt.pipeline.record.launches import displaced, profiles
+from kopt.pipeline.record.launches import MAX_PART_BYTES, displaced, fitting, profiles
 from kopt.pipeline.record.reuse_notes import reuse_notes
 from kopt.pipeline.record.search_tree import search_tree
 from kopt.pipeline.region import Region
@@ -41,7 +42,9 @@ def build_record(
     tried, left_out = search_tree(survey, given, agents.branches, proofs)
     if left_out:
         notes.append(f"The record of the search is full, so it leaves out the last {left_out} candidates.")
-    return BuildRecord(tuple(decisions), tuple(notes), agents.llm, profiles(survey), displaced(survey, kept), tried)
+    blocks = block_profiles(survey)
+    readings = profiles(survey), displaced(survey, kept), tried, blocks[: fitting(blocks, MAX_PART_BYTES)]
+    return BuildRecord(tuple(decisions), tuple(notes), agents.llm, *readings)
 
 
 def _why_unchanged(

@@ -1,7 +1,7 @@
 """What a cache that grows costs, since a static one would save that."""
 
 from kopt.graph.ir import Graph
-from kopt.pipeline.stages.survey import Survey, share_of
+from kopt.pipeline.stages.survey import Survey
 
 
 def cache_notes(survey: Survey) -> list[str]:
@@ -9,8 +9,7 @@ def cache_notes(survey: Survey) -> list[str]:
     for (call, graph), cutter in survey.cutters.items():
         has_cache = any(argument.inner and argument.tensor for argument in survey.trace.calls[call].arguments)
         if has_cache and survey.call_ms[call] and (copies := _growing(cutter.graph)):
-            launches = survey.profile.launches[call][graph]
-            shares.append(sum(x.ms * share_of(cutter.graph, x, copies) for x in launches) / survey.call_ms[call])
+            shares.append(survey.costs[call, graph].ms(copies) / survey.call_ms[call])
     if not shares:
         return []
     note = (

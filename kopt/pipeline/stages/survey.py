@@ -1,10 +1,9 @@
 """A model's regions, each with its time and its floor, ranked by the time that a replacement could save."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from kopt.bundle.schema import Launch
 from kopt.capture.schema import Trace
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.ir import Graph
@@ -12,7 +11,8 @@ from kopt.graph.regions import Cutter, Site, extract
 from kopt.options import Options
 from kopt.pipeline.region import ModelSite, Region
 from kopt.pipeline.session.session import Session
-from kopt.profile.roofline import floor_ms
+from kopt.profile.attribution import does_work
+from kopt.profile.costs import Costs
 from kopt.profile.schema import Profile
 from kopt.progress import Progress
 from kopt.rules import Proposal, propose
@@ -54,9 +54,14 @@ class Survey:
             for call, launches in zip(self.trace.calls, profile.launches, strict=True)
         ]
         self._regions: dict[str, Region] = {}
+        self._known: dict[tuple[int, int, tuple[int, ...]], Region] = {}
+        self.costs: dict[tuple[int, int], Costs] = {}
         for (c, g), cutter in self.cutters.items():
-            for site in _fusion_groups(cutter, profile.launches[c][g]):
-                self.add(c, g, site).is_group = True
+            inlined = profile.inlined[c][g] if profile.inlined else ()
+            costs = Costs(cutter, profile.launches[c][g], inlined, profile.ceilings, self.trace.target.environment)
+            self.costs[c, g] = costs
+            for site in _fusion_groups(cutter, costs.fused()):
+                self.add(c, g, site, is_group=True)
             for proposal in matches.proposals[c, g]:
                 region = self.add(c, g, proposal.site)
                 if all(known.source != proposal.source for known in region.proposals):
@@ -69,21 +74,16 @@ class Survey:
     def regions(self) -> list[Region]:
         return sorted(self._regions.values(), key=lambda region: (region.floor_ms - region.ms, region.fingerprint))
 
-    def add(self, call: int, graph: int, site: Site) -> Region:
-        cutter = self.cutters[call, graph]
-        content = extract(cutter.graph, site)
+    def add(self, call: int, graph: int, site: Site, is_group: bool = False) -> Region:
+        if region := self._known.get((call, graph, site.nodes)):
+            return region
+        content, costs = extract(self.cutters[call, graph].graph, site), self.costs[call, graph]
         key = fingerprint(content)
-        if key not in self._regions:
-            floor = floor_ms(content, self.profile.ceilings, self.trace.target.environment)
-            self._regions[key] = Region(key, content, floor_each_ms=floor)
-        region = self._regions[key]
-        if all((known.call, known.graph, known.nodes) != (call, graph, site.nodes) for known in region.sites):
-            launches = self.profile.launches[call][graph]
-            shares = [(launch, share) for launch in launches if (share := share_of(cutter.graph, launch, site.nodes))]
-            runs = self.trace.calls[call].graphs[graph].runs
-            ms = runs * sum(launch.ms * share for launch, share in shares)
-            displaced = tuple(launch for launch, _ in shares)
-            region.sites.append(ModelSite.of(call, graph, site, launches=displaced, ms=ms, runs=runs))
+        region = self._known[call, graph, site.nodes] = self._regions.setdefault(key, Region(key, content))
+        floor, known = costs.settle_floor(site, content) if is_group else costs.floor(site, content)
+        runs = self.trace.calls[call].graphs[graph].runs
+        times = {"ms": runs * costs.ms(site.nodes), "floor_ms": runs * floor, "floor_known": known, "runs": runs}
+        region.sites.append(ModelSite.of(call, graph, site, launches=costs.launches(site), is_group=is_group, **times))
         return region
 
     def whole_graph(self) -> Region | None:
@@ -120,12 +120,9 @@ class Survey:
         return region.calls_vendor and self.options.vendor == "all"
 
     def overlap(self, ours: Sequence[ModelSite], theirs: Sequence[ModelSite]) -> bool:
-        return any(
-            (one.call, one.graph) == (other.call, other.graph)
-            and not self.cutters[one.call, one.graph].core(one).isdisjoint(other.nodes)
-            for one in ours
-            for other in theirs
-        )
+        taken = {(other.call, other.graph, i) for other in theirs for i in other.nodes}
+        cores = ((one.call, one.graph, i) for one in ours for i in self.cutters[one.call, one.graph].core(one))
+        return not taken.isdisjoint(cores)
 
     def why_untried(self, region: Region) -> str:
         objections = (self.objection(region, proposal) for proposal in (*region.proposals, None))
@@ -147,32 +144,26 @@ def _proposals(
     return propose(cutter.graph, environment, faults, only=only)
 
 
-def _working(graph: Graph, nodes: Sequence[int]) -> set[int]:
-    return {i for i in nodes if graph.nodes[i].kind != "view" and graph.nodes[i].op != "getitem"}
-
-
-def share_of(graph: Graph, launch: Launch, part: Sequence[int]) -> float:
-    """How much of a launch these nodes account for. A fused kernel cannot be split, so it goes by ops."""
-    nodes = _working(graph, launch.nodes) or set(launch.nodes)
-    return len(nodes.intersection(part)) / len(nodes) if nodes else 0.0
-
-
-def _fusion_groups(cutter: Cutter, launches: Sequence[Launch]) -> Iterator[Site]:
-    graph = cutter.graph
-    movable = ({i for i in _working(graph, x.nodes) if not graph.stays(i)} for x in launches)
-    groups = list(dict.fromkeys(frozenset(nodes) for nodes in movable if nodes))
-    holding = defaultdict(list)
-    for group in groups:
-        for node in group:
-            holding[node].append(group)
-    for group in groups:
-        if any(group < other for other in holding[min(group)]):
-            continue
-        # Inductor recomputes cheap ops from far upstream. Those go, earliest first, until the rest is convex.
-        order = sorted(group)
-        sites = (cutter.cut(with_views_between(graph, order[start:])) for start in range(len(order)))
-        if site := next(filter(None, sites), None):
+def _fusion_groups(cutter: Cutter, fused: Iterable[set[int]]) -> Iterator[Site]:
+    """Each set of ops as one site, or else as several. An op that can enter no region is left out."""
+    for ops in fused:
+        if site := cutter.cut(with_views_between(cutter.graph, sorted(ops))):
             yield site
+        elif len(ops) > 1:
+            parts = _convex_parts(cutter.graph, ops)
+            yield from _fusion_groups(cutter, parts if len(parts) > 1 else [{i} for i in sorted(ops)])
+
+
+def _convex_parts(graph: Graph, ops: set[int]) -> list[set[int]]:
+    """The ops by how often a path to them leaves the set and comes back."""
+    crossings, parts = dict[int, int](), defaultdict[int, set[int]](set)
+    for i in range(min(ops), max(ops) + 1):
+        crossings[i] = max((crossings.get(read, 0) for read in graph.nodes[i].reads()), default=0)
+        if does_work(graph, i) and crossings[i] % 2 != (i in ops):
+            crossings[i] += 1
+        if i in ops:
+            parts[crossings[i]].add(i)
+    return list(parts.values())
 
 
 def with_views_between(graph: Graph, nodes: Sequence[int]) -> set[int]:

@@ -7,6 +7,7 @@ from kopt.bundle.reader import BundleFile
 from kopt.bundle.schema import Bundle, Displaced, Launch
 from kopt_cli import phrases
 from kopt_cli.formatting import mebibytes, median, milliseconds, ops, plural, settings
+from kopt_cli.report.html.blocks import blocks
 from kopt_cli.report.html.gates import gates
 from kopt_cli.report.html.launches import launches
 from kopt_cli.report.html.markup import Content, Html, bar, code, facts, section, table, tag
@@ -26,6 +27,7 @@ _MOST_REASONS = 3
 def page(opened: BundleFile, report: Report) -> str:
     bundle = opened.bundle
     parts = {
+        "blocks": ("Time by block", blocks(bundle)),
         "launches": ("Time by launch", launches(bundle)),
         "replacements": ("Replacements", _replacements(bundle)),
         "gates": ("Gates", gates(bundle)),
