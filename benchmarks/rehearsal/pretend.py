@@ -24,7 +24,7 @@ from torch._inductor.runtime.hints import DeviceProperties
 from torch._subclasses.fake_tensor import FakeTensorMode
 from triton.backends.compiler import GPUTarget
 
-from kopt._torch.serving.ops import tree_map_only
+from kopt._torch.serving.ops import tree_leaves, tree_map_only
 from kopt.graph import kernels
 from kopt.graph.replacement import LoadedReplacement
 from kopt.runtime.prepared import WeightStore
@@ -43,10 +43,11 @@ def _complain(message: str, *args: Any, **kwargs: Any) -> None:
 
 
 def _attention(
-    q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0, is_causal: bool = False,
-    scale: float | None = None, enable_gqa: bool = False,
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
+    is_causal: bool = False, scale: float | None = None, enable_gqa: bool = False,
 ) -> Tensor:  # fmt: skip
     """Without a GPU to ask, torch would spell attention out."""
+    q, k, v = query, key, value
     if attn_mask is not None:
         attn_mask = torch.where(attn_mask, 0.0, -math.inf).to(q.dtype) if attn_mask.dtype == torch.bool else attn_mask
         attn_mask = attn_mask.expand(*q.shape[:-1], k.shape[-2])
@@ -121,6 +122,10 @@ def on_fake_gpu(model: Any, inputs: Any) -> tuple[FakeTensorMode, Any]:
         if isinstance(module, torch.nn.RNNBase):
             with mock.patch.object(module, "flatten_parameters"):
                 module._update_flat_weights()
+    for cache in tree_leaves(inputs):
+        for layer in getattr(cache, "layers", ()):
+            vars(layer).update({name: move(x) for name, x in vars(layer).items() if isinstance(x, torch.Tensor)})
+            layer.device = torch.device("cuda:0")
     return mode, tree_map_only(torch.Tensor, move, inputs)
 
 
