@@ -152,7 +152,9 @@ def to_members(bundle: Bundle) -> dict[str, bytes]:
 def _least_format(stitch: Stitch) -> int:
     """So that servers need an upgrade only for a bundle that an older release would misread."""
     newer = any(call.bounds or any(argument.inner for argument in call.arguments) for call in stitch.calls)
-    return FORMAT_VERSION if stitch.workload or newer else 1
+    placements = (one for call in stitch.calls for graph in call.graphs for one in graph.placements)
+    writes = any(not set(one.inputs).isdisjoint(one.outputs) for one in placements)
+    return FORMAT_VERSION if stitch.workload or newer or writes else 1
 
 
 def _encode(value: Struct) -> bytes:

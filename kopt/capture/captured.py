@@ -66,7 +66,7 @@ class CapturedCall:
 
 def with_own_inputs(source: AtenGraph) -> AtenGraph:
     """With copies of the inputs that the graph writes, so that running it changes nothing of the model's."""
-    written = _written(source)
+    written = source.graph.writes
     inputs = [
         x.new_empty_strided(x.shape, x.stride()).copy_(x) if i in written else x for i, x in enumerate(source.inputs)
     ]
@@ -77,9 +77,5 @@ def with_own_inputs(source: AtenGraph) -> AtenGraph:
 
 def rewind(copy: AtenGraph, source: AtenGraph) -> None:
     """Undoes a run of `with_own_inputs(source)`. A graph that advances a cache would otherwise overrun it."""
-    for i in _written(source):
+    for i in source.graph.writes:
         copy.inputs[i].copy_(source.inputs[i])
-
-
-def _written(source: AtenGraph) -> set[int]:
-    return {next(node.reads()) for node in source.graph.nodes if node.op == "aten.copy_.default"}

@@ -14,8 +14,9 @@ from kopt.gates.harness.region_runs import Compiled, RegionRuns
 from kopt.gates.numerics import draws, huge_lines, slices
 from kopt.gates.numerics.accuracy import AccuracyJudge, DrawChecker
 from kopt.gates.numerics.huge_lines import Attempt, HugeLines
-from kopt.gates.numerics.measure import Verdict
+from kopt.gates.numerics.measure import Verdict, where
 from kopt.gates.numerics.references import Draw
+from kopt.gates.numerics.slots import Slots
 from kopt.graph import tensors
 from kopt.graph.ir import Graph
 from kopt.graph.replacement import LoadedReplacement
@@ -36,14 +37,15 @@ class RegionGate:
     ) -> None:
         self._seed, self._tolerance = seed, tolerance
         self._device = next((x.device for x in inputs if x.is_cuda), inputs[0].device)
-        self._draws = draws.Draws(graph, inputs)
+        self._slots, self._written = Slots(graph, inputs), graph.written
+        self._draws = draws.Draws(graph.without_writes(), inputs, self._slots.positions(seed))
         self._runs = RegionRuns(graph, compiled)
         self._huge_lines: dict[int, list[HugeLines]] = {}  # by the seed of each form of their draw
 
     def judge(self, replacement: LoadedReplacement, stitched: Compiled) -> GateResult:
         """Takes `replacement`, and `stitched`, which is the same through Inductor, through every draw."""
         accuracy = self._accuracy
-        banded = BandedReplacement(replacement, self._draws.real, self._draws.data)
+        banded = BandedReplacement(replacement, self._draws.real, self._draws.data, self._written)
         series = map(self._forms, self._draws.names())
         return accuracy.judge("region", series, lambda checker: self._on_draw(checker, banded, stitched))
 
@@ -60,7 +62,8 @@ class RegionGate:
 
     def _on_real_inputs(self, replacement: LoadedReplacement) -> Verdict:
         checker = self._accuracy.checker(next(self._forms(draws.REAL)))
-        outputs, fault = BandedReplacement(replacement, checker.draw.inputs, self._draws.data).run(checker.draw.inputs)
+        banded = BandedReplacement(replacement, checker.draw.inputs, self._draws.data, self._written)
+        outputs, fault = self._keeping_slots(banded.run)(checker.draw.inputs)
         return Verdict(fault) if fault else checker.check(outputs)
 
     def _on_draw(self, checker: DrawChecker, banded: BandedReplacement, stitched: Compiled) -> Verdict:
@@ -68,8 +71,9 @@ class RegionGate:
         attempts: dict[str, Attempt] = {
             "": banded.run,
             _SECOND: functools.partial(banded.run, large=True),
-            _COMPILED: _attempt(lambda inputs: list(stitched(*inputs))),
+            _COMPILED: _attempt(functools.partial(self._runs.through, stitched)),
         }
+        attempts = {occasion: self._keeping_slots(attempt) for occasion, attempt in attempts.items()}
         if checker.draw.name in (draws.INFINITY, draws.INFINITIES, draws.HUGE_LINE):
             del attempts[_SECOND]  # to keep the gate short: the compiled run is a second one too
         if checker.draw.name != draws.HUGE_LINE:
@@ -79,6 +83,17 @@ class RegionGate:
             if (verdict := verdict.then(self._with_huge_lines(huge, checker, attempts, right))).fault:
                 break
         return verdict
+
+    def _keeping_slots(self, attempt: Attempt) -> Attempt:
+        """No yardstick applies to the slots that the region leaves alone: a small change there would add up."""
+
+        def run(inputs: Sequence[Tensor]) -> tuple[list[Tensor], str | None]:
+            outputs, fault = attempt(inputs)
+            if not fault and (stray := self._slots.stray_write(inputs, outputs)):
+                fault = f"it changed slots of input {stray[0]} that the region leaves alone, in {where(stray[1])}"
+            return outputs, fault
+
+        return run
 
     def _with_huge_lines(
         self, huge: HugeLines, checker: DrawChecker, attempts: dict[str, Attempt], right: Sequence[Tensor]

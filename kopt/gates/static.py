@@ -95,13 +95,13 @@ def _trace(replacement: LoadedReplacement, region: Graph, types: Types, frozen: 
     """`types` are those that `run` takes."""
     outputs = [region.tensor(i) for i in region.outputs]
     if frozen or not replacement.prepares:
-        replacement.trace(types, outputs)
+        replacement.trace(types, outputs, written=region.written)
         return
     inputs = [region.tensor(i) for i in region.inputs]
     weights = tuple(region.tensor(i) for i in region.inputs if region.nodes[i].kind == "weight")
     prepared = types[len(inputs) - len(weights) :]
     constants = [prepared[i] for i in replacement.traced_prepare(weights).constants]
-    replacement.trace([*inputs, *constants], outputs, weights=weights)
+    replacement.trace([*inputs, *constants], outputs, weights=weights, written=region.written)
 
 
 def compiled_kernels(replacement: LoadedReplacement, region: Graph, environment: Environment) -> list[Any]:

@@ -28,6 +28,12 @@ class Tensor(Struct, frozen=True):
         distinct = math.prod(size for size, step in zip(self.shape, self.stride, strict=True) if step or not size)
         return distinct * _ITEM_BYTES.get(self.dtype, 1)
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether its elements fill their memory, with no gap and no overlap."""
+        steps = sorted((step, size) for size, step in zip(self.shape, self.stride, strict=True) if size > 1)
+        return all(step == math.prod(size for _, size in steps[:i]) for i, (step, _) in enumerate(steps))
+
 
 class Ref(Struct, frozen=True, tag="ref"):
     """The value of an earlier node."""
@@ -49,10 +55,12 @@ Atom = Ref | Const | bool | int | float | str | None
 Arg = Atom | tuple[Atom, ...]
 
 # `data` and `weight` are the graph's inputs. No rule rewrites a `fixed` node: it is random, writes an input, has a
-# data-dependent shape or is not ATen. Only a LAUNCH among them, with its results, can enter a region.
+# data-dependent shape or is not ATen. Only a LAUNCH among them, with its results, and a WRITE can enter a region.
 Kind = Literal["data", "weight", "view", "pointwise", "compute", "fixed"]
 # One of the model's own Triton kernels. `launch.py` describes its arguments.
 LAUNCH = "kopt.launch"
+# Gives an input its new value. These end a graph, so every other node that reads the input sees the old one.
+WRITE = "aten.copy_.default"
 # A whole `nn.LSTM`, `nn.GRU` or `nn.RNN`, with the time first.
 RECURRENT = ("aten.lstm.input", "aten.gru.input", "aten.rnn_tanh.input", "aten.rnn_relu.input")
 
@@ -89,7 +97,10 @@ class Node(Struct, frozen=True):
 
 
 class Graph(Struct, frozen=True):
-    """Nodes in dependency order, inputs first. A node's number is its index."""
+    """Nodes in dependency order, inputs first. A node's number is its index.
+
+    A region's `outputs` are its `results`, and then the inputs that are `written`.
+    """
 
     nodes: tuple[Node, ...]
     outputs: tuple[int, ...]
@@ -97,6 +108,29 @@ class Graph(Struct, frozen=True):
     @property
     def inputs(self) -> tuple[int, ...]:
         return tuple(i for i, node in enumerate(self.nodes) if node.is_input)
+
+    @property
+    def writes(self) -> dict[int, int]:
+        """The WRITE of each input that has one."""
+        found = {next(node.reads()): i for i, node in enumerate(self.nodes) if node.op == WRITE}
+        return {target: i for target, i in found.items() if self.nodes[target].is_input}
+
+    @property
+    def results(self) -> tuple[int, ...]:
+        return tuple(i for i in self.outputs if not self.nodes[i].is_input)
+
+    @property
+    def written(self) -> tuple[int, ...]:
+        return tuple(i for i in self.outputs if self.nodes[i].is_input)
+
+    def new_value(self, write: int) -> int:
+        return list(self.nodes[write].reads())[-1]
+
+    def without_writes(self) -> "Graph":
+        """A region that returns the new values of its inputs instead of writing them."""
+        writes = {target: self.writes[target] for target in self.written}
+        outputs = (*self.results, *map(self.new_value, writes.values()))
+        return Graph(self.nodes[: min(writes.values(), default=len(self.nodes))], outputs)
 
     def tensor(self, number: int) -> Tensor:
         tensor = self.nodes[number].tensor
@@ -121,7 +155,7 @@ class Graph(Struct, frozen=True):
         return found
 
     def stays(self, number: int) -> bool:
-        """Whether the node can enter no region."""
+        """Whether the node can enter no region, unless as a WRITE that follows its value."""
         node = self.nodes[number]
         maker = self.nodes[next(node.reads())] if node.op == "getitem" else node
         return node.kind == "fixed" and (maker.op != LAUNCH or bool(maker.obstacle))

@@ -14,6 +14,7 @@ from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from kopt._torch.serving.launch_operands import order_interpreted_writes
 from kopt._torch.serving.tensors import storage_id
 from kopt._torch.serving.triton_launches import record_launch
 from kopt.bundle.allowlist import check_source
@@ -128,5 +129,6 @@ def record(call: KernelCall, source: str, read_only: Collection[int]) -> None:
     else:
         from kopt._torch.serving.cpu_launches import record_interpreted
 
+        order_interpreted_writes()
         written = [name for name, tensor in tensors.items() if storage_id(tensor) not in read_only]
         record_interpreted(call.kernel, source, call.grid, call.arguments | tensors, descriptors, written)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from kopt.graph.ir import LAUNCH, Arg, Const, Graph, Node, Ref, Tensor
+from kopt.graph.ir import LAUNCH, WRITE, Arg, Const, Graph, Node, Ref, Tensor
 from kopt.graph.launch import OwnLaunch, buffer_of, definitions, own_launch
 
 
@@ -43,18 +43,20 @@ def as_replacement(graph: Graph) -> str:
 
 def body_of(graph: Graph, tuned: Sequence[str] = (), grid: str = "") -> list[str]:
     """The lines of that `run`. One launch may take some settings from variables, and a `grid` that follows them."""
-    lines = []
+    lines, written = [], graph.written
     for i, node in enumerate(graph.nodes):
         note = describe(node.tensor) if node.tensor else "several tensors"
         if node.is_input:
-            lines.append(f"# {variable(graph, i)}: {node.kind}, {note}")
+            lines.append(f"# {variable(graph, i)}: {node.kind}, {note}{', written in place' * (i in written)}")
+        elif node.op == WRITE:
+            lines.append(f"{literal(graph, node.args[0])}.copy_({literal(graph, node.args[1])})")
         elif node.op == LAUNCH:
             lines += _launch(graph, i, own_launch(node), tuned, grid)
         elif node.op == "getitem" and (source := next(node.reads())) in graph.launches:
             lines.append(f"{variable(graph, i)} = {variable(graph, source)}_{node.args[1]}  # {note}")
         else:
             lines.append(f"{statement(graph, i)}  # {note}")
-    return [*lines, f"return {', '.join(variable(graph, i) for i in graph.outputs)}"]
+    return [*lines, f"return {', '.join(variable(graph, i) for i in graph.results)}".rstrip()]
 
 
 def _launch(graph: Graph, number: int, launch: OwnLaunch, tuned: Sequence[str], grid: str) -> list[str]:

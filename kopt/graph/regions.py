@@ -13,6 +13,8 @@ from kopt.graph.tables import shared_tables
 class Site(Struct, frozen=True):
     """Where a region lies in a graph. `inputs` are in `run`'s order: data, then weights.
 
+    `outputs` are what `run` returns, and then those of the inputs that it writes in place.
+
     A node that is inside but is no output stays in the graph if something else reads it, so that regions can share a
     view or a weight's transform.
     """
@@ -28,32 +30,41 @@ class Cutter:
     def __init__(self, graph: Graph, shared: Collection[int] | None = None) -> None:
         self.graph = graph
         self.users = graph.users()
+        self.writes = graph.writes
         self.weight_only = graph.weight_only()
         self.shared = shared_tables(graph, self.users, self.weight_only) if shared is None else set(shared)
 
-    def cut(self, nodes: Iterable[int]) -> Site | None:
+    def cut(self, nodes: Iterable[int], writing: bool = True) -> Site | None:
         """The site of these nodes and the weight-only nodes that feed them, as far as the shared tables.
 
-        None if it is not a valid region.
+        If `writing`, it also writes each input that it reads and makes the new value of. Otherwise it has only those
+        writes that are among the nodes. None if it is not a valid region.
         """
-        graph = self.graph
-        inside = self._closed(nodes)
-        if any(map(graph.stays, inside)):
+        graph, nodes = self.graph, set(nodes)
+        asked = nodes.intersection(self.writes.values())
+        inside = self._closed(nodes - asked)
+        possible = self._possible_writes(inside)
+        if any(map(graph.stays, inside)) or not asked.issubset(possible.values()):
             return None
+        writes = {target: write for target, write in possible.items() if writing or write in asked}
+        if writes:
+            inside = self._closed(inside | self._views_of(writes, inside)).union(writes.values())
         order = sorted(inside)
         reads = dict.fromkeys(read for i in order for read in graph.nodes[i].reads() if read not in inside)
         inputs = sorted(reads, key=lambda i: graph.nodes[i].kind == "weight")
-        outputs = [i for i in order if self.escapes(i, inside)]
-        if not outputs or any(graph.nodes[i].tensor is None for i in (*inputs, *outputs)):
+        new = self._new_values(writes)
+        escaping = (i for i in order if self.escapes(i, inside) and not graph.stays(i))
+        results = [i for i in escaping if self._behind(i, new) not in new]
+        if not (results or writes) or any(graph.nodes[i].tensor is None for i in (*inputs, *results)):
             return None
-        if self._parts_aliases(outputs):
+        if self._parts_aliases(results) or not self._convex(inside, inputs):
             return None
-        return Site(tuple(order), tuple(inputs), tuple(outputs)) if self._convex(inside, inputs) else None
+        return Site(tuple(order), tuple(inputs), (*results, *(i for i in inputs if i in writes)))
 
     def core(self, site: Site) -> set[int]:
         """The nodes that a site cannot share with another."""
         own = {i for i in site.nodes if i not in self.weight_only and self.graph.nodes[i].kind != "view"}
-        return own | set(site.outputs)
+        return own | set(self._made(site))
 
     def compatible(self, sites: Sequence[Site]) -> bool:
         """Whether all can be replaced together. Two convex regions can still each need the other's result."""
@@ -61,12 +72,48 @@ class Cutter:
         if sum(map(len, cores)) != len(set().union(*cores)):
             return False
         needs = {i: tuple(node.reads()) for i, node in enumerate(self.graph.nodes)}
-        needs |= {output: site.inputs for site in sites for output in site.outputs}
+        needs |= {made: site.inputs for site in sites for made in self._made(site)}
         try:
             graphlib.TopologicalSorter(needs).prepare()
         except graphlib.CycleError:
             return False
         return True
+
+    def _made(self, site: Site) -> list[int]:
+        """The nodes that its replacement stands in for."""
+        results = [i for i in site.outputs if i not in self.writes]
+        return [*results, *self._new_values(i for i in site.outputs if i in self.writes)]
+
+    def _new_values(self, targets: Iterable[int]) -> set[int]:
+        return {self.graph.new_value(self.writes[target]) for target in targets}
+
+    def _possible_writes(self, inside: set[int]) -> dict[int, int]:
+        graph, found = self.graph, {}
+        read = {graph.base(i) for user in inside for i in graph.nodes[user].reads()} if self.writes else set()
+        for target in read.intersection(self.writes):
+            value = graph.new_value(self.writes[target])
+            old, new = graph.nodes[target].tensor, graph.nodes[value].tensor
+            made = inside.issuperset((value, graph.base(value))) and value not in self.weight_only
+            fits = old and new and old.is_dense and (old.shape, old.dtype) == (new.shape, new.dtype)
+            # Inductor would return the input's memory for a copy of its new value, and the next call would change it.
+            if made and fits and graph.base(value) not in map(graph.base, graph.outputs):
+                found[target] = self.writes[target]
+        return found
+
+    def _views_of(self, targets: Collection[int], inside: set[int]) -> set[int]:
+        """Those that the nodes read. As inputs of their own, they would change under the replacement's writes."""
+        graph, views = self.graph, set()
+        for read in (read for i in inside for read in graph.nodes[i].reads() if graph.base(read) in targets):
+            while read not in targets:
+                views.add(read)
+                read = next(graph.nodes[read].reads())
+        return views
+
+    def _behind(self, number: int, values: Collection[int]) -> int:
+        """The nearest of the values that it views, or else its base."""
+        while number not in values and self.graph.nodes[number].kind == "view":
+            number = next(self.graph.nodes[number].reads())
+        return number
 
     def _closed(self, nodes: Iterable[int]) -> set[int]:
         inside: set[int] = set()
@@ -94,12 +141,7 @@ class Cutter:
     def _parts_aliases(self, outputs: Sequence[int]) -> bool:
         """Whether the graph returns overlapping views of a value that only the replacement would hold."""
         graph = self.graph
-        returned = set()
-        for i in graph.outputs:
-            while i not in outputs and graph.nodes[i].kind == "view":
-                i = next(graph.nodes[i].reads())
-            if i in outputs:
-                returned.add(i)
+        returned = {self._behind(i, outputs) for i in graph.outputs}.intersection(outputs)
         for base in {graph.base(i) for i in returned}.difference(outputs):
             sizes = [graph.tensor(i).nbytes for i in returned if graph.base(i) == base]
             if len(sizes) > 1 and sum(sizes) > graph.tensor(base).nbytes:

@@ -80,7 +80,7 @@ class LoadedReplacement:
     def run(self, data: Sequence[torch.Tensor], prepared: Sequence[torch.Tensor]) -> Tensors:
         """Runs it outside any compiler, as the gates do. Serving uses `trace`."""
         with torch.no_grad(), autocast_off():
-            return _tensors(self._eager["run"](*data, *prepared, **self.keywords([*data, *prepared])), "run")
+            return _results(self._eager["run"](*data, *prepared, **self.keywords([*data, *prepared])))
 
     def traced_prepare(self, weights: tuple[Tensor, ...]) -> TracedPrepare:
         def prepare(*args: torch.Tensor) -> Tensors:
@@ -106,35 +106,50 @@ class LoadedReplacement:
         return tuple(prepared[i] for i in traced.constants)
 
     def trace(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], *, weights: tuple[Tensor, ...] | None = None
+        self,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        *,
+        weights: tuple[Tensor, ...] | None = None,
+        written: Sequence[int] = (),
     ) -> fx.GraphModule:
         """`run` as a graph from data and prepared tensors to the region's outputs, with the region's strides.
 
         With `weights`, `prepare` is in the graph too. `inputs` are then the data, those weights, and the constants
-        among `prepare`'s results.
+        among `prepare`'s results. The last outputs are the new values of the inputs at `written`.
         """
         prepare = None if weights is None else self.traced_prepare(weights)
         likes = [functools.partial(allocate, tensor) for tensor in inputs]
-        return tracing.trace_ops(lambda *args: self.record(args, outputs, prepare), likes)
+        return tracing.trace_ops(lambda *args: self.record(args, outputs, prepare, written), likes)
 
     def record(
         self,
         args: Sequence[torch.Tensor],
         outputs: Sequence[Tensor],
         prepare: TracedPrepare | None,
+        written: Sequence[int],
         sizes: Mapping[str, Any] = {},
     ) -> Tensors:
-        """Adds `run` to the trace in progress. `sizes` are keywords that it gets if it names them."""
+        """Adds `run` to the trace in progress. `sizes` are keywords that it gets if it names them.
+
+        It is given copies of the inputs that it writes, so the graph stays functional and other readers see the old
+        values. Inductor drops a copy, and the one back, wherever no later op needs the old value.
+        """
         args = prepare.arguments(args) if prepare else args
-        read_only, versions = set(map(storage_id, args)), list(map(version, args))
-        results = _tensors(self._recording(args)["run"](*args, **self.keywords(args, sizes)), "run")
+        given = [x.clone() if i in written else x for i, x in enumerate(args)]
+        taken, versions = set(map(storage_id, (*args, *given))), list(map(version, args))
+        results = _results(self._recording(args)["run"](*given, **self.keywords(args, sizes)))
         if versions != list(map(version, args)):
-            raise ReplacementError("`run` writes to one of its inputs. Write to a new tensor.")
-        if any(storage_id(result) in read_only for result in results):
-            raise ReplacementError("`run` returns an input or a view of one. Return a new tensor.")
-        if len(results) != len(outputs):
-            raise ReplacementError(f"`run` returns {len(results)} tensors, and the region has {len(outputs)}.")
-        return _apart([_conform(i, *pair) for i, pair in enumerate(zip(results, outputs, strict=True))])
+            which = "an input that the region does not write" if written else "one of its inputs"
+            raise ReplacementError(f"`run` writes to {which}. Write to a new tensor.")
+        if any(storage_id(result) in taken for result in results):
+            remedy = "Do not return what it writes in place" if written else "Return a new tensor"
+            raise ReplacementError(f"`run` returns an input or a view of one. {remedy}.")
+        if len(results) != (count := len(outputs) - len(written)):
+            besides = f" It also writes {len(written)} of its inputs in place." * bool(written)
+            raise ReplacementError(f"`run` returns {len(results)} tensors, and the region has {count}.{besides}")
+        made = (*results, *(given[i] for i in written))
+        return _apart([_conform(i, *pair) for i, pair in enumerate(zip(made, outputs, strict=True))])
 
     def keywords(
         self, tensors: Sequence[torch.Tensor], sizes: Mapping[str, Any] = {}, multiprocessors: int = 0
@@ -188,6 +203,11 @@ def _configs(module: dict[str, Any]) -> list[dict[str, Setting]]:
 
 def call_prepare(module: dict[str, Any], weights: Sequence[torch.Tensor]) -> Tensors:
     return _tensors(module["prepare"](*weights), "prepare") if "prepare" in module else tuple(weights)
+
+
+def _results(result: Any) -> Tensors:
+    """A region that only writes returns nothing."""
+    return () if result is None else _tensors(result, "run")
 
 
 def _tensors(result: Any, name: str) -> Tensors:

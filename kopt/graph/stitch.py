@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from kopt._torch.serving.launch_operands import in_memory
+
 # They do nothing, and each node adds to the time that a graph takes to compile.
 _RENAMINGS = (torch.ops.aten.alias.default, torch.ops.aten.detach.default)
 
@@ -17,6 +19,7 @@ class Patch:
     """`module` computes `outputs` from `inputs` followed by `extra` new inputs of the graph: the prepared weights.
 
     `views` are outputs that view other outputs. The graph still makes those itself, so that they share memory.
+    `shared` are values that other layers' kernels read too, such as a mask. Each is computed once.
     """
 
     module: fx.GraphModule
@@ -24,6 +27,7 @@ class Patch:
     outputs: Sequence[fx.Node]
     extra: int
     views: Collection[fx.Node] = ()
+    shared: Collection[fx.Node] = ()
 
 
 def stitch(module: fx.GraphModule, patches: Sequence[Patch]) -> fx.GraphModule:
@@ -33,6 +37,7 @@ def stitch(module: fx.GraphModule, patches: Sequence[Patch]) -> fx.GraphModule:
     made: dict[fx.Node, Any] = {node: graph.node_copy(node) for node in module.graph.find_nodes(op="placeholder")}
     extras = [[graph.placeholder(f"prepared_{i}_{j}") for j in range(p.extra)] for i, p in enumerate(patches)]
     owner = {output: i for i, patch in enumerate(patches) for output in patch.outputs if output not in patch.views}
+    shared = {node for patch in patches for node in patch.shared}
 
     def needs(node: fx.Node) -> Sequence[fx.Node]:
         return patches[owner[node]].inputs if node in owner else node.all_input_nodes
@@ -74,7 +79,8 @@ def stitch(module: fx.GraphModule, patches: Sequence[Patch]) -> fx.GraphModule:
             elif node in owner:
                 splice(owner[node])
             else:
-                made[node] = copy(node, made, module)
+                new = copy(node, made, module)
+                made[node] = in_memory(new) if node in shared else new
     root_module = torch.nn.Module()
     for name, value in constants.items():
         setattr(root_module, name, value)

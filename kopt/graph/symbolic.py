@@ -90,6 +90,7 @@ class Symbolic:
         prepared: Sequence[Tensor],
         outputs: Sequence[int],
         weights: tuple[Tensor, ...] | None,
+        written: tuple[int, ...],
     ) -> fx.GraphModule:
         """`run` for every size in the bounds. The graph's inputs are `dimensions`, `inputs` and `prepared`."""
 
@@ -102,9 +103,9 @@ class Symbolic:
             b.name: (self._sizes[b.name], max(b.min, 2), b.max) for b in self._bounds if b.name in self.dimensions
         }
         ends = (graph.tensor(i) for graph in (self.graph, self._at_primes) for i in (*inputs, *outputs))
-        key = (replacement, weights, *prepared, *ends)
+        key = (replacement, weights, written, *prepared, *ends)
         if key not in self._traces:
-            self._traces[key] = trace_open(replacement, ranges, types, weights)
+            self._traces[key] = trace_open(replacement, ranges, types, weights, written)
         return self._traces[key]
 
     def size_factors(self) -> tuple[tuple[int, ...], int]:
@@ -150,6 +151,7 @@ def trace_open(
     ranges: Mapping[str, tuple[int, int, int]],
     types: Types,
     weights: tuple[Tensor, ...] | None = None,
+    written: Sequence[int] = (),
 ) -> fx.GraphModule:
     """`LoadedReplacement.trace` for named dimensions, each (example, least, most), which are the first inputs."""
     prepare = None if weights is None else replacement.traced_prepare(weights)
@@ -160,7 +162,7 @@ def trace_open(
     def run(*args: Any) -> Sequence[Any]:
         _, outputs, sizes = at(args)
         keywords = {SIZE_PREFIX + name: size for name, size in sizes.items()}
-        return replacement.record(args[len(ranges) :], outputs, prepare, keywords)
+        return replacement.record(args[len(ranges) :], outputs, prepare, written, keywords)
 
     module, assumed = symbolic_shapes.trace_open(run, ranges, lambda *sizes: list(map(allocate, at(sizes)[0])))
     if assumed:

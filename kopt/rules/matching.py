@@ -87,9 +87,14 @@ class RuleGraph(Cutter):
         users = self.users[number]
         return users[0] if len(users) == 1 and number not in self.outputs else None
 
-    def region(self, nodes: Iterable[int], outputs: Sequence[int] | None = None) -> "Region | None":
-        """These nodes, with the weight-only nodes that feed them. None unless that is a region, with these outputs."""
-        site = self.cut(nodes)
+    def region(
+        self, nodes: Iterable[int], outputs: Sequence[int] | None = None, writing: bool = False
+    ) -> "Region | None":
+        """These nodes, with the weight-only nodes that feed them. None unless that is a region, with these outputs.
+
+        If `writing`, the draft must write `region.written` in place, and return only `region.results`.
+        """
+        site = self.cut(nodes, writing)
         if site is None or (outputs is not None and site.outputs != tuple(outputs)):
             return None
         if (self.sizes or self.shared) and self.are_weights(*site.inputs):  # no tensor would tell a kernel its device
@@ -109,7 +114,7 @@ class Region(RuleGraph):
 
     def __init__(self, graph: Graph, site: Site, outer: RuleGraph) -> None:
         super().__init__(graph, outer.environment, outer.sizes, outer.left_out, ())
-        self.site = site
+        self.site, self.results, self.written = site, graph.results, graph.written
         self.size_keywords = {SIZE_PREFIX + name: size for name, size in self.sizes.items()}
         self._numbers = {old: new for new, old in enumerate((*site.inputs, *site.nodes))}
 

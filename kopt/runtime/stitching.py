@@ -1,7 +1,8 @@
 """Compiling one ATen graph with replacements stitched in, and passing it their prepared tensors."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from kopt._torch.serving import inductor
 from kopt._torch.serving.call_overhead import trusting_last_inputs
 from kopt._torch.serving.tracing import as_fakes, picker
 from kopt.graph.convert import tensor_type
-from kopt.graph.ir import Tensor
+from kopt.graph.ir import Graph, Tensor
 from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.stitch import Patch, drop_inputs, stitch
 from kopt.graph.trace import AtenGraph
@@ -23,7 +24,10 @@ Compiled = Callable[..., Any]
 
 @dataclass(frozen=True)
 class PlacedReplacement:
-    """With the numbers of the nodes that it reads (data, then weights) and replaces."""
+    """With the numbers of the nodes that it reads (data, then weights) and replaces.
+
+    An output that is also an input is written in place.
+    """
 
     replacement: LoadedReplacement
     inputs: Sequence[int]
@@ -87,7 +91,7 @@ def patches_for(
     graph, patches, prepared = aten.graph, [], list[torch.Tensor]()
     prepared_from: list[tuple[int, ...] | None] = []
     traces: dict[object, fx.GraphModule] = {}  # which spares equal layers a second trace
-    temporary_bytes = 0
+    temporary_bytes, shared = 0, _shared(graph, placed)
     with store.lock, on_gpu_of(aten.inputs):
         for one in placed:
             replacement = one.replacement
@@ -99,10 +103,19 @@ def patches_for(
                 stores, temporary_bytes = bool(traced.constants), max(temporary_bytes, traced.nbytes)
             stored = store.get(replacement, [aten.inputs[i] for i in weights]) if stores else ()
             direct = [i for i in one.inputs if not (replacement.prepares and store.frozen and i in weights)]
-            patches.append(_patch(aten, one, direct, stored, live, traces))
+            patch = _patch(aten, one, direct, stored, live, traces)
+            patches.append(replace(patch, shared=[aten.origins[i] for i in map(graph.base, direct) if i in shared]))
             prepared_from.append(weights if stores else None)
             prepared += stored
     return patches, prepared, CallingConvention(tuple(prepared_from), temporary_bytes=temporary_bytes)
+
+
+def _shared(graph: Graph, placed: Sequence[PlacedReplacement]) -> set[int]:
+    """The pointwise results that one replacement's kernels may read at several sites."""
+    launching = (one for one in placed if one.replacement.uses_triton)
+    reads = Counter((one.replacement, i) for one in launching for i in set(map(graph.base, one.inputs)))
+    nodes = {i: graph.nodes[i] for (_, i), count in reads.items() if count > 1}
+    return {i for i, x in nodes.items() if (x.kind == "pointwise" or x.name == "_to_copy") and graph.tensor(i).is_dense}
 
 
 def _patch(
@@ -115,15 +128,22 @@ def _patch(
 ) -> Patch:
     """It reads the graph's nodes `direct`, then `stored`. `live` holds the weights' types if it prepares them too."""
     graph, replacement = aten.graph, placed.replacement
-    inputs, outputs = ([aten.origins[i] for i in numbers] for numbers in (direct, placed.outputs))
+    results = [i for i in placed.outputs if i not in direct]
+    written = tuple(direct.index(i) for i in placed.outputs if i in direct)
+    made, likes = list(results), list(results)
+    for target in (direct[position] for position in written):
+        made.append(value := graph.new_value(write := graph.writes[target]))
+        # Only other readers of the new value need it in eager's strides.
+        likes.append(target if [*aten.origins[value].users] == [aten.origins[write]] else value)
+    inputs, outputs = ([aten.origins[i] for i in numbers] for numbers in (direct, made))
     extra = list(filter(None, map(tensor_type, stored)))
     if aten.symbolic:
-        module = aten.symbolic.trace(replacement, direct, extra, placed.outputs, live)
+        module = aten.symbolic.trace(replacement, direct, extra, likes, live, written)
         inputs = [*aten.symbolic.dimensions.values(), *inputs]
     else:
-        types = (*map(graph.tensor, direct), *extra)
-        if (key := (replacement, types)) not in traces:
-            traces[key] = replacement.trace(types, [graph.tensor(i) for i in placed.outputs], weights=live)
+        types, wanted = (*map(graph.tensor, direct), *extra), tuple(map(graph.tensor, likes))
+        if (key := (replacement, types, wanted)) not in traces:
+            traces[key] = replacement.trace(types, wanted, weights=live, written=written)
         module = traces[key]
-    views = [aten.origins[i] for i in placed.outputs if graph.base(i) in set(placed.outputs) - {i}]
+    views = [aten.origins[i] for i in results if graph.base(i) in set(results) - {i}]
     return Patch(module, inputs, outputs, len(stored), views)

@@ -108,10 +108,15 @@ class BandedAllocator(EagerDispatchMode):
 
 
 class BandedReplacement:
-    """A replacement with banded copies of its inputs. From draw to draw, their values change and not their place."""
+    """A replacement with banded copies of its inputs. From draw to draw, their values change and not their place.
 
-    def __init__(self, replacement: LoadedReplacement, inputs: Sequence[Tensor], data: int) -> None:
-        self.replacement, self.data = replacement, data
+    It may write the inputs at `written`, whose new values follow its results.
+    """
+
+    def __init__(
+        self, replacement: LoadedReplacement, inputs: Sequence[Tensor], data: int, written: Sequence[int] = ()
+    ) -> None:
+        self.replacement, self.data, self.written = replacement, data, written
         self._copies = [BandedTensor(x, x.device, i, int(x.storage_offset()) % 16) for i, x in enumerate(inputs)]
 
     def run(self, inputs: Sequence[Tensor], large: bool = False) -> tuple[list[Tensor], str | None]:
@@ -122,10 +127,11 @@ class BandedReplacement:
         before = [tensors.copy(x) for x in prepared] if self.replacement.prepares else []
         with allocator:
             outputs = list(self.replacement.run(copies[: self.data], prepared))
+        outputs += [tensors.copy(copies[i]) for i in self.written]
 
         intact = _intact(self._copies)
         for i, (buffer, given) in enumerate(zip(self._copies, inputs, strict=True)):
-            if not tensors.same_bits(buffer.tensor, given):
+            if i not in self.written and not tensors.same_bits(buffer.tensor, given):
                 return outputs, f"it wrote to input {i}"
             if not intact and (side := buffer.breach()):
                 return outputs, f"it wrote {side} of input {i}"

@@ -3,11 +3,12 @@
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from kopt.gates.numerics import slots
 from kopt.gates.numerics.domains import Domain, domains, takes_huge_values
 from kopt.gates.numerics.planted import Planted
 from kopt.graph import tensors
@@ -26,6 +27,9 @@ _OWN_STRENGTHS = {
     **dict.fromkeys((REAL, PAST_FLOAT16, INFINITY, INFINITIES), (1.0,)),
     **dict.fromkeys(("negated", LOWERED, ZEROS, MASKED), (1.0, 0.0)),
 }
+
+# Where each draw writes, if not in the middle.
+_SLOTS = {REAL: "", "random 1": slots.SCATTERED, RANDOM: slots.LAST, "random 3": slots.FIRST}
 
 # The powers of two by which each dtype is scaled up, scaled down, shifted (in spreads), and by which rows differ.
 _POWERS = {torch.float16: (5, -6, 4, 4), torch.bfloat16: (8, -13, 4, 10)}
@@ -46,10 +50,12 @@ def strengths(name: str) -> tuple[float, ...]:
 
 
 class Draws:
-    """The draws of one region. Weights stay real in most."""
+    """The draws of one region. Weights stay real in most. `positions` are those of `Slots`, if the region writes."""
 
-    def __init__(self, graph: Graph, real: Sequence[Tensor]) -> None:
-        self.graph, self.real = graph, list(real)
+    def __init__(
+        self, graph: Graph, real: Sequence[Tensor], positions: Mapping[str, Mapping[int, Tensor]] = {}
+    ) -> None:
+        self.graph, self.real, self._positions = graph, list(real), positions
         self.data = sum(graph.nodes[i].kind == "data" for i in graph.inputs)
 
     @functools.cached_property
@@ -76,6 +82,10 @@ class Draws:
             # Neighbouring inputs go opposite ways, or their product would be positive again.
             form = "shifted" if name == LOWERED and i % 2 else name
             drawn[i] = _redraw(drawn[i], self.domains[i], form, derive(seed, i), strength)
+        if moved := self._positions.get(_SLOTS.get(name, slots.MIDDLE)):
+            # As eager accepted them: indices that were reordered as well might meet in one slot.
+            kept = {i: self.real[i] for some in self._positions.values() for i in some} | dict(moved)
+            drawn = [x if self.domains[i].kind == "mask" else kept.get(i, x) for i, x in enumerate(drawn)]
         for i, found in enumerate(self.domains if name in (HUGE_LINE, INFINITY, INFINITIES) else ()):
             if found.is_unconstrained and name == HUGE_LINE and strength == 1:
                 drawn[i] = _without_lines(drawn[i] if i < self.data else tensors.copy(drawn[i]))

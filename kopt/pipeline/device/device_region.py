@@ -11,6 +11,7 @@ from kopt._torch.building.parallel_tuning import tune
 from kopt._torch.serving import inductor
 from kopt.bundle.schema import Timing
 from kopt.capture import tensor_files
+from kopt.gates.harness.region_runs import own_copies
 from kopt.gates.region import RegionGate
 from kopt.gates.static import split_inputs
 from kopt.graph.environment import set_precision
@@ -19,7 +20,7 @@ from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.tensors import copy
 from kopt.graph.trace import AtenGraph
 from kopt.pipeline.device.schema import RegionInputs
-from kopt.profile.timing import compare, device_times
+from kopt.profile.timing import Clock, compare, device_times, interleave
 from kopt.runtime.prepared import WeightStore
 from kopt.runtime.stitching import PlacedReplacement, compile_stitched
 from kopt.workers.device import lock_for
@@ -37,6 +38,7 @@ class DeviceRegion:
         with lock_for(device).released():
             contents = [tensor_files.read(path) for path in region.files]
         self.inputs = [tensor_files.restore(raw, self.graph.tensor(i), device) for i, raw in enumerate(contents)]
+        self._working = own_copies(self.graph, self.inputs)
         # A region is timed on the device alone, which CUDA graphs would not change.
         self._config = inductor.config_for(region.settings.compile) | {"triton.cudagraphs": False}
         if device.type == "cuda" and len(self.graph.nodes) > _MANY_NODES:
@@ -64,22 +66,41 @@ class DeviceRegion:
         source = AtenGraph(module, self.graph, list(module.graph.nodes), self.inputs, self.inputs, ())
         store = store or WeightStore(frozen=self.frozen)
         compiled = compile_stitched(source, placed, store, self._config | dict(config))
-        tune(lambda: compiled(*self.inputs))
+        tune(lambda: compiled(*self.restored()))
         return compiled
+
+    def restored(self) -> list[torch.Tensor]:
+        """The inputs for one run. A region that advances a cache would otherwise overrun it."""
+        for i in self.graph.written:
+            self._working[i].copy_(self.inputs[i])
+        return self._working
 
     def time_against_baseline(self, stitched: Callable[..., Any], closely: bool = False) -> Timing:
         """A slow region gets so few pairs that the interval spans them all, and one stall would hide any gain."""
-        fns = [functools.partial(fn, *self.inputs) for fn in (self.baseline, stitched)]
-        timing = compare(*device_times(self.device, fns, seconds=0.1, least=_ENOUGH_PAIRS if closely else _FEW_PAIRS))
+        fns = [functools.partial(fn, *self._working) for fn in (self.baseline, stitched)]
+        timing = compare(*self._times(fns, seconds=0.1, least=_ENOUGH_PAIRS if closely else _FEW_PAIRS))
         if timing.low <= 1 < timing.speedup and len(timing.kopt_ms) < _ENOUGH_PAIRS:
-            return compare(*device_times(self.device, fns, seconds=0.1, least=_ENOUGH_PAIRS))
+            return compare(*self._times(fns, seconds=0.1, least=_ENOUGH_PAIRS))
         return timing
 
     def eager_ms(self, replacement: LoadedReplacement) -> float:
-        data, weights = split_inputs(self.graph, self.inputs)
+        data, weights = split_inputs(self.graph, self._working)
         # Nothing has shown yet that `prepare` leaves the weights alone, and later candidates share them.
         run = functools.partial(replacement.run, data, replacement.prepare(list(map(copy, weights))))
-        return statistics.median(device_times(self.device, [run], seconds=0.02, least=3)[0])
+        return statistics.median(self._times([run], seconds=0.02, least=3)[0])
+
+    def _times(self, fns: Sequence[Callable[[], object]], seconds: float, least: int) -> list[list[float]]:
+        if not self.graph.written:
+            return device_times(self.device, fns, seconds, least)
+        clock = Clock(self.device)
+
+        def after_restoring(measure: Callable[..., float], *args: Any) -> float:
+            self.restored()
+            return measure(*args)
+
+        hosts = [after_restoring(clock.host_ms, fn) for fn in fns]
+        pairs = zip(fns, hosts, strict=True)
+        return interleave([functools.partial(after_restoring, clock.device_ms, *x) for x in pairs], seconds, least)
 
 
 _last: DeviceRegion | None = None

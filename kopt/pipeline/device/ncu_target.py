@@ -57,14 +57,15 @@ def run_once(inputs: RegionInputs, source: str | None, pinned: Pinned | None) ->
     with using(device):
         region = DeviceRegion(inputs, device)
         compiled = region.compile(replacement)
-        compiled(*region.inputs)  # Autotuning and `prepare` are over by now, so a call launches only the region.
+        compiled(*region.restored())  # Autotuning and `prepare` are over by now, so a call launches only the region.
+        given = region.restored()
         with contextlib.ExitStack() as stack:
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
                 torch.cuda.profiler.start()
                 stack.callback(torch.cuda.profiler.stop)
                 stack.callback(torch.cuda.synchronize, device)
-            compiled(*region.inputs)
+            compiled(*given)
 
 
 def main(path: str) -> None:

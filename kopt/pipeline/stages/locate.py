@@ -36,7 +36,8 @@ class Locator:
 
     def sites(self, old: Placement, ops: Sequence[str]) -> list[Site]:
         """Those that look like `old`. `ops` may be only the first of its ops, or none."""
-        cuts = map(self._cutter.cut, itertools.chain(self._shifted(old, ops), self._grown(old, ops)))
+        likely = itertools.chain(self._shifted(old, ops), self._grown(old, ops))
+        cuts = (self._cutter.cut(nodes, writing=False) for nodes in likely)
         return list(dict.fromkeys(site for site in cuts if site and outline(site) == outline(old)))
 
     def _shifted(self, old: Placement, ops: Sequence[str]) -> Iterator[list[int]]:
@@ -86,7 +87,7 @@ class Locator:
     def _with_views(self, working: Sequence[int], size: int) -> set[frozenset[int]]:
         """The ways to reach `size` nodes, by taking in views of the inputs and of the results."""
         cutter, nodes = self._cutter, self._cutter.graph.nodes
-        least = cutter.cut(with_views_between(cutter.graph, working))
+        least = cutter.cut(with_views_between(cutter.graph, working), writing=False)
         if least is None or len(least.nodes) > size:
             return set()
         sets = {frozenset(least.nodes)}
