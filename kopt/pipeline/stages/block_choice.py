@@ -125,7 +125,7 @@ class _BlockSearch:
             except JobFailed as failed:
                 return GateResult("speed", "failed", shorten(str(failed)), cause=failed.cause)
 
-        if chosen[0].candidate.region != block.fingerprint:  # or else its trial has timed just this
+        if len(chosen) > 1 or not self._contest.is_filled_by(chosen[0]):
             result = await session.once("block", (block.fingerprint, placed), GateResult, run)
             if (timing := result.timing) is None:
                 session.progress.say(f"Block {block.label} could not be timed: {result.detail}")

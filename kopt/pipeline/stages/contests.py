@@ -15,6 +15,7 @@ from kopt.pipeline.stages.selection import Choice
 from kopt.pipeline.stages.survey import Survey
 
 Entry = tuple[Candidate, ModelSite]
+_NEARLY_ALL = 0.97
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,11 @@ class Contest:
             Placed(one.source, (one.trial.config, one.trial.autotune), tuple(map(moved, sites)))
             for one, sites in sorted(((x.candidate, x.sites) for x in choices), key=lambda pair: pair[0].id)
         )
+
+    def is_filled_by(self, choice: Choice) -> bool:
+        """Whether its region is so nearly the whole block that its trial has timed it in place already."""
+        assert self.block
+        return len(choice.sites[0].nodes) >= _NEARLY_ALL * len(self.block.sites[0].nodes)
 
     def repeated(self, choice: Choice) -> Choice:
         sites = tuple(equal for site in choice.sites for equal in self.equals[choice.candidate, site])

@@ -110,6 +110,12 @@ def test_a_candidate_over_several_blocks_must_beat_theirs_in_place(tmp_path, wor
     assert prove(tmp_path, device, ([device.ops[:-1]], source(2.0, words)), ("cumsum", source(9.0)))[1] == kept
 
 
+def test_rivals_for_nearly_a_whole_model_are_not_timed_again(tmp_path):
+    device = device_with(12)
+    assert prove(tmp_path, device, *(([device.ops[:-1]], source(speed)) for speed in (2.0, 3.0)))[1] == {1: 1}
+    assert count(device, jobs.TimeBlock) == 0
+
+
 def test_a_site_may_reach_into_the_next_block(tmp_path):
     device = device_with(4)
     adds = [i for i in device.ops[:-1] if device.graph.nodes[i].name == "add"]
