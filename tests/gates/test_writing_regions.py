@@ -7,14 +7,21 @@ from model_gates import gate_of
 from stand_ins import Plain, judge_with, randn
 from stitching import trace_of
 
+from kopt._torch.serving import inductor
+from kopt.capture import tensor_files
+from kopt.capture.schema import Settings, Target
 from kopt.gates.numerics import slots
 from kopt.gates.region import RegionGate
 from kopt.gates.static import check_static
 from kopt.graph.convert import allocate
+from kopt.graph.environment import environment
+from kopt.graph.printing import as_replacement
 from kopt.graph.rebuild import to_module
 from kopt.graph.regions import Cutter, extract
 from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.trace import trace_function
+from kopt.pipeline.device.device_region import DeviceRegion
+from kopt.pipeline.device.schema import RegionInputs
 from kopt.spec import Call
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
@@ -94,6 +101,31 @@ def test_each_row_is_drawn_a_slot_of_its_own_within_the_cache():
     region, inputs = region_of(fn, [randn(3, 40, 8), torch.arange(3), torch.full((3,), 5), randn(3, 8)])
     found = {name: drawn[2].tolist() for name, drawn in slots.Slots(region, inputs).positions(0).items()}
     assert (found[slots.FIRST], found[slots.LAST], len(set(found[slots.SCATTERED]))) == ([0] * 3, [39] * 3, 3)
+
+
+def test_no_draw_has_two_runs_of_tokens_meet():
+    def fn(cache, starts, x):
+        cache.copy_(cache.index_copy(0, (starts[:, None] + torch.arange(4)).flatten(), x))
+        return ()
+
+    region, inputs = region_of(fn, [randn(10, 8), torch.tensor([0, 4]), randn(8, 8)])
+    number = next(i for i, x in enumerate(inputs) if x.dtype == torch.int64)
+    drawn = [one[number] for seed in range(5) for one in slots.Slots(region, inputs).positions(seed).values()]
+    assert len(drawn) >= 15 and all(abs(first - second) >= 4 for first, second in drawn)
+
+
+def test_a_region_that_advances_its_position_is_timed_from_the_last_slot(tmp_path, monkeypatch):
+    monkeypatch.setattr(inductor, "compile_graph", lambda module, inputs, config: module.forward)
+    x, _, cache, gain = example()
+    graph, inputs = region_of(append, [x, torch.tensor(15), cache, gain], 1)
+    files = tuple(str(tmp_path / str(i)) for i in graph.inputs)
+    for tensor, path in zip(inputs, files, strict=True):
+        tensor_files.write(tensor_files.raw_bytes(tensor), path)
+    cpu = torch.device("cpu")
+    region = DeviceRegion(RegionInputs(Target(environment(cpu), 0), Settings({}, 0, None, None), graph, files), cpu)
+    timing = region.time_against_baseline(region.compile(LoadedReplacement(as_replacement(graph))))
+    assert len(timing.kopt_ms) > 1
+    torch.testing.assert_close(region.inputs, inputs, rtol=0, atol=0)
 
 
 def test_slots_that_move_or_are_added_to_are_not_held_to_their_old_bits():

@@ -14,17 +14,19 @@ from torch.testing import assert_close
 import kopt
 from benchmarks.rehearsal import pretend
 from kopt._torch.serving import inductor
+from kopt.bundle.schema import Placement
 from kopt.bundle.writer import to_members
 from kopt.errors import ReplacementError
 from kopt.graph.blocks import find_blocks
 from kopt.graph.convert import allocate
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.ir import Graph
-from kopt.graph.printing import as_replacement
+from kopt.graph.printing import as_replacement, op_names
 from kopt.graph.rebuild import to_module
 from kopt.graph.regions import Cutter, extract
 from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.trace import AtenGraph, trace_function
+from kopt.pipeline.stages.locate import Locator
 from kopt.rules import rendered
 from kopt.rules.draft import Draft
 from kopt.rules.matching import RuleGraph
@@ -120,6 +122,14 @@ def test_a_region_that_reads_the_new_value_and_feeds_the_writer_is_not_compatibl
     assert not cutter.compatible([writer, reader])
 
 
+@pytest.mark.parametrize("writing", [True, False])
+def test_an_old_bundles_region_is_found_again_with_or_without_its_write(writing):
+    graph = trace_function(updating(lambda old, new: (new.sum(),)), tensors())
+    site = update_site(graph, writing=writing)
+    spread = Placement("old", *(tuple(3 * i for i in part) for part in msgspec.structs.astuple(site)))
+    assert Locator(Cutter(graph)).sites(spread, op_names(graph, site.nodes)) == [site]
+
+
 @pytest.mark.parametrize(
     ("body", "complaint"),
     [
@@ -191,11 +201,10 @@ def test_inductor_launches_the_kernel_on_the_cache_itself_and_makes_the_mask_onc
     assert len(re.findall(r"empty_strided_cuda.*torch.bool", code)) == len(re.findall(r"_le_.*\.run\(", code)) == 1
 
 
-@pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.usefixtures("without_code_generation")
-def test_a_loaded_llama_fills_its_cache_as_eager_does(llama, tmp_path, frozen):
+def test_a_loaded_llama_fills_its_cache_as_eager_does(llama, tmp_path):
     model, bundle, _ = llama
-    fast = kopt.load(model, saved(bundle, tmp_path), on_miss="raise", frozen=frozen)
+    fast = kopt.load(model, saved(bundle, tmp_path), on_miss="raise")
     caches.assert_same_steps(fast, model)
     assert kopt.status(fast).applied == ("own",)
 
@@ -232,10 +241,11 @@ def logging_bundle(**options):
     return caches.bundle_with(Logging(), tuple(tensors()), lambda graph: [update_site(graph)], STORE, **options)[0]
 
 
+@pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.usefixtures("without_code_generation")
-def test_a_cache_of_any_length_is_written_and_returned_as_itself(tmp_path):
+def test_a_cache_of_any_length_is_written_and_returned_as_itself(tmp_path, frozen):
     bundle = logging_bundle(dynamic_shapes=(None, {0: torch.export.Dim("length", min=4, max=64)}, None))
-    fast = kopt.load(Logging(), saved(bundle, tmp_path), on_miss="raise")
+    fast = kopt.load(Logging(), saved(bundle, tmp_path), on_miss="raise", frozen=frozen)
     for length in (5, 64):
         x, cache, at = torch.randn(1, 4), torch.randn(length, 4), torch.tensor([length - 1])
         expected = Logging()(x, cache.clone(), at)

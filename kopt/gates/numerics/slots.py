@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from kopt._torch.serving.tracing import autocast_off
 from kopt.capture.index_checks import IndexChecker
+from kopt.gates.numerics.yardstick import flat
 from kopt.graph import tensors
 from kopt.graph.ir import Graph, Node
 from kopt.graph.rebuild import to_module
@@ -25,7 +26,6 @@ class Slots:
 
     def __init__(self, region: Graph, real: Sequence[Tensor]) -> None:
         self._region, self._real, self._pure = region, real, region.without_writes()
-        self._module = to_module(self._pure)
         self._moves: set[int] = set(region.written)
         for i, node in enumerate(self._pure.nodes if region.written else ()):
             if _only_moves(node) and not self._moves.isdisjoint(node.reads()):
@@ -42,11 +42,11 @@ class Slots:
             down, up = self._furthest(i, -1, max(least, 0)), self._furthest(i, 1, limit)
             drawn = {FIRST: real - down, MIDDLE: real + (up - down) // 2, LAST: real + up}
             order = torch.randperm(most + up - (least - down) + 1, generator=tensors.generator(seed + i))
-            if len(order) >= real.numel():  # no slot twice, since either write might then win
+            if len(order) >= real.numel():
                 drawn[SCATTERED] = (order[: real.numel()] + least - down).view(real.shape).to(real)
             for name, values in drawn.items():
                 trial = found.get(name, {}) | {i: tensors.fill(tensors.blank(real), values)}
-                if self._accepts(trial):
+                if self._accepts(trial) and not (name == SCATTERED and self._collides(trial)):
                     found[name] = trial
         return found
 
@@ -55,13 +55,26 @@ class Slots:
         written = self._region.written
         if not written or len(outputs) != len(self._region.outputs):
             return None
-        origins = self._origins(inputs)
-        for i, new, now in zip(written, self._pure.outputs[-len(written) :], outputs[-len(written) :], strict=True):
-            if new in origins and inputs[i].is_floating_point():
-                word = tensors.word(now.dtype)
-                if (wrong := (origins[new] == origins[i]) & (now.view(word) != inputs[i].view(word))).any():
-                    return i, wrong
+        now = dict(zip(written, outputs[-len(written) :], strict=True))
+        for i, kept in self._kept(inputs).items():
+            word, both_nan = tensors.word(now[i].dtype), flat(now[i]).isnan() & flat(inputs[i]).isnan()
+            if (wrong := kept & (now[i].view(word) != inputs[i].view(word)) & ~both_nan).any():
+                return i, wrong
         return None
+
+    def _kept(self, inputs: Sequence[Tensor]) -> dict[int, Tensor]:
+        """For each written input that the region only moves values into, the slots that it leaves alone."""
+        written, origins = self._region.written, self._origins(inputs)
+        pairs = zip(written, self._pure.outputs[-len(written) :], strict=True)
+        return {i: origins[new] == origins[i] for i, new in pairs if i in origins and new in origins}
+
+    def _collides(self, changes: dict[int, Tensor]) -> bool:
+        """Whether fewer slots are written than in the example. Of two writes to one slot, either might win."""
+        real, drawn = self._kept(self._real), self._kept(self._with(changes))
+        return any(kept.sum() > real[i].sum() for i, kept in drawn.items())
+
+    def _with(self, changes: dict[int, Tensor]) -> list[Tensor]:
+        return [changes.get(i, x) for i, x in enumerate(self._real)]
 
     def _origins(self, inputs: Sequence[Tensor]) -> dict[int, Any]:
         """The ops that only move values, run on a number for each old slot, and on -1 for anything new."""
@@ -102,6 +115,10 @@ class Slots:
         return _largest(lambda step: self._accepts({number: self._real[number] + sign * step}), limit)
 
     @functools.cached_property
+    def _module(self) -> fx.GraphModule:
+        return to_module(self._pure)
+
+    @functools.cached_property
     def _checker(self) -> IndexChecker:
         checker = IndexChecker()
         with autocast_off(), checker.checking():
@@ -112,7 +129,7 @@ class Slots:
     def _accepts(self, changes: dict[int, Tensor]) -> bool:
         try:
             with autocast_off(), self._checker.checking():
-                self._module(*(changes.get(i, x) for i, x in enumerate(self._real)))
+                self._module(*self._with(changes))
         except (torch.OutOfMemoryError, torch.AcceleratorError):
             raise
         except (IndexError, RuntimeError):  # as for a division by zero

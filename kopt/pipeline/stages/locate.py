@@ -80,7 +80,8 @@ class Locator:
             if i in weight_only and set(self._readers[i]).isdisjoint(chosen)
         ]
         named = self._by_name[ops[len(chosen)]]
-        end = bisect.bisect_right(named, min(ends)) if ends else len(named)
+        is_write = ops[len(chosen)] == "copy_"  # which stands at the graph's end, past every reader
+        end = bisect.bisect_right(named, min(ends)) if ends and not is_write else len(named)
         for later in named[bisect.bisect_right(named, node) : end]:
             yield from self._chains(chosen, later, old, ops)
 
