@@ -1,0 +1,103 @@
+"""What the rules take in much-used architectures, and what they leave to libraries and to passes of their own."""
+
+from collections import Counter
+
+import pytest
+from architectures import ARCHITECTURES, made, traced
+from proposals import environment, proposed_by
+
+from benchmarks.rehearsal import full
+from kopt.graph.blocks import is_heavy
+from kopt.graph.printing import op_names
+from kopt.rules import RULES
+from kopt.spec import Spec
+
+KINDS = ("product", "convolution", "attention", "norm", "activation")
+FLASH, GELU, LIBRARY_GELU = "flash_attention", "fused_matmul addmm gelu", "library_activation addmm gelu"
+GATED = "fused_matmul mm silu mm mul"
+THIN_QKV, THIN_GATED = "thin_matmul rsqrt mm mm mm", "thin_matmul rsqrt mm silu mm mul"
+
+# The most ops of each of the KINDS that no rule takes, and then rules with ops that each must take together.
+# A rule that takes more breaks no row.
+# fmt: off
+TABLE = {
+    "llama prefill":     ((2, 0, 0, 3, 0), FLASH, GATED, "fused_matmul mm mm mm"),
+    "llama decode":      ((0, 0, 0, 1, 0), THIN_QKV, THIN_GATED, "thin_matmul mm add"),
+    "qwen2 prefill":     ((2, 0, 0, 3, 0), FLASH, GATED, "fused_matmul addmm addmm addmm"),
+    "qwen2 decode":      ((0, 0, 0, 1, 0), "thin_matmul rsqrt addmm addmm addmm", THIN_GATED),
+    "qwen3 prefill":     ((5, 0, 0, 5, 0), FLASH, GATED),
+    "qwen3 decode":      ((0, 0, 0, 3, 0), THIN_QKV, THIN_GATED),
+    "gemma2 prefill":    ((2, 0, 0, 5, 0), FLASH, "fused_matmul mm gelu mm mul"),
+    "gemma2 decode":     ((0, 0, 0, 3, 0), THIN_QKV, "thin_matmul rsqrt mm gelu mm mul"),
+    "phi3 prefill":      ((4, 0, 0, 3, 1), FLASH),
+    "phi3 decode":       ((0, 0, 0, 1, 1), "thin_matmul rsqrt mm"),
+    "glm4 prefill":      ((6, 0, 0, 5, 1), FLASH),
+    "glm4 decode":       ((0, 0, 0, 3, 1), "thin_matmul rsqrt addmm addmm addmm"),
+    "cohere prefill":    ((5, 0, 0, 2, 0), FLASH),
+    "cohere decode":     ((0, 0, 0, 2, 0), "thin_matmul mm add"),
+    "gpt_neox prefill":  ((3, 0, 0, 3, 0), FLASH, GELU),
+    "gpt_neox decode":   ((0, 0, 0, 1, 0), "thin_matmul native_layer_norm addmm gelu"),
+    "gpt2 prefill":      ((3, 0, 0, 3, 0), FLASH, "fused_matmul addmm tanh", "library_activation addmm tanh"),
+    "gpt2 decode":       ((0, 0, 0, 1, 0), "thin_matmul native_layer_norm addmm tanh"),
+    "qwen3_moe prefill": ((4, 0, 0, 5, 2), FLASH),
+    "qwen3_moe decode":  ((2, 0, 0, 4, 2), THIN_QKV),
+    "bert":              ((5, 0, 0, 3, 0), FLASH, GELU),
+    "modernbert":        ((8, 0, 0, 5, 2), FLASH),
+    "t5":                ((5, 0, 0, 3, 0), FLASH, "fused_matmul mm tanh mm"),
+    "mpnet":             ((5, 0, 0, 3, 0), FLASH, GELU),
+    "deberta":           ((7, 0, 0, 3, 0), "flash_attention bmm _softmax bmm", GELU),
+    "clip text":         ((2, 0, 0, 3, 0), FLASH, "fused_matmul addmm sigmoid"),
+    "whisper":           ((4, 0, 0, 3, 0), GELU, "gemm_conv convolution gelu"),
+    "wav2vec2":          ((3, 0, 0, 4, 0), GELU, "channels_last _weight_norm_interface convolution"),
+    "siglip":            ((5, 0, 0, 3, 0), GELU, LIBRARY_GELU),
+    "dinov2":            ((6, 0, 0, 3, 1),),
+    "vit":               ((1, 0, 0, 1, 0), GELU, "slice_first addmm gelu addmm"),
+    "eva02":             ((4, 0, 0, 3, 1),),
+    "swin":              ((7, 0, 0, 9, 0), "flash_attention bmm _softmax bmm", "fused_mlp addmm gelu addmm"),
+    "convnext":          ((0, 0, 0, 8, 0), "depthwise_conv convolution", "fused_mlp gelu"),
+    "resnet":            ((0, 0, 0, 0, 0), "channels_last convolution relu"),
+    "efficientnet":      ((0, 0, 0, 0, 0), "channels_last convolution silu sigmoid"),
+    "unet":              ((9, 0, 1, 5, 7), "channels_last convolution native_group_norm"),
+    "vae":               ((4, 0, 1, 2, 1), "channels_last convolution native_group_norm"),
+    "flux":              ((12, 0, 2, 12, 4), GELU, LIBRARY_GELU),
+    "sd3":               ((7, 1, 0, 4, 3), GELU, LIBRARY_GELU),
+    "wan":               ((9, 0, 1, 8, 1), GELU, LIBRARY_GELU),
+}
+# fmt: on
+
+
+def kind_of(node):
+    if is_heavy(node):
+        return "attention" if "attention" in node.name else "convolution" if "conv" in node.name else "product"
+    if "_norm" in node.name or node.name == "rsqrt":
+        return "norm"
+    return "activation" if node.name in ("relu", "gelu", "silu", "sigmoid", "tanh", "_softmax") else None
+
+
+def left_by(proposals, graph, names):
+    """The ops of each kind that are in no proposal, with the weights that they read."""
+    taken, left = graph.weight_only().union(*(x.site.nodes for x in proposals)), {kind: [] for kind in KINDS}
+    for i, node in enumerate(graph.nodes):
+        if i not in taken and (kind := kind_of(node)):
+            weights = [names[j] for j in map(graph.base, node.reads()) if graph.nodes[j].kind == "weight"]
+            left[kind].append(" ".join([node.name, *weights[-1:]]))
+    return left
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_rules_take_what_the_table_says_live_and_frozen(name):
+    (graph, names), (most, *wanted) = traced(name), TABLE[name]
+    for frozen in (False, True):
+        proposals = proposed_by(RULES, graph, environment("sm_90", frozen=frozen))
+        found = [[x.rule, *op_names(graph, x.site.nodes)] for x in proposals]
+        for words in wanted:
+            assert any(Counter(words.split()) <= Counter(one) for one in found), f"{words} is not among {found}"
+        for (kind, left), count in zip(left_by(proposals, graph, names).items(), most, strict=True):
+            assert len(left) <= count, f"No rule takes the {kind} in {left}"
+
+
+@pytest.mark.parametrize("name", ["llama decode", "resnet"])
+def test_the_quick_trace_has_the_ops_that_dynamo_gives(name):
+    graphs = traced(name)[0], full.sources_of(Spec(*made(name)))[0].graph
+    quick, real = (Counter(op_names(graph, range(len(graph.nodes)))) for graph in graphs)
+    assert quick == real
