@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from kopt.errors import UsageError
-from kopt.options import Options, check_known, checked, nearest, parse_options
+from kopt.options import JSON_OPTIONS, Options, check_known, checked, nearest, parse_options
 
 _OPTIONS = Options.__struct_fields__
 _KEYS = (*_OPTIONS, "mode", "device")
@@ -21,6 +21,7 @@ _PATHS = ("work_dir", "start_from", "llm_batch", "memory_file")
 _SWITCHES = [name for name, kind in Options.__annotations__.items() if kind is bool]
 _WORDS = {"yes": True, "on": True, "no": False, "off": False}
 _SECRET_NAME = re.compile(r"(key|token|secret|password|authorization)$", re.IGNORECASE)
+_SECRET_FIELD = re.compile(r"api[_-]?key|access[_-]?(key|token)|secret|password|authorization", re.IGNORECASE)
 _SECRET_IN_URL = re.compile(r"//[^/?#]*@|[?&](?!api-version=)[^=&]*=")
 _NO_KEY = "A project file is shared, so it may hold no key. Set KOPT_API_KEY"
 
@@ -46,7 +47,7 @@ def configure(given: Mapping[str, Any], names: Collection[str] = _OPTIONS, flags
         for name, found in sorted(layer.items()):  # `mode` comes after `compile`
             if found.value is not None:
                 value, option = _parsed(name, found), _option(name)
-                fresh[option] = _merged((values | fresh).get(option, {}), value) if option == "compile" else value
+                fresh[option] = _merged((values | fresh).get(option, {}), value) if option in JSON_OPTIONS else value
                 named[option] = found.origin
         overruled = _overruled(fresh)
         values = {name: value for name, value in values.items() if name not in overruled} | fresh
@@ -85,12 +86,12 @@ def _parsed(key: str, found: _Value) -> Any:
             raise UsageError(f"Bad value for {found.origin}: {value!r} is not text. Give a mode of torch.compile.")
         return {"mode": value}
     if isinstance(value, str) and not value:
-        return {} if key == "compile" else None
+        return {} if key in JSON_OPTIONS else None
     if found.is_text and key in _SWITCHES:
         value = _WORDS.get(value.lower(), value)
     elif found.is_text and key == "devices":
         value = [number.strip() for number in value.split(",")]
-    elif found.is_text and key == "compile":
+    elif found.is_text and key in JSON_OPTIONS:
         try:
             value = msgspec.json.decode(value)
         except (msgspec.DecodeError, UnicodeError) as error:
@@ -166,6 +167,8 @@ def _from_table(table: Any, path: Path) -> dict[str, _Value]:
             raise UsageError(f"Refused {origin}. {_NO_KEY} instead.")
         if key == "llm_url" and _SECRET_IN_URL.search(str(value)):
             raise UsageError(f"Refused {origin}: it has a user name or a query. {_NO_KEY}, or KOPT_LLM_URL.")
+        if key == "llm_options" and isinstance(value, dict) and any(map(_SECRET_FIELD.search, value)):
+            raise UsageError(f"Refused {origin}: it has a credential. {_NO_KEY}, or KOPT_LLM_OPTIONS.")
         check_known([key if key in _KEYS else spelt], _KEYS, "key", f" {where}")
         if key in found:
             raise UsageError(f"{key} is set twice {where}, with dashes and with underscores. Keep one.")

@@ -12,6 +12,8 @@ from msgspec import Meta, Struct
 from kopt.errors import UsageError
 
 COMPILE_ARGUMENTS = ("mode", "options", "fullgraph", "dynamic")
+JSON_OPTIONS = ("compile", "llm_options")
+_OWN_FIELDS = ("model", "messages", "tools", "response_format")
 _RULE_WORDS = {"all": None, "none": ()}
 
 
@@ -38,6 +40,8 @@ class Options(Struct, frozen=True, kw_only=True):
     llm_url: str | None = None
     llm_model: str | None = None
     llm_batch: str | None = None
+    llm_options: dict[str, Any] = {}
+    llm_timeout: Annotated[float, Meta(gt=0, le=86_400)] = 900.0
     iterations: Annotated[int, Meta(ge=0)] = 5
     plans: Annotated[int, Meta(ge=1)] = 4
     attempts: Annotated[int, Meta(ge=1)] = 4
@@ -83,14 +87,16 @@ def checked(name: str, value: Any, origin: str, strict: bool = True) -> Any:
         value = _RULE_WORDS.get(value.strip(), [rule.strip() for rule in value.split(",")])
     try:
         value = getattr(msgspec.convert({name: value}, Options, strict=strict), name)
-        storable = name != "compile" or msgspec.json.decode(msgspec.json.encode(value)) == value
+        storable = name not in JSON_OPTIONS or msgspec.json.decode(msgspec.json.encode(value)) == value
     except (msgspec.ValidationError, TypeError) as error:
         cause = str(error).partition(" - at `")[0].replace(" | null", "")
         raise UsageError(f"Bad value for {origin}: {cause}. See docs/reference.md for each option's values.") from None
     if name == "compile":
         check_known(value, COMPILE_ARGUMENTS, "compile argument", f" in {origin}")
     if not storable:
-        raise UsageError(f"Bad value for {origin}: a bundle cannot store {value!r}. Use only JSON values in it.")
+        raise UsageError(f"Bad value for {origin}: JSON cannot store {value!r}. Use only JSON values in it.")
+    if name == "llm_options" and (own := [field for field in _OWN_FIELDS if field in value]):
+        raise UsageError(f"Bad value for {origin}: kopt fills in the request's {own[0]!r} itself. Leave it out.")
     return value
 
 

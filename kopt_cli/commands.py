@@ -149,10 +149,11 @@ def check(candidate: str, region: str | None, as_json: bool, **given: Any) -> in
 
 
 @cli.command()
+@flags.endpoint
 @flags.as_json
-def doctor(as_json: bool) -> int:
-    """Check this machine's GPU, versions and tools."""
-    return 0 if _print(diagnose, results.diagnosed, as_json).usable else ResourceError.exit_code
+def doctor(as_json: bool, **given: Any) -> int:
+    """Check this machine's GPU, versions and tools, and the LLM endpoint if there is one."""
+    return 0 if _print(lambda: diagnose(given), results.diagnosed, as_json).usable else ResourceError.exit_code
 
 
 @cli.command()

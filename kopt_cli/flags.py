@@ -87,9 +87,14 @@ gates = _flag_group(
     click.option("--tolerance", type=float, help="Also pass what is allclose within this tolerance: a looser rule."),
     click.option("--no-speed-gate/--speed-gate", default=None, help="Keep what is accurate, even if it is not faster."),
 )
-agents = _flag_group(
+endpoint = _flag_group(
     click.option("--llm-url", metavar="URL", help="An OpenAI-compatible endpoint, which turns the agents on."),
     click.option("--llm-model", metavar="NAME", help="The model to ask."),
+    click.option("--llm-option", "llm_options", **_PAIRS, help="A further field of requests. VALUE is JSON or text."),
+    click.option("--llm-timeout", type=float, metavar="SECONDS", help="How long a reply may be silent. Default: 900."),
+)
+agents = _flag_group(
+    endpoint,
     click.option("--llm-batch", metavar="DIR", help="Exchange requests and replies through batch files instead."),
     click.option("--iterations", type=int, help="Rounds of plans for each region. Default: 5."),
     click.option("--plans", type=int, help="Plans in each round. Default: 4."),

@@ -9,6 +9,7 @@ import itertools
 import json
 import re
 import threading
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -44,11 +45,16 @@ class Request:
 
 @dataclass
 class Response:
-    """`body` is JSON, text or bytes. A status of 0 closes the connection unanswered."""
+    """`body` is JSON, text or bytes. A status of 0 closes the connection unanswered.
+
+    A model's reply is streamed if the request asks for that, unless it is `plain`. A body that is an iterator gives the
+    bytes of a stream itself.
+    """
 
     status: int
     body: Any
     headers: dict = field(default_factory=dict)
+    plain: bool = False
 
     @property
     def message(self):
@@ -95,6 +101,53 @@ def in_turn(*responses):
     return lambda request: copy.deepcopy(next(script))
 
 
+def event(data):
+    return f"data: {json.dumps(data, ensure_ascii=False)}\n\n".encode(errors="backslashreplace")
+
+
+def delta(finish_reason=None, **fields):
+    return event({"choices": [{"index": 0, "delta": fields, "finish_reason": finish_reason}]})
+
+
+def streamed(request, body):
+    """The events of a reply, with each text in two pieces, as OpenAI sends them."""
+    message = dict(body["choices"][0]["message"])
+    made = message.pop("tool_calls") if isinstance(message.get("tool_calls"), list) else []
+    text = message.pop("content") if isinstance(message.get("content"), str) else None
+    yield b": waiting\n\n" + delta(**message)
+    yield from (delta(content=piece) for piece in (() if text is None else (text[:3], text[3:])))
+    for index, entry in enumerate(made):
+        whole = entry["function"]["arguments"]
+        first, *rest = (whole[:3], whole[3:]) if isinstance(whole, str) else (whole,)
+        yield delta(tool_calls=[entry | {"index": index, "function": entry["function"] | {"arguments": first}}])
+        yield from (delta(tool_calls=[{"index": index, "function": {"arguments": piece}}]) for piece in rest)
+    yield delta(body["choices"][0].get("finish_reason"))
+    if request.body.get("stream_options", {}).get("include_usage"):
+        yield event({"choices": [], "usage": body.get("usage")})
+    yield b"data: [DONE]\n\n"
+
+
+def schema_fault(schema):
+    """What OpenAI, Gemini, Anthropic, vLLM or llama.cpp would refuse in a tool's parameters, or None."""
+    if unknown := schema.keys() - {"type", "description", "properties", "required", "items", "enum"}:
+        return f"unknown keywords {unknown}"
+    if schema.get("type") not in ("object", "array", "string", "integer", "number", "boolean"):
+        return "a schema has no single type"
+    if ("enum" in schema and schema["type"] != "string") or (schema["type"] == "array") != ("items" in schema):
+        return "an enum is not of strings, or an array has no items"
+    if schema.get("required") == [] or set(schema.get("required", ())) - schema.get("properties", {}).keys():
+        return "`required` is empty, or names no property"
+    inner = [*schema.get("properties", {}).values(), *filter(None, [schema.get("items")])]
+    return next(filter(None, map(schema_fault, inner)), None)
+
+
+def request_fault(body):
+    if "stream_options" in body and not body.get("stream"):
+        return "stream_options needs stream"
+    schemas = (tool["function"]["parameters"] for tool in body.get("tools", ()))
+    return next(filter(None, map(schema_fault, schemas)), None) or history_fault(body)
+
+
 def history_fault(body):
     """What the strictest real server would refuse in this request, or None."""
     owed, used = [], set()
@@ -136,9 +189,9 @@ def parsed_arguments(text):
 
 def complete(request, response):
     """The response with what a server adds to a model's words: ids, usage, and the effect of `response_format`."""
-    response = copy.deepcopy(response)
-    if (message := response.message) is None:
+    if response.message is None:
         return response
+    message = (response := copy.deepcopy(response)).message
     made = message.get("tool_calls")
     if request.schema and made:
         message["content"] = message.pop("tool_calls")[0]["function"]["arguments"]
@@ -155,7 +208,16 @@ class _Exchange(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         request = Request(self.path, {name.lower(): value for name, value in self.headers.items()}, body)
         response = self.server.respond(request)
-        if response.status:
+        if response.message is not None and body.get("stream") and not response.plain:
+            response = Response(200, streamed(request, response.body))
+        if isinstance(response.body, Iterator):
+            with suppress(ConnectionError):
+                self.send_response(200)
+                self.send_header("Content-Type", "text/event-stream")
+                self.end_headers()
+                for piece in response.body:
+                    self.wfile.write(piece)
+        elif response.status:
             data = response.body if isinstance(response.body, str | bytes) else json.dumps(response.body)
             data = data.encode() if isinstance(data, str) else data
             with suppress(ConnectionError):  # The client may have given up.
@@ -183,7 +245,7 @@ class _Server(ThreadingHTTPServer):
         self.requests.append(request)
         if request.path.partition("?")[0] != self.route:
             return fail(404, b"404 page not found")
-        if fault := history_fault(request.body):
+        if fault := request_fault(request.body):
             self.rejected.append(fault)
             return fail(400, fault)
         try:

@@ -189,6 +189,9 @@ def _reasoning_model(request):
 QUIRKS = {
     "refuses_max_tokens": _refusing(_reasoning_model),
     "small_context": _refusing(lambda r: fail(400, _TOO_LARGE) if r.body.get("max_tokens", 0) > 16000 else None),
+    "refuses_streams": _refusing(lambda r: r.body.get("stream") and fail(400, "You must be verified to stream")),
+    "refuses_stream_options": _refusing(lambda r: "stream_options" in r.body and fail(422, "stream_options: extra")),
+    "ignores_streams": lambda handler: lambda request: replace(handler(request), plain=True),
     "rate_limited": _first_attempt(fail(429, "Rate limit reached", _SOON)),
     "gemini_error_array": _first_attempt(fail(429, _GEMINI)),
     "error_inside_200": _first_attempt(fail(200, {"error": {"code": 502, "message": "Provider error"}}, _SOON)),

@@ -93,8 +93,7 @@ class RegionSearch:
         for iteration in range(1, iterations + 1):
             branches = await self._iterate(iteration, beam.expand())
             beam.advance([Entry(self._ms(x.candidate), x.slot.chain, x.candidate) for x in branches if x.candidate])
-            best = beam.best.candidate.outcome
-            self._progress.say(f"{self._assignment.label}: after iteration {iteration} the best is {best}")
+            self._report(f"after iteration {iteration} of {iterations}", beam.best.candidate)
             self._history += branches
             if beam.finished or iteration == iterations:
                 break
@@ -142,6 +141,7 @@ class RegionSearch:
         if root is None or root.trial.timing is None:
             return None
         self._baseline_ms = statistics.median(root.trial.timing.baseline_ms)
+        self._report("at the start", root)
         if self._options.iterations:
             await self._evaluator.profile(self.region, root)
         return Entry(self._ms(root), 0, root)
@@ -201,6 +201,11 @@ class RegionSearch:
             list(dict.fromkeys(recent)) if has_collapsed(recent) else [],
             self._memory,
         )
+
+    def _report(self, when: str, best: Candidate) -> None:
+        time = f"{self._ms(best):.4g} ms ({best.speedup:.2f}x Inductor's speed, by {best.origin})"
+        tokens = f"{self._llm.tokens(self.region):,} tokens here, {self._llm.tokens():,} in all"
+        self._progress.say(f"{self._assignment.label}: {when}, the best takes {time}; {tokens}")
 
     def _ms(self, candidate: Candidate) -> float:
         """Through the ratio to the baseline timed beside it, which cancels drift between trials."""

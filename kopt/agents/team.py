@@ -1,13 +1,13 @@
 """The agents of one build: their LLM and memory, a search for each region, and a report of what they did."""
 
-import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from kopt.agents.endpoint.batch import REQUESTS, RESULTS
-from kopt.agents.endpoint.llm import Llm, check_endpoint
+from kopt.agents.endpoint.check import check_endpoint
+from kopt.agents.endpoint.llm import Llm
 from kopt.agents.files import why_unwritable
 from kopt.agents.memory.recall import Memory
 from kopt.agents.protocols import Evaluator, Journal
@@ -17,6 +17,7 @@ from kopt.errors import BatchPending, ResourceError, UsageError
 from kopt.gates.candidate import Candidate
 from kopt.options import Options
 from kopt.progress import Progress
+from kopt.workers.caller import drive
 from kopt.workers.concurrency import gather_parts
 
 
@@ -64,7 +65,7 @@ def check_setup(options: Options, journal: Journal | None) -> bool:
         raise UsageError(f"Cannot write to {options.llm_batch}: {cause}. Give --llm-batch a writable folder.")
     if not options.llm_url or (journal and str(options.llm_model) in journal.entries("search", str)):
         return False
-    check_endpoint(options.llm_url, str(options.llm_model))
+    drive(lambda _: check_endpoint(options))
     return True
 
 
@@ -77,7 +78,7 @@ async def open_team(
 
     async def begin() -> str:
         if options.llm_url and not endpoint_checked:
-            await asyncio.to_thread(check_endpoint, options.llm_url, model)
+            await check_endpoint(options)
         return model
 
     await journal.once(journal.key(scope, "search", model), "search", str, begin)

@@ -24,7 +24,8 @@ def tool(name: str, arguments: type[msgspec.Struct]) -> Tool:
             return schema
         if "$ref" in schema:
             return inline(definitions[schema["$ref"]])
-        return {key: inline(value) for key, value in schema.items() if key not in ("title", "default")}
+        kept = {key: inline(value) for key, value in schema.items() if key not in ("title", "default") and value != []}
+        return {"type": "string"} | kept if "enum" in kept else kept  # Gemini refuses an enum without its type
 
     parameters = inline(root)
     return Tool(name, " ".join(parameters.pop("description").split()), parameters)

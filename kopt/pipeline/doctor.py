@@ -8,13 +8,16 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from kopt.config import configure, configured_device, origins
 from kopt.errors import KoptError
+from kopt.options import Options
 from kopt.version import VERSION
+from kopt.workers.caller import drive
 
 SUPPORTED = {"torch": ((2, 11), (2, 16)), "triton": ((3, 6), (3, 9))}
 
@@ -39,10 +42,10 @@ class Diagnosis(Struct, frozen=True):
     findings: tuple[Finding, ...]
 
 
-def diagnose() -> Diagnosis:
+def diagnose(given: Mapping[str, Any] = {}) -> Diagnosis:
     findings = [Finding("kopt", "ok", f"{VERSION} on Python {platform.python_version()}"), *map(_package, SUPPORTED)]
     gpus, lock = _gpus() if sys.modules.get("torch") else ([], None)
-    findings += [*gpus, compiler(), nsight_compute(lock), *configuration()]
+    findings += [*gpus, compiler(), nsight_compute(lock), *configuration(given)]
     return Diagnosis(all(finding.status != "problem" for finding in findings), tuple(findings))
 
 
@@ -90,28 +93,36 @@ def nsight_compute(gpu_lock: str | None) -> Finding:
     return Finding("ncu", "ok", f"{path}, counters permitted")
 
 
-def configuration() -> list[Finding]:
+def configuration(given: Mapping[str, Any] = {}) -> list[Finding]:
     """What a build would take from the variables and the file, and whether the endpoint that they name answers."""
     try:
         detail = "; ".join(f"{', '.join(keys)} from {source}" for source, keys in origins().items())
-        options = configure({})
+        options = configure(given)
         configured_device()
     except KoptError as error:
         return [Finding("configuration", "problem", str(error))]
     found = Finding("configuration", "ok", detail or "None, so the defaults apply.")
-    return [found, endpoint(options.llm_url, str(options.llm_model))] if options.llm_url else [found]
+    return [found, endpoint(options)] if options.llm_url else [found]
 
 
-def endpoint(url: str, model: str) -> Finding:
-    """Sends the same tiny request as a build starts with."""
+def endpoint(options: Options) -> Finding:
+    """Asks for one call of a tool that the agents use."""
     try:
+        from kopt.agents.endpoint.check import check_endpoint
         from kopt.agents.endpoint.client import Endpoint
-        from kopt.agents.endpoint.llm import check_endpoint
+        from kopt.agents.roles.planner import PROFILE, SUBMIT
 
-        check_endpoint(url, model)
+        request = f"Call the tool `{PROFILE.name}` with the aspect `kernels`."
+        reply = drive(lambda _: check_endpoint(options, request, [PROFILE, SUBMIT]))
     except (KoptError, ImportError) as error:
         return Finding("endpoint", "problem", str(error))
-    return Finding("endpoint", "ok", f"{Endpoint(url).shown} serves {model}")
+    shown, model = Endpoint(str(options.llm_url)).shown, options.llm_model
+    if reply is None:
+        return Finding("endpoint", "warning", f"{shown} is over its rate limit, so {model} was not tried. Try later.")
+    if not any(call.name == PROFILE.name and call.arguments for call in reply.calls):
+        remedy = "The agents will ask for JSON instead, but a model that calls tools does better."
+        return Finding("endpoint", "warning", f"{shown} serves {model}, which did not call a tool when asked. {remedy}")
+    return Finding("endpoint", "ok", f"{shown} serves {model}, which called a tool when asked")
 
 
 def _package(name: str) -> Finding:

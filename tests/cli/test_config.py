@@ -4,7 +4,7 @@ import json
 import os
 
 import pytest
-from scripted_server import fail, in_turn, say, scripted_server
+from scripted_server import call, fail, in_turn, say, scripted_server
 
 from kopt import SpecError, UsageError
 from kopt.config import configure
@@ -186,7 +186,9 @@ def test_variables_of_other_programs_are_left_alone(project):
 def test_doctor_asks_an_endpoint_only_if_one_is_configured(project, kopt, monkeypatch):
     assert [finding.name for finding in doctor.configuration()] == ["configuration"]
     monkeypatch.setattr(doctor, "SUPPORTED", {})
-    for response, code, status in [(say("OK"), 0, "ok"), (fail(401, f"Bad key {SECRET}"), 5, "problem")]:
+    cases = [(call("profile", {"aspect": "kernels"}), 0, "ok"), (say("OK"), 0, "warning")]
+    cases += [(fail(401, f"Bad key {SECRET}"), 5, "problem"), (fail(429, "insufficient_quota"), 5, "problem")]
+    for response, code, status in cases:
         with scripted_server(in_turn(response)) as server:
             project(f"llm-url = '{server.url}'", LLM_MODEL="m", API_KEY=SECRET)
             done = kopt("doctor", "--json")
@@ -194,6 +196,22 @@ def test_doctor_asks_an_endpoint_only_if_one_is_configured(project, kopt, monkey
         assert (done.code, endpoint["name"], endpoint["status"]) == (code, "endpoint", status)
         assert "llm_model from KOPT_* variables; llm_url from" in configuration["detail"]
         assert SECRET not in done.out
+
+
+def test_fields_of_a_request_come_from_all_sources(project, kopt, monkeypatch):
+    monkeypatch.setattr(doctor, "SUPPORTED", {})
+    project("llm-options = { seed = 1, top_p = 0.5 }", LLM_OPTIONS='{"seed": 2}')
+    with scripted_server(in_turn(say("OK"))) as server:
+        kopt("doctor", "--llm-url", server.url, "--llm-model", "m", "--llm-option", "reasoning_effort=low")
+    assert {"seed": 2, "top_p": 0.5, "reasoning_effort": "low"}.items() <= server.requests[0].body.items()
+
+
+@pytest.mark.parametrize(("field", "words"), [("messages", "fills in"), ("api_key", "may hold no key")])
+def test_some_fields_of_a_request_are_refused(project, field, words):
+    project(f"llm-options = {{ {field} = '{SECRET}' }}")
+    with pytest.raises(UsageError, match=words) as caught:
+        configure({})
+    assert SECRET not in str(caught.value)
 
 
 def test_doctor_reports_a_bad_configuration(project):

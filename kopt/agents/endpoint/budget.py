@@ -17,24 +17,25 @@ class Budget:
         self.max_seconds = None if max_seconds is None else float(max_seconds)
         self._clock = clock
         self._start = clock()
-        self._prompts: dict[str, int] = {}
-        self._completions: dict[str, int] = {}
+        self._replies: dict[str, tuple[str, int, int]] = {}
 
-    def count(self, key: str, reply: Reply) -> None:
+    def count(self, key: str, reply: Reply, region: str) -> None:
         """A reply counts once, however often it is served."""
-        self._prompts[key], self._completions[key] = reply.prompt_tokens, reply.completion_tokens
+        self._replies[key] = region, reply.prompt_tokens, reply.completion_tokens
+
+    def tokens(self, region: str | None = None) -> int:
+        return sum(asked + said for where, asked, said in self._replies.values() if region in (None, where))
 
     def usage(self, model: str) -> LlmUse:
-        prompts = self._prompts.values()
-        return LlmUse(model, len(prompts), sum(prompts), sum(self._completions.values()), max(prompts, default=0))
+        prompts = [asked for _, asked, _ in self._replies.values()]
+        return LlmUse(model, len(prompts), sum(prompts), self.tokens() - sum(prompts), max(prompts, default=0))
 
     def seconds_left(self) -> float | None:
         return None if self.max_seconds is None else max(0.0, self.max_seconds - (self._clock() - self._start))
 
     def spent(self) -> str | None:
         """Why nothing more may be asked, or None."""
-        tokens = sum(self._prompts.values()) + sum(self._completions.values())
-        if self.max_tokens is not None and tokens >= self.max_tokens:
+        if self.max_tokens is not None and self.tokens() >= self.max_tokens:
             return f"the budget of {self.max_tokens:,} tokens is spent"
         return self.out_of_time() if self.seconds_left() == 0 else None
 

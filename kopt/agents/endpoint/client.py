@@ -14,25 +14,35 @@ from urllib.parse import quote
 
 import httpx
 from msgspec import Struct
+from msgspec.structs import replace
 
 from kopt.agents.endpoint.chat import Question
 from kopt.agents.endpoint.dialect import Dialect
 from kopt.agents.endpoint.replies import Completion, Failure, read_response, redact
+from kopt.agents.endpoint.stream import Stream
 from kopt.errors import UsageError
 
 KEY_VARIABLES = ("KOPT_API_KEY", "OPENAI_API_KEY")
 MAX_RESPONSE_BYTES = 16 * 2**20
+_STREAM_OVERHEAD = 8  # Each token comes in an event of a few hundred bytes.
 LONGEST_WAIT = 120.0
+IDLE_S = 60.0  # A connection that is lost after so long a silence was closed by a gateway, and would be again.
+GREETING = Question([{"role": "user", "content": "Say OK."}])
+_GREETING_LIMIT = 16
 
 pause = asyncio.sleep  # Every wait between attempts goes through this name, so that a test can replace it.
 
 
 class RetryPolicy(Struct, frozen=True):
-    """`seconds` is the limit for one attempt. `delays` are the waits before each retry, where the server names none."""
+    """`delays` are the waits before each retry, where the server names none.
 
-    seconds: float = 900.0
+    An attempt may stay silent for `seconds`. One that was too slow took long and may be billed, so there are few.
+    """
+
+    seconds: float
     delays: tuple[float, ...] = (1, 2, 4, 8, 16, 32, 60, 60)
     heed_server: bool = True
+    slow_attempts: int = 2
 
 
 def api_keys() -> list[str]:
@@ -85,7 +95,7 @@ def _parse_url(text: str) -> httpx.URL:
 
 
 class Client:
-    """Must be closed. Once a request has met a final status or used up its retries, `dead` answers all others."""
+    """Must be closed. Once the endpoint itself has failed, and not just one question, `dead` answers all others."""
 
     def __init__(self, endpoint: Endpoint, model: str, retries: RetryPolicy, dialect: Dialect) -> None:
         self.dead: Failure | None = None
@@ -117,29 +127,52 @@ class Client:
         return True
 
     async def complete(self, question: Question) -> Completion | Failure:
-        dialect = known = self._dialect
-        delays, timeouts = iter(self._retries.delays), 0
+        dialect, wasted = self._dialect, 0
+        outcome = await self.attempt(question)
+        while isinstance(outcome, Completion) and (raised := dialect.raised(outcome, question)):
+            if not isinstance(longer := await self.attempt(question, dialect := raised), Completion):
+                break
+            wasted += (outcome.prompt_tokens or 0) + (outcome.completion_tokens or 0)  # It was paid for too.
+            outcome = longer
+        if isinstance(outcome, Completion):
+            return replace(outcome, completion_tokens=outcome.completion_tokens and outcome.completion_tokens + wasted)
+        if outcome.kind in ("retry", "slow") and self.dead is None:  # Is the fault this question's, or the endpoint's?
+            greeted, _ = await self._send(self._body(self._dialect, GREETING))
+            if isinstance(greeted, Failure) and greeted.kind in ("retry", "slow", "final"):
+                self.dead = self.dead or outcome
+        return outcome
+
+    async def attempt(self, question: Question, dialect: Dialect | None = None) -> Completion | Failure:
+        """With retries, and in the first dialect that the endpoint accepts."""
+        known, delays, slow = self._dialect, iter(self._retries.delays), 0
+        dialect = dialect or known
         while self.dead is None:
-            try:
-                outcome, wait = await self._send(json.dumps(dialect.body(self._model, question)).encode())
-            except TimeoutError:
-                timeouts += 1  # Each took long and may be billed, so there is only one more.
-                outcome, wait = Failure("retry", 0, f"no answer in {self._retries.seconds:g} s"), None
+            outcome, wait = await self._send(self._body(dialect, question))
             if isinstance(outcome, Completion):
-                if dialect != known:  # Only now, as the error may have been misread.
-                    self._dialect = dialect
+                if (proven := replace(dialect, has_streamed=dialect.stream)) != known:
+                    self._dialect = proven  # Only now, as an error may have been misread.
                 return outcome
+            slow += outcome.kind == "slow"
             if adapted := dialect.adapted(outcome, question):
                 dialect = adapted
-            elif outcome.kind in ("overflow", "refused"):
-                return outcome
-            elif outcome.kind == "final" or timeouts == 2 or (delay := next(delays, None)) is None:
+            elif outcome.kind == "final":
                 self.dead = self.dead or outcome
+            elif (
+                outcome.kind in ("overflow", "refused")
+                or slow == self._retries.slow_attempts
+                or (delay := next(delays, None)) is None
+            ):
+                return outcome
             else:
                 if wait is not None and self._retries.heed_server:
                     delay = min(wait, LONGEST_WAIT)
                 await pause(delay * random.uniform(1, 1.25))
         return self.dead
+
+    def _body(self, dialect: Dialect, question: Question) -> bytes:
+        brief = question is GREETING and dialect.limit is not None
+        dialect = replace(dialect, limit=_GREETING_LIMIT) if brief else dialect
+        return json.dumps(dialect.body(self._model, question)).encode()
 
     async def _send(self, body: bytes) -> tuple[Completion | Failure, float | None]:
         """Tries the URL with and without /v1, until one of them has answered."""
@@ -155,18 +188,28 @@ class Client:
         return max(misses, key=lambda miss: bool(re.search("model|tool|deployment", miss.detail, re.I))), None
 
     async def _post(self, address: httpx.URL, body: bytes) -> tuple[Completion | Failure, float | None]:
-        data = bytearray()
+        secrets, seconds, clock = self._endpoint.secrets, self._retries.seconds, asyncio.get_running_loop().time
+        stream, plain, rest, size, heard = Stream(), bytearray(), bytearray(), 0, clock()
         try:
-            async with asyncio.timeout(self._retries.seconds), self._http.stream("POST", address, content=body) as got:
+            async with asyncio.timeout(seconds) as silence, self._http.stream("POST", address, content=body) as got:
                 async for chunk in got.aiter_bytes():
-                    data += chunk
-                    if len(data) > MAX_RESPONSE_BYTES:
-                        return Failure("refused", 0, f"the reply is over {MAX_RESPONSE_BYTES:,} bytes"), None
+                    size, rest = size + len(chunk), rest + chunk
+                    *lines, rest = rest.split(b"\n")  # and not at the other line ends that JSON allows in a string
+                    if sum(stream.add(line.decode(errors="replace")) for line in lines):
+                        silence.reschedule((heard := clock()) + seconds)
+                    plain += b"" if stream.started else chunk
+                    if size > (most := MAX_RESPONSE_BYTES * (_STREAM_OVERHEAD if stream.started else 1)):
+                        return Failure("refused", 0, f"the reply is over {most:,} bytes"), None
+                    if stream.ended:
+                        break
+        except TimeoutError:
+            return Failure("slow", 0, f"no answer in {seconds:g} s"), None
         except httpx.RequestError as error:
-            cause = redact(str(error), self._endpoint.secrets)[:300] or type(error).__name__
-            return Failure("retry", 0, f"the connection failed ({cause})"), None
-        text = data.decode(errors="replace")
-        outcome = read_response(got.status_code, text, self._endpoint.secrets)
+            cause = redact(str(error), secrets)[:300] or type(error).__name__
+            return Failure("slow" if clock() - heard > IDLE_S else "retry", 0, f"the connection failed ({cause})"), None
+        stream.add(rest.decode(errors="replace"))
+        text = plain.decode(errors="replace")
+        outcome = read_response(got.status_code, stream.body() if stream.started else text, secrets)
         return outcome, _asked_wait(got.headers, text) if isinstance(outcome, Failure) else None
 
 

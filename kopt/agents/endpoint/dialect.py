@@ -1,15 +1,15 @@
-"""The body of a request, and what it gives up for an endpoint that refuses it."""
+"""The body of a request, and how it changes for an endpoint that refuses it or cuts its reply short."""
 
 import json
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from kopt.agents.endpoint.chat import Message, Question
-from kopt.agents.endpoint.replies import Failure
+from kopt.agents.endpoint.replies import Completion, Failure, estimate_tokens, to_reply
 
 _NO_TOOLS = re.compile(
     r"(not support|unsupported|unrecognized|unknown (field|name|param)|that support)[^.]{0,40}\b(tool|function)"
@@ -19,15 +19,29 @@ _NO_TOOLS = re.compile(
 )
 _LIMIT = re.compile(r"max_?(completion_|new_|output_?)?tokens|in the (completion|output)|output tokens", re.IGNORECASE)
 _FORMAT = re.compile(r"response_format|json_schema|structured output|grammar", re.IGNORECASE)
+_NO_STREAM = re.compile(r"\bstream(ing)?\b", re.IGNORECASE)
+_NOT_BUILT = re.compile(r"cannot use|not (yet )?(support|implement)|unsupported", re.IGNORECASE)
+_HIGHEST_LIMIT = 65536
 
 
 class Dialect(Struct, frozen=True):
-    """What an endpoint accepts, as far as is known."""
+    """What an endpoint accepts, as far as is known. `options` are the user's own fields, which no step changes."""
 
     limit_name: str = "max_tokens"
     limit: int | None = 16384
+    capped: bool = False  # the endpoint has refused a higher limit
     tools: bool = True
     response_format: bool = True
+    stream: bool = False
+    stream_usage: bool = False
+    has_streamed: bool = False
+    options: dict[str, Any] = {}
+
+    @classmethod
+    def streaming(cls, options: Mapping[str, Any]) -> Self:
+        stream, rest = options.get("stream") is not False, {k: v for k, v in options.items() if k != "stream"}
+        dialect = cls(stream=stream, stream_usage=stream, options=rest)
+        return replace(dialect, limit=None) if options.keys() & {"max_tokens", "max_completion_tokens"} else dialect
 
     def body(self, model: str, question: Question) -> dict[str, Any]:
         body: dict[str, Any] = {"model": model, "messages": question.messages}
@@ -50,19 +64,40 @@ class Dialect(Struct, frozen=True):
             body["messages"] = _flatten([*question.messages[:first], system, *question.messages[first:]])
         elif any(message["role"] == "tool" for message in question.messages):
             body["messages"] = _flatten(question.messages)  # Some servers refuse calls to tools that are not offered.
-        return body if self.limit is None else body | {self.limit_name: self.limit}
+        body |= {self.limit_name: self.limit, "stream": self.stream or None}
+        body["stream_options"] = {"include_usage": True} if self.stream and self.stream_usage else None
+        return {name: value for name, value in (body | self.options).items() if value is not None}
+
+    def raised(self, completion: Completion, question: Question) -> "Dialect | None":
+        """With a higher limit, if reasoning has used this one up. A model that only rambles gets no more room."""
+        if not completion.truncated or self.limit is None or self.capped or self.limit >= _HIGHEST_LIMIT:
+            return None
+        reply = to_reply(completion, question)
+        said = estimate_tokens([reply.text, completion.message.get("tool_calls")])
+        spent = completion.completion_tokens or self.limit
+        return replace(self, limit=2 * self.limit) if spent > 0.9 * self.limit and said < spent / 2 else None
 
     def adapted(self, failure: Failure, question: Question) -> "Dialect | None":
         """A dialect in which the request may succeed. Each step gives something up, so adapting ends."""
-        detail = failure.detail
         if failure.status in (0, 401, 402, 403, 429):
             return None
+        refused = failure.kind == "refused"
+        if self.stream and self.stream_usage and re.search("stream_options|include_usage", failure.detail):
+            return replace(self, stream_usage=False)
+        if self.stream and _NO_STREAM.search(failure.detail) and (refused or _NOT_BUILT.search(failure.detail)):
+            return replace(self, stream=False)
+        # A refusal that names nothing may be of streaming too, until one stream has come.
+        doubted = refused and self.stream and not self.has_streamed
+        return self._plainer(failure, question) or (replace(self, stream=False) if doubted else None)
+
+    def _plainer(self, failure: Failure, question: Question) -> "Dialect | None":
+        detail = failure.detail
         if self.limit is not None and failure.kind in ("refused", "overflow") and _LIMIT.search(detail):
             if self.limit_name == "max_tokens" and re.search("unsupported|not supported|instead", detail, re.I):
                 return replace(self, limit_name="max_completion_tokens")
             # With no limit, a server fills what the prompt leaves of its context.
             caps = [int(number) for number in re.findall(r"\d+", detail) if 1024 <= int(number) < self.limit]
-            return replace(self, limit=max(caps) if caps and failure.kind == "refused" else None)
+            return replace(self, limit=max(caps) if caps and failure.kind == "refused" else None, capped=True)
         if failure.kind == "overflow":
             return None
         if question.schema:

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NoReturn, Self
 
@@ -11,25 +10,14 @@ from msgspec import Struct
 from kopt.agents.endpoint.batch import Batch, custom_id, taken_reply
 from kopt.agents.endpoint.budget import Budget
 from kopt.agents.endpoint.chat import ContextOverflow, Message, Question, Reply, Slot, Stopped, Tool, Unanswered
+from kopt.agents.endpoint.check import explain
 from kopt.agents.endpoint.client import Client, Endpoint, RetryPolicy, api_keys
 from kopt.agents.endpoint.dialect import Dialect
 from kopt.agents.endpoint.replies import Completion, Failure, clean, to_reply
 from kopt.agents.protocols import Journal
 from kopt.bundle.schema import LlmUse
-from kopt.errors import ResourceError
 from kopt.options import Options
 from kopt.progress import Progress
-
-CHECK_RETRIES = RetryPolicy(seconds=30.0, delays=(0.5, 1.0), heed_server=False)
-
-_REMEDIES = {
-    0: "Check --llm-url, and that the server is running and has loaded its model.",
-    200: "Check that --llm-url is the API's base URL, which usually ends in /v1, and check --llm-model.",
-    401: "Set KOPT_API_KEY to a key that this endpoint accepts.",
-    402: "Add credit to the account.",
-    403: "Set KOPT_API_KEY to a key that may use this model.",
-    404: "Check --llm-model, and that --llm-url is the API's base URL, which usually ends in /v1.",
-}
 
 
 class Answer(Struct, frozen=True):
@@ -46,12 +34,11 @@ class Llm:
     def __init__(self, options: Options, journal: Journal, scope: str, progress: Progress) -> None:
         self.stopped: str | None = None
         self.model, self.journal, self.scope = str(options.llm_model), journal, scope
-        self._progress = progress
+        self._options, self._progress = options, progress
         self._budget = Budget(options.max_tokens, options.max_time)
         self._endpoint = Endpoint(options.llm_url) if options.llm_url else None
         self._secrets = self._endpoint.secrets if self._endpoint else api_keys()
-        folder = options.llm_batch
-        self._batch = Batch(folder, self.model, journal, self._secrets, progress) if folder else None
+        self._batch = Batch(options, journal, self._secrets, progress) if options.llm_batch else None
         self._client: Client | None = None
         self._turns = asyncio.Semaphore(options.concurrency)
         self._died = self._warned_of_cuts = False
@@ -61,7 +48,8 @@ class Llm:
         if self._batch:
             self._batch.take_results()
         elif self._endpoint:
-            self._client = Client(self._endpoint, self.model, RetryPolicy(), Dialect())
+            retries, dialect = RetryPolicy(self._options.llm_timeout), Dialect.streaming(self._options.llm_options)
+            self._client = Client(self._endpoint, self.model, retries, dialect)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -73,6 +61,10 @@ class Llm:
         # A local server may know its model by a path, which no bundle holds.
         return self._budget.usage(Path(self.model).name if self.model.startswith("/") else self.model)
 
+    def tokens(self, region: str | None = None) -> int:
+        """Those used so far for one region, or in all."""
+        return self._budget.tokens(region)
+
     def flush(self) -> int:
         """Writes the questions that raised BatchPending to the batch's folder, and returns their number."""
         return self._batch.flush() if self._batch else 0
@@ -82,17 +74,20 @@ class Llm:
     ) -> Reply:
         """With `schema`, asks for that tool's arguments as JSON, offers no tools, and returns the JSON as a call."""
         question = Question(clean(list(messages), depth=64), () if schema else tuple(tools), schema)
-        key = self.journal.key("llm", self.scope, self.model, slot, question)
+        key = self.journal.key("llm", self.scope, self.model, self._options.llm_options, slot, question)
         answer = await self.journal.once(key, "llm", Answer, lambda: self._answer(key, slot, question))
         if answer.reply:
-            self._budget.count(key, answer.reply)
+            self._budget.count(key, answer.reply, slot.region)
             return answer.reply
         if answer.overflow:
             raise ContextOverflow(answer.refusal)
-        if answer.refusal not in self._refusals:
-            self._refusals.add(answer.refusal)
-            self._progress.warn(f"The endpoint refused a question, and the search goes on without it: {answer.refusal}")
-        raise Unanswered(answer.refusal)
+        self._go_on_without("refused", answer.refusal)
+
+    def _go_on_without(self, verb: str, why: str) -> NoReturn:
+        if why not in self._refusals:
+            self._refusals.add(why)
+            self._progress.warn(f"The endpoint {verb} a question, and the search goes on without it: {why}")
+        raise Unanswered(why)
 
     async def _answer(self, key: str, slot: Slot, question: Question) -> Answer:
         name = custom_id(slot, key)
@@ -121,11 +116,13 @@ class Llm:
                 outcome = await self._client.complete(question)
         except TimeoutError:
             self._refuse(key, self._budget.out_of_time())
-        if isinstance(outcome, Failure) and outcome.kind in ("final", "retry"):
+        if isinstance(outcome, Completion) or outcome.kind in ("overflow", "refused"):
+            return outcome
+        if dead := self._client.dead:
             # The server's own words may hold URLs and paths, so they go only into the warning.
-            status = f" (HTTP {outcome.status})" if outcome.status else ""
-            self._die(f"the endpoint stopped answering{status}", _explain(self._endpoint, outcome))
-        return outcome
+            status = f" (HTTP {dead.status})" if dead.status else ""
+            self._die(f"the endpoint stopped answering{status}", explain(self._endpoint, dead))
+        self._go_on_without("did not answer", str(outcome))  # Not journalled, so the next run asks again.
 
     def _admit(self, key: str) -> None:
         if self._died:
@@ -159,35 +156,3 @@ class Llm:
                 f"The endpoint counted {tokens:,} tokens in a prompt of {characters:,} characters, so it may be "
                 "dropping messages. Give the model a context of 32,768 tokens (for Ollama, OLLAMA_CONTEXT_LENGTH)."
             )
-
-
-def check_endpoint(url: str, model: str) -> None:
-    """Sends one tiny request, and raises UsageError or ResourceError if the endpoint cannot serve the model."""
-    endpoint = Endpoint(url)
-    # In a thread, because a notebook's caller already has an event loop running.
-    threads = ThreadPoolExecutor(1)
-    outcome = threads.submit(asyncio.run, _probe(endpoint, model))
-    threads.shutdown(wait=False)
-    if isinstance(failure := outcome.result(), Failure) and failure.status != 429:
-        raise ResourceError(_explain(endpoint, failure))
-
-
-async def _probe(endpoint: Endpoint, model: str) -> Completion | Failure:
-    client = Client(endpoint, model, CHECK_RETRIES, Dialect(limit=16))
-    try:
-        async with asyncio.timeout(CHECK_RETRIES.seconds):
-            return await client.complete(Question([{"role": "user", "content": "Say OK."}]))
-    except TimeoutError:
-        return Failure("retry", 0, f"no answer in {CHECK_RETRIES.seconds:g} s")
-    finally:
-        await client.close()
-
-
-def _explain(endpoint: Endpoint, failure: Failure) -> str:
-    if 300 <= failure.status < 400:
-        remedy = "A redirect is not followed, as the key would go with it. Give the final address as --llm-url."
-    elif failure.status == 429:
-        remedy = "Lower --concurrency, or raise the account's quota."
-    else:
-        remedy = _REMEDIES.get(failure.status, "Check --llm-url and --llm-model, and the server's log.")
-    return f"The LLM endpoint {endpoint.shown} failed: {str(failure).rstrip('.')}. {remedy}"

@@ -33,9 +33,9 @@ _ACCOUNT = {
 
 
 class Failure(Struct, frozen=True):
-    """`overflow` and `refused` concern one request, `final` the endpoint. `status` is 0 where none came."""
+    """`overflow`, `refused` and `slow` concern one request, `final` the endpoint. `status` is 0 where none came."""
 
-    kind: Literal["retry", "overflow", "refused", "final"]
+    kind: Literal["retry", "slow", "overflow", "refused", "final"]
     status: int
     detail: str
     web_page: bool = False
@@ -99,9 +99,9 @@ def _read_body(status: int, body: Any, secrets: Sequence[str]) -> Completion | F
     body = clean(body, secrets)
     if isinstance(body, list) and body:
         body = body[0]
-    fields = _object(body)
+    fields = as_object(body)
     choices = fields.get("choices")
-    choice = _object(choices[0]) if isinstance(choices, list) and choices else {}
+    choice = as_object(choices[0]) if isinstance(choices, list) and choices else {}
     error = fields.get("error") or choice.get("error")
     if error or not 200 <= status < 300:
         return _failure(status, error or body, secrets)
@@ -109,18 +109,24 @@ def _read_body(status: int, body: Any, secrets: Sequence[str]) -> Completion | F
         if choice.get("finish_reason") == "content_filter":
             return Failure("refused", status, "a content filter withheld the reply")
         return Failure("retry", status, f"not a chat completion, but {_words(body, secrets)}")
-    usage = _object(fields.get("usage"))
-    counts = [usage.get("prompt_tokens"), usage.get("completion_tokens")]
-    prompt, completion = (count if type(count) is int and count > 0 else None for count in counts)
+    usage = as_object(fields.get("usage"))
+    counts = [usage.get(f"{part}_tokens") for part in ("prompt", "completion", "total")]
+    prompt, completion, total = (count if type(count) is int and count > 0 else None for count in counts)
+    if prompt and total and total - prompt > (completion or 0):  # Gemini counts its thinking only in the total.
+        completion = total - prompt
     return Completion(choice["message"], choice.get("finish_reason") in ("length", "max_tokens"), prompt, completion)
 
 
 def _failure(status: int, error: Any, secrets: Sequence[str]) -> Failure:
-    detail, code = _words(error, secrets), str(_object(error).get("code"))
+    detail, code = _words(error, secrets), str(as_object(error).get("code"))
     if 200 <= status < 300:  # The true status, if there is one, is in the error.
         status = int(code) if re.fullmatch("[45][0-9][0-9]", code) else 400 if "invalid_request" in detail else status
     if status < 300 or status == 400:
         status = next((meant for meant, words in _ACCOUNT.items() if words.search(detail)), status)
+    if "insufficient_quota" in detail:  # OpenAI sends it as a 429, but no wait mends it.
+        status = 402
+    if status in (504, 524):  # A gateway has given up waiting.
+        return Failure("slow", status, detail)
     if status in (401, 402, 403, 404, 405, 407, 410) or 300 <= status < 400:
         return Failure("final", status, detail)
     if status == 413 or (status != 429 and _OVERFLOW.search(detail)):
@@ -129,11 +135,11 @@ def _failure(status: int, error: Any, secrets: Sequence[str]) -> Failure:
 
 
 def _words(error: Any, secrets: Sequence[str]) -> str:
-    fields = _object(error)
+    fields = as_object(error)
     if isinstance(fields.get("message"), str):
         # OpenRouter keeps the provider's own words in metadata.raw.
         labels = [fields.get("type"), fields.get("code"), fields.get("param")]
-        labels.append(_object(fields.get("metadata")).get("raw"))
+        labels.append(as_object(fields.get("metadata")).get("raw"))
         extra = ", ".join(label for label in labels if label and isinstance(label, str))
         error = fields["message"] + (f" ({extra})" if extra else "")
     text = redact(error if isinstance(error, str) else json.dumps(error), secrets)
@@ -262,5 +268,5 @@ def _arguments(value: Any, truncated: bool, secrets: Sequence[str]) -> dict[str,
     return clean(value, secrets) if isinstance(value, dict) else None
 
 
-def _object(value: Any) -> dict[str, Any]:
+def as_object(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}

@@ -105,7 +105,7 @@ class AgentSearch:
 
     def finish(self) -> Report:
         report = self._team.finish()
-        return dataclasses.replace(report, notes=[*self._notes, *report.notes, *self._evaluator.notes()])
+        return dataclasses.replace(report, notes=[*report.notes, *self._notes, *self._evaluator.notes()])
 
     async def _prove_with_repairs(self) -> list[Proof]:
         """Where a region's best candidate fails gate 3 or 4, its executor hears why and tries again."""
@@ -129,18 +129,25 @@ class AgentSearch:
 
     async def _better(self, call: int, proof: Proof, by_rules: Proof) -> Proof:
         """The agents' result stays only if it beats the rules' in the whole model, timed side by side."""
-        session = self._session
+        session, failure = self._session, "The model is no faster than with the rules alone."
         if written := [choice.candidate for choice in proof.kept if choice.candidate not in self._given]:
-            if not (by_rules.kept and session.options.speed_gate):
+            if not session.options.speed_gate:
+                self._notes.append(f"Call {call} keeps {len(written)} of the agents' replacements, untimed.")
                 return proof
-            ours, theirs = (stitch(session, call, one.kept) for one in (proof, by_rules))
-            timing = (await time_model(session, call, ours, theirs)).timing
-            if timing and timing.low > 1:
-                self._notes.append(f"Call {call} is {timing.speedup:.2f}x as fast as with the rules alone.")
+            if (gain := await self._gain(call, proof, by_rules)) > 1:
+                self._notes.append(f"Call {call} is {gain:.2f}x as fast with the agents as with the rules alone.")
                 return proof
-            failure = GateResult("speed", "failed", "The model is no faster than with the rules alone.", call=call)
-            proof.dropped |= dict.fromkeys(written, failure)
+            proof.dropped |= dict.fromkeys(written, GateResult("speed", "failed", failure, call=call))
+        self._notes.append(f"The agents added nothing to the rules' result for call {call}.")
         return dataclasses.replace(by_rules, dropped=proof.dropped | by_rules.dropped)
+
+    async def _gain(self, call: int, proof: Proof, by_rules: Proof) -> float:
+        """1 unless it is beyond the noise."""
+        if not by_rules.kept:
+            return proof.speedup
+        ours, theirs = (stitch(self._session, call, one.kept) for one in (proof, by_rules))
+        timing = (await time_model(self._session, call, ours, theirs)).timing
+        return timing.speedup if timing and timing.low > 1 else 1.0
 
 
 def _failure(candidate: Candidate, proofs: Sequence[Proof]) -> GateResult | None:

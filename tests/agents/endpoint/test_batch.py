@@ -24,10 +24,12 @@ class Rounds:
     def __init__(self, root):
         self.root, self.folder = root, root / "batch"
 
-    def ask(self, *chains, url=None, max_tokens=None, **question):
+    def ask(self, *chains, url=None, max_tokens=None, fields=(), **question):
         async def main():
             batch = None if url else str(self.folder)
-            options = Options(llm_model="m", llm_url=url, llm_batch=batch, concurrency=2, max_tokens=max_tokens)
+            options = Options(
+                llm_model="m", llm_url=url, llm_batch=batch, max_tokens=max_tokens, llm_options=dict(fields)
+            )
             with Journal(self.root / "work") as journal:
                 async with Llm(options, journal, "s", Progress(True)) as llm:
                     asked = [llm.ask(Slot("executor", "0123456789ab", 1, n, 3), START, **question) for n in chains]
@@ -187,3 +189,26 @@ def test_a_file_in_place_of_the_folder_is_a_resource_error(rounds):
     rounds.folder.write_text("")
     with pytest.raises(ResourceError, match="--llm-batch"):
         rounds.ask(0)
+
+
+def test_failures_are_read_from_the_providers_second_file(rounds):
+    rounds.ask(0, 1, 2)
+    first, second, third = rounds.ids
+    rounds.answer(result(first, say("OK")))
+    failures = result(second, OVERFLOWS["openai"]), error(third, "batch_expired")
+    (rounds.folder / "errors.jsonl").write_text("\n".join(failures))
+    assert rounds.ask(0, 1, 2) == [Reply, ContextOverflow, BatchPending]
+
+
+def test_a_round_that_answers_nothing_says_so(rounds, capsys):
+    rounds.ask(0, 1)
+    rounds.answer(result(rounds.ids[0], say("OK")))
+    rounds.ask(0, 1)
+    assert not capsys.readouterr().err
+    rounds.ask(0, 1)
+    assert "answered any of the 1 requests" in capsys.readouterr().err
+
+
+def test_the_users_own_fields_go_into_the_batch_which_never_streams(rounds):
+    rounds.ask(0, fields={"reasoning_effort": "low", "stream": True})
+    assert rounds.requests[0]["body"] == {"model": "m", "messages": START, "reasoning_effort": "low"}

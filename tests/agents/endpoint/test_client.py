@@ -10,19 +10,21 @@ import pytest
 from scripted_server import fail, hang_up, in_turn, say, scripted_server
 from server_quirks import OVERFLOWS, QUIRKS
 
-from kopt.agents.endpoint import client, llm
+from kopt.agents.endpoint import check, client
 from kopt.agents.endpoint.chat import Question, Tool
 from kopt.agents.endpoint.client import Client, Endpoint, RetryPolicy
 from kopt.agents.endpoint.dialect import Dialect
-from kopt.agents.endpoint.llm import check_endpoint
 from kopt.agents.endpoint.replies import Completion
+from kopt.agents.team import check_setup
 from kopt.errors import ResourceError, UsageError
+from kopt.options import Options
 
 KEY = "sk-test-0123456789"
 SUBMIT = Tool("submit", "Submit a module.", {"type": "object"})
 PLAIN = Question([{"role": "user", "content": "Go."}])
 WITH_TOOLS = Question(PLAIN.messages, (SUBMIT,))
 OK = say("OK")
+NO_QUOTA = fail(429, {"error": {"message": "You exceeded your quota", "type": "insufficient_quota"}})
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +41,7 @@ def waits(monkeypatch):
 
 def send(url, *questions, seconds=900):
     async def main():
-        session = Client(Endpoint(url), "m", RetryPolicy(seconds), Dialect())
+        session = Client(Endpoint(url), "m", RetryPolicy(seconds), Dialect.streaming({}))
         try:
             return [await session.complete(question) for question in questions or [PLAIN]][-1]
         finally:
@@ -48,11 +50,15 @@ def send(url, *questions, seconds=900):
     return asyncio.run(main())
 
 
+def check_endpoint(url, model, **options):
+    assert check_setup(Options(llm_url=url, llm_model=model, **options), None)
+
+
 def test_little_is_sent():
     with scripted_server(in_turn(OK)) as server:
         send(server.url, WITH_TOOLS)
     [request] = server.requests
-    assert request.body.keys() == {"model", "messages", "tools", "max_tokens"}
+    assert request.body.keys() == {"model", "messages", "tools", "max_tokens", "stream", "stream_options"}
     assert (request.body["max_tokens"], request.headers["authorization"]) == (16384, f"Bearer {KEY}")
     assert "api-key" not in request.headers
 
@@ -197,6 +203,7 @@ def test_the_servers_delay_is_heeded_within_reason(body, headers, seconds, waits
         fail(200, {"error": {"code": 402, "message": "Pay"}}),
         fail(400, [{"error": {"message": "API key not valid. Please pass a valid API key."}}]),
         fail(400, "Your credit balance is too low"),
+        NO_QUOTA,
     ],
 )
 def test_after_a_final_status_nothing_more_is_sent(failure):
@@ -208,7 +215,7 @@ def test_after_a_final_status_nothing_more_is_sent(failure):
 def test_retries_end():
     with scripted_server(in_turn(fail(503))) as server:
         assert send(server.url, PLAIN, PLAIN).status == 503
-    assert len(server.requests) == 9
+    assert [request.text for request in server.requests] == [*["Go."] * 9, "Say OK."]
 
 
 def test_a_request_that_times_out_is_sent_only_once_more(waits):
@@ -229,7 +236,7 @@ def test_a_redirect_is_not_followed():
 
 def test_a_huge_reply_is_refused(monkeypatch):
     monkeypatch.setattr(client, "MAX_RESPONSE_BYTES", 1000)
-    with scripted_server(in_turn(say("x" * 1000))) as server:
+    with scripted_server(in_turn(say("x" * 8000))) as server:
         assert send(server.url).kind == "refused"
 
 
@@ -255,6 +262,7 @@ def test_the_check_works_inside_an_event_loop():
     [
         (fail(401, "Bad key"), "HTTP 401: Bad key. Set KOPT_API_KEY"),
         (fail(402), "credit"),
+        (NO_QUOTA, "exceeded your quota.*Add credit"),
         (fail(403), "may use this model"),
         (fail(404, "No model m"), "No model m. Check --llm-model"),
         (fail(400, "Something else"), "Something else. Check"),
@@ -276,13 +284,22 @@ def test_the_check_reports_a_refused_connection():
             check_endpoint(f"http://127.0.0.1:{deaf.getsockname()[1]}", "m")
 
 
-def test_the_check_gives_up_on_silence(monkeypatch):
-    monkeypatch.setattr(llm, "CHECK_RETRIES", RetryPolicy(0.05))
+def test_the_check_gives_up_on_silence():
     released = threading.Event()
     with scripted_server(lambda request: released.wait() and OK) as server:
-        with pytest.raises(ResourceError, match=r"no answer in 0\.05 s"):
-            check_endpoint(server.url, "m")
+        with pytest.raises(ResourceError, match=r"no answer in 0\.05 s.*--llm-timeout"):
+            check_endpoint(server.url, "m", llm_timeout=0.05)
         released.set()
+    assert len(server.requests) <= 1
+
+
+def test_the_check_waits_for_a_model_to_load_and_says_so(monkeypatch):
+    said = threading.Event()
+    monkeypatch.setattr(check, "PATIENCE_S", 0.0)
+    monkeypatch.setattr(check.Progress, "say", lambda _, text: "loading the model" in text and said.set())
+    with scripted_server(lambda request: said.wait(30) and OK) as server:
+        check_endpoint(server.url, "m")
+    assert len(server.requests) == 1
 
 
 @pytest.mark.parametrize(

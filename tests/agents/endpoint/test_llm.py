@@ -100,13 +100,13 @@ def test_a_schema_is_sent_in_place_of_tools_and_the_history_of_calls_becomes_tex
 
 def test_scope_model_slot_messages_and_tools_each_make_a_question_new(run):
     with scripted_server(COSTS_100) as server:
-        for options in ({}, {}, {"scope": "other"}, {"model": "other"}):
+        for options in ({}, {}, {"scope": "other"}, {"model": "other"}, {"llm_options": {"seed": 1}}):
             run(server.url, chains(0, 0), **options)
-        assert len(server.requests) == 3
+        assert len(server.requests) == 4
         for question in ([START[1:]], [START, [LOOK]], [START, [SUBMIT]], [START, (), SUBMIT]):
             run(server.url, lambda llm, question=question: llm.ask(SLOT, *question))
         run(server.url + "/", chains(0, 1), concurrency=1, max_tokens=10**6)
-    assert len(server.requests) == 8
+    assert len(server.requests) == 9
 
 
 def test_usage_counts_each_reply_once_whether_new_or_journalled(run):
@@ -120,11 +120,11 @@ def test_usage_counts_each_reply_once_whether_new_or_journalled(run):
     ("failure", "kind"), [(OVERFLOWS["openai"], ContextOverflow), (fail(400, "Content filtered"), Unanswered)]
 )
 def test_a_refusal_concerns_one_question_and_is_replayed(run, failure, kind):
-    with scripted_server(in_turn(failure, say("OK"))) as server:
-        live, _ = run(server.url, chains(0, 1), concurrency=1)
-    replayed, llm = run(None, chains(0, 1))
-    assert kinds(live) == kinds(replayed) == [kind, Reply]
-    assert (str(replayed[0]), llm.stopped) == (str(live[0]), None)
+    with scripted_server(in_turn(say("OK"), failure, say("OK"))) as server:
+        live, _ = run(server.url, chains(0, 1, 2), concurrency=1)
+    replayed, llm = run(None, chains(0, 1, 2))
+    assert kinds(live) == kinds(replayed) == [Reply, kind, Reply]
+    assert (str(replayed[1]), llm.stopped) == (str(live[1]), None)
 
 
 def test_requests_overlap_up_to_the_concurrency(run):

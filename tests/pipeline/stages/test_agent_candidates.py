@@ -14,6 +14,7 @@ from kopt.agents.memory.tracker import Outcome, read_tracker, record
 from kopt.agents.prompting import count_tokens
 from kopt.pipeline.device import jobs
 from kopt.pipeline.trajectories import trajectories
+from kopt.progress import Progress
 
 
 def search(folder, handler=agents, device=None, **options):
@@ -109,10 +110,21 @@ def test_the_search_starts_from_the_rule_and_never_does_worse(tmp_path, word):
     bundle, requests = search(tmp_path, writing(slows_the_model, unfused), device)
     assert "split_product" in prompts(requests, "planner")[0]
     assert [one.origin for one in bundle.stitch.replacements] == ["rule:split_matmul"]
+    assert "The agents added nothing to the rules' result for call 0." in bundle.build.notes
     reasons = " ".join(decision.reason for decision in bundle.build.decisions)
     assert "synthesis agent gave up: failed the static gate" in reasons
     assert any(isinstance(job, jobs.GateSpeed) and job.against for job in device.jobs) == (word == "LAGS")
     assert max(count_tokens(json.dumps(request.body["messages"]).replace("\\n", "\n")) for request in requests) < 12_000
+
+
+def test_the_user_sees_each_regions_best_time_and_tokens_and_what_the_agents_added(tmp_path, monkeypatch):
+    said = []
+    monkeypatch.setattr(Progress, "say", lambda _, text: said.append(text))
+    bundle, _ = search(tmp_path, iterations=1)
+    (line,) = (text for text in said if "after iteration 1 of 1" in text)
+    total = bundle.build.llm.prompt_tokens + bundle.build.llm.completion_tokens
+    assert "takes 6.667 ms (3.00x Inductor's speed, by agent:executor)" in line and f"here, {total:,} in all" in line
+    assert "Call 0 is 3.00x as fast with the agents as with the rules alone." in bundle.build.notes
 
 
 def test_a_failure_in_the_whole_model_goes_back_at_most_twice(tmp_path):
