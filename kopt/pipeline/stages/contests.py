@@ -63,7 +63,8 @@ def contests(survey: Survey, offers: Sequence[Choice]) -> list[Contest]:
             blocks[site.graph, kind, span].append((offer.candidate, site))
     equal = defaultdict[object, list[tuple[range, list[Entry]]]](list)
     for (graph, kind, span), entries in sorted(blocks.items(), key=lambda item: item[0][2].start):
-        places = tuple((candidate, min(site.outputs) - span.start) for candidate, site in entries)
+        cutter = survey.cutters[entries[0][1].call, graph]
+        places = tuple((candidate, _computed(cutter, site)[0] - span.start) for candidate, site in entries)
         equal[graph, kind, places].append((span, entries))
     return [_contest(survey, repeats) for repeats in equal.values()]
 
