@@ -210,8 +210,8 @@ def agents(request):
         case "analyst":
             ids = re.findall(r"^([0-9a-f]{8}):", text, re.MULTILINE)
             return call("decide", {"fuse": [{"regions": ids, "reason": "one pass instead of two"}]})
-        case "planner" if "inductor_" not in text and not request.schema:
-            return call("source", {"which": "inductor"})
+        case "planner" if "def inductor_" not in text and not request.schema:
+            return call("inductor_source", {})
         case "planner":
             plans = [
                 {"direction": "wider loads", "plan": "times 1.5"},

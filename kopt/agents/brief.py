@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from kopt.agents.prompting import prompt
 from kopt.bundle import sizes
-from kopt.bundle.schema import Bound, Environment, Launch
+from kopt.bundle.schema import Bound, Environment, Launch, Setting
 from kopt.graph.ir import Graph
 from kopt.graph.printing import as_replacement, describe, variable
 from kopt.profile.schema import Counters, KernelCounters
@@ -14,6 +14,17 @@ from kopt.profile.schema import Counters, KernelCounters
 _FROZEN = "Weights are frozen: `prepare` runs once, and is not timed."
 _LIVE = "Weights are live: `prepare` runs on every call and is timed, but for results that depend on no weight."
 _MOST_LAUNCHES = 12
+
+
+class Part(Struct, frozen=True):
+    """A replacement that the rules' result has in a region. `uses` names each site's data, weights and results."""
+
+    prefix: str
+    source: str
+    summary: str
+    config: dict[str, Setting]
+    ms: float
+    uses: tuple[tuple[str, str, str], ...]
 
 
 class Brief(Struct, frozen=True):
@@ -28,9 +39,13 @@ class Brief(Struct, frozen=True):
     inductor_source: str
     bounds: tuple[Bound, ...] = ()
     samples: tuple[tuple[sizes.Sizes, Graph], ...] = ()  # in a range, the region at some sizes, the example's first
+    parts: tuple[Part, ...] = ()
+    ms_with_parts: float = 0.0
 
     def text(self) -> str:
-        launches = [f"- {x.name[:80]} ({x.kind}): {x.ms:.4g} ms" for x in self.launches[:_MOST_LAUNCHES]]
+        slowest = sorted(sorted(enumerate(self.launches), key=lambda pair: -pair[1].ms)[:_MOST_LAUNCHES])
+        launches = [f"- {x.name[:80]} ({x.kind}): {x.ms:.4g} ms" for _, x in slowest]
+        launches += [f"- and {more} quicker ones"] if (more := len(self.launches) - len(slowest)) else []
         bound = "memory traffic" if self.memory_bound else "arithmetic"
         region = prompt(
             "region",
@@ -42,6 +57,15 @@ class Brief(Struct, frozen=True):
             launches="\n".join(launches) or "- none",
         )
         return f"{region}\n\n{self._range()}" if self.bounds else region
+
+    def parts_text(self) -> str:
+        calls = [
+            f"- `{part.prefix}run` makes ({results}) from the data ({data}) and the weights ({weights}), "
+            f"in {part.ms:.4g} ms with the config {part.config}: {part.summary}."
+            for part in self.parts
+            for data, weights, results in part.uses
+        ]
+        return prompt("parts", ms=f"{self.ms_with_parts:.4g}", calls="\n".join(calls))
 
     def _range(self) -> str:
         varying = [i for i in self.graph.inputs if len({graph.tensor(i) for _, graph in self.samples}) > 1]

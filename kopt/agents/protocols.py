@@ -18,6 +18,9 @@ class Evaluator(Protocol):
     async def profile(self, region: str, candidate: Candidate | None) -> Counters:
         """Profiles a candidate that has passed, or Inductor's code if it is None."""
 
+    async def saved_in_block(self, candidate: Candidate) -> float | None:
+        """The milliseconds that it saves each time it runs inside its block, or None if that is not timed."""
+
 
 class Journal(Protocol):
     """Keeps answers by key, so that a rerun of the build pays for none twice."""

@@ -28,7 +28,7 @@ _SUCCESS = 1.05
 
 @dataclass(frozen=True)
 class Assignment:
-    """A region to work on. `root` is the rules' best candidate for it, and `part` their best for any part of it.
+    """A region to work on. `root` is the rules' best candidate for it.
 
     Where the analyst fused it, `members` holds the ops of each region that went into it, and `reason` says why.
     """
@@ -37,7 +37,6 @@ class Assignment:
     label: str
     brief: Brief
     root: Candidate | None
-    part: Candidate | None
     members: tuple[str, ...] = ()
     reason: str = ""
 
@@ -131,11 +130,10 @@ class RegionSearch:
     async def _root(self) -> Entry | None:
         given, root = self._assignment, self._assignment.root
         if root is None:
-            part = given.part.source if given.part else ""
             if given.members:
-                writer = writers.fusion(self._llm, self.region, self._brief, part, given.members, given.reason)
+                writer = writers.fusion(self._llm, self.region, self._brief, given.members, given.reason)
             else:
-                writer = writers.synthesis(self._llm, self.region, self._brief, part)
+                writer = writers.synthesis(self._llm, self.region, self._brief)
             root = (await self._write(writer, None, Plan("", given.reason))).candidate
             self.gave_up = "" if root else f"the {writer.conversation.slot.role} agent gave up: {writer.gave_up}"
         if root is None or root.trial.timing is None:
@@ -200,6 +198,7 @@ class RegionSearch:
             [f"{branch.plan.direction}: {self._effect(branch)}" for branch in self._history if branch.conclusive],
             list(dict.fromkeys(recent)) if has_collapsed(recent) else [],
             self._memory,
+            await self._evaluator.saved_in_block(candidate),
         )
 
     def _report(self, when: str, best: Candidate) -> None:

@@ -41,7 +41,7 @@ def test_the_same_replies_make_the_same_sources_and_hear_the_same_feedback(tmp_p
 
     async def replay(url, journal):
         async with Llm(Options(llm_model=RECORD["model"], llm_url=url), journal, "", Progress(True)) as llm:
-            writer = Writer(llm, Slot(**RECORD["slot"]), lambda latest, room: TASK, parent[1] if parent else "")
+            writer = Writer(llm, Slot(**RECORD["slot"]), lambda reader, latest, room: TASK, parent[1] if parent else "")
             return writer, await writer.write(RecordedVerdicts(), attempts=4)
 
     with scripted_server(in_turn(*turns)) as server, Journal(tmp_path) as journal:

@@ -18,9 +18,9 @@ class RefusesBad:
         return Candidate(region, source, origin, summary, Trial((gate,)))
 
 
-def write(*replies, start=""):
+def write(*replies, start="", library=()):
     llm = ScriptedLlm(*replies)
-    writer = Writer(llm, Slot("test", "region"), lambda source, room: "task", start)
+    writer = Writer(llm, Slot("test", "region"), lambda reader, source, room: "task", start, library)
     return asyncio.run(writer.write(RefusesBad(), len(replies))), writer, llm.asked[-1][-1]["content"]
 
 
@@ -52,3 +52,10 @@ def test_a_bad_call_is_explained_and_changes_nothing(arguments, words):
 def test_a_writer_gives_up_with_its_last_failure():
     attempt, writer, _ = write({"source": "bad"}, {})
     assert attempt is None and writer.gave_up == "failed the region gate: It is bad."
+
+
+def test_a_rewrite_calls_by_name_what_it_keeps_of_the_latest_source_and_the_library():
+    start, library = "def kept():\n    return 1\n\ndef run():\n    return kept()\n", ["def lent():\n    return 20\n"]
+    attempt, _, _ = write({"source": "def run():\n    return kept() + lent()"}, start=start, library=library)
+    exec(attempt.source, module := {})
+    assert module["run"]() == 21

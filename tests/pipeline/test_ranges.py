@@ -111,7 +111,7 @@ def test_the_agents_are_told_the_bounds_and_which_inputs_vary():
     products = [[i for i, node in enumerate(call.graphs[0].graph.nodes) if node.name == "mm"] for call in trace.calls]
     launches = tuple(((Launch("mm", "vendor", 1.0, tuple(nodes), ("mm",)),),) for nodes in products)
     profile = Profile(launches, (({"mm": ""},),) * 2, Ceilings(1e6, 1e9, 0.001))
-    texts = [one.brief.text() for one in AgentRegions(survey_of(trace, profile), []).assign([])]
+    texts = [one.brief.text() for one in AgentRegions(survey_of(trace, profile)).assign([])]
     varying = next(text for text in texts if "`size_batch=3`, `size_length=10`" in text).partition("sizes vary")[2]
     assert "1 <= batch <= 8 and 4 <= length <= 40" in varying
     assert "[320, 32]" in varying and "[32, 32]" not in varying

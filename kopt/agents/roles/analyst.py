@@ -15,7 +15,10 @@ from kopt.graph.printing import describe
 
 
 class Listing(Struct, frozen=True):
-    """What the analyst is told of a region. Times are sums over its `count` sites; `feeds` names its readers."""
+    """What the analyst is told of a region. Times are sums over its `count` sites; `feeds` names its readers.
+
+    A block has none of those, and `holds` names the regions in it.
+    """
 
     id: str
     ops: tuple[str, ...]
@@ -25,6 +28,7 @@ class Listing(Struct, frozen=True):
     ms: float
     floor_ms: float
     feeds: tuple[str, ...]
+    holds: tuple[str, ...] = ()
 
 
 class Group(Struct):
@@ -42,8 +46,8 @@ DECIDE = tool("decide", Groups)
 
 
 async def choose_fusions(llm: Llm, regions: Sequence[Listing]) -> list[Group]:
-    """Nothing is fused if no two regions are adjacent, or without a usable answer."""
-    if not any(region.feeds for region in regions):
+    """Nothing is fused if no two regions are adjacent or in one block, or without a usable answer."""
+    if not any(region.feeds or region.holds for region in regions):
         return []
     table = "\n\n".join(map(_describe, regions))
     conversation = Conversation(llm, Slot("analyst", "model"), prompt("analyst"), lambda room: clip(table, room))
@@ -56,9 +60,11 @@ def _describe(region: Listing) -> str:
     def types(numbers: Sequence[int]) -> str:
         return ", ".join(describe(region.graph.tensor(i)).partition(" stride")[0] for i in numbers[:8])
 
+    times = f"  occurs {region.count} times; {region.ms:.4g} ms in all, floor {region.floor_ms:.4g} ms"
+    if region.holds:
+        return f"Block {region.id}: {len(region.ops)} ops, among them the regions {', '.join(region.holds)}\n{times}"
     return (
-        f"{region.id}: {', '.join(region.ops)}{' (with a library call)' if region.calls_vendor else ''}\n"
-        f"  occurs {region.count} times; {region.ms:.4g} ms in all, floor {region.floor_ms:.4g} ms\n"
+        f"{region.id}: {', '.join(region.ops)}{' (with a library call)' if region.calls_vendor else ''}\n{times}\n"
         f"  reads {types(region.graph.inputs)}\n  writes {types(region.graph.outputs)}\n"
         f"  feeds: {', '.join(region.feeds) or 'none of these'}"
     )

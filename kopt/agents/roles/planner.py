@@ -13,6 +13,8 @@ from kopt.agents.endpoint.chat import Slot, ToolCall, Unanswered
 from kopt.agents.endpoint.llm import Llm
 from kopt.agents.memory.recall import RegionMemory
 from kopt.agents.prompting import clip, one_line, prompt
+from kopt.agents.reading import READ, Reader
+from kopt.agents.sources import by_name
 from kopt.agents.tools import BadCall, arguments_of, tool
 from kopt.profile.schema import Counters
 
@@ -37,10 +39,10 @@ class ProfileAspect(Struct):
     aspect: Literal["kernels", "advice", "baseline"]
 
 
-class WhichSource(Struct):
-    """Shows the source of the `current` replacement, or of what `inductor` generated."""
+class Inductor(Struct):
+    """Shows the kernels that Inductor generated for the region: those with `name` in theirs, or else all."""
 
-    which: Literal["current", "inductor"]
+    name: str = ""
 
 
 class Query(Struct):
@@ -49,13 +51,16 @@ class Query(Struct):
     query: str
 
 
-PROFILE, SOURCE = tool("profile", ProfileAspect), tool("source", WhichSource)
+PROFILE, SOURCE = tool("profile", ProfileAspect), tool("inductor_source", Inductor)
 SEARCH, SUBMIT = tool("search_memory", Query), tool("submit_plans", Plans)
 
 
 @dataclass(frozen=True)
 class Situation:
-    """`repeated` holds the recent directions if they have collapsed into too few."""
+    """`repeated` holds the recent directions if they have collapsed into too few.
+
+    `saved_in_block` is the time that the replacement saves beside its neighbours, if that was measured.
+    """
 
     brief: Brief
     source: str
@@ -65,17 +70,18 @@ class Situation:
     history: Sequence[str]
     repeated: Sequence[str]
     memory: RegionMemory
+    saved_in_block: float | None = None
 
 
 class Planner:
     def __init__(self, llm: Llm, slot: Slot, situation: Situation, count: int) -> None:
-        self._situation, self._count = situation, count
+        self._situation, self._count, self._reader = situation, count, Reader()
         self.conversation = Conversation(llm, slot, prompt("planner"), self._first_message)
 
     async def plan(self) -> list[Plan]:
         """Up to `count` plans; none if the model gives none."""
         for turn in range(_TURNS):
-            tools = [SUBMIT] if turn == _TURNS - 1 else [PROFILE, SOURCE, SEARCH, SUBMIT]
+            tools = [SUBMIT] if turn == _TURNS - 1 else [PROFILE, READ, SOURCE, SEARCH, SUBMIT]
             try:
                 calls = await self.conversation.next_calls(tools)
             except Unanswered:
@@ -104,9 +110,11 @@ class Planner:
                 "advice": advice_lines(now.counters, 4),
                 "baseline": f"{kernel_lines(now.baseline, 12)}\n{advice_lines(now.baseline, 1)}",
             }[arguments_of(call, PROFILE, ProfileAspect).aspect]
+        if call.name == READ.name:
+            return self._reader.read(call, [now.source])
         if call.name == SOURCE.name:
-            which = arguments_of(call, SOURCE, WhichSource).which
-            return now.source if which == "current" else now.brief.inductor_source
+            wanted, source = arguments_of(call, SOURCE, Inductor).name, now.brief.inductor_source
+            return "".join(x.text for name, x in by_name([source]).items() if wanted and wanted in name) or source
         if call.name == SEARCH.name:
             return _bullets(now.memory.search(arguments_of(call, SEARCH, Query).query))
         return None
@@ -114,19 +122,27 @@ class Planner:
     def _first_message(self, room: int) -> str:
         now = self._situation
         name, why = bottleneck(now.counters, now.ms, now.brief.floor_ms, now.brief.memory_bound)
-        return prompt(
+        return self._reader.message(
             "planning",
             room,
+            now.source,
             region=now.brief.text(),
             current_ms=f"{now.ms:.4g}",
             tier=f"{name}. {why.rstrip('.')}",
             counters=f"{kernel_lines(now.counters, 4)}\n\n{advice_lines(now.counters, 1)}",
-            source=now.source,
+            in_block=_in_block(now),
             history=_bullets(now.history[-12:]) or "Nothing yet.",
             memory=_bullets(now.memory.overview()) or "None.",
             count="one plan" if self._count == 1 else f"{self._count} plans",
             diversity=prompt("diversity", directions=", ".join(now.repeated)) if now.repeated else "",
         )
+
+
+def _in_block(now: Situation) -> str:
+    if now.saved_in_block is None:
+        return ""
+    saved = f"{now.saved_in_block:.4g} ms" if now.saved_in_block else "nothing"
+    return f"Beside its neighbours in the model it saves {saved} over torch.compile, and that is what counts."
 
 
 def _bullets(lines: Sequence[str]) -> str:

@@ -10,10 +10,15 @@ from kopt.agents.endpoint.chat import Slot, Stopped, ToolCall, Unanswered
 from kopt.agents.endpoint.llm import Llm
 from kopt.agents.prompting import clip, one_line, prompt
 from kopt.agents.protocols import Evaluator
+from kopt.agents.reading import READ, Reader
+from kopt.agents.sources import ENTRY_POINTS, by_name, linked, prefixed
 from kopt.agents.tools import BadCall, arguments_of, tool
 from kopt.gates.candidate import Candidate, why_dropped
 
-_MOST_EDITS = 200
+_MOST_EDITS, _MOST_READS = 200, 3
+_INDUCTOR_TOKENS = 2500
+
+FirstMessage = Callable[[Reader, str, int], str]
 
 
 class Edit(Struct):
@@ -34,20 +39,27 @@ SUBMIT = tool("submit", Submission)
 
 
 class Writer:
-    """`first_message` writes the task around the latest source, within a number of tokens."""
+    """`first_message` writes the task around the latest source, within a number of tokens.
 
-    def __init__(self, llm: Llm, slot: Slot, first_message: Callable[[str, int], str], source: str = "") -> None:
+    A submission may call the functions of `library`, and of the latest source, without repeating them.
+    """
+
+    def __init__(
+        self, llm: Llm, slot: Slot, first_message: FirstMessage, source: str = "", library: Sequence[str] = ()
+    ) -> None:
         self.attempts: list[Candidate] = []
         self.gave_up = "it never submitted a replacement"
         self.stopped = False  # by a budget or a dead endpoint, with attempts left
-        self._source = source
-        self.conversation = Conversation(llm, slot, prompt("contract"), lambda room: first_message(self._source, room))
+        self._source, self._library, self._reader, self._reads = source, library, Reader(), 0
+        self.conversation = Conversation(
+            llm, slot, prompt("contract"), lambda room: first_message(self._reader, self._source, room)
+        )
 
     async def write(self, evaluator: Evaluator, attempts: int) -> Candidate | None:
         """The first attempt that passes. Each failure goes back into the same conversation."""
         for _ in range(attempts):
             try:
-                call, *others = await self.conversation.next_calls([SUBMIT])
+                call, *others = await self._after_reading()
             except Unanswered as error:
                 self.gave_up = self.gave_up if self.attempts else str(error)
                 self.stopped = isinstance(error, Stopped)
@@ -60,10 +72,24 @@ class Writer:
                 return self.attempts[-1]
         return None
 
+    async def _after_reading(self) -> Sequence[ToolCall]:
+        """The first calls that do not only read. Reading costs no attempt."""
+        while self._reads < _MOST_READS and (self._source or self._library):
+            calls = await self.conversation.next_calls([READ, SUBMIT])
+            if any(call.name != READ.name for call in calls):
+                return sorted(calls, key=lambda call: call.name == READ.name)
+            self._reads += 1
+            for call in calls:
+                try:
+                    self.conversation.answer(call, self._reader.read(call, [*self._library, self._source]))
+                except BadCall as error:
+                    self.conversation.answer(call, str(error))
+        return await self.conversation.next_calls([SUBMIT])
+
     async def _try(self, call: ToolCall, evaluator: Evaluator) -> str:
         try:
             submission = arguments_of(call, SUBMIT, Submission)
-            self._source = _apply(submission, self._source)
+            self._source = linked(_apply(submission, self._source), by_name([*self._library, self._source]))
         except BadCall as error:
             return str(error)
         slot = self.conversation.slot
@@ -75,44 +101,41 @@ class Writer:
         return "It passed."
 
 
-def synthesis(llm: Llm, region: str, brief: Brief, part: str) -> Writer:
-    """Writes a region's first replacement. `part` is one that already serves part of the region, or empty."""
-
-    def first_message(latest: str, room: int) -> str:
-        return prompt("synthesis", room, region=brief.text(), reference=_starting_point(brief, part, latest))
-
-    return Writer(llm, Slot("synthesis", region), first_message)
+def synthesis(llm: Llm, region: str, brief: Brief) -> Writer:
+    """Writes a region's first replacement."""
+    return _first_writer(llm, Slot("synthesis", region), brief)
 
 
-def fusion(llm: Llm, region: str, brief: Brief, part: str, members: Sequence[str], reason: str) -> Writer:
+def fusion(llm: Llm, region: str, brief: Brief, members: Sequence[str], reason: str) -> Writer:
     """Writes one replacement for several adjacent regions."""
-
-    def first_message(latest: str, room: int) -> str:
-        given = {"region": brief.text(), "reference": _starting_point(brief, part, latest)}
-        return prompt("fusion", room, **given, count=len(members), members="; ".join(members), reason=reason)
-
-    return Writer(llm, Slot("fusion", region), first_message)
+    fields = {"count": len(members), "members": "; ".join(members), "reason": reason}
+    return _first_writer(llm, Slot("fusion", region), brief, **fields)
 
 
 def executor(llm: Llm, slot: Slot, brief: Brief, source: str, task: str) -> Writer:
     """Changes a replacement: to carry out a plan, or to mend what the whole model showed."""
 
-    def first_message(latest: str, room: int) -> str:
-        return prompt("executor", room, region=brief.text(), source=latest, task=task)
+    def first_message(reader: Reader, latest: str, room: int) -> str:
+        return reader.message("executor", room, latest, region=brief.text(), task=task)
 
     return Writer(llm, slot, first_message, source)
 
 
-def _starting_point(brief: Brief, part: str, latest: str) -> str:
-    if latest:
-        return _section("Your latest source", latest, 7000)
-    if part:
-        return _section("A replacement that already serves part of it, which yours must beat", part, 5500)
-    return _section("What Inductor generated", brief.inductor_source, 2500)
+def _first_writer(llm: Llm, slot: Slot, brief: Brief, **fields: object) -> Writer:
+    library = [prefixed(part.source, part.prefix) for part in brief.parts]
+    roots = [part.prefix + name for part in brief.parts for name in ("run", "prepare")]
 
+    def first_message(reader: Reader, latest: str, room: int) -> str:
+        if latest:
+            reference, source = "## Your latest source", latest
+        elif library:
+            reference, source = brief.parts_text(), "\n".join(library)
+        else:
+            reference, source = "## What Inductor generated", clip(brief.inductor_source, _INDUCTOR_TOKENS)
+        shown = roots if library and not latest else ENTRY_POINTS
+        return reader.message(slot.role, room, source, shown, region=brief.text(), reference=reference, **fields)
 
-def _section(heading: str, source: str, tokens: int) -> str:
-    return f"## {heading}\n\n```\n{clip(source.strip(), tokens)}\n```" if source.strip() else ""
+    return Writer(llm, slot, first_message, library=library)
 
 
 def _apply(submission: Submission, latest: str) -> str:

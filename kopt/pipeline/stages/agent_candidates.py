@@ -13,9 +13,11 @@ from kopt.gates.errors import shorten
 from kopt.pipeline.device import jobs
 from kopt.pipeline.session.session import Session
 from kopt.pipeline.stages.agent_regions import AgentRegions
+from kopt.pipeline.stages.block_choice import choose_in_blocks
 from kopt.pipeline.stages.gate_1_2_region import try_source
 from kopt.pipeline.stages.gate_4_speed import time_model
 from kopt.pipeline.stages.proof import Proof, prove_calls
+from kopt.pipeline.stages.selection import contenders
 from kopt.pipeline.stages.stitching import stitch
 from kopt.pipeline.stages.survey import Survey
 from kopt.profile.schema import Counters
@@ -77,6 +79,13 @@ class SessionEvaluator:
             session.progress.say(*self.notes())
         return counters
 
+    async def saved_in_block(self, candidate: Candidate) -> float | None:
+        session, sites = self._session, self._survey[candidate.region].sites
+        if not session.options.speed_gate or candidate.gain_ms <= 0 or sum(x.call == sites[0].call for x in sites) < 2:
+            return None
+        selection = await choose_in_blocks(session, self._survey, sites[0].call, [candidate])
+        return next((choice.each_ms for choice in selection.choices), 0.0)
+
     def notes(self) -> list[str]:
         """The same words in whatever order the profiles were taken."""
         if not self._uncounted:
@@ -94,7 +103,10 @@ class AgentSearch:
         self._notes: list[str] = []
 
     async def write_candidates(self) -> None:
-        regions = AgentRegions(self._survey, self._given)
+        session, survey = self._session, self._survey
+        contending, calls = contenders(self._given, session.options.speed_gate), range(len(session.trace.calls))
+        by_rules = await gather_parts(choose_in_blocks(session, survey, call, contending) for call in calls)
+        regions = AgentRegions(survey, self._given, [choice for one in by_rules for choice in one.choices])
         groups = await choose_fusions(self._team.llm, regions.listings())
         await self._team.search(regions.assign(groups), self._evaluator)
 

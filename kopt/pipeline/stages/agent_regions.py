@@ -1,48 +1,46 @@
 """Which regions the agents work on: those with the most time left to win, alone or fused with their neighbours."""
 
 import itertools
-import math
 from collections.abc import Sequence
 
-from kopt.agents.brief import Brief
 from kopt.agents.roles.analyst import Group, Listing
 from kopt.agents.search import Assignment
 from kopt.gates.candidate import Candidate
+from kopt.graph.blocks import find_blocks
 from kopt.graph.regions import extract
 from kopt.pipeline.region import ModelSite, Region
-from kopt.pipeline.stages.selection import choose, contenders
+from kopt.pipeline.stages.agent_briefs import region_brief, saved_within
+from kopt.pipeline.stages.selection import Choice
 from kopt.pipeline.stages.survey import Survey, with_views_between
-from kopt.profile.roofline import bytes_moved
 
 _MOST_ASSIGNED = 8
 _MOST_SHOWN = 16
-_MOST_NODES = 60
+_MOST_NODES = 128  # a transformer layer, whose ops then take half of a prompt
 _LEAST_SHARE = 0.02
 _NEAR_FLOOR = 1.15
 
 
 class AgentRegions:
-    """`given` holds the candidates that the agents start from."""
+    """`given` holds the candidates that the agents start from, and `chosen` those that are best in their blocks."""
 
-    def __init__(self, survey: Survey, given: Sequence[Candidate]) -> None:
-        self._survey = survey
+    def __init__(self, survey: Survey, given: Sequence[Candidate] = (), chosen: Sequence[Choice] = ()) -> None:
+        self._survey, self._chosen = survey, chosen
         self._passed = [candidate for candidate in given if candidate.trial.timing]
-        contending = contenders(given, survey.options.speed_gate)
-        self._chosen = [
-            choice for call in range(len(survey.trace.calls)) for choice in choose(survey, call, contending)
-        ]
         self._open = [r for r in survey.regions if len(r.graph.nodes) <= _MOST_NODES and not survey.is_kept(r)]
         groups = sorted((r for r in self._open if r.is_group), key=lambda r: (-self._left_ms(r), r.fingerprint))
         self._shown = {region.id: region for region in groups[:_MOST_SHOWN] if self._share(region, 0) > _LEAST_SHARE}
+        self._blocks = {block.id: block for block in _blocks(survey) if len(self._shown_in(block)) > 1}
 
     def listings(self) -> list[Listing]:
-        """The costliest of Inductor's fusion groups, for the analyst."""
+        """The costliest of Inductor's fusion groups and the blocks that hold them, for the analyst."""
 
-        def listing(r: Region) -> Listing:
-            feeds = tuple(other.id for other in self._shown.values() if self._feeds_anywhere(r, other))
-            return Listing(r.id, r.ops, r.graph, r.calls_vendor, r.count, self._left_ms(r), r.floor_ms, feeds)
+        def listing(r: Region, feeds: Sequence[str] = (), holds: Sequence[str] = ()) -> Listing:
+            times = self._left_ms(r), r.floor_ms
+            return Listing(r.id, r.ops, r.graph, r.calls_vendor, r.count, *times, tuple(feeds), tuple(holds))
 
-        return list(map(listing, self._shown.values()))
+        shown = self._shown.values()
+        regions = [listing(r, feeds=[other.id for other in shown if self._feeds_anywhere(r, other)]) for r in shown]
+        return [*regions, *(listing(block, holds=self._shown_in(block)) for block in self._blocks.values())]
 
     def assign(self, groups: Sequence[Group]) -> list[Assignment]:
         """The analyst's groups that are valid, then single regions that overlap none that came before."""
@@ -50,13 +48,16 @@ class AgentRegions:
 
         def add(region: Region, members: tuple[str, ...] = (), reason: str = "") -> None:
             if not any(self._survey.overlap(region.sites, known.sites) for known in assigned):
-                brief, (root, part) = self._brief(region), self._starting_points(region)
-                assigned[region] = Assignment(region.fingerprint, region.label, brief, root, part, members, reason)
+                brief, root = region_brief(self._survey, region, self._chosen), self._root(region)
+                assigned[region] = Assignment(region.fingerprint, region.label, brief, root, members, reason)
 
         for group in groups[:_MOST_ASSIGNED]:
             members = [self._shown[name] for name in group.regions[:_MOST_NODES] if name in self._shown]
             if 1 < len(members) == len(group.regions) and (fused := self._fuse(members)):
                 add(fused, tuple(", ".join(member.ops) for member in members), group.reason)
+            elif len(group.regions) == 1 and (block := self._blocks.get(group.regions[0])):
+                whole, *_ = (self._survey.add(x.call, x.graph, x) for x in block.sites)
+                add(whole, tuple(", ".join(self._shown[name].ops) for name in self._shown_in(block)), group.reason)
         replaced = {self._survey[choice.candidate.region] for choice in self._chosen}
         for region in sorted(self._open, key=lambda r: (r not in replaced, -self._share(r, r.floor_ms), r.fingerprint)):
             if self._worth_a_search(region):
@@ -72,37 +73,19 @@ class AgentRegions:
 
     def _left_ms(self, region: Region) -> float:
         """Its time once the rules' replacements are in."""
-        saved = sum(
-            max(0.0, choice.each_ms) * site.runs
-            for choice in self._chosen
-            for site in choice.sites
-            if self._survey.overlap([site], region.sites)
-        )
-        return max(region.ms - saved, 0.0)
+        return max(region.ms - saved_within(self._survey, region.sites, self._chosen), 0.0)
 
     def _share(self, region: Region, floor_ms: float) -> float:
         calls = {site.call for site in region.sites}
         saved = sum(max(0.0, choice.gain_ms) for choice in self._chosen if choice.sites[0].call in calls)
         return (self._left_ms(region) - floor_ms) / max(sum(self._survey.call_ms[c] for c in calls) - saved, 1e-6)
 
-    def _starting_points(self, region: Region) -> tuple[Candidate | None, Candidate | None]:
+    def _root(self, region: Region) -> Candidate | None:
         own = [candidate for candidate in self._passed if candidate.region == region.fingerprint]
-        parts = [x.candidate for x in self._chosen if self._survey.overlap(x.sites, region.sites)]
-        return max(own, key=lambda c: c.gain_ms, default=None), max(parts, key=lambda c: c.gain_ms, default=None)
+        return max(own, key=lambda c: (any(c is x.candidate for x in self._chosen), c.gain_ms), default=None)
 
-    def _brief(self, region: Region) -> Brief:
-        survey, first = self._survey, region.sites[0]
-        sources = survey.profile.sources[first.call][first.graph]
-        source = "\n\n".join(sources[name] for name in dict.fromkeys(launch.name for launch in first.launches))
-        ceilings = survey.profile.ceilings
-        memory_bound = ceilings.launch_ms + bytes_moved(region.graph) / ceilings.bytes >= region.floor_each_ms
-        environment, ms = survey.trace.target.environment, first.ms / first.runs
-        call = survey.trace.calls[first.call]
-        by_size = sorted(call.samples[1:], key=lambda sample: math.prod(sample.sizes.values()))
-        shown = [*call.samples[:1], *by_size[:1], *by_size[1:][-1:]]
-        samples = tuple((sample.sizes, extract(sample.graph, first)) for sample in shown)
-        floor_ms, launches = region.floor_each_ms, first.launches
-        return Brief(region.graph, environment, ms, floor_ms, memory_bound, launches, source, call.bounds, samples)
+    def _shown_in(self, block: Region) -> list[str]:
+        return [name for name, region in self._shown.items() if self._survey.overlap(region.sites, block.sites[:1])]
 
     def _feeds(self, one: ModelSite, other: ModelSite) -> bool:
         if one is other or (one.call, one.graph) != (other.call, other.graph):
@@ -134,3 +117,14 @@ class AgentRegions:
         downstream = (pair for pair in free if any(self._feeds(known, pair[1]) for known in sites))
         upstream = (pair for pair in free if any(self._feeds(pair[1], known) for known in sites))
         return next(itertools.chain(downstream, upstream), None)
+
+
+def _blocks(survey: Survey) -> list[Region]:
+    """Those that are small enough to be a region. They join the survey only if the analyst picks them."""
+    found: dict[str, Region] = {}
+    for (call, graph), cutter in survey.cutters.items():
+        for block in find_blocks(cutter.graph):
+            if len((content := extract(cutter.graph, block.sites[0])).nodes) <= _MOST_NODES:
+                region = found.setdefault(block.fingerprint, Region(block.fingerprint, content))
+                region.sites += [survey.measured(call, graph, site, content) for site in block.sites]
+    return [region for region in found.values() if not survey.is_kept(region)]

@@ -77,14 +77,18 @@ class Survey:
     def add(self, call: int, graph: int, site: Site, is_group: bool = False) -> Region:
         if region := self._known.get((call, graph, site.nodes)):
             return region
-        content, costs = extract(self.cutters[call, graph].graph, site), self.costs[call, graph]
+        content = extract(self.cutters[call, graph].graph, site)
         key = fingerprint(content)
         region = self._known[call, graph, site.nodes] = self._regions.setdefault(key, Region(key, content))
-        floor, known = costs.settle_floor(site, content) if is_group else costs.floor(site, content)
-        runs = self.trace.calls[call].graphs[graph].runs
-        times = {"ms": runs * costs.ms(site.nodes), "floor_ms": runs * floor, "floor_known": known, "runs": runs}
-        region.sites.append(ModelSite.of(call, graph, site, launches=costs.launches(site), is_group=is_group, **times))
+        region.sites.append(self.measured(call, graph, site, content, is_group))
         return region
+
+    def measured(self, call: int, graph: int, site: Site, content: Graph, is_group: bool = False) -> ModelSite:
+        """The site with its time and floor. `content` is its region's graph."""
+        costs, runs = self.costs[call, graph], self.trace.calls[call].graphs[graph].runs
+        floor, known = costs.settle_floor(site, content) if is_group else costs.floor(site, content)
+        times = {"ms": runs * costs.ms(site.nodes), "floor_ms": runs * floor, "floor_known": known, "runs": runs}
+        return ModelSite.of(call, graph, site, launches=costs.launches(site), is_group=is_group, **times)
 
     def whole_graph(self) -> Region | None:
         """The model as one region, if it has one graph for one call and nothing in it must stay."""
