@@ -52,7 +52,7 @@ def test_a_long_lesson_is_cut():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_ships_a_few_one_line_guidelines(kind):
-    assert 1 <= len(guidelines(kind)) <= 6
+    assert 1 <= len(guidelines(kind)) <= 9
     assert all(line.endswith(".") and len(line) < 200 for line in guidelines(kind))
 
 

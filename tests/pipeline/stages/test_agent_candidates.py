@@ -60,7 +60,7 @@ def test_a_small_context_gets_shorter_prompts(tmp_path):
     device = Device(pretend.matmul_then_scan)
     bundle, requests = search(tmp_path, limited_to(10_000, agents), device)
     assert max(len(request.text) for request in requests) > 10_000
-    assert any("cut to fit" in request.text for request in requests)
+    assert any("# folded" in request.text for request in requests)
     assert [one.origin for one in bundle.stitch.replacements] == ["agent:executor"]
 
 
