@@ -59,6 +59,20 @@ def gated(x, gate, up, b):
     return F.silu(F.linear(x, gate)) * F.linear(x, up, b)
 
 
+def halved(x, w, b):
+    up, gate = F.linear(x, w, b).chunk(2, -1)
+    return F.gelu(gate) * up
+
+
+def normed_halved(x, gain, w):
+    gate, up = F.linear(rms(x, gain), w).unflatten(-1, (2, -1)).unbind(-2)
+    return F.silu(gate) * up
+
+
+def joined(x, before, after, w, b):
+    return torch.cat([before, F.gelu(F.linear(x, w, b)), after], -1)
+
+
 def siblings(x, q, k, v, b):
     return F.linear(x, q), F.linear(x, k, b), F.linear(x, v)
 
@@ -82,6 +96,9 @@ def problems(m, n, k):
     return {
         "residual": (residual, [(m, k), (m, n), (n, k), (n,)], 2),
         "gated": (gated, [(m, k), (n, k), (n, k), (n,)], 3),
+        "halved": (halved, [(m, k), (2 * n, k), (2 * n,)], 2),
+        "normed_halved": (normed_halved, [(m, k), (k,), (2 * n, k)], 2),
+        "joined": (joined, [(m, k), (m, n // 4), (m, n // 8), (n, k), (n,)], 2),
         "siblings": (siblings, [(m, k), (n, k), (n // 3 + 1, k), (n // 2, k), (n // 3 + 1,)], 4),
         "normed_gated": (normed_gated, [(m, k), (k,), (n, k), (n, k)], 3),
         "layer_normed": (layer_normed, [(m, k), (k,), (k,), (n, k), (n + 3, k)], 4),
@@ -94,7 +111,7 @@ def odd_case(rule, name, rng, m, n, k, dtype=HALF, where=TF32):
     return Case(rule, fn, [scattered(rng, *shape, dtype=dtype) for shape in shapes], weights, where)
 
 
-@pytest.mark.parametrize("name", ["residual", "gated", "siblings"])
+@pytest.mark.parametrize("name", ["residual", "gated", "siblings", "halved", "joined"])
 @pytest.mark.parametrize("dtype", [HALF, torch.float32])
 def test_fused_products_match_float64_on_odd_shapes_and_strides(name, dtype):
     rng = random.Random(f"{name}{dtype}")
@@ -103,6 +120,75 @@ def test_fused_products_match_float64_on_odd_shapes_and_strides(name, dtype):
         case = odd_case("fused_matmul", name, rng, rng.randrange(33, 100), n, rng.randrange(1, 150), dtype, where)
         assert len(case.proposals) == 1
         assert_close(case, rng.choice(case.configs))
+
+
+@pytest.mark.parametrize("stay", [0, 1])
+def test_a_tile_that_spills_into_the_next_part_of_a_cat_leaves_no_trace(stay):
+    tensors = normal((70, 24), (70, 8), (70, 16), (40, 24), (40,))
+    case = Case("fused_matmul", joined, tensors, 2, H100)
+    assert "within=(8, 64)" in case.proposal.source
+    assert_close(case, case.configs[0] | {"STAY": stay})
+
+
+@pytest.mark.parametrize(
+    ("fn", "ops"),
+    [
+        (lambda y: y[..., :32].sigmoid() * y[..., 32:], "mm sigmoid mul"),
+        (lambda y: y[..., -32:].sigmoid() * y[..., :-32], "mm sigmoid mul"),
+        (lambda y: torch.mul(*y.split([32, 32], -1)), "mm mul"),
+        (lambda y: (z := y.view(2, 40, 2, 32))[:, :, 1].tanh() * z[:, :, 0], "mm tanh mul"),
+        (lambda y: y[..., ::2] * y[..., 1::2], None),
+        (lambda y: y[..., :32] * y[..., 16:48], None),
+        (lambda y: torch.mul(*y.chunk(2, 1)), None),
+        (lambda y: torch.mul(*y.transpose(0, 1).chunk(2, -1)), None),
+        (lambda y: y[:, 1:, :32] * y[:, 1:, 32:], None),
+        (lambda y: y[..., :32] * y[..., 32:] * y[..., :1], None),
+        (lambda y: (torch.mul(*y.chunk(2, -1)), y), None),
+    ],
+)
+def test_one_weight_is_a_gated_pair_only_if_its_halves_are_all_that_is_read(fn, ops):
+    proposals = found(lambda x, w: fn(F.linear(x, w)), [(2, 40, 16), (64, 16)], 1)
+    assert proposals == [("fused_matmul", ops)] * bool(ops)
+
+
+@pytest.mark.parametrize(
+    ("fn", "other", "taken"),
+    [
+        (lambda y, z: torch.cat([z, y], -1), (40, 8), True),
+        (lambda y, z: torch.cat([z, y], -1), (40, 64), False),
+        (lambda y, z: torch.cat([z, y], 0), (8, 64), False),
+        (lambda y, z: torch.cat([z.float(), y], -1), (40, 8), False),
+        (lambda y, z: torch.cat([y, z, y], -1), (40, 8), False),
+        (lambda y, z: (torch.cat([z, y], -1), y), (40, 8), False),
+    ],
+)
+def test_a_cat_is_taken_only_along_columns_that_are_mostly_the_products(fn, other, taken):
+    ((_, ops),) = found(lambda x, z, w: fn(F.linear(x, w).sin(), z), [(40, 16), other, (64, 16)], 1)
+    assert ops == "mm sin" + " cat" * taken
+
+
+def test_a_gated_pair_is_found_among_other_readers_of_a_cast():
+    def parallel(x, gate, up, b, q):
+        return gated(h := x.float().cos().half(), gate, up, b), F.linear(h, q)
+
+    shapes = [(2, 40, 16), (24, 16), (24, 16), (24,), (8, 16)]
+    assert found(parallel, shapes, 4) == [("fused_matmul", "mm silu addmm mul")]
+
+
+@pytest.mark.parametrize(
+    ("rule", "fn", "k", "tried"),
+    [
+        ("fused_matmul", lambda y, w: F.silu(y) @ w, 4096, True),
+        ("fused_matmul", lambda y, w: F.silu(y) @ w, 16384, False),
+        ("fused_matmul", lambda y, w: F.silu(y).flip(0) @ w, 4096, False),
+        ("library_activation", lambda y, w: F.relu(y) @ w, 16384, True),
+        ("library_activation", lambda y, w: torch.cat([F.relu(y), w[:, :64]]) @ w, 4096, False),
+    ],
+)
+def test_a_product_near_its_floor_is_tried_if_a_long_enough_pass_is_saved(rule, fn, k, tried):
+    tensors = [partial(torch.empty, shape, dtype=HALF, device="cuda") for shape in ((64, k), (64, k))]
+    (proposal,) = proposed_by([rule], trace_function(lambda x, w: fn(F.linear(x, w), w), tensors, 1), H100)
+    assert proposal.beats_floor == tried
 
 
 def test_programs_that_stay_cover_every_tile(monkeypatch):
@@ -121,7 +207,7 @@ def test_narrowed_operands_keep_tf32s_bits_across_float32s_range():
     assert (error.abs() <= 2**-10 * (a.double().abs() @ b.double().abs().T)).all()
 
 
-@pytest.mark.parametrize("name", ["residual", "gated", "siblings", "normed_gated", "layer_normed"])
+@pytest.mark.parametrize("name", ["residual", "gated", "siblings", "normed_gated", "layer_normed", "halved"])
 def test_thin_products_match_float64_on_odd_shapes_and_strides(name):
     rng = random.Random(name)
     for m, k in ((1, rng.randrange(2, 60)), (rng.randrange(2, 17), rng.randrange(520, 1100))):
@@ -158,6 +244,7 @@ def test_a_layer_norm_takes_a_row_of_one_fill_value():
     ("rule", "name", "m"),
     [
         ("fused_matmul", "siblings", 33),
+        ("fused_matmul", "halved", 33),
         ("fused_mlp", "block", 16),
         ("thin_matmul", "gated", 5),
         ("thin_matmul", "layer_normed", 5),
@@ -193,8 +280,8 @@ def test_weights_with_their_columns_innermost_match_float64(rule, m, arch):
 @pytest.mark.parametrize(
     ("rule", "fn", "shapes", "weights"),
     [
-        *(("fused_matmul", *problems(64, 48, 32)[name]) for name in ("residual", "gated", "siblings")),
-        *(("thin_matmul", *problems(4, 48, 32)[name]) for name in ("siblings", "normed_gated", "layer_normed")),
+        *(("fused_matmul", *problems(64, 48, 32)[name]) for name in ("residual", "gated", "siblings", "halved")),
+        *(("thin_matmul", *problems(4, 48, 32)[name]) for name in ("siblings", "normed_halved", "layer_normed")),
         ("fused_mlp", *problems(4096, 48, 32)["block"]),
         ("fused_matmul", turned_siblings, [(64, 32), (32, 48), (32, 16), (48,)], 3),
         ("thin_matmul", turned_siblings, [(4, 32), (32, 48), (32, 16), (48,)], 3),
@@ -343,6 +430,8 @@ def test_products_that_cannot_win_or_cannot_be_done_are_declined(fn, dtype, wher
     ("rule", "name", "sizes", "dtype"),
     [
         ("fused_matmul", "residual", (40, 24, 32), HALF),
+        ("fused_matmul", "halved", (40, 24, 32), HALF),
+        ("fused_matmul", "joined", (40, 24, 32), HALF),
         ("thin_matmul", "normed_gated", (4, 16, 64), HALF),
         ("fused_mlp", "block", (16, 32, 16), HALF),
     ],
@@ -384,6 +473,9 @@ def test_kernels_fit_gpus_without_tma(arch, rule, name, m):
     [
         ("fused_matmul", "residual", (4096, 3072, 768), torch.bfloat16),
         ("fused_matmul", "gated", (1000, 2816, 1024), HALF),
+        ("fused_matmul", "halved", (16384, 1152, 768), torch.bfloat16),
+        ("fused_matmul", "joined", (4608, 4160, 1024), torch.bfloat16),
+        ("thin_matmul", "normed_halved", (4, 8192, 3072), torch.bfloat16),
         ("fused_matmul", "siblings", (512, 768, 768), torch.bfloat16),
         ("fused_matmul", "residual", (1024, 4096, 4096), torch.float32),
         ("fused_mlp", "block", (25088, 384, 96), torch.bfloat16),

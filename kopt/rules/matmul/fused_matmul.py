@@ -7,24 +7,28 @@ from kopt.rules.draft import Call, Code, Draft, Role
 from kopt.rules.hardware import Gpu, tilings
 from kopt.rules.linear import Linear
 from kopt.rules.matching import Region, RuleGraph
-from kopt.rules.matmul import groups
+from kopt.rules.matmul import groups, joined, passes
 from kopt.rules.matmul.groups import Group
 
 _KEYWORDS = "BM BN BK TMA STAY WARPS STAGES"
 # Narrowing an operand is a pass over it, which only this many uses of each element repay.
 _LEAST_USES = 512
-# Inductor starts its kernel for these with the pointwise ops before them, which then cost no pass of their own.
-_ABSORBING = ("native_layer_norm", "native_group_norm", "_fused_rms_norm", "_softmax", "_log_softmax", "mean", "sum")
 
 
 def fused_matmul(graph: RuleGraph) -> Iterator[Draft]:
     def merges(linear: Linear) -> bool:
-        _, m, n, _ = linear.sizes(graph)
-        return graph.tensor(linear.node).dtype == "float32" or _tiles(m, n, 128, 128) < 2 * graph.gpu.multiprocessors
+        return graph.tensor(linear.node).dtype == "float32" or is_small(graph, linear)
 
     for group in groups.groups(graph, list(groups.products(graph)), merges):
+        group = joined.with_cat(graph, group)
         if _can_win(graph, group) and (region := group.region(graph)):
-            yield _draft(region, group.inside(region))
+            yield _draft(region, group.inside(region), _saves_much(graph, group))
+
+
+def is_small(graph: RuleGraph, linear: Linear) -> bool:
+    """Whether a launch of its own would leave much of the GPU idle."""
+    _, m, n, _ = linear.sizes(graph)
+    return _tiles(m, n, 128, 128) < 2 * graph.gpu.multiprocessors
 
 
 def _can_win(graph: RuleGraph, group: Group) -> bool:
@@ -38,17 +42,13 @@ def _can_win(graph: RuleGraph, group: Group) -> bool:
         return False
     if len(widths) > 1 or (widths[0] % 8 and widths[0] > 128):  # cuBLAS has no fast kernel for unaligned rows
         return True
-    return bool(group.chain) and not _absorbed(graph, group.results[0])
+    return bool(group.chain) and not passes.absorbed(graph, group.results[0])
 
 
-def _absorbed(graph: RuleGraph, number: int) -> bool:
-    return any(
-        graph.nodes[user].name in _ABSORBING
-        or (
-            (graph.nodes[user].kind == "view" or graph.nodes[user].name in ("_to_copy", "pow"))
-            and _absorbed(graph, user)
-        )
-        for user in graph.users[number]
+def _saves_much(graph: RuleGraph, group: Group) -> bool:
+    _, widths, k = group.sizes(graph)
+    return (
+        bool(group.chain) and passes.ends(graph, group.results[0]) and passes.repays(widths, sum(widths) + widths[0], k)
     )
 
 
@@ -76,20 +76,21 @@ def configs(m: int, n: int, k: int, gated: bool, stays: bool, sides: bool, gpu: 
     return tilings(_KEYWORDS, *((bm, bn // (1 + gated), *rest) for bm, bn, *rest in chosen))
 
 
-def _draft(region: Region, group: Group) -> Draft:
+def _draft(region: Region, group: Group, saves_much: bool) -> Draft:
     (m, widths, k), first, hook = group.sizes(region), group.linears[0], groups.hook(region, group)
     narrowed, dtype = region.tensor(first.node).dtype == "float32", region.tensor(group.results[0]).dtype
     turned = not narrowed and groups.turned(region, group)
     # With a gated pair or an exact path, the compiler would wait for each step of a program that stays.
-    stays = not narrowed and dtype != "float32" and len(widths) == 1 and widths[0] % 8 == 0
+    within = joined.within(region, group) if group.cat else ()
+    stays = not narrowed and dtype != "float32" and len(widths) == 1 and all(n % 8 == 0 for n in (*widths, *within))
     draft = Draft(
         region,
         f"{group.describe(region)}, in one kernel" + " on row-scaled float16, which has TF32's 11 bits" * narrowed,
-        kernels=["matmul.kernels.dense"],
+        kernels=["matmul.kernels.dense", *["matmul.kernels.columns"] * bool(group.cat)],
         hooks=[hook],
         configs=configs(m, sum(widths), k, group.gated, stays, bool(hook.run), region.gpu),
         keywords=["STAY", "MULTIPROCESSORS=0"],  # a release of kopt that gives no count gets a program for each tile
-        beats_floor=narrowed,  # the floor of a float32 product assumes TF32's rate and 4 bytes a weight
+        beats_floor=narrowed or saves_much,  # the floor of a float32 product assumes TF32's rate and 4 bytes a weight
         role=Role.PRODUCT,
     )
 
@@ -98,15 +99,17 @@ def _draft(region: Region, group: Group) -> Draft:
 
     draft.run += [region.replay([first.left]), f"a = ({packed(region.variable(first.left))},)"]
     right, operands = Code(prepare=[region.replay(linear.right for linear in group.linears)]), []
-    for i, linear in enumerate(group.linears):
+    for i, operand in enumerate(group.operands(region)):
         names = [f"b{i}", f"scales{i}", f"wide{i}"] if narrowed else [f"b{i}"]
-        right.prepare.append(f"{', '.join(names)} = {packed(region.variable(linear.right) + '.mT' * (not turned))}")
+        right.prepare.append(f"{', '.join(names)} = {packed(operand.weight(region) + '.mT' * (not turned))}")
         right.prepared += names
         operands.append(f"[{', '.join(names)}]")
-    biases = groups.biases(region, group)
+    biases = groups.biases(region, group.operands(region))
     draft.add(right if region.are_weights(first.right) else Code(run=right.prepare), biases)
     arguments = ["a", f"[{', '.join(operands)}]", f"[{', '.join(sorted(biases.prepared))}]"]
     arguments += [str(widths[:1] if group.gated else widths), f"torch.{dtype}", hook.arguments]
-    arguments += [*["turned=True"] * turned, "PROGRAMS=STAY * MULTIPROCESSORS", "**config"]
-    draft.run += [Call("dense", arguments, "outs"), groups.returned(region, group)]
+    arguments += ["turned=True"] * turned + [f"within={within}"] * bool(within)
+    draft.run.append(Call("dense", [*arguments, "PROGRAMS=STAY * MULTIPROCESSORS", "**config"], "outs"))
+    draft.add(joined.copies(region, group))
+    draft.run.append(groups.returned(region, group))
     return draft

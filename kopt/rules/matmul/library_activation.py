@@ -8,7 +8,7 @@ from kopt.graph.ir import Arg, Ref
 from kopt.rules import chains
 from kopt.rules.draft import Draft, Role
 from kopt.rules.matching import Region, RuleGraph
-from kopt.rules.matmul import groups
+from kopt.rules.matmul import groups, passes
 from kopt.rules.matmul.groups import Group
 from kopt.rules.pointwise import only_moves
 
@@ -34,7 +34,7 @@ def library_activation(graph: RuleGraph) -> Iterator[Draft]:
                 continue
             group = Group((linear,), tuple(i for i in chain if i <= last))
             if region := group.region(graph):
-                yield _draft(region, group.inside(region), gelu)
+                yield _draft(region, group.inside(region), gelu, passes.ends(graph, last))
                 break
 
 
@@ -90,7 +90,7 @@ def _equal(a: _Polynomial, b: _Polynomial) -> bool:
     return a.keys() == b.keys() and all(math.isclose(a[powers], b[powers], rel_tol=2**-24) for powers in a)
 
 
-def _draft(region: Region, group: Group, gelu: bool) -> Draft:
+def _draft(region: Region, group: Group, gelu: bool, saves_pass: bool) -> Draft:
     (linear,), (_, (n,), _) = group.linears, group.sizes(region)
     left, right = region.variable(linear.left), region.variable(linear.right)
     # cuBLASLt is used only with a contiguous vector for a bias.
@@ -98,6 +98,7 @@ def _draft(region: Region, group: Group, gelu: bool) -> Draft:
     return Draft(
         region,
         f"{group.describe(region)}: {'tanh-GELU' if gelu else 'ReLU'} inside cuBLASLt",
+        beats_floor=saves_pass,
         role=Role.PRODUCT,
         prepare=[region.replay([linear.right, linear.bias]), f"bias = {bias}"],
         prepared=[right, "bias"],

@@ -27,7 +27,11 @@ def _with_norm(graph: RuleGraph, group: Group) -> Region | None:
     """None if the epilogue reads a part of the norm, which the kernel does not keep."""
     norm = norm_before(graph, group.linears[0].left)
     region = group.region(graph, norm.nodes) if norm and group.sizes(graph)[0] <= _MOST_NORMED_ROWS else None
-    reads = {read for i in group.chain for read in graph.nodes[i].reads()} - {*group.chain, *group.values}
+    reads = {read for i in group.chain for read in graph.nodes[i].reads()} - {
+        *group.chain,
+        *group.values,
+        *group.halves,
+    }
     return region if region and graph.are_weights(*reads.intersection(region.site.nodes)) else None
 
 
@@ -55,9 +59,9 @@ def _draft(region: Region, group: Group) -> Draft:
     )
     # A program's rows of a weight stream best from one stretch of memory, but that is not worth a copy on each call.
     turned = not region.environment.frozen and groups.turned(region, group)
-    for i, linear in enumerate(group.linears):
-        draft.keep(f"b{i}", region.variable(linear.right) + ".mT.contiguous()" * (not turned))
-    weights, biases = ", ".join(draft.prepared), groups.biases(region, group)
+    for i, operand in enumerate(operands := group.operands(region)):
+        draft.keep(f"b{i}", operand.weight(region) + ".mT.contiguous()" * (not turned))
+    weights, biases = ", ".join(draft.prepared), groups.biases(region, operands)
     affine = groups.vectors(region, {"gain": (norm.gain, k), "shift": (norm.shift, k)} if norm else {})
     draft.add(biases, affine)
     arguments = [f"{region.variable(x)}.reshape(-1, {k})", f"[{weights}]", f"[{', '.join(sorted(biases.prepared))}]"]

@@ -35,7 +35,8 @@ def dense_columns(b, left, k, N, K, BN: tl.constexpr, BK: tl.constexpr, TMA: tl.
 
 @triton.jit
 def dense_finish(
-    total, other, bias, other_bias, out, epilogue_args, top, left, M, N, GATED: tl.constexpr, TMA_OUT: tl.constexpr,
+    total, other, bias, other_bias, out, epilogue_args, top, left, M, N,
+    FIRST: tl.constexpr, REST: tl.constexpr, GATED: tl.constexpr, TMA_OUT: tl.constexpr,
 ):  # fmt: skip
     m, n = (top + tl.arange(0, total.shape[0]))[:, None], (left + tl.arange(0, total.shape[1]))[None, :]
     total = with_bias(total, bias, n, N)
@@ -45,9 +46,9 @@ def dense_finish(
     else:
         total = epilogue(total, epilogue_args, m, n, M, N)
     if TMA_OUT:
-        out.store([top, left], total.to(out.dtype))
+        out.store([top, FIRST + left], total.to(out.dtype))
     else:
-        tl.store(out + m.to(tl.int64) * N + n, total, (m < M) & (n < N))
+        tl.store(out + m.to(tl.int64) * (N + REST) + FIRST + n, total, (m < M) & (n < N))
 
 
 @triton.jit
@@ -55,7 +56,8 @@ def dense_tile(
     a, a_scales, a_wide, a_m, a_k, b, bias, b_scales, b_wide, b_n, b_k,
     second, second_bias, second_scales, second_wide, second_n, second_k, out, epilogue_args, top, left, M,
     N, K: tl.constexpr, WIDE_K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    GATED: tl.constexpr, TURNED: tl.constexpr, TMA: tl.constexpr, TMA_OUT: tl.constexpr,
+    FIRST: tl.constexpr, REST: tl.constexpr, GATED: tl.constexpr, TURNED: tl.constexpr, TMA: tl.constexpr,
+    TMA_OUT: tl.constexpr,
 ):  # fmt: skip
     total, other = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
     for k in range(0, K, BK):
@@ -87,7 +89,7 @@ def dense_tile(
             value = unscaled(value, a_scale, b_scale)
             if GATED:
                 gate = unscaled(gate, a_scale, second_scale)
-        dense_finish(value, gate, bias, second_bias, out, epilogue_args, top, first, M, N, GATED, TMA_OUT)
+        dense_finish(value, gate, bias, second_bias, out, epilogue_args, top, first, M, N, FIRST, REST, GATED, TMA_OUT)
     if a_scales is not None:
         block, x, y = 0, (a_wide, a_m, a_k), (b_wide, b_n, b_k)
         while doubts != 0:
@@ -99,7 +101,9 @@ def dense_tile(
                 if GATED:
                     z = second_wide, second_n, second_k
                     paired = exact_block(x, z, row, column, M, N, 0, WIDE_K, ROWS, COLUMNS, 32)
-                dense_finish(exact, paired, bias, second_bias, out, epilogue_args, row, column, M, N, GATED, False)
+                dense_finish(
+                    exact, paired, bias, second_bias, out, epilogue_args, row, column, M, N, FIRST, REST, GATED, False
+                )
             doubts, block = (doubts >> 1) & 0x7FFFFFFF, block + 1
 
 
@@ -108,12 +112,13 @@ def dense_product(
     a, a_scales, a_wide, a_m, a_k, b0, bias0, scales0, wide0, n0, k0, b1, bias1, scales1, wide1, n1, k1,
     b2, bias2, scales2, wide2, n2, k2, out0, out1, out2, epilogue_args, M,
     N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, K: tl.constexpr, WIDE_K: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, GATED: tl.constexpr, TURNED: tl.constexpr,
-    TMA: tl.constexpr, TMA_OUT: tl.constexpr, PROGRAMS: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, FIRST: tl.constexpr, REST: tl.constexpr,
+    GATED: tl.constexpr, TURNED: tl.constexpr, TMA: tl.constexpr, TMA_OUT: tl.constexpr, PROGRAMS: tl.constexpr,
 ):  # fmt: skip
     """One tile a program; or `PROGRAMS` that stay, and load their next tile's operands during an epilogue.
 
-    A narrowed operand comes with its scales, and with the `wide` float32 one and its steps.
+    A narrowed operand comes with its scales, and with the `wide` float32 one and its steps. The output has REST
+    further columns, of which FIRST come before the result.
     """
     SECOND: tl.constexpr = (N0 + BN - 1) // BN * BN
     THIRD: tl.constexpr = SECOND + (N1 + BN - 1) // BN * BN
@@ -122,7 +127,7 @@ def dense_product(
             top, left = corner(tile, M, N0, BM, BN)
             dense_tile(
                 a, a_scales, a_wide, a_m, a_k, b0, bias0, scales0, wide0, n0, k0, b1, bias1, scales1, wide1, n1, k1,
-                out0, epilogue_args, top, left, M, N0, K, WIDE_K, BM, BN, BK, GATED, TURNED, TMA, TMA_OUT,
+                out0, epilogue_args, top, left, M, N0, K, WIDE_K, BM, BN, BK, FIRST, REST, GATED, TURNED, TMA, TMA_OUT,
             )  # fmt: skip
     else:
         top, left = corner(tl.program_id(0), M, THIRD + N2, BM, BN)
@@ -138,7 +143,7 @@ def dense_product(
                 n0, k0 = pick(which, n0, n1, n2), pick(which, k0, k1, k2)
         dense_tile(
             a, a_scales, a_wide, a_m, a_k, b, bias0, scales0, wide0, n0, k0, b1, bias1, scales1, wide1, n1, k1,
-            out, epilogue_args, top, left, M, N, K, WIDE_K, BM, BN, BK, GATED, TURNED, TMA, TMA_OUT,
+            out, epilogue_args, top, left, M, N, K, WIDE_K, BM, BN, BK, FIRST, REST, GATED, TURNED, TMA, TMA_OUT,
         )  # fmt: skip
 
 
@@ -162,22 +167,29 @@ def dense_arguments(block, rows, scales=None, wide=None):
 
 
 def dense(
-    a, weights, biases, widths, dtype, epilogue_args, turned=False, *, BM, BN, BK, TMA, PROGRAMS, WARPS, STAGES
+    a, weights, biases, widths, dtype, epilogue_args, turned=False, within=None,
+    *, BM, BN, BK, TMA, PROGRAMS, WARPS, STAGES,
 ):  # fmt: skip
-    """An operand is (rows,), which are `packed`; or (rows, scales, x), from `narrow(x)`. A gated pair has one width."""
+    """An operand is (rows,), which are `packed`; or (rows, scales, x), from `narrow(x)`. A gated pair has one width.
+
+    `within` is the result's first column in a wider output, and that one's width. A tile may spill into the columns
+    that follow, so they must be filled afterwards.
+    """
     (m, k), gated, narrowed = a[0].shape, len(widths) < len(weights), len(a) > 1
-    outs = [a[0].new_empty((m, n), dtype=dtype) for n in widths]
+    first, rest = (within[0], within[1] - widths[0]) if within else (0, 0)
+    outs = [a[0].new_empty((m, n + rest), dtype=dtype) for n in widths]
     targets, tiles = [*outs, None, None][:3], triton.cdiv(m, BM) * sum(triton.cdiv(n, BN) for n in widths)
-    tma_out = TMA and len(widths) == 1 and widths[0] % 8 == 0 and not narrowed and dtype != torch.float32
+    aligned = all(n % 8 == 0 for n in (widths[0], first, rest))
+    tma_out = TMA and len(widths) == 1 and aligned and not narrowed and dtype != torch.float32
     if tma_out:
         targets[0] = TensorDescriptor.from_tensor(outs[0], [BM, BN // 2])
     operands = [*dense_arguments(TMA and [BM, BK], *a)]
     for weight, bias in zip(weights, biases or [None] * len(weights), strict=True):
-        rows, *rest = dense_arguments(TMA and ([BK, BN] if turned else [BN, BK]), *weight)
-        operands += [rows, bias, *rest]
+        rows, *others = dense_arguments(TMA and ([BK, BN] if turned else [BN, BK]), *weight)
+        operands += [rows, bias, *others]
     operands += [None] * 6 * (3 - len(weights))
     dense_product[(PROGRAMS or tiles,)](
         *operands, *targets, *epilogue_args, m, *[*widths, 0, 0][:3], k, a[-1].shape[1],
-        BM, BN, BK, gated, turned, TMA, tma_out, PROGRAMS, num_warps=WARPS, num_stages=STAGES,
+        BM, BN, BK, first, rest, gated, turned, TMA, tma_out, PROGRAMS, num_warps=WARPS, num_stages=STAGES,
     )  # fmt: skip
     return outs
