@@ -8,7 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import create_function_from_signature
 
-from kopt.graph.kernels import KernelCall
+from kopt.graph.kernels import KernelCall, check_waits
 from kopt.graph.replacement import LoadedReplacement, call_prepare
 
 
@@ -38,9 +38,13 @@ def compile_for(call: KernelCall, arch: int) -> Any:
     backend = triton.compiler.make_backend(target)
     kernel, keywords = call.kernel, call.options | call.arguments
     bound, specialization, extra = create_function_from_signature(kernel.signature, kernel.params, backend)(**keywords)
-    options, signature, constants, attributes = kernel._pack_args(backend, call.options, bound, specialization, extra)
+    options, signature, constants, attributes = kernel._pack_args(
+        backend, call.all_options, bound, specialization, extra
+    )
     source = triton.compiler.ASTSource(kernel, signature, constants, attributes)
-    return triton.compile(source, target=target, options=options.__dict__)
+    compiled = triton.compile(source, target=target, options=options.__dict__)
+    check_waits(compiled)
+    return compiled
 
 
 class _OnMeta(torch.overrides.TorchFunctionMode):

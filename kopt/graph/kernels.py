@@ -4,6 +4,7 @@ import functools
 import hashlib
 import inspect
 import linecache
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
@@ -16,13 +17,16 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kopt._torch.serving.launch_operands import order_interpreted_writes
 from kopt._torch.serving.tensors import storage_id
-from kopt._torch.serving.triton_launches import record_launch
+from kopt._torch.serving.triton_launches import DEPENDENT, record_launch
 from kopt.bundle.allowlist import check_source
 from kopt.errors import ReplacementError
 
 FILE_PREFIX = "<replacement "
 # Inductor drops every other launch option, so the kernel that served would not be the one that was gated.
 OPTIONS = {"num_warps": 4, "num_stages": 3}
+# The instructions of PTX that touch global memory, and the wait for the launch before.
+_WAIT = "griddepcontrol.wait"
+_ACCESS = re.compile(rf"(?<![\w.])({_WAIT}|(?:ld|st|atom|red|cp)\.(?![\w.:]*prefetch)[\w.:]*global)")
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,14 @@ class KernelCall:
 
     def descriptors(self) -> dict[str, list[int]]:
         return {name: x.block_shape for name, x in self.arguments.items() if isinstance(x, TensorDescriptor)}
+
+    @property
+    def all_options(self) -> dict[str, int]:
+        return self.options | ({DEPENDENT: True} if self.arguments.get(DEPENDENT) else {})
+
+    def interpreted_arguments(self) -> dict[str, Any]:
+        """The interpreter ends each launch before the next, and has no inline assembly."""
+        return self.arguments | ({DEPENDENT: False} if DEPENDENT in self.arguments else {})
 
 
 @functools.lru_cache(maxsize=128)
@@ -94,7 +106,7 @@ class Launcher:
         except TypeError as error:
             raise ReplacementError(
                 f"The launch of {kernel.__name__} does not fit its parameters: {error}. "
-                "The only launch options are num_warps and num_stages."
+                f"The only launch options are num_warps, num_stages and, if it is a parameter too, {DEPENDENT}."
             ) from None
         bound.apply_defaults()
         sizes = tuple(grid(bound.arguments | options) if callable(grid) else grid)
@@ -111,10 +123,22 @@ def launch_now(call: KernelCall) -> None:
     if not gpus:
         from kopt._torch.serving.interpreter import interpret
 
-        interpret(call.kernel, call.grid, call.arguments)
+        interpret(call.kernel, call.grid, call.interpreted_arguments())
         return
     with torch.cuda.device(gpus[0]):
-        call.kernel[call.grid](**(call.options | call.arguments))
+        check_waits(call.kernel[call.grid](**(call.options | call.arguments)))
+
+
+def check_waits(compiled: Any) -> None:
+    """A dependent launch starts while earlier kernels still run. No draw could be relied on to show that race."""
+    if getattr(compiled.metadata, DEPENDENT, False) and (first := _first_access(compiled.asm["ptx"])) != _WAIT:
+        fault = f"has {first} before it waits" if first else "never waits"
+        raise ReplacementError(f"{compiled.name} sets {DEPENDENT}, and {fault}. Call `gdc_wait()` first.")
+
+
+@functools.lru_cache(maxsize=128)
+def _first_access(ptx: str) -> str:
+    return found[1] if (found := _ACCESS.search(ptx)) else ""
 
 
 def record(call: KernelCall, source: str, read_only: Collection[int]) -> None:
@@ -131,4 +155,4 @@ def record(call: KernelCall, source: str, read_only: Collection[int]) -> None:
 
         order_interpreted_writes()
         written = [name for name, tensor in tensors.items() if storage_id(tensor) not in read_only]
-        record_interpreted(call.kernel, source, call.grid, call.arguments | tensors, descriptors, written)
+        record_interpreted(call.kernel, source, call.grid, call.interpreted_arguments() | tensors, descriptors, written)

@@ -16,6 +16,7 @@ from kopt._torch.serving.triton_launches import (
     analysing_once,
     functional_launch,
     kernel_table,
+    launching_dependents,
     may_launch,
     mutating_launch,
 )
@@ -52,7 +53,7 @@ def compile_aten(
         if position in static:
             node.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
     _keep_layouts(module)
-    with autocast_off(), without_idle_wrapper(), analysing_once():
+    with autocast_off(), without_idle_wrapper(), analysing_once(), launching_dependents():
         compiled = compile_graph(module, inputs, _launch_settings(module) | dict(config))
     # Dynamo hides whatever a backend returns from itself, so the wrapper that does the same here only costs time.
     compiled = getattr(compiled, "_torchdynamo_orig_callable", compiled)

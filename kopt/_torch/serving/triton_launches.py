@@ -17,6 +17,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 functional_launch = triton_kernel_wrap.triton_kernel_wrapper_functional
 mutating_launch = triton_kernel_wrap.triton_kernel_wrapper_mutation
 kernel_table = triton_kernel_wrap.kernel_side_table
+# Triton's option for a programmatic dependent launch. A replacement's kernel takes it as a constant too.
+DEPENDENT = "launch_pdl"
 
 
 def analysing_once() -> contextlib.AbstractContextManager[Any]:
@@ -33,12 +35,28 @@ def analysing_once() -> contextlib.AbstractContextManager[Any]:
         return value.dtype if isinstance(value, torch.Tensor | TensorBox) else repr(value)
 
     def analyse(kernel: Any, kwargs: dict[str, Any], tma_descriptor_metadata: Any) -> Any:
+        # The wait is inline assembly, at which the analysis would give up and take every argument to be written.
+        kwargs = kwargs | {DEPENDENT: False} if DEPENDENT in kwargs else kwargs
         key = kernel, repr(tma_descriptor_metadata), *((name, kind(value)) for name, value in kwargs.items())
         if key not in known:
             known[key] = usual(kernel, kwargs, tma_descriptor_metadata)
         return copy.deepcopy(known[key])
 
     return mock.patch.object(triton_kernel_wrap, name, analyse)
+
+
+def launching_dependents() -> contextlib.AbstractContextManager[Any]:
+    """Inductor gives the option only to its own kernels. One that does not get it is slower, and still right."""
+    from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+
+    usual, option = PythonWrapperCodegen.define_kernel, f"{DEPENDENT!r}: True"
+
+    def define(wrapper: Any, kernel_name: str, kernel_body: str, *args: Any, **kwargs: Any) -> Any:
+        if option in kernel_body and "user_autotune" in kernel_body:  # among its constants
+            kernel_body = kernel_body.replace("triton_meta={", f"triton_meta={{{option}, ", 1)
+        return usual(wrapper, kernel_name, kernel_body, *args, **kwargs)
+
+    return mock.patch.object(PythonWrapperCodegen, "define_kernel", define)
 
 
 def may_launch(module: fx.GraphModule) -> bool:

@@ -58,7 +58,7 @@ MODULES: dict[str, frozenset[str]] = {
     "triton.language.math": _TRITON_MATH,
     "triton.language.extra": frozenset(),
     "triton.language.extra.libdevice": LIBDEVICE,
-    "triton.language.extra.cuda": frozenset(),
+    "triton.language.extra.cuda": _words("gdc_launch_dependents gdc_wait"),
     "triton.language.extra.cuda.libdevice": LIBDEVICE,
     "triton.tools": frozenset(),
     "triton.tools.tensor_descriptor": _words("TensorDescriptor"),

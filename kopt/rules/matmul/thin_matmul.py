@@ -11,9 +11,11 @@ from kopt.rules.matmul.groups import Group
 from kopt.rules.matmul.norms import norm_before
 from kopt.rules.shapes import power_of_two
 
-_KEYWORDS = "BM BN BK WARPS STAGES"
+_KEYWORDS = "BM BN BK WARPS STAGES PDL"
 # Every program repeats the norm, which past this many rows is more work than its share of the weight.
 _MOST_NORMED_ROWS = 16
+# The 16-bit values that a warp can hold with registers to spare, and that a thread loads at once.
+_WARP_VALUES, _VECTOR, _MOST_WARPS = 4096, 8, 16
 
 
 def thin_matmul(graph: RuleGraph) -> Iterator[Draft]:
@@ -27,38 +29,58 @@ def _with_norm(graph: RuleGraph, group: Group) -> Region | None:
     """None if the epilogue reads a part of the norm, which the kernel does not keep."""
     norm = norm_before(graph, group.linears[0].left)
     region = group.region(graph, norm.nodes) if norm and group.sizes(graph)[0] <= _MOST_NORMED_ROWS else None
-    reads = {read for i in group.chain for read in graph.nodes[i].reads()} - {
-        *group.chain,
-        *group.values,
-        *group.halves,
-    }
+    own = {*group.chain, *group.values, *group.halves}
+    reads = {read for i in group.chain for read in graph.nodes[i].reads()} - own
     return region if region and graph.are_weights(*reads.intersection(region.site.nodes)) else None
 
 
-def configs(m: int, n: int, k: int, gated: bool, gpu: Gpu) -> list[dict[str, int]]:
-    """Blocks to try, the likeliest first. A weight's rate depends on the bytes in flight on each multiprocessor."""
+def configs(m: int, n: int, k: int, gated: bool, normed: bool, turned: bool, gpu: Gpu) -> list[dict[str, int]]:
+    """Blocks to try, the likeliest first. All but the last are dependent launches, where the GPU has those.
+
+    A config is timed alone, where such a launch shows no gain. So no tiling that is likely to win comes without it.
+    """
+    rows = _single_row(k, gated, normed) if m == 1 and not turned else []
+    tiles = _on_tensor_cores(m, n, k, gated, gpu)
+    chosen = [*rows, tiles[0]] if rows else tiles
+    chained = [(*tiling, 1) for tiling in rows or tiles] if gpu.arch >= 90 else []
+    return tilings(_KEYWORDS, *chained, *((*tiling, 0) for tiling in (chosen[-1:] if chained else chosen)))
+
+
+def _single_row(k: int, gated: bool, normed: bool) -> list[tuple[int, ...]]:
+    """A program holds its share of the weights in registers, and the row with its norm's gain."""
+    each = k * (1 + gated)
+    least = power_of_two(math.ceil((each + k * (1 + normed)) / _WARP_VALUES))
+    found: list[tuple[int, ...]] = []
+    for values, warps in ((2**13, max(least, 4)), (2**14, max(least, 4)), (2**14, max(least, 8))):
+        bn = min(power_of_two(values // each + 1) // 2 or 1, 32)
+        found.append((1, bn, min(32 * warps * _VECTOR, power_of_two(k)), warps, 1))
+    return found if least <= _MOST_WARPS else []
+
+
+def _on_tensor_cores(m: int, n: int, k: int, gated: bool, gpu: Gpu) -> list[tuple[int, ...]]:
+    """A weight's rate depends on the bytes in flight on each multiprocessor."""
     bm, programs = max(8, power_of_two(m)), math.ceil(n / 16 / (1 + gated))
     deep, light, tall = (16, 512, 4, 4), (16, 256, 4, 4 - gated), (32, 256 // (1 + gated), 4, 4)
     chosen = [deep, light] if programs <= 2 * gpu.multiprocessors and not gated else [light, tall]
     chosen = chosen if gpu.like_hopper and bm <= 16 else [(16, 256, 4, 3), (32, 128, 4, 4)]
     longest = max(64, power_of_two(k))
-    return tilings(_KEYWORDS, *((bm, bn, min(bk, longest), warps, stages) for bn, bk, warps, stages in chosen))
+    return [(bm, bn, min(bk, longest), warps, stages) for bn, bk, warps, stages in chosen]
 
 
 def _draft(region: Region, group: Group) -> Draft:
     (m, widths, k), norm = group.sizes(region), norm_before(region, group.linears[0].left)
     x, hook = norm.x if norm else group.linears[0].left, groups.hook(region, group)
+    # A program's rows of a weight stream best from one stretch of memory, but that is not worth a copy on each call.
+    turned = not region.environment.frozen and groups.turned(region, group)
     draft = Draft(
         region,
         f"{group.describe(region)}{', after its norm' if norm else ''}, in one pass over the weights",
         kernels=["matmul.kernels.thin"],
         hooks=[hook],
-        configs=configs(m, sum(widths), k, group.gated, region.gpu),
+        configs=configs(m, sum(widths), k, group.gated, bool(norm), turned, region.gpu),
         role=Role.PRODUCT,
         prepare=[region.replay(linear.right for linear in group.linears)],
     )
-    # A program's rows of a weight stream best from one stretch of memory, but that is not worth a copy on each call.
-    turned = not region.environment.frozen and groups.turned(region, group)
     for i, operand in enumerate(operands := group.operands(region)):
         draft.keep(f"b{i}", operand.weight(region) + ".mT.contiguous()" * (not turned))
     weights, biases = ", ".join(draft.prepared), groups.biases(region, operands)

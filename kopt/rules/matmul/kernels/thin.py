@@ -6,11 +6,14 @@ of K. With `gated`, it streams two weights and the epilogue gets both products.
 Every program works out the norm for itself. bfloat16 has float32's range, so there an RMS norm scales the sums instead
 of `x`, and needs no pass before the product. A program whose sums overflow that way starts again, and scales `x`. Sums
 are float32, and the normalised `x` and the result are rounded once.
+
+With BM = 1, for a single row, a program instead loads its few rows of the weight whole, and multiplies in float32.
 """
 
 import triton
 import triton.language as tl
 
+from kopt.rules.kernels.chained import prefetch, wait_for_inputs
 from kopt.rules.kernels.hooks import epilogue
 from kopt.rules.kernels.tiles import pick, with_bias
 
@@ -64,10 +67,72 @@ def thin_sums(
 
 
 @triton.jit
+def row_parts(rows, K: tl.constexpr, BK: tl.constexpr, EVICT: tl.constexpr):
+    """K values from each of these pointers, as blocks of BK with zeros past the end."""
+    parts = ()
+    for start in tl.static_range(0, K, BK):
+        k = start + tl.arange(0, BK)[None, :]
+        if start + BK > K:
+            parts = parts + (tl.load(rows + k, k < K, 0.0, eviction_policy=EVICT),)
+        else:
+            parts = parts + (tl.load(rows + k, eviction_policy=EVICT),)
+    return parts
+
+
+@triton.jit
+def row_moment(values, centre, K: tl.constexpr, BK: tl.constexpr, SQUARED: tl.constexpr):
+    """As `thin_moment`, of a row that is loaded already."""
+    total = tl.zeros((1, BK), tl.float32)
+    for i in tl.static_range(len(values)):
+        value = values[i].to(tl.float32) - centre
+        if (i + 1) * BK > K:
+            value = tl.where(i * BK + tl.arange(0, BK)[None, :] < K, value, 0.0)
+        total += value * value if SQUARED else value * (1.0 / K)
+    return tl.sum(total) / K if SQUARED else tl.sum(total)
+
+
+@triton.jit
+def row_sums(
+    x, w, second, gain, shift, rows, K: tl.constexpr, GATED: tl.constexpr, NORM: tl.constexpr, EPS: tl.constexpr,
+    BK: tl.constexpr,
+):  # fmt: skip
+    """The products [BN, 1] with the weights at the offsets `rows`. All loads come first, to be in flight together."""
+    tiles = row_parts(w + rows, K, BK, "evict_first")
+    others = row_parts(second + rows, K, BK, "evict_first") if GATED else tiles
+    values = row_parts(x, K, BK, "")
+    gains = values if gain is None else row_parts(gain, K, BK, "")
+    shifts = values if shift is None else row_parts(shift, K, BK, "")
+    mean = 0.0
+    if NORM == "layer":
+        first = tl.load(x).to(tl.float32)
+        mean = first + row_moment(values, first, K, BK, False)
+    if NORM != "":
+        scale = tl.rsqrt(row_moment(values, mean, K, BK, True) + EPS)
+    total = tl.zeros(tiles[0].shape, tl.float32)
+    other = total
+    for i in tl.static_range(len(values)):
+        value = values[i].to(tl.float32)
+        if NORM != "":
+            value = (value - mean) * scale
+        if gain is not None:
+            value *= gains[i].to(tl.float32)
+        if shift is not None:
+            value += shifts[i].to(tl.float32)
+        if NORM == "layer" and (i + 1) * BK > K:
+            value = tl.where(i * BK + tl.arange(0, BK)[None, :] < K, value, 0.0)
+        total += tiles[i].to(tl.float32) * value
+        if GATED:
+            other += others[i].to(tl.float32) * value
+    total = tl.sum(total, 1, keep_dims=True)
+    return total, tl.sum(other, 1, keep_dims=True) if GATED else total
+
+
+@triton.jit
 def thin_product(
     x, w0, w1, w2, bias0, bias1, bias2, gain, shift, out0, out1, out2, epilogue_args, M,
     N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr, TURNED: tl.constexpr,
     NORM: tl.constexpr, EPS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PARTS: tl.constexpr,
+    launch_pdl: tl.constexpr,
 ):  # fmt: skip
     SECOND: tl.constexpr = (N0 + BN - 1) // BN
     THIRD: tl.constexpr = SECOND + (N1 + BN - 1) // BN
@@ -79,8 +144,19 @@ def thin_product(
         if bias0 is not None:
             bias0 = pick(which, bias0, bias1, bias2)
     m, n = tl.arange(0, BM), (block * BN + tl.arange(0, BN))[:, None]
+    rows = tl.minimum(n, N - 1).to(tl.int64) * K
+    if launch_pdl:
+        # Up to 32 KB of a weight for a program, and 16 MB in all. Later programs start long after the wait.
+        AHEAD: tl.constexpr = min(K, 2**14 // BN)
+        if not TURNED and tl.program_id(0) < 2**23 // (BN * AHEAD * (2 if GATED else 1)):
+            prefetch(w + rows, 1, AHEAD)
+            if GATED:
+                prefetch(w1 + rows, 1, AHEAD)
+        wait_for_inputs()
     mean, early = tl.zeros((BM,), tl.float32), tl.full((BM,), 1.0, tl.float32)
-    if NORM == "rms" and x.dtype.element_ty == tl.bfloat16:
+    if BM == 1:
+        total, other = row_sums(x, w, w1, gain, shift, rows, K, GATED, NORM, EPS, BK)
+    elif NORM == "rms" and x.dtype.element_ty == tl.bfloat16:
         total, other, squares = thin_sums(
             x, w, w1, gain, shift, mean, None, n, N, M, K, GATED, TURNED, NORM, BM, BK, PARTS
         )
@@ -112,7 +188,7 @@ def thin_product(
 
 def thin(
     x, weights, biases, gated, dtype, epilogue_args, turned=False, norm="", eps=0.0, gain=None, shift=None,
-    *, BM, BN, BK, WARPS, STAGES,
+    *, BM, BN, BK, WARPS, STAGES, PDL,
 ):  # fmt: skip
     """`weights` are contiguous: [N, K], or [K, N] if `turned`. `norm` is "rms", "layer" or none."""
     m, k = x.shape
@@ -121,6 +197,6 @@ def thin(
     thin_product[(sum(triton.cdiv(n, BN) for n in widths),)](
         x.contiguous(), *[*weights, None, None][:3], *[*biases, None, None, None][:3], gain, shift,
         *[*outs, None, None][:3], *epilogue_args, m, *[*widths, 0, 0][:3], k, gated, turned, norm, eps,
-        BM, BN, BK, WARPS, num_warps=WARPS, num_stages=STAGES,
+        BM, BN, BK, WARPS, launch_pdl=bool(PDL), num_warps=WARPS, num_stages=STAGES,
     )  # fmt: skip
     return outs
