@@ -12,7 +12,7 @@ from kopt.graph.printing import as_replacement, describe, variable
 from kopt.profile.schema import Counters, KernelCounters
 
 _FROZEN = "Weights are frozen: `prepare` runs once, and is not timed."
-_LIVE = "Weights are live: `prepare` runs on every call and is timed, but for results that depend on no weight."
+_LIVE = "Weights are live: `prepare` runs on every call and is timed. Only its results that read no weight are kept."
 _MOST_LAUNCHES = 12
 
 

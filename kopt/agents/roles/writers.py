@@ -108,8 +108,7 @@ def synthesis(llm: Llm, region: str, brief: Brief) -> Writer:
 
 def fusion(llm: Llm, region: str, brief: Brief, members: Sequence[str], reason: str) -> Writer:
     """Writes one replacement for several adjacent regions."""
-    fields = {"count": len(members), "members": "; ".join(members), "reason": reason}
-    return _first_writer(llm, Slot("fusion", region), brief, **fields)
+    return _first_writer(llm, Slot("fusion", region), brief, members="; ".join(members), reason=reason)
 
 
 def executor(llm: Llm, slot: Slot, brief: Brief, source: str, task: str) -> Writer:

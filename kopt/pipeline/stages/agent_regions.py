@@ -57,7 +57,8 @@ class AgentRegions:
                 add(fused, tuple(", ".join(member.ops) for member in members), group.reason)
             elif len(group.regions) == 1 and (block := self._blocks.get(group.regions[0])):
                 whole, *_ = (self._survey.add(x.call, x.graph, x) for x in block.sites)
-                add(whole, tuple(", ".join(self._shown[name].ops) for name in self._shown_in(block)), group.reason)
+                inside = (r for r in self._survey.regions if r.is_group and self._survey.overlap(r.sites, whole.sites))
+                add(whole, tuple(", ".join(region.ops) for region in inside), group.reason)
         replaced = {self._survey[choice.candidate.region] for choice in self._chosen}
         for region in sorted(self._open, key=lambda r: (r not in replaced, -self._share(r, r.floor_ms), r.fingerprint)):
             if self._worth_a_search(region):
