@@ -27,6 +27,7 @@ from kopt.rules.matching import RuleGraph
 from kopt.rules.matmul.fused_matmul import fused_matmul
 from kopt.rules.matmul.fused_mlp import fused_mlp
 from kopt.rules.matmul.library_activation import library_activation
+from kopt.rules.matmul.rotary_matmul import rotary_matmul
 from kopt.rules.matmul.thin_matmul import thin_matmul
 from kopt.rules.recurrent.resident_rnn import resident_rnn
 from kopt.rules.recurrent.unrolled_rnn import unrolled_rnn
@@ -42,7 +43,7 @@ RULES: dict[str, Rule] = {rule.__name__: rule for rule in (
     reduce_first, pool_first, merge_linears, slice_first, prepare_weights,
     flash_attention, wide_attention,
     dense_block, depthwise_conv, gemm_conv, direct_conv, channels_last,
-    library_activation, fused_matmul, fused_mlp, thin_matmul,
+    library_activation, fused_matmul, rotary_matmul, fused_mlp, thin_matmul,
     resident_rnn, unrolled_rnn,
     pool, norm, scan, extreme,
     split_matmul,

@@ -109,6 +109,17 @@ class Either(Pattern):
         return itertools.chain.from_iterable(_each(graph, [choice], [arg], match) for choice in self.choices)
 
 
+class Several(Pattern):
+    """A list of exactly these, such as the parts of a `cat`."""
+
+    def __init__(self, *items: Pattern | Arg) -> None:
+        self.items, self.depth = items, _depth(items)
+
+    def matches(self, graph: RuleGraph, arg: Arg, match: Match) -> Iterator[Match]:
+        if isinstance(arg, tuple) and len(arg) == len(self.items):
+            yield from _each(graph, self.items, arg, match)
+
+
 class Op(Pattern):
     """One of `ops`, each named in full, as `aten.mul.Tensor`, or for all its overloads, as `mul`.
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from projections import Projection, tensors_for
 from proposals import H100, environment, range_proposals
 from torch import fx, nn
 from torch.export import Dim
@@ -97,6 +98,25 @@ def test_two_narrow_layers_across_batch_and_length(monkeypatch):
     monkeypatch.setattr(fused_mlp, "_LEAST_ROWS", 1)
     model = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16)).half()
     Served(model, (normal(3, 20, 16).half(),), [{0: BATCH, 1: LENGTH}]).check("fused_mlp")
+
+
+class Rotary(nn.Module):
+    """With a gated pair in one weight, and a result that goes into a `cat`."""
+
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.gate_up = nn.Linear(16, 64), nn.Linear(16, 48)
+
+    def forward(self, x, cos, sin):
+        gate, up = self.gate_up(x).chunk(2, -1)
+        heads = Projection(fused=True)(x, cos, sin, None, None, self.qkv.weight, self.qkv.bias)
+        return torch.cat([x, F.silu(gate) * up], -1), *(y.cumsum(-1) for y in heads)
+
+
+def test_rotary_heads_and_a_gated_cat_across_batch_and_length():
+    inputs = tuple(tensors_for(Projection(), 3, 20, 16)[:3])
+    served = Served(Rotary().half(), inputs, [{0: BATCH, 1: LENGTH}, {1: LENGTH}, {1: LENGTH}])
+    served.check("rotary_matmul", "fused_matmul")
 
 
 class Cached(nn.Module):

@@ -42,11 +42,12 @@ class Norm(Struct, frozen=True):
 def norm_before(graph: RuleGraph, operand: int) -> Norm | None:
     """The norm over this matrix's rows. Its `nodes` leave out the reshapes and casts between it and the matrix."""
     wanted, number = graph.tensor(operand), lead_in(graph, operand)[-1]
-    norm = _norm(graph, number, wanted.shape[1:])
+    norm = norm_at(graph, number, wanted.shape[1:])
     return norm if norm and graph.tensor(norm.x).dtype == wanted.dtype and not graph.are_weights(norm.x) else None
 
 
-def _norm(graph: RuleGraph, number: int, row: tuple[int, ...]) -> Norm | None:
+def norm_at(graph: RuleGraph, number: int, row: tuple[int, ...]) -> Norm | None:
+    """The norm that gives this node, if it is over last dimensions of the shape `row`."""
     if (match := _WHOLE.at(graph, number)) and match["shape"] == row:
         return Norm(match["x"], match.nodes, match["eps"], match["layer"] is not None, match["gain"], match["shift"])
     if (match := _SPELLED.at(graph, number)) and graph.tensor(number).shape[-1:] == row:

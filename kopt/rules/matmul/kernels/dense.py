@@ -18,6 +18,7 @@ from kopt.rules.kernels.exact import doubted_blocks, exact_block
 from kopt.rules.kernels.hooks import epilogue
 from kopt.rules.kernels.row_scales import any_lossy, in_doubt, load_scales, scaled_rows, unscaled
 from kopt.rules.kernels.tiles import corner, fetch, pick, with_bias
+from kopt.rules.matmul.kernels.packing import packed
 
 
 @triton.jit
@@ -145,13 +146,6 @@ def dense_product(
             a, a_scales, a_wide, a_m, a_k, b, bias0, scales0, wide0, n0, k0, b1, bias1, scales1, wide1, n1, k1,
             out, epilogue_args, top, left, M, N, K, WIDE_K, BM, BN, BK, FIRST, REST, GATED, TURNED, TMA, TMA_OUT,
         )  # fmt: skip
-
-
-def packed(x):
-    """Rows one after another, each starting on 16 bytes. No copy, if they already do."""
-    if x.shape[1] % 8:
-        x = torch.nn.functional.pad(x, (0, -x.shape[1] % 8))
-    return x.contiguous().view(-1).view(x.shape)
 
 
 def narrow(x):

@@ -1,0 +1,162 @@
+"""The products that make queries and keys, with each head's norm and rotary embedding, as one kernel."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
+
+from kopt.rules.draft import Call, Draft, Role
+from kopt.rules.hardware import Gpu, tilings
+from kopt.rules.linear import Linear
+from kopt.rules.matching import Region, RuleGraph
+from kopt.rules.matmul import columns, groups, passes
+from kopt.rules.matmul.fused_matmul import configs, is_small
+from kopt.rules.matmul.groups import Operand
+from kopt.rules.matmul.heads import Heads, heads_of
+from kopt.rules.matmul.rotations import rotations
+from kopt.rules.shapes import power_of_two
+
+_KEYWORDS = "BM BN BK TMA WARPS STAGES"
+_HEAD_SIZES = (16, 32, 64, 128, 256)  # a tile holds whole heads
+
+
+class _Projection(Struct, frozen=True):
+    """Queries and keys, and the `values` that the launch stores as they are. `views` lead to those in one weight."""
+
+    pair: tuple[Heads, Heads]
+    values: Operand | None = None
+    views: tuple[int, ...] = ()
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [*(Operand(heads.linear, heads.columns) for heads in self.pair), *filter(None, [self.values])]
+
+    def region(self, graph: RuleGraph) -> Region | None:
+        """None if something else needs a value that the launch would not store."""
+        linears, results = [x.linear for x in self.operands], {heads.rotation.result for heads in self.pair}
+        inside = self.pair[0].nodes.union(self.pair[1].nodes, self.views, (linear.node for linear in linears))
+        if any(table in inside for heads in self.pair for table in (heads.rotation.cos, heads.rotation.sin)):
+            return None
+        region = graph.region([*groups.leads(graph, linears), *inside])
+        others = set(region.site.outputs) - results if region else ()
+        return region if all(self.holds_values(graph, i) for i in others) else None
+
+    def holds_values(self, graph: RuleGraph, number: int) -> bool:
+        if self.values is None or (found := columns.columns(graph, number, self.values.linear.node)) is None:
+            return False
+        return found.start >= (self.values.part or found).start
+
+
+def rotary_matmul(graph: RuleGraph) -> Iterator[Draft]:
+    for projection in _projections(graph):
+        if (region := projection.region(graph)) and (inner := next(_projections(region), None)):
+            yield _draft(region, inner)
+
+
+def _projections(graph: RuleGraph) -> Iterator[_Projection]:
+    """A live call would have to copy a weight that does not lie as `nn.Linear`'s does."""
+    layers = [x for x in groups.layers_in_16_bits(graph) if x.sizes(graph)[1] > groups.THIN_ROWS]
+    layers = [x for x in layers if graph.environment.frozen or graph.tensor(x.right).stride[0] == 1]
+    found = (heads_of(graph, rotation) for rotation in (rotations(graph) if layers else ()))
+    suited = sorted((x for x in found if x and _suits(graph, x)), key=lambda x: (x.linear.node, x.columns.start))
+    for family in groups.families(graph, layers):
+        for pair in itertools.pairwise(x for x in suited if x.linear in family):
+            if _are_alike(graph, pair) and (one := _with_values(graph, pair, family)):
+                yield one
+
+
+def _suits(graph: RuleGraph, heads: Heads) -> bool:
+    rotation, result = heads.rotation, graph.tensor(heads.rotation.result)
+    tables = graph.tensor(rotation.cos), graph.tensor(rotation.sin)
+    if result.shape[-1] not in _HEAD_SIZES or rotation.step != power_of_two(rotation.step):
+        return False
+    if result.dtype != graph.tensor(heads.linear.node).dtype or not result.is_dense or result.stride[-1] != 1:
+        return False
+    by_column = all((x.shape[-1], x.stride[-1]) == (rotation.width // (1 + rotation.halved), 1) for x in tables)
+    return by_column and not any(heads.strides(x)[2] for x in tables) and not (heads.norm and heads.norm.centred)
+
+
+def _are_alike(graph: RuleGraph, pair: Sequence[Heads]) -> bool:
+    """Whether queries and keys can share a kernel."""
+    tables = ((heads, graph.tensor(i)) for heads in pair for i in (heads.rotation.cos, heads.rotation.sin))
+    return len({(_settings(graph, heads), x.dtype, heads.strides(x)) for heads, x in tables}) == 1
+
+
+def _settings(graph: RuleGraph, heads: Heads) -> tuple[object, ...]:
+    rotation, norm = heads.rotation, heads.norm
+    normed = norm and (norm.eps, norm.gain is not None and graph.tensor(norm.gain).dtype)
+    turned = (graph.tensor(rotation.result).shape[-1], rotation.width, rotation.step, rotation.halved)
+    return turned, normed, heads.length
+
+
+def _with_values(graph: RuleGraph, pair: tuple[Heads, Heads], family: Sequence[Linear]) -> _Projection | None:
+    (first, second), n = pair, pair[1].linear.sizes(graph)[2]
+    if first.linear != second.linear:
+        if any(len(heads.columns) != heads.linear.sizes(graph)[2] for heads in pair):
+            return None
+        # cuBLAS keeps values that fill the GPU by themselves.
+        later = [x for x in family if x.node > second.linear.node and x.sizes(graph)[2] == n and is_small(graph, x)]
+        joint = _Projection(pair, Operand(later[0]) if later else None)
+        return joint if joint.region(graph) else _Projection(pair)
+    if first.columns.start or first.columns.stop != second.columns.start:
+        return None
+    if second.columns.stop == n:
+        return _Projection(pair)
+    whole = _Projection(pair, Operand(second.linear, range(second.columns.stop, n)))
+
+    def ends(view: int) -> bool:
+        return whole.holds_values(graph, view) or any(view in x.nodes and _is_within(graph, view, x) for x in pair)
+
+    return _Projection(pair, whole.values, tuple(columns.views_until(graph, second.linear.node, ends)))
+
+
+def _is_within(graph: RuleGraph, view: int, heads: Heads) -> bool:
+    return columns.columns(graph, view, heads.linear.node) == heads.columns
+
+
+def _configs(m: int, n: int, k: int, size: int, gpu: Gpu) -> list[dict[str, int]]:
+    """The plain product's tilings that hold a head of this size."""
+    plain = [x for x in configs(m, n, k, False, False, False, gpu) if x["BN"] >= size]
+    wide = (64, 256, 64, True, 4, 4) if gpu.like_hopper else (64, 256, 32, False, 8, 4)
+    return tilings(_KEYWORDS, *[[x[name] for name in _KEYWORDS.split()] for x in plain] or [wide])
+
+
+def _draft(region: Region, projection: _Projection) -> Draft:
+    pair, operands = projection.pair, projection.operands
+    rotation, norm, (_, m, _, k) = pair[0].rotation, pair[0].norm, pair[0].linear.sizes(region)
+    result, widths = region.tensor(rotation.result), [len(x.part or range(x.linear.sizes(region)[2])) for x in operands]
+    size = result.shape[-1]
+    draft = Draft(
+        region,
+        f"{result.dtype} {m}x{k} @ {k}x{'+'.join(map(str, widths))}, with {'the norm and ' * bool(norm)}the rotary "
+        "embedding of each head, in one kernel",
+        kernels=["matmul.kernels.packing", "matmul.kernels.rotary"],
+        configs=_configs(m, sum(widths), k, size, region.gpu),
+        beats_floor=passes.repays(widths, 2 * sum(widths[:2]), k),
+        role=Role.PRODUCT,
+        prepare=[region.replay(x.linear.right for x in operands)],
+        run=[region.replay([pair[0].linear.left])],
+    )
+    for i, operand in enumerate(operands):
+        draft.keep(f"b{i}", f"packed({operand.weight(region)}.mT)")
+    weights, biases = ", ".join(draft.prepared), groups.biases(region, operands)
+    gains = groups.vectors(region, {f"gain{i}": (x.norm.gain if x.norm else None, size) for i, x in enumerate(pair)})
+    draft.add(biases, gains)
+    tables = [table for heads in pair for table in (heads.rotation.cos, heads.rotation.sin)]
+    for table in filter(region.are_weights, tables):
+        draft.prepare.append(region.replay([table]))
+        draft.keep(region.variable(table), region.variable(table))
+    draft.run.append(region.replay(table for table in tables if not region.are_weights(table)))
+    left = region.variable(pair[0].linear.left)
+    outs = [*(heads.rotation.result for heads in pair), *(x.linear.node for x in operands[2:])]
+    steps = [step // size for heads in pair for step in heads.strides(region.tensor(heads.rotation.result))]
+    for out in outs:
+        tensor = region.tensor(out)
+        draft.run.append(f"{region.variable(out)} = {left}.new_empty_strided({tensor.shape}, {tensor.stride})")
+    arguments = [f"packed({left})", f"[{weights}]", *(f"[{', '.join(code.prepared)}]" for code in (biases, gains))]
+    arguments += [f"[{region.variables(tables)}]", f"[{region.variables(outs)}]", str(pair[0].length), str(steps)]
+    arguments += [str(pair[0].strides(region.tensor(rotation.cos))[:2]), str(size), str(rotation.width)]
+    arguments += [str(rotation.step), str(rotation.halved), str(norm and float(norm.eps)), "**config"]
+    draft.run += [Call("rotary", arguments), region.computing(set(projection.views))]
+    draft.run.append(f"return {region.variables(region.outputs)}")
+    return draft
