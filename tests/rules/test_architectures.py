@@ -14,35 +14,35 @@ from kopt.spec import Spec
 
 KINDS = ("product", "convolution", "attention", "norm", "activation")
 FLASH, GELU, LIBRARY_GELU = "flash_attention", "fused_matmul addmm gelu", "library_activation addmm gelu"
-GATED = "fused_matmul mm silu mm mul"
+GATED, ROTARY = "fused_matmul mm silu mm mul", "rotary_matmul mm mm"
 THIN_QKV, THIN_GATED = "thin_matmul rsqrt mm mm mm", "thin_matmul rsqrt mm silu mm mul"
 
 # The most ops of each of the KINDS that no rule takes, and then rules with ops that each must take together.
 # A rule that takes more breaks no row.
 # fmt: off
 TABLE = {
-    "llama prefill":     ((2, 0, 0, 3, 0), FLASH, GATED, "fused_matmul mm mm mm"),
+    "llama prefill":     ((2, 0, 0, 3, 0), FLASH, GATED, "fused_matmul mm mm mm", ROTARY),
     "llama decode":      ((0, 0, 0, 1, 0), THIN_QKV, THIN_GATED, "thin_matmul mm add"),
-    "qwen2 prefill":     ((2, 0, 0, 3, 0), FLASH, GATED, "fused_matmul addmm addmm addmm"),
+    "qwen2 prefill":     ((2, 0, 0, 3, 0), FLASH, GATED, "fused_matmul addmm addmm addmm", "rotary_matmul addmm addmm"),
     "qwen2 decode":      ((0, 0, 0, 1, 0), "thin_matmul rsqrt addmm addmm addmm", THIN_GATED),
-    "qwen3 prefill":     ((5, 0, 0, 5, 0), FLASH, GATED),
+    "qwen3 prefill":     ((2, 0, 0, 3, 0), FLASH, GATED, f"{ROTARY} rsqrt rsqrt"),
     "qwen3 decode":      ((0, 0, 0, 3, 0), THIN_QKV, THIN_GATED),
-    "gemma2 prefill":    ((2, 0, 0, 5, 0), FLASH, "fused_matmul mm gelu mm mul"),
+    "gemma2 prefill":    ((2, 0, 0, 5, 0), FLASH, "fused_matmul mm gelu mm mul", ROTARY),
     "gemma2 decode":     ((0, 0, 0, 3, 0), THIN_QKV, "thin_matmul rsqrt mm gelu mm mul"),
     "phi3 prefill":      ((3, 0, 0, 3, 0), FLASH, "fused_matmul mm silu mul"),
     "phi3 decode":       ((0, 0, 0, 1, 0), "thin_matmul rsqrt mm silu mul"),
-    "glm4 prefill":      ((5, 0, 0, 5, 0), FLASH, "fused_matmul mm silu mul"),
+    "glm4 prefill":      ((2, 0, 0, 5, 0), FLASH, "fused_matmul mm silu mul", "rotary_matmul stack cat"),
     "glm4 decode":       ((0, 0, 0, 3, 0), "thin_matmul rsqrt addmm addmm addmm"),
-    "cohere prefill":    ((5, 0, 0, 2, 0), FLASH, GATED),
+    "cohere prefill":    ((2, 0, 0, 2, 0), FLASH, GATED, f"{ROTARY} stack"),
     "cohere decode":     ((0, 0, 0, 2, 0), "thin_matmul mm mm mm", "thin_matmul mm silu mm mul"),
     "gpt_neox prefill":  ((3, 0, 0, 3, 0), FLASH, GELU),
     "gpt_neox decode":   ((0, 0, 0, 1, 0), "thin_matmul native_layer_norm addmm gelu"),
     "gpt2 prefill":      ((3, 0, 0, 3, 0), FLASH, "fused_matmul addmm tanh", "library_activation addmm tanh"),
     "gpt2 decode":       ((0, 0, 0, 1, 0), "thin_matmul native_layer_norm addmm tanh"),
-    "qwen3_moe prefill": ((4, 0, 0, 5, 2), FLASH),
+    "qwen3_moe prefill": ((4, 0, 0, 3, 2), FLASH, ROTARY),
     "qwen3_moe decode":  ((2, 0, 0, 4, 2), THIN_QKV),
     "bert":              ((5, 0, 0, 3, 0), FLASH, GELU),
-    "modernbert":        ((6, 0, 0, 5, 0), FLASH, "fused_matmul mm gelu mul"),
+    "modernbert":        ((4, 0, 0, 5, 0), FLASH, "fused_matmul mm gelu mul", "rotary_matmul mm"),
     "t5":                ((5, 0, 0, 3, 0), FLASH, "fused_matmul mm tanh mm"),
     "mpnet":             ((5, 0, 0, 3, 0), FLASH, GELU),
     "deberta":           ((7, 0, 0, 3, 0), "flash_attention bmm _softmax bmm", GELU),
@@ -59,7 +59,7 @@ TABLE = {
     "efficientnet":      ((0, 0, 0, 0, 0), "channels_last convolution silu sigmoid"),
     "unet":              ((8, 0, 1, 5, 6), "channels_last convolution native_group_norm", f"{GELU} mul"),
     "vae":               ((4, 0, 1, 2, 1), "channels_last convolution native_group_norm"),
-    "flux":              ((12, 0, 2, 12, 4), f"{GELU} cat", LIBRARY_GELU),
+    "flux":              ((10, 0, 2, 10, 4), f"{GELU} cat", LIBRARY_GELU, "rotary_matmul _fused_rms_norm stack"),
     "sd3":               ((7, 1, 0, 4, 3), GELU, LIBRARY_GELU),
     "wan":               ((9, 0, 1, 8, 1), GELU, LIBRARY_GELU),
 }

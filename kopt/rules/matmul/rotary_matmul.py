@@ -117,7 +117,7 @@ def _is_within(graph: RuleGraph, view: int, heads: Heads) -> bool:
 def _configs(m: int, n: int, k: int, size: int, gpu: Gpu) -> list[dict[str, int]]:
     """The plain product's tilings that hold a head of this size."""
     plain = [x for x in configs(m, n, k, False, False, False, gpu) if x["BN"] >= size]
-    wide = (64, 256, 64, True, 4, 4) if gpu.like_hopper else (64, 256, 32, False, 8, 4)
+    wide = [64, 256, 64, True, 4, 4] if gpu.like_hopper else [64, 256, 32, False, 8, 4]
     return tilings(_KEYWORDS, *[[x[name] for name in _KEYWORDS.split()] for x in plain] or [wide])
 
 
