@@ -19,18 +19,24 @@ from kopt.runtime.stitching import Compiled
 
 if TYPE_CHECKING:
     from kopt.runtime.ranges import CallRange
+    from kopt.runtime.replay import Replayer
 
 
 class Backend:
     """Each function that it returns notes its path in the current call. `applied` holds ids of replacements."""
 
-    def __init__(self, compiler: Compiler, fallbacks: fallback.Fallbacks) -> None:
-        self.compiler, self.fallbacks = compiler, fallbacks
+    def __init__(self, compiler: Compiler, fallbacks: fallback.Fallbacks, replayer: "Replayer | None") -> None:
+        self.compiler, self.fallbacks, self._replayer = compiler, fallbacks, replayer
         self.applied: dict[str, None] = {}
 
     def plain(self, module: fx.GraphModule, inputs: list[Any]) -> Compiled:
         """What torch.compile would run."""
         return self._plain(DynamoGraph(module, inputs))
+
+    def unchanged(self, module: fx.GraphModule, inputs: list[Any]) -> Compiled:
+        """For a graph of a covered call that has no replacements."""
+        graph = DynamoGraph(module, inputs, replayed=self._replayer and self._replayer.accept(module, inputs))
+        return _replaying(graph, self._plain(graph))
 
     def covered(
         self,
@@ -49,6 +55,7 @@ class Backend:
         if difference := self._changed_since_load(inputs):
             _guard(unguarded_flags())
             return self._miss(graph, difference)
+        graph.replayed = self._replayer and self._replayer.accept(module, inputs)
         try:
             metadata, compiled = self.compiler.stitched(graph)
         except ReplacementError as error:  # gate 1 traced it in the build's mode, and this may be the other
@@ -58,7 +65,7 @@ class Backend:
             return self._miss(graph, self._why_unknown(calls[0]))
         awaited.discard(found)
         if compiled is None:
-            return self._plain(graph)
+            return _replaying(graph, self._plain(graph))
         _guard(unguarded_flags(metadata.replaced))
         self.applied |= dict.fromkeys(placement.replacement for placement in placements[found])
         current = self.fallbacks.current
@@ -70,9 +77,13 @@ class Backend:
 
         least = {one.fingerprint: call.least for call in calls for one in call.graphs}[found]
         if not least:
-            return run
+            return _replaying(graph, run)
         dimensions, fixed, plain = metadata.dimensions, metadata.fixed, self._plain(graph)
-        return lambda *args: (run if math.prod([args[i] for i in dimensions], start=fixed) >= least else plain)(*args)
+
+        def by_size(*args: Any) -> Any:
+            return (run if math.prod([args[i] for i in dimensions], start=fixed) >= least else plain)(*args)
+
+        return _replaying(graph, by_size)
 
     def _why_unknown(self, covered: CoveredCall) -> str:
         from kopt.runtime.examples import current_mode
@@ -101,7 +112,7 @@ class Backend:
         return run
 
     def _miss(self, graph: DynamoGraph, reason: str) -> Compiled:
-        fallbacks = self.fallbacks
+        fallbacks, graph.replayed = self.fallbacks, None
         instead = self._plain(graph) if fallbacks.on_miss == "compile" else graph.module.forward
 
         def run(*args: Any) -> Any:
@@ -112,11 +123,17 @@ class Backend:
         return run
 
 
+def _replaying(graph: DynamoGraph, code: Compiled) -> Compiled:
+    return graph.replayed.around(code) if graph.replayed else code
+
+
 def with_own_outputs(backend: Callable[..., Compiled]) -> Callable[..., Compiled]:
     """A CUDA graph overwrites its last outputs. A workload keeps them, and so does the caller of a recurrent layer."""
 
     def compile_graph(module: fx.GraphModule, inputs: list[Any]) -> Compiled:
         compiled = backend(module, inputs)
+        if getattr(compiled, "has_own_outputs", False):
+            return compiled
         made: list[bool] = []  # which outputs are no view of an input, which is the same in every call
 
         def run(*args: Any) -> list[Any]:

@@ -27,6 +27,7 @@ from kopt.runtime.stitching import CallingConvention, Compiled, PlacedReplacemen
 
 if TYPE_CHECKING:
     from kopt.runtime.ranges import CallRange
+    from kopt.runtime.replay import ReplayedGraph
 
 _log = logging.getLogger("kopt")
 
@@ -36,12 +37,14 @@ class DynamoGraph:
     """A graph as Dynamo hands it over. `placements` holds those of its call's graphs in the bundle, by fingerprint.
 
     Where there is precompiled code, `key` and `settings` find it, and `not_precompiled` says what stands in its way.
+    One that is `replayed` is compiled without torch's CUDA graphs.
     """
 
     module: fx.GraphModule
     inputs: list[Any]
     placements: Mapping[str, Sequence[Placement]] = field(default_factory=dict)
     call_range: "CallRange | None" = None
+    replayed: "ReplayedGraph | None" = None
     key: str = ""
     settings: dict[str, str] = field(default_factory=dict)
     not_precompiled: str = ""
@@ -83,7 +86,7 @@ class Compiler:
 
     def plain(self, graph: DynamoGraph) -> Compiled:
         with self._compiling(), without_idle_wrapper():  # which pays for routing the call
-            code = inductor.compile_graph(graph.module, graph.inputs, self.config)
+            code = inductor.compile_graph(graph.module, graph.inputs, self._config_for(graph))
         self._compiled(graph, code, None)
         return code
 
@@ -103,12 +106,15 @@ class Compiler:
             metadata = structs.replace(metadata, dimensions=dimensions, fixed=fixed)
         placed = [PlacedReplacement(self.replacements[p.replacement], p.inputs, p.outputs) for p in placements]
         with self._compiling():
-            code, convention = compile_code(aten, placed, self.store, self.config)
+            code, convention = compile_code(aten, placed, self.store, self._config_for(graph))
         nodes = (aten.graph.nodes[i] for placement in placements for i in placement.nodes)
         replaced = tuple(Node(*kind) for kind in dict.fromkeys((x.op, x.kind, x.tensor) for x in nodes))
         metadata = structs.replace(metadata, convention=convention, replaced=replaced)
         self._compiled(graph, code, metadata)
         return metadata, functional.bind(self._with_prepared_inputs(graph, code, metadata))
+
+    def _config_for(self, graph: DynamoGraph) -> dict[str, Any]:
+        return self.config | {"triton.cudagraphs": False} if graph.replayed else self.config
 
     def _read(self, graph: DynamoGraph) -> tuple[FunctionalGraph, AtenGraph, str]:
         graph.read = graph.read or read_graph(

@@ -87,10 +87,14 @@ def graphs_never_ran(path: CallPath) -> str:
 
 
 class CurrentCall(threading.local):
-    """How this thread's latest call is being served. `miss` is the reason why it fell back, if it did."""
+    """How this thread's latest call is being served. `miss` is the reason why it fell back, if it did.
+
+    A graph that can be replayed leaves itself in `graph`, with its recording and its inputs.
+    """
 
     path: CallPath = "eager"
     miss: str | None = None
+    graph: tuple[Any, Any, Sequence[Any]] | None = None
 
 
 class Fallbacks:

@@ -100,7 +100,7 @@ class PrecompiledCompiler(Compiler):
             elif not saved.metadata or saved.metadata.direct or self._read(graph)[2] == saved.metadata.fingerprint:
                 try:
                     if graph_identity.guards_hold(saved.guards, graph.inputs):
-                        code, graph.not_precompiled = self._restore(saved), ""
+                        code, graph.not_precompiled = self._restore(saved, self._config_for(graph)), ""
                         return saved.metadata, code
                     graph.not_precompiled = "its code is for other sizes"
                 except Exception as error:  # noqa: BLE001 - whatever it is, the source still works
@@ -114,7 +114,7 @@ class PrecompiledCompiler(Compiler):
         try:
             gpu = next((x.device for x in graph.inputs if isinstance(x, torch.Tensor) and x.is_cuda), None)
             precision = environment(gpu or torch.device("cpu")).precision
-            graph.settings = graph_identity.settings(self.config, precision, on_gpu=gpu is not None)
+            graph.settings = graph_identity.settings(self._config_for(graph), precision, on_gpu=gpu is not None)
             graph.key = graph_identity.graph_key(graph.module, graph.inputs, set(map(id, owned_tensors(self.model))))
         except NotPortable as error:
             graph.not_precompiled = str(error)
@@ -130,10 +130,10 @@ class PrecompiledCompiler(Compiler):
         sizes = graph.call_range and (graph.call_range.pattern, graph.call_range.bounds)
         return hashlib.sha256(repr((sources, sites, sizes, self.store.frozen)).encode()).hexdigest()
 
-    def _restore(self, saved: SavedGraph) -> Compiled | None:
+    def _restore(self, saved: SavedGraph, config: dict[str, Any]) -> Compiled | None:
         # A stitched graph has its casts written out.
         with autocast_off() if saved.metadata else contextlib.nullcontext():
-            return compiled_code.restore(saved.code, self.config, self._part.binaries) if saved.code else None
+            return compiled_code.restore(saved.code, config, self._part.binaries) if saved.code else None
 
     def _loaded(self, graph: DynamoGraph, metadata: StitchedMetadata | None) -> None:
         self.counts["precompiled"] += 1

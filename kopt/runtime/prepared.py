@@ -35,7 +35,7 @@ class WeightStore:
         self._model, self.frozen = model, frozen
         self._slots: dict[object, _Slot] = {}
         self._homes: dict[int, Home] = {}
-        self.readers: weakref.WeakSet[PreparedInputs] = weakref.WeakSet()
+        self.readers: weakref.WeakSet[Any] = weakref.WeakSet()  # each is told to `forget` when tensors are freed
         self.lock = threading.RLock()
         self.temporary_bytes = 0  # the most that one replacement prepares within a call
 

@@ -10,11 +10,13 @@ from kopt.bundle.schema import CoveredCall
 from kopt.runtime import fallback
 from kopt.runtime.backend import Backend, with_own_outputs
 from kopt.runtime.patterns import Arguments, Pattern, Patterns
+from kopt.runtime.resizing import with_usual_batch_stride, with_usual_batch_strides
 from kopt.runtime.signature import quick_key
 from kopt.runtime.status import CallCounts
 
 if TYPE_CHECKING:
     from kopt.runtime.ranges import CallRange
+    from kopt.runtime.shortcuts import Shortcuts
 
 _MAX_ROUTES = 16384
 _MAX_CALLS_WITH_NEW_GRAPHS = 8
@@ -26,6 +28,7 @@ class _Route(NamedTuple):
     run: Callable[..., Any]
     miss: str | None = None
     awaited: set[str] | None = None
+    odd_strides: bool = False
 
 
 class _Group(NamedTuple):
@@ -40,8 +43,15 @@ class Router:
     """Serves `target`, which is the model or one of its modules, with the bundle's `calls` of it."""
 
     def __init__(
-        self, target: Callable[..., Any], entry: str, calls: Sequence[CoveredCall], backend: Backend, counts: CallCounts
+        self,
+        target: Callable[..., Any],
+        entry: str,
+        calls: Sequence[CoveredCall],
+        backend: Backend,
+        counts: CallCounts,
+        shortcuts: "Shortcuts | None",
     ) -> None:
+        self._shortcuts = shortcuts
         self.target, self._entry, self._backend, self._counts = target, entry, backend, counts
         self._fallbacks, self._current = backend.fallbacks, backend.fallbacks.current
         self.unknown_graphs: set[str] = set()
@@ -59,15 +69,21 @@ class Router:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.serve(args, kwargs)
 
-    def serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def serve(self, args: tuple[Any, ...], kwargs: dict[str, Any], thread: int = 0) -> Any:
+        """A call that a method makes gives its `thread`."""
+        if (shortcuts := self._shortcuts) and (taken := shortcuts.take(self, thread, args, kwargs)):
+            next(self._counts.counters[taken[0]])
+            return taken[1]
         key = quick_key(args, self._inner), quick_key(kwargs, self._inner) if kwargs else None
-        run, miss, awaited = self._routes.get(key) or self._route(key, args, kwargs)
+        run, miss, awaited, odd_strides = self._routes.get(key) or self._route(key, args, kwargs)
+        if odd_strides:
+            return with_usual_batch_strides(lambda *usual, **named: self.serve(usual, named, thread), *args, **kwargs)
         current = self._current
         current.path = "eager"
         current.miss = None
         if miss:
             self._fallbacks.miss(miss)
-        result = run(*args, **kwargs)
+        result = shortcuts.learn(run, self, thread, args, kwargs) if shortcuts else run(*args, **kwargs)
         path = current.path
         next(self._counts.counters[path])
         if awaited is not None and (awaited or path == "eager") and current.miss is None:
@@ -87,10 +103,8 @@ class Router:
             miss = fallback.uncovered_call(self._entry, self._patterns.difference(args, kwargs))
         route = group.route if group else _Route(self._plain)
         if group and self._stitch.workload:
-            from kopt.runtime.resizing import with_usual_batch_stride, with_usual_batch_strides
-
-            if any(with_usual_batch_stride(x) is not x for x in (*args, *kwargs.values())):
-                route = route._replace(run=functools.partial(with_usual_batch_strides, route.run))
+            odd_strides = any(with_usual_batch_stride(x) is not x for x in (*args, *kwargs.values()))
+            route = route._replace(odd_strides=odd_strides)
         if miss:
             route = _Route(self.target if self._fallbacks.on_miss == "eager" else self._plain, miss)
         if len(self._routes) >= _MAX_ROUTES:
@@ -116,7 +130,9 @@ class Router:
             backend = functools.partial(self._backend.covered, calls, call_range, awaited, unknown)
             route = _Route(self._compile(backend, False, call_range, first.recurrent), None, awaited)
         elif call_range and not first.recurrent:  # torch.compile makes no one graph of a recurrent range
-            route = _Route(self._compile(self._backend.plain, False, call_range))
+            route = _Route(self._compile(self._backend.unchanged, False, call_range))
+        elif self._shortcuts:
+            route = _Route(self._compile(self._backend.unchanged, self._stitch.compile.get("dynamic")))
         else:
             route = _Route(self._plain)
         return _Group(first.arguments, route, call_range)

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import threading
 import types
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ from kopt.runtime.routing import Router
 from kopt.runtime.status import CallCounts, Status
 
 if TYPE_CHECKING:
+    from kopt.runtime.shortcuts import Shortcuts
     from kopt.runtime.views import Members
 
 _log = logging.getLogger("kopt")
@@ -44,7 +46,8 @@ class BundleServer:
         self.bundle, self.owner, self.store = compiler.bundle, compiler.model, compiler.store
         self.uses_cuda_graphs = compiler.uses_cuda_graphs
         self._counts, self.fallbacks = CallCounts(), fallback.Fallbacks(compiler.options.on_miss)
-        self._backend = Backend(compiler, self.fallbacks)
+        self._shortcuts = self._replay() if self.store.frozen and self.uses_cuda_graphs else None
+        self._backend = Backend(compiler, self.fallbacks, self._shortcuts and self._shortcuts.replayer)
         self.routers = {entry: self._router(entry) for entry in dict.fromkeys(("", *self.bundle.stitch.entries))}
         self.serve, self.range_of = self.routers[""].serve, self.routers[""].range_of
 
@@ -63,12 +66,22 @@ class BundleServer:
         return {fingerprint for router in self.routers.values() for fingerprint in router.unknown_graphs}
 
     def refresh(self) -> None:
+        if self._shortcuts:
+            self._shortcuts.refresh()
         self.store.refresh()
 
     def status(self) -> Status:
         served = tuple(self._backend.applied), tuple(self.fallbacks.reasons), self._counts.read()
         compiled = dict(self._compiler.counts), tuple(self._compiler.not_precompiled)
-        return Status(*served, self._sha256, *compiled, self.store.frozen)
+        replays = self._shortcuts.replayer.status() if self._shortcuts else (0, 0, ())
+        return Status(*served, self._sha256, *compiled, self.store.frozen, *replays)
+
+    def _replay(self) -> "Shortcuts":
+        from kopt.runtime.shortcuts import Shortcuts
+
+        shortcuts = Shortcuts(self.fallbacks.current)
+        self.store.readers.add(shortcuts.cache)
+        return shortcuts
 
     def _router(self, entry: str) -> Router:
         target = self._model
@@ -77,7 +90,7 @@ class BundleServer:
 
             target = entry_at(self._model, entry)
         calls = [call for call in self.bundle.stitch.calls if call.entry == entry]
-        return Router(target, entry, calls, self._backend, self._counts)
+        return Router(target, entry, calls, self._backend, self._counts, self._shortcuts)
 
     @functools.cached_property
     def _members(self) -> "Members":
@@ -89,11 +102,13 @@ class BundleServer:
 
         def on_call(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if (router := routers.get(key := key_of(target))) is not None:
-                return router.serve(args, kwargs)
+                return router.serve(args, kwargs, threading.get_ident())
             if key not in paths:
                 paths.update({key: type(target).__name__} | entry_paths(self._model))
             self.fallbacks.miss(fallback.no_entry_point(paths[key], self.bundle.stitch.entries))
             next(self._counts.counters["eager"])
+            if self._shortcuts:  # the module may change the model
+                self._shortcuts.forget()
             return target(*args, **kwargs)
 
         members = Members(Views(on_call))

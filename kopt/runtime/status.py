@@ -18,7 +18,8 @@ class Status(Struct, frozen=True):
     """`applied` holds the ids of the replacements compiled in so far, and `calls` counts calls by path.
 
     `graphs` counts those that came precompiled and those compiled from source. `not_precompiled` says why a
-    bundle's precompiled code did not serve.
+    bundle's precompiled code did not serve. `replayed` counts the calls that replayed a CUDA graph of kopt's own,
+    `replay_bytes` is those graphs' memory, and `not_replayed` says why other calls cannot.
     """
 
     applied: tuple[str, ...]
@@ -28,6 +29,9 @@ class Status(Struct, frozen=True):
     graphs: dict[str, int] = msgspec.field(default_factory=lambda: {"precompiled": 0, "from_source": 0})
     not_precompiled: tuple[str, ...] = ()
     frozen: bool = False
+    replayed: int = 0
+    replay_bytes: int = 0
+    not_replayed: tuple[str, ...] = ()
 
     def to_json(self) -> str:
         """One line. Later releases may add fields, and keep these."""

@@ -1,3 +1,4 @@
+import fake_graphs
 import pytest
 import torch
 
@@ -11,3 +12,13 @@ def without_code_generation(monkeypatch):
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    """For tests of replay. On a CPU, CUDA graphs are faked and Inductor is left out."""
+    if request.param == "cpu":
+        fake_graphs.install(monkeypatch)
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield request.param

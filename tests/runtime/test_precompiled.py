@@ -304,6 +304,9 @@ print(kopt.status(fast).to_json())
         "graphs": {"precompiled": 1, "from_source": 0},
         "not_precompiled": [],
         "frozen": False,
+        "replayed": 0,
+        "replay_bytes": 0,
+        "not_replayed": [],
     }
 
 

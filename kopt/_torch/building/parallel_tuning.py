@@ -15,6 +15,8 @@ from unittest import mock
 
 import torch
 
+from kopt._torch.serving.cuda_graphs import may_capture
+
 Context = Callable[[], contextlib.AbstractContextManager[Any]]
 Wanted = list[tuple[Any, Any]]  # kernels, each with a config
 
@@ -59,7 +61,7 @@ def tune(run: Callable[[], object]) -> None:
     while True:
         wanted: Wanted = []
         try:
-            with _setting(_wanted, wanted):
+            with _setting(_wanted, wanted), _setting(may_capture, False):
                 run()
         finally:
             for kernel, _ in wanted:

@@ -12,6 +12,7 @@ import types
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
+from unittest import mock
 
 import torch
 import torch._dynamo
@@ -41,8 +42,18 @@ class OpenSizes(Protocol):
     def guarded(self, backend: Backend) -> Backend: ...
 
 
+class FrameWatcher(Protocol):
+    def guarded(self) -> None:
+        """Dynamo has made the frame's guards, and still has its trace."""
+
+    def compiled(self, code: types.CodeType) -> None:
+        """This code will run in the frame's place."""
+
+
 class _Running(threading.local):
     backend: "_WeakBackend | None" = None  # of the innermost call that is in progress
+    compiles_call = False  # whether the frame that is being compiled is the whole call
+    watcher: FrameWatcher | None = None
 
 
 _running = _Running()
@@ -164,7 +175,7 @@ class _WeakBackend:
         self._kept, self._root, self._lock, self._guard_hooks = kept, root, lock, guard_hooks
 
     def __call__(self, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        kept, lock = self._kept(), self._lock
+        kept, lock, _running.watcher = self._kept(), self._lock, None  # Dynamo may have started again
         kept.graphs.append(compiled := kept.backend(module, inputs))
         graph: Any = weakref.ref(compiled)
         # Past a function's recompile limit, Dynamo runs any of its graphs whose guards pass, whoever made it.
@@ -248,9 +259,26 @@ class _FrameCompiler:
                 from kopt._torch.serving.recurrent import tracing_recurrent_layers
 
                 stack.enter_context(tracing_recurrent_layers(self._recurrent_model()))
+            stack.enter_context(mock.patch.object(_running, "compiles_call", frame.f_code is self._root))
+            stack.callback(setattr, _running, "watcher", None)
+            hooks = dataclasses.replace(
+                hooks, guard_export_fn=lambda _: _running.watcher and _running.watcher.guarded()
+            )
             result = self._usual(frame, entry, hooks, state, **kwargs)
+            if _running.watcher and result.guarded_code:
+                _running.watcher.compiled(result.guarded_code.code)
         state["compilations"] += 1
         return result
+
+
+def is_compiling_call() -> bool:
+    """Inside a backend: whether the frame is the call's outermost."""
+    return _running.compiles_call
+
+
+def watch_frame(watcher: FrameWatcher) -> None:
+    """Inside a backend: has it told of the rest of this compilation."""
+    _running.watcher = watcher
 
 
 def recompile_unless(holds: Callable[[], bool], description: str) -> None:

@@ -1,6 +1,10 @@
-"""Telling tensors' memory apart, and counting writes to it."""
+"""Telling tensors' memory apart, counting writes to it, and putting a tensor's layout on other memory."""
+
+from typing import Any
 
 import torch
+
+copy_all = torch._foreach_copy_
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -11,3 +15,23 @@ def storage_id(tensor: torch.Tensor) -> int:
 def version(tensor: torch.Tensor) -> int:
     """Counts in-place writes. Inference tensors keep no count."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def on_storage(like: torch.Tensor, storage: torch.UntypedStorage, offset: int) -> torch.Tensor:
+    return like.new_empty(0).set_(storage, offset, like.shape, like.stride())
+
+
+def in_new_memory(like: torch.Tensor) -> torch.Tensor:
+    """Unlike `empty_strided`, it launches no fill in deterministic mode."""
+    span = 1 + sum((size - 1) * step for size, step in zip(like.shape, like.stride(), strict=True))
+    return on_storage(like, torch.UntypedStorage(max(span, 0) * like.element_size(), device=like.device), 0)
+
+
+def borrowed(value: Any) -> Any:
+    """A tensor on the same memory, which does not keep it allocated. It can be written in and out of inference mode."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    owner = value.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), value.device, owner.nbytes())
+    with torch.inference_mode(False):
+        return on_storage(value, storage, int(value.storage_offset()))  # type: ignore[arg-type]

@@ -44,7 +44,8 @@ def gate_workload(model: CapturedModel, bundle: Bundle, timed: bool) -> tuple[Ga
             coverage = _coverage(runs, fast := loading(on_miss="raise"))
             if coverage.status == "failed" or not timed:
                 return (coverage,)
-            return coverage, _speed(runs, fast, loading(exclude=bundle.sources) if bundle.sources else fast)
+            is_plain = not (bundle.sources or model.settings.frozen)
+            return coverage, _speed(runs, fast, fast if is_plain else loading(exclude=bundle.sources, frozen=False))
     except ResourceError:
         raise
     except Exception as error:  # noqa: BLE001 - a gate that throws has failed
@@ -89,7 +90,7 @@ def _coverage(runs: _Runs, fast: Any) -> GateResult:
 
 
 def _speed(runs: _Runs, fast: Any, baseline: Any) -> GateResult:
-    """The baseline is torch.compile's own code for the same ranges, so it is `fast` if nothing is replaced."""
+    """The baseline is torch.compile's own code for the same ranges, so it is `fast` if that is live and unchanged."""
     served = [runs.model.spec.model, fast] + [baseline] * (baseline is not fast)
     samplers = list(map(runs.sampler, served))
     for sampler in samplers * (2 if bundle_server(fast).uses_cuda_graphs else 1):

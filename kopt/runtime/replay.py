@@ -1,0 +1,133 @@
+"""Frozen replay: serving a call that is one graph with a CUDA graph of kopt's own.
+
+Such a graph is compiled without torch's CUDA graphs, and Dynamo calls a `ReplayedGraph` in its place. That checks every
+input, and replays a recording or makes one. `shortcuts` then takes later calls there without Dynamo.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, fx
+
+from kopt._torch.serving.call_overhead import noting_writes
+from kopt._torch.serving.cuda_graphs import CudaGraphs, may_capture
+from kopt._torch.serving.frames import Frame, same_global_state
+from kopt._torch.serving.tensors import storage_id
+from kopt.runtime.fallback import CurrentCall
+from kopt.runtime.recording import Recording
+from kopt.runtime.recording_cache import RecordingCache
+from kopt.runtime.status import add_reason
+from kopt.runtime.stitching import Compiled
+
+# Once caches of one size have come at this many addresses, one recording serves the rest, and copies them in and out.
+_MOST_ADDRESSES, _MOST_COPIED_BYTES = 8, 2**28
+
+
+class Replayer:
+    """What the replayed graphs of one loaded model share. `failed` holds those that are no longer recorded."""
+
+    def __init__(self, cache: RecordingCache, current: CurrentCall) -> None:
+        self.cache, self.current = cache, current
+        self.not_replayed: dict[str, None] = {}
+        self.failed: set[ReplayedGraph] = set()
+
+    def accept(self, module: fx.GraphModule, inputs: Sequence[Any]) -> "ReplayedGraph | None":
+        """Inside a backend, before the graph is compiled. None if it is to take the ordinary path."""
+        frame = Frame(module, inputs)
+        if frame.obstacle or not (graphs := self.cache.graphs_on(frame.device)):
+            self.decline(frame.obstacle or "it is not on a GPU with torch's own allocator")
+            return None
+        return ReplayedGraph(self, graphs, frame)
+
+    def status(self) -> tuple[int, int, tuple[str, ...]]:
+        return self.cache.replays, self.cache.nbytes, tuple(self.not_replayed)
+
+    def decline(self, reason: str) -> None:
+        add_reason(self.not_replayed, f"A call is not replayed, because {reason}.")
+
+
+class ReplayedGraph:
+    """A recording is given the inputs at `given`. Among those, it writes `written` and leaves `placed` where they are.
+
+    The other tensors are the model's, and it only reads them.
+    """
+
+    has_own_outputs = True
+
+    def __init__(self, replayer: Replayer, graphs: CudaGraphs, frame: Frame) -> None:
+        self._replayer, self.graphs, self.frame = replayer, graphs, frame
+        self.given: list[int] | None = None  # until the first run has shown what it writes
+
+    def around(self, code: Compiled) -> "ReplayedGraph":
+        self._code = code
+        self.frame.watch()
+        return self
+
+    def __call__(self, *args: Any) -> Any:
+        replayer = self._replayer
+        if self.given is None:
+            return self._first_run(args)
+        if self in replayer.failed or self.graphs.in_users_capture() or not may_capture.get():
+            return self._code(*args)
+        outputs, recording = self._replay_or_record(args, self.given)
+        if self not in replayer.failed:
+            replayer.current.graph = self, recording, args
+        return outputs
+
+    def _first_run(self, args: Sequence[Any]) -> Any:
+        with noting_writes() as noted:
+            outputs = self._code(*args)
+        inputs = self.frame.inputs
+        storages = {i: storage_id(args[i]) for i, one in enumerate(inputs) if one.is_tensor}
+        noted |= {storage for i, storage in storages.items() if inputs[i].written}
+        written = {i for i, storage in storages.items() if storage in noted}
+        given = [i for i in storages if i in written or not inputs[i].promised]
+        # What a cache only lends to this graph stays in place with the rest of it.
+        caches = {inputs[i].argument for i in written} - {None}
+        self._movable = [i for i in given if inputs[i].argument in caches and type(args[i]) is Tensor]
+        copied = {i for i in given if inputs[i].argument not in {None, *caches} and not inputs[i].static}
+        self._fixed = [i for i in storages if i not in copied and i not in self._movable]
+        self.placed = [n for n, i in enumerate(given) if i not in copied]
+        self.written = {n for n, i in enumerate(given) if i in written}
+        self._shares_memory = len(written) > len({storages[i] for i in written})
+        self.given = given
+        if may_capture.get():
+            self._replayer.cache.meet(*self._key(args))
+        return outputs
+
+    def _key(self, args: Sequence[Any]) -> tuple[object, object]:
+        """All that a recording fixes: sizes and the addresses that seldom change, and then those of caches."""
+        sizes = tuple([(x.shape, x.stride()) if isinstance(x, Tensor) else x for x in args])
+        fixed, movable = (tuple([args[i].data_ptr() for i in group]) for group in (self._fixed, self._movable))
+        return (self, sizes, fixed), movable
+
+    def _replay_or_record(self, args: Sequence[Any], given: list[int]) -> tuple[Any, Recording | None]:
+        cache, current = self._replayer.cache, self._replayer.current
+        sizes, addresses = key = self._key(args)
+        if recording := cache.recordings.get(key) or cache.recordings.get((sizes, None)):
+            current.path = recording.path
+            return cache.replay(self.graphs, recording, [args[i] for i in given]), recording
+        again, places = cache.meet(sizes, addresses)
+        small = sum(args[i].nbytes for i in self._movable) <= _MOST_COPIED_BYTES
+        moves = places > _MOST_ADDRESSES and small and not self._shares_memory
+        unchanged = same_global_state()
+        outputs = self._code(*args)  # which is this call's answer, since a capture runs nothing
+        if not (unchanged() and self._key(args) == key):
+            self._fail("its graph changes a global mode, or an input's shape or memory")
+        elif again or moves:
+            key = sizes, None if moves else addresses
+            copied = [n for n, i in enumerate(given) if n not in self.placed or (moves and i in self._movable)]
+
+            def make() -> Recording:
+                captured = self.graphs.capture(self._code, args, [given[n] for n in copied])
+                return Recording(captured, copied, self.written, current.path)
+
+            try:
+                cache.record(self.graphs, key, make)
+            except Exception as error:  # noqa: BLE001 - whatever it is, the code still works without a CUDA graph
+                self._fail(f"its capture failed ({type(error).__name__}: {error!s:.200})")
+        return outputs, cache.recordings.get(key)
+
+    def _fail(self, reason: str) -> None:
+        self._replayer.failed.add(self)
+        self._replayer.decline(reason)
