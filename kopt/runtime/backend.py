@@ -26,7 +26,8 @@ class Backend:
     """Each function that it returns notes its path in the current call. `applied` holds ids of replacements."""
 
     def __init__(self, compiler: Compiler, fallbacks: fallback.Fallbacks, replayer: "Replayer | None") -> None:
-        self.compiler, self.fallbacks, self._replayer = compiler, fallbacks, replayer
+        self.compiler, self.fallbacks = compiler, fallbacks
+        self._accept = replayer.accept if replayer else lambda module, inputs: None
         self.applied: dict[str, None] = {}
 
     def plain(self, module: fx.GraphModule, inputs: list[Any]) -> Compiled:
@@ -35,7 +36,7 @@ class Backend:
 
     def unchanged(self, module: fx.GraphModule, inputs: list[Any]) -> Compiled:
         """For a graph of a covered call that has no replacements."""
-        graph = DynamoGraph(module, inputs, replayed=self._replayer and self._replayer.accept(module, inputs))
+        graph = DynamoGraph(module, inputs, replayed=self._accept(module, inputs))
         return _replaying(graph, self._plain(graph))
 
     def covered(
@@ -55,7 +56,7 @@ class Backend:
         if difference := self._changed_since_load(inputs):
             _guard(unguarded_flags())
             return self._miss(graph, difference)
-        graph.replayed = self._replayer and self._replayer.accept(module, inputs)
+        graph.replayed = self._accept(module, inputs)
         try:
             metadata, compiled = self.compiler.stitched(graph)
         except ReplacementError as error:  # gate 1 traced it in the build's mode, and this may be the other

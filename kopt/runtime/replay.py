@@ -39,8 +39,9 @@ class Replayer:
             return None
         return ReplayedGraph(self, graphs, frame)
 
-    def status(self) -> tuple[int, int, tuple[str, ...]]:
-        return self.cache.replays, self.cache.nbytes, tuple(self.not_replayed)
+    def status(self) -> dict[str, Any]:
+        cache = self.cache
+        return {"replayed": cache.replays, "replay_bytes": cache.nbytes, "not_replayed": tuple(self.not_replayed)}
 
     def decline(self, reason: str) -> None:
         add_reason(self.not_replayed, f"A call is not replayed, because {reason}.")
@@ -84,7 +85,7 @@ class ReplayedGraph:
         given = [i for i in storages if i in written or not inputs[i].promised]
         # What a cache only lends to this graph stays in place with the rest of it.
         caches = {inputs[i].argument for i in written} - {None}
-        self._movable = [i for i in given if inputs[i].argument in caches and type(args[i]) is Tensor]
+        self._movable = [i for i in given if inputs[i].argument in caches and (i in written or not inputs[i].static)]
         copied = {i for i in given if inputs[i].argument not in {None, *caches} and not inputs[i].static}
         self._fixed = [i for i in storages if i not in copied and i not in self._movable]
         self.placed = [n for n, i in enumerate(given) if i not in copied]

@@ -47,7 +47,7 @@ class BundleServer:
         self.uses_cuda_graphs = compiler.uses_cuda_graphs
         self._counts, self.fallbacks = CallCounts(), fallback.Fallbacks(compiler.options.on_miss)
         self._shortcuts = self._replay() if self.store.frozen and self.uses_cuda_graphs else None
-        self._backend = Backend(compiler, self.fallbacks, self._shortcuts and self._shortcuts.replayer)
+        self._backend = Backend(compiler, self.fallbacks, self._shortcuts.replayer if self._shortcuts else None)
         self.routers = {entry: self._router(entry) for entry in dict.fromkeys(("", *self.bundle.stitch.entries))}
         self.serve, self.range_of = self.routers[""].serve, self.routers[""].range_of
 
@@ -73,8 +73,8 @@ class BundleServer:
     def status(self) -> Status:
         served = tuple(self._backend.applied), tuple(self.fallbacks.reasons), self._counts.read()
         compiled = dict(self._compiler.counts), tuple(self._compiler.not_precompiled)
-        replays = self._shortcuts.replayer.status() if self._shortcuts else (0, 0, ())
-        return Status(*served, self._sha256, *compiled, self.store.frozen, *replays)
+        replays = self._shortcuts.replayer.status() if self._shortcuts else {}
+        return Status(*served, self._sha256, *compiled, self.store.frozen, **replays)
 
     def _replay(self) -> "Shortcuts":
         from kopt.runtime.shortcuts import Shortcuts

@@ -37,9 +37,8 @@ class _ToGraph:
 
     def __init__(self, graph: ReplayedGraph) -> None:
         frame, self.graph, self.frame = graph.frame, graph, graph.frame
-        numbers = [one for one in (*frame.inputs, *frame.unread) if not one.is_tensor]
-        tensors = [*(frame.inputs[i] for i in graph.given or ()), *(one for one in frame.unread if one.is_tensor)]
-        self.read, self.placed = frame.reader(numbers, tensors), picker(graph.placed)
+        tensors = [*(frame.inputs[i] for i in graph.given or ()), *frame.unread]
+        self.read, self.placed = frame.reader(frame.numbers, tensors), picker(graph.placed)
         self.shortcuts: dict[object, _Shortcut] = {}
 
 

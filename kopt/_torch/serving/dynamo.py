@@ -261,9 +261,7 @@ class _FrameCompiler:
                 stack.enter_context(tracing_recurrent_layers(self._recurrent_model()))
             stack.enter_context(mock.patch.object(_running, "compiles_call", frame.f_code is self._root))
             stack.callback(setattr, _running, "watcher", None)
-            hooks = dataclasses.replace(
-                hooks, guard_export_fn=lambda _: _running.watcher and _running.watcher.guarded()
-            )
+            hooks = dataclasses.replace(hooks, guard_export_fn=_guarded)
             result = self._usual(frame, entry, hooks, state, **kwargs)
             if _running.watcher and result.guarded_code:
                 _running.watcher.compiled(result.guarded_code.code)
@@ -279,6 +277,11 @@ def is_compiling_call() -> bool:
 def watch_frame(watcher: FrameWatcher) -> None:
     """Inside a backend: has it told of the rest of this compilation."""
     _running.watcher = watcher
+
+
+def _guarded(guards: object) -> None:
+    if _running.watcher:
+        _running.watcher.guarded()
 
 
 def recompile_unless(holds: Callable[[], bool], description: str) -> None:

@@ -49,7 +49,8 @@ class Input(NamedTuple):
 class Frame:
     """Made inside a backend. Unless there is an `obstacle`, the graph is the whole call and fit for a CUDA graph.
 
-    `inputs` describes the graph's, and `unread` the values outside it on whose sizes Dynamo's trace depends.
+    `inputs` describes the graph's, and `unread` the other tensors on whose sizes Dynamo's trace depends. Its guards
+    on sizes, which `holds` leaves out, still hold if the sizes of all those tensors and the `numbers` are as before.
     """
 
     def __init__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
@@ -94,7 +95,7 @@ class Frame:
     def _describe(self, module: fx.GraphModule) -> None:
         output = self._output
         self.model, self._globals = output.local_scope["model"], output.global_scope
-        self._code: types.CodeType = output.root_tx.f_code
+        self._code = output.root_tx.f_code
         # An argument that the model holds too may have its guards under the model's name.
         shared = ({get_local_source_name(x) for x in _sources(guard)} for guard in output.guards)
         self._frozen = isinstance(getattr(self.model, "__self__", self.model), torch.nn.Module) and not any(
@@ -102,9 +103,14 @@ class Frame:
         )
         nodes = module.graph.find_nodes(op="placeholder")
         self.inputs = [self._input(x._dynamo_source, x.meta["example_value"], x.meta.get("tensor_dict")) for x in nodes]
-        known, symbolic = {one.source for one in self.inputs}, (x for x in output.tracked_fakes if _varies(x.fake))
-        tracked = {x.source.name: self._input(x.source, x.fake, None) for x in symbolic}
-        self.unread = [one for name, one in tracked.items() if name not in known and not one.promised]
+        fakes = {x.source: x.fake for x in output.tracked_fakes if _varies(x.fake)}
+        fakes |= {x._dynamo_source: x.meta["example_value"] for x in nodes}
+        found = [(self._input(source, fake, None), fake) for source, fake in fakes.items()]
+        known = {one.source for one in self.inputs}
+        self.unread = [one for one, _ in found if one.is_tensor and not one.promised and one.source not in known]
+        # All the layers of a cache have one length.
+        numbers = {str(x) if ".size()[" in one.source else one: one for one, x in found if not one.is_tensor}
+        self.numbers = [one for one in numbers.values() if not one.promised]
 
     def _input(self, source: Any, fake: Any, marks: dict[str, Any] | None) -> Input:
         found = _ARGUMENT.search(source.name) if get_local_source_name(source) in ("args", "kwargs") else None
