@@ -1,5 +1,6 @@
 """Replay of calls that write a cache, its limits, and its place in a build."""
 
+import contextlib
 import copy
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 import kopt
+from kopt._torch.building.parallel_tuning import allowing_rounds, tune
 from kopt._torch.serving import inductor
 from kopt.bundle.precompiled import with_part
 from kopt.bundle.writer import write_bundle
@@ -133,6 +135,15 @@ def test_inside_the_users_capture_the_kernels_are_launched(tmp_path, device, mon
         graph.replay()
     assert_close(y, model(x))
     assert replayed(fast) == 1
+
+
+def test_nothing_is_captured_while_kernels_are_tuned(tmp_path, device):
+    model, x = Net(device), torch.randn(3, 4, device=device)
+    fast = frozen(model, (x,), tmp_path)
+    with allowing_rounds(contextlib.nullcontext):
+        tune(lambda: kopt.warmup(fast))
+        assert recordings(fast) == 0
+        assert kopt.warmup(fast).replayed == 1
 
 
 def test_generate_replays_its_decode_steps(tmp_path, device):

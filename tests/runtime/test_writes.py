@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 
+import fake_graphs
 import pytest
 import torch
 import triton
@@ -102,11 +103,17 @@ def mix_calls_and_writes(folder, device, frozen, compile):
                 assert_close(fast(x), expected, atol=2e-3, rtol=0, msg=f"stale after {kind} on {name}")
     status = kopt.status(fast)
     assert status.calls["optimised"] > len(steps) and not status.fallbacks
+    assert bool(status.replayed) == bool(frozen and compile)
 
 
 @pytest.mark.parametrize("frozen", [False, True])
 def test_no_answer_is_stale(tmp_path, frozen):
     mix_calls_and_writes(tmp_path, "cpu", frozen, {})
+
+
+def test_no_replayed_answer_is_stale(tmp_path, monkeypatch):
+    fake_graphs.install(monkeypatch)
+    mix_calls_and_writes(tmp_path, "cpu", True, {"mode": "reduce-overhead"})
 
 
 @pytest.mark.gpu
