@@ -90,13 +90,13 @@ def test_the_result_is_built_as_the_model_builds_it(tmp_path, device):
 @pytest.mark.filterwarnings("ignore:Using `torch.compile")
 def test_what_the_promise_leaves_out_is_still_guarded(tmp_path, device):
     def fn(self, x):
-        return self.linear(x) * factor + SETTINGS.shift + table + torch.ones(1, device=x.device).sum()
+        return self.linear(x) + SETTINGS.shift + table + torch.ones(1, device=x.device).sum()
 
     class Halving(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
             return (args[0] @ args[1].T + args[2]) / 2 if func is nn.functional.linear else func(*args, **kwargs or {})
 
-    factor, table = 2, torch.randn(4, device=device)
+    table = torch.randn(4, device=device)
     model, x = Net(device, fn), torch.randn(3, 4, device=device)
     fast = frozen(model, (x,), tmp_path)
 
@@ -112,9 +112,6 @@ def test_what_the_promise_leaves_out_is_still_guarded(tmp_path, device):
     check(fast, model)
     table = torch.randn(4, device=device)
     after_a_shortcut()
-    factor = 3
-    check(fast, model)
-    factor = 2
 
     def hook(module, args, y):
         return y + 1 if module is model.linear else y
@@ -134,6 +131,14 @@ def test_what_the_promise_leaves_out_is_still_guarded(tmp_path, device):
             found, expected = fast(x), model(x)
         assert_close(found, expected, atol=0.1, rtol=0)
         assert replayed(fast) == before and found.requires_grad == expected.requires_grad
+
+
+def test_a_variable_that_the_model_closes_over_is_still_guarded(tmp_path, device):
+    model, factor = Net(device, lambda self, x: self.linear(x) * factor), 2
+    fast = frozen(model, (torch.randn(3, 4, device=device),), tmp_path)
+    assert kopt.warmup(fast).replayed
+    factor = 3
+    check(fast, model)
 
 
 def test_refresh_follows_weights_attributes_and_hooks(tmp_path, device):

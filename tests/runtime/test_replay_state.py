@@ -22,6 +22,7 @@ from kopt.bundle.precompiled import with_part
 from kopt.bundle.writer import write_bundle
 from kopt.capture.model import CapturedModel
 from kopt.capture.schema import Settings
+from kopt.pipeline.device import workload_gates
 from kopt.pipeline.device.model_gates import ModelGates
 from kopt.pipeline.device.precompiling import precompile_graphs
 from kopt.runtime import recording_cache, replay
@@ -167,6 +168,18 @@ def test_the_gates_judge_the_replayed_call(device, monkeypatch):
     assert ModelGates(captured, 0).accuracy(bundle).status == "passed"
     monkeypatch.setattr(Recording, "replay", lambda self, tensors: usual(self, [x]))  # as if it missed a copy
     assert ModelGates(captured, 0).accuracy(bundle).status == "failed"
+
+
+def test_a_workloads_baseline_is_not_replayed(device, monkeypatch):
+    def workload(model):
+        return [model(x) for _ in range(3)]
+
+    model, x, timed = Net(device), torch.randn(3, 4, device=device), []
+    bundle = bundle_for(model, workload, "none", compile=GRAPHS, frozen=True)
+    captured = CapturedModel(kopt.Spec(model, workload), Settings(GRAPHS, 0, None, frozen=True))
+    monkeypatch.setattr(workload_gates, "_speed", lambda runs, *both: timed.extend(both))
+    assert workload_gates.gate_workload(captured, bundle, timed=True)[0].status == "passed"
+    assert [kopt.warmup(one).replayed > 0 for one in timed] == [True, False]
 
 
 def test_precompiled_code_is_replayed_without_torchs_cuda_graphs(tmp_path, device, monkeypatch):

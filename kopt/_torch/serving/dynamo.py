@@ -30,6 +30,11 @@ Around = Callable[[Any, Any], contextlib.AbstractContextManager[Any]]
 _STATIC_COMPILE_LIMIT = 64
 # From torch 2.13, Dynamo can keep one caller's graphs where no other finds them.
 _ISOLATION = {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
+_GUARD_TRICKS = (
+    "use_recursive_dict_tags_for_guards",  # misses a change to a variable that a module's function closes over
+    "skip_tensor_guards_with_matching_dict_tags",  # misses that an argument is one of the model's buffers
+    "use_lamba_guard_for_object_aliasing",  # is slow
+)
 _serial = itertools.count()
 
 
@@ -52,7 +57,7 @@ class FrameWatcher(Protocol):
 
 class _Running(threading.local):
     backend: "_WeakBackend | None" = None  # of the innermost call that is in progress
-    compiles_call = False  # whether the frame that is being compiled is the whole call
+    call_compilation: contextlib.ExitStack | None = None  # while the outermost frame of a call is being compiled
     watcher: FrameWatcher | None = None
 
 
@@ -259,7 +264,8 @@ class _FrameCompiler:
                 from kopt._torch.serving.recurrent import tracing_recurrent_layers
 
                 stack.enter_context(tracing_recurrent_layers(self._recurrent_model()))
-            stack.enter_context(mock.patch.object(_running, "compiles_call", frame.f_code is self._root))
+            if frame.f_code is self._root:
+                stack.enter_context(mock.patch.object(_running, "call_compilation", stack))
             stack.callback(setattr, _running, "watcher", None)
             hooks = dataclasses.replace(hooks, guard_export_fn=_guarded)
             result = self._usual(frame, entry, hooks, state, **kwargs)
@@ -271,11 +277,14 @@ class _FrameCompiler:
 
 def is_compiling_call() -> bool:
     """Inside a backend: whether the frame is the call's outermost."""
-    return _running.compiles_call
+    return _running.call_compilation is not None
 
 
 def watch_frame(watcher: FrameWatcher) -> None:
-    """Inside a backend: has it told of the rest of this compilation."""
+    """Inside a backend that `is_compiling_call`: has it told of the rest of this compilation."""
+    assert _running.call_compilation
+    config = torch._dynamo.config
+    _running.call_compilation.enter_context(config.patch({x: False for x in _GUARD_TRICKS if hasattr(config, x)}))
     _running.watcher = watcher
 
 

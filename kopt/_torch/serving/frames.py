@@ -27,7 +27,6 @@ from kopt._torch.serving.compiled_module import unusual_stance
 Scope = dict[str, Any]  # the frame's variables: `model`, `args` and `kwargs`
 
 _ARGUMENT = re.compile(r"L\['(kw)?args'\]\[[^\]]*\]")
-_SLOW_GUARDS = ("use_lamba_guard_for_object_aliasing",)
 _log = logging.getLogger("kopt")
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 
@@ -132,11 +131,7 @@ class Frame:
             if not isinstance(guard.originating_source, ShapeEnvSource)
             and (guard.name in written or not all(map(self._is_promised, _sources(guard))))
         )
-        with (
-            mock.patch.object(output.guards, "inner", kept),
-            mock.patch.object(output, "skip_guards_check", True),
-            torch._dynamo.config.patch({name: False for name in _SLOW_GUARDS if hasattr(torch._dynamo.config, name)}),
-        ):
+        with mock.patch.object(output.guards, "inner", kept), mock.patch.object(output, "skip_guards_check", True):
             return _Guards(self._code, output)
 
 

@@ -45,6 +45,7 @@ def gate_workload(model: CapturedModel, bundle: Bundle, timed: bool) -> tuple[Ga
             if coverage.status == "failed" or not timed:
                 return (coverage,)
             is_plain = not (bundle.sources or model.settings.frozen)
+            warnings.filterwarnings("ignore", ".* was timed only with frozen weights")
             return coverage, _speed(runs, fast, fast if is_plain else loading(exclude=bundle.sources, frozen=False))
     except ResourceError:
         raise
