@@ -98,7 +98,7 @@ class Role(enum.Enum):
     """What a draft is to the nodes that it takes. One draft can displace those of a role."""
 
     PRODUCT = enum.auto()  # a kernel for products that it takes one by one
-    LAYER = enum.auto()  # a kernel for one convolution or pool, in the layout that eager gives it
+    LAYER = enum.auto()  # a kernel for one convolution, pool or norm, in the layout that eager gives it
     STRETCH = enum.auto()  # convolutions, and all between them, in another layout
     OTHER = enum.auto()
 
@@ -158,7 +158,7 @@ class Draft(Code):
         """This draft as a step of another, which has variables for its weights and expressions for the rest."""
         code = Code(prepared=list(weights))
         if count := len(self.whole().prepared):
-            code.prepared = [f"{into}_prepared{i}" for i in range(count)]
+            code.prepared = [f"{into.split()[-1]}_prepared{i}" for i in range(count)]
             code.prepare.append(Call("prepare", weights, ", ".join(code.prepared), part=self))
         sizes = [f"{name}={name}" for name in self.region.size_keywords]
         code.run.append(

@@ -19,6 +19,7 @@ from kopt.graph.cross_compile import cross_compile
 from kopt.graph.rebuild import to_module
 from kopt.graph.regions import extract
 from kopt.graph.replacement import LoadedReplacement
+from kopt.rules.cudnn import group_norm, upsampling
 from kopt.rules.matmul import fused_mlp
 
 BATCH, LENGTH, PAST = Dim("batch", min=2, max=4), Dim("length", min=5, max=70), Dim("past", min=3, max=130)
@@ -71,6 +72,35 @@ def normal(*shape, dtype=torch.float32):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+class Excited(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Sequential(nn.Conv2d(10, 10, 3), nn.GroupNorm(2, 10), nn.SiLU())
+        self.gate = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(10, 3, 1), nn.ReLU(), nn.Conv2d(3, 10, 1))
+        self.last = nn.Conv2d(10, 9, 1)
+
+    def forward(self, x):
+        x = self.first(x)
+        return self.last(x * self.gate(x))
+
+
+def test_a_group_norm_and_a_squeeze_serve_any_image(monkeypatch):
+    monkeypatch.setattr(group_norm, "_LEAST_ELEMENTS", 0)
+    where = environment("sm_90", multiprocessors=2)
+    served = Served(Excited().half(), (normal(2, 10, 9, 4).half(),), {"x": {0: BATCH, 2: LENGTH}}, where)
+    assert any("squeeze-and-excitation, group norms" in proposal.summary for proposal in served.proposals)
+    served.check("channels_last")
+
+
+def test_upsampling_as_dynamo_spells_it_is_folded_for_any_batch(monkeypatch):
+    monkeypatch.setattr(upsampling, "_MARGIN", 0)
+    model = nn.Sequential(nn.Upsample(scale_factor=2), nn.Conv2d(2, 9, 3, padding=1)).half()
+    served = Served(model, (normal(2, 2, 4, 5).half(),), {"input": {0: BATCH}})
+    assert any(node.name == "_unsafe_index" for node in served.call.samples[0].graph.nodes)
+    assert any("upsampling folded in" in proposal.summary for proposal in served.proposals)
+    served.check("channels_last")
 
 
 class Layer(nn.Module):

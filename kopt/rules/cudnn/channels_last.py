@@ -1,6 +1,6 @@
 """A stretch of convolutions, channels-last from end to end, with its weights laid out in a few launches."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from kopt.rules.conv import depthwise_conv
 from kopt.rules.conv.gemm_conv import gemm_conv
@@ -10,11 +10,14 @@ from kopt.rules.convolution import Convolution, layers
 from kopt.rules.cudnn import one_tap
 from kopt.rules.cudnn.folding import Layer, layer, with_biases_joined
 from kopt.rules.cudnn.forms import Piece, can_fuse, form_of, has_one_tap, library_piece
+from kopt.rules.cudnn.group_norm import group_norms, norm_nodes, with_biases_apart
+from kopt.rules.cudnn.squeeze import squeeze
 from kopt.rules.cudnn.stretches import is_channels_last, relaid, stretches
+from kopt.rules.cudnn.upsampling import upsampled, upsampling
 from kopt.rules.draft import Draft, Role, Rule
 from kopt.rules.linear import RESHAPES
 from kopt.rules.matching import Region, RuleGraph
-from kopt.rules.render import config_text
+from kopt.rules.render import config_text, render
 
 # What a stretch gives a nested draft in place of its first prepared tensor, so that many layers share one launch.
 SharedWeight = Callable[[Convolution, WeightLaunches], str | None]
@@ -28,13 +31,17 @@ _METHODS = {"flipped": "flipped weights", "phases": "one call a phase", "windows
 
 
 def channels_last(graph: RuleGraph) -> Iterator[Draft]:
-    for region in filter(None, map(graph.region, stretches(graph))):
-        convs = layers(region)
+    for stretch in filter(None, map(graph.region, stretches(graph))):
+        convs = layers(stretch)
         nests = len(convs) > 1 and graph.environment.arch.startswith("sm_")
-        offers = _offers(relaid(region)) if nests else []
-        first, second = (_draft(region, convs, offers, fused) for fused in (True, False))
-        for draft in filter(None, [first] if first == second else [first, second]):
-            draft.displaces = {Role.LAYER: _mistimed(region, convs)} if nests else {}
+        # The other layers add their biases in a pass that they make anyway.
+        apart = [conv for conv in convs if nests and not has_one_tap(conv) and not upsampling(stretch, conv)]
+        region = with_biases_apart(stretch, apart)
+        inside = relaid(region)
+        offers = _offers(inside) if nests else []
+        found = filter(None, (_draft(region, inside, offers, nests, fused) for fused in (True, False)))
+        for draft in {render(draft): draft for draft in found}.values():
+            draft.displaces = {Role.LAYER: _mistimed(stretch, convs)} if nests else {}
             yield draft
 
 
@@ -51,8 +58,8 @@ def _mistimed(region: Region, convs: Sequence[Convolution]) -> list[int]:
         feeding.update(region.nodes[i].reads() if i in feeding else ())
 
     def is_mistimed(i: int) -> bool:
-        is_layer = region.nodes[i].name == "convolution" or "pool" in region.nodes[i].name
-        return is_layer and (x := region.operand(i)) in fed and not is_channels_last(region.tensor(x))
+        is_layer = region.nodes[i].name == "convolution" or "pool" in region.nodes[i].name or norm_nodes(region, i)
+        return bool(is_layer) and (x := region.operand(i)) in fed and not is_channels_last(region.tensor(x))
 
     between = fed & feeding
     return [i for i in region.site.nodes if region.inner(i) in between and is_mistimed(region.inner(i))]
@@ -60,26 +67,36 @@ def _mistimed(region: Region, convs: Sequence[Convolution]) -> list[int]:
 
 def _offers(graph: RuleGraph) -> list[tuple[Draft, SharedWeight | None]]:
     """The Triton convolutions that can be nested in a stretch, whose inner values are channels-last."""
+    found = ((draft, _NESTED[rule]) for rule in filter(graph.allows, _NESTED) for draft in rule(graph))
+    return [(draft, weight) for draft, weight in found if len(draft.region.outputs) == 1 and _can_nest(graph, draft)]
 
-    def can_nest(draft: Draft) -> bool:
-        site = draft.region.site
-        # A view's strides follow from its base's, which have changed.
-        views = any(graph.nodes[i].kind == "view" and i not in graph.weight_only for i in site.nodes)
-        known = all(graph.nodes[i].is_input or 3 <= len(graph.tensor(i).shape) <= 5 for i in site.inputs)
-        return len(site.outputs) == 1 and known and not views
 
-    return [
-        (draft, _NESTED[rule]) for rule in filter(graph.allows, _NESTED) for draft in rule(graph) if can_nest(draft)
-    ]
+def _can_nest(graph: RuleGraph, draft: Draft) -> bool:
+    site = draft.region.site
+    # A view's strides follow from its base's, which have changed.
+    views = any(graph.nodes[i].kind == "view" and i not in graph.weight_only for i in site.nodes)
+    return not views and all(graph.nodes[i].is_input or 3 <= len(graph.tensor(i).shape) <= 5 for i in site.inputs)
 
 
 def _draft(
-    region: Region, convs: Sequence[Convolution], offers: Sequence[tuple[Draft, SharedWeight | None]], fused: bool
+    region: Region, inside: RuleGraph, offers: Sequence[tuple[Draft, SharedWeight | None]], nests: bool, fused: bool
 ) -> Draft | None:
-    """With `fused`, cuDNN keeps all that it is good at. The other draft is for when its choices are poor."""
-    launches, on_gpu = WeightLaunches(region), region.environment.arch.startswith("sm_")
+    """With `fused`, cuDNN keeps all that it is good at. The other draft is for when its choices are poor.
+
+    `inside` is the region with its inner values channels-last.
+    """
+    launches, on_gpu, convs = WeightLaunches(region), region.environment.arch.startswith("sm_"), layers(region)
     forms = {conv.node: form_of(region, conv, phases=not fused) for conv in convs}
-    pieces, in_library, taken = list[Piece](), list[Layer](), set[int]()
+    pieces, in_library, taken, parts = list[Piece](), list[Layer](), set[int](), list[Draft]()
+
+    def take(found: Iterable[Draft]) -> None:
+        for part in found:
+            if _can_nest(inside, part) and taken.isdisjoint(core := region.core(part.region.site)):
+                parts.append(part)
+                taken.update(core)
+
+    take(upsampled(inside))
+    take(squeeze(inside) if nests else ())
     for conv in (conv for conv in convs if conv.node not in taken):
         fuses = fused and on_gpu and can_fuse(region, conv, forms[conv.node])
         whole = layer(region, conv, taken) if fuses else Layer(conv, (conv.node,))
@@ -92,25 +109,32 @@ def _draft(
         else:
             in_library.append(whole)
             taken.update(whole.nodes)
+    take(group_norms(inside, taken) if nests else ())
     methods = [_METHODS[forms[one.conv.node]] for one in in_library if forms[one.conv.node] != "direct"]
     methods += ["cuDNN's fused ReLU"] * any(_saves_a_pass(region, one) for one in in_library)
     methods += [f"{len(pieces)} in Triton"] * bool(pieces)
+    methods += [part.summary for part in parts]
+    pieces += [_nested(region, part) for part in parts]
     if len(convs) == 1 and convs[0].rank == 2 and not methods:
         return None  # Inductor does the same
     for one in with_biases_joined(region, in_library):
         pieces.append(library_piece(region, one, forms[one.conv.node], launches if on_gpu else None))
     count = f"{len(convs)} convolutions" if len(convs) > 1 else f"a {convs[0].rank}-D convolution"
-    return _joined(region, ", ".join([f"{count} in channels-last", *dict.fromkeys(methods)]), pieces, launches)
+    summary = ", ".join([f"{count} in channels-last", *dict.fromkeys(methods)])
+    reread = {region.base(i) for part in parts for i in part.region.site.inputs}
+    draft = _joined(region, summary, pieces, launches, reread)
+    draft.beats_floor = any(part.beats_floor for part in parts)
+    return draft
 
 
-def _nested(region: Region, part: Draft, weight: str | None) -> Piece:
+def _nested(region: Region, part: Draft, weight: str | None = None) -> Piece:
     """With its first config. Its data is channels-last, unless that is an input of the stretch."""
-    site, (result,) = part.region.site, part.region.site.outputs
+    site, result = part.region.site, part.region.site.outputs[-1]
     weights = [region.variable(i) for i in site.inputs if region.nodes[i].kind == "weight"]
     reads = tuple(i for i in site.inputs if region.nodes[i].kind != "weight")
     data = [region.variable(i) if i in region.inputs else f"channels_last({region.variable(i)})" for i in reads]
     piece = Piece((*(i for i in site.nodes if i != result), result), reads)
-    piece.add(part.nested(data, weights, region.variable(result), config_text(part.configs[0])))
+    piece.add(part.nested(data, weights, region.variables(site.outputs), config_text(part.configs[0])))
     if weight:
         piece.keep(piece.prepared[0], weight)
     return piece
@@ -123,7 +147,8 @@ def _saves_a_pass(region: Region, one: Layer) -> bool:
     return one.relu and (stays or any(region.nodes[i].kind != "pointwise" for i in region.users[result]))
 
 
-def _joined(region: Region, summary: str, pieces: Sequence[Piece], launches: WeightLaunches) -> Draft:
+def _joined(region: Region, summary: str, pieces: Sequence[Piece], launches: WeightLaunches, reread: set[int]) -> Draft:
+    """Several launches read each of the values `reread`."""
     covered = region.weight_only.union(region.inputs, *(piece.nodes for piece in pieces))
     others = (_replayed(region, i) for i in range(len(region.nodes)) if i not in covered)
     ordered = sorted([*pieces, *others], key=lambda piece: piece.nodes[-1])
@@ -133,9 +158,12 @@ def _joined(region: Region, summary: str, pieces: Sequence[Piece], launches: Wei
     draft.prepare.append(region.replay([*constants, *launches.needs, *(i for piece in pieces for i in piece.needs)]))
     launches.finish(draft)
     draft.prepare += [statement for piece in pieces for statement in piece.prepare]
-    draft.prepared += [*(name for piece in pieces for name in piece.prepared), *map(region.variable, constants)]
+    names = (*(name for piece in pieces for name in piece.prepared), *map(region.variable, constants))
+    draft.prepared += dict.fromkeys(names)  # layers may share a weight
     for piece in ordered:
         draft.run += piece.run
+        if piece.lazy and (result := piece.nodes[-1]) in reread and 3 <= len(region.tensor(result).shape) <= 5:
+            draft.run.append("{0} = stored({0})".format(region.variable(result)))
         # The gates run this eagerly, and a whole network's activations may not fit at once.
         if spent := [i for i in sorted(set(piece.reads)) if last_reader[i] is piece and i not in kept]:
             draft.run.append(f"del {region.variables(spent)}")
@@ -151,4 +179,5 @@ def _replayed(region: Region, number: int) -> Piece:
     else:
         dense = node.args[:1] if node.name == "native_group_norm" else ()
         value = region.call(number, lambda arg: region.literal(arg) + ".contiguous()" * (arg in dense))
-    return Piece((number,), tuple(node.reads()), run=[f"{region.variable(number)} = {value}"])
+    lazy = node.kind == "pointwise" or node.name in ("cat", "_to_copy")
+    return Piece((number,), tuple(node.reads()), lazy=lazy, run=[f"{region.variable(number)} = {value}"])

@@ -23,11 +23,15 @@ Form = Literal["direct", "flipped", "phases", "windows"]
 
 @dataclass
 class Piece(Code):
-    """Code for `nodes`, whose last is its result. `run` uses the nodes `reads`, and `prepare` the nodes `needs`."""
+    """Code for `nodes`, whose last is its result. `run` uses the nodes `reads`, and `prepare` the nodes `needs`.
+
+    A `lazy` result ends in pointwise ops, which Inductor computes wherever they are read.
+    """
 
     nodes: tuple[int, ...]
     reads: tuple[int, ...]
     needs: tuple[int | None, ...] = ()
+    lazy: bool = False
 
 
 def form_of(graph: RuleGraph, conv: Convolution, phases: bool) -> Form:

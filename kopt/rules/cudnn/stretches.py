@@ -1,11 +1,15 @@
 """Finding stretches: convolutions with the norms, activations, pools and residuals that join them."""
 
 from collections import defaultdict
+from collections.abc import Collection
 
 from msgspec import structs
 
 from kopt.graph.ir import Graph, Node, Tensor
-from kopt.rules.convolution import layers
+from kopt.rules import chains
+from kopt.rules.convolution import Convolution, layers
+from kopt.rules.cudnn.group_norm import norm_nodes
+from kopt.rules.cudnn.upsampling import upsampling
 from kopt.rules.matching import Region, RuleGraph
 from kopt.rules.pointwise import FLOATS
 from kopt.rules.shapes import dense
@@ -23,7 +27,7 @@ _VIEWS = ("view", "_unsafe_view", "permute", "transpose", "squeeze", "unsqueeze"
 
 def stretches(graph: RuleGraph) -> list[list[int]]:
     """Each stretch's nodes. A path that leaves a stretch raises the level, and so cannot come back into it."""
-    starts = {conv.node for conv in layers(graph) if conv.rank <= 3 and graph.tensor(conv.node).dtype in FLOATS}
+    starts = {conv.node: conv for conv in layers(graph) if conv.rank <= 3 and graph.tensor(conv.node).dtype in FLOATS}
     levels: list[int] = []
     parents: dict[int, int] = {}
 
@@ -46,7 +50,7 @@ def stretches(graph: RuleGraph) -> list[list[int]]:
     found = defaultdict(list)
     for number in parents:
         found[root(number)].append(number)
-    return [_trimmed(graph, nodes) for nodes in found.values()]
+    return [_shaped(graph, nodes, [starts[i] for i in nodes if i in starts], parents) for nodes in found.values()]
 
 
 def relaid(region: Region) -> RuleGraph:
@@ -74,10 +78,28 @@ def _continues(node: Node) -> bool:
     return node.kind == "pointwise" or node.name in ("getitem", *_POOLS, *_PASSES, *_BETWEEN, *_VIEWS)
 
 
-def _trimmed(graph: RuleGraph, nodes: list[int]) -> list[int]:
-    """Leaves the norms and reductions after the last convolution, and all that follows them, to other rules."""
+def _shaped(graph: RuleGraph, nodes: list[int], convs: list[Convolution], claimed: Collection[int]) -> list[int]:
+    """With the upsampling and the group norms at its edges that it has kernels for. `claimed` are in some stretch."""
+    leading = {i for conv in convs if (found := upsampling(graph, conv)) for i in found.nodes}
+    norms = {i for i in nodes if len(convs) > 1 and norm_nodes(graph, i)}
+    for conv in convs if len(convs) > 1 else ():
+        leading.update(_norm_before(graph, conv))
+    return sorted({*_trimmed(graph, nodes, norms), *leading.difference(claimed)})
+
+
+def _norm_before(graph: RuleGraph, conv: Convolution) -> list[int]:
+    """A group norm and its activation, if they serve this convolution alone."""
+    chain = chains.before(graph, conv.x, conv.node)
+    value = graph.operand(chain[0]) if chain else conv.x
+    serves = graph.nodes[value].op == "getitem" and {*chain, conv.node}.issuperset(graph.users[value])
+    core = norm_nodes(graph, graph.operand(value)) if serves and value not in graph.outputs else []
+    return [*core, *chain] if core else []
+
+
+def _trimmed(graph: RuleGraph, nodes: list[int], norms: set[int]) -> list[int]:
+    """Leaves to other rules the norms and reductions after the last convolution or of `norms`, and all that follows."""
     inside = set(nodes)
-    feeding = _upstream(graph, nodes, {i for i in nodes if graph.nodes[i].name == "convolution"})
+    feeding = _upstream(graph, nodes, norms | {i for i in nodes if graph.nodes[i].name == "convolution"})
     left_out: set[int] = set()
     for number in nodes:
         node = graph.nodes[number]

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from kopt.graph.ir import Arg, Ref
 from kopt.graph.open_sizes import varies
-from kopt.rules.draft import Call, Config, Draft
+from kopt.rules.draft import Call, Config, Draft, Role
 from kopt.rules.hardware import tilings
 from kopt.rules.matching import RuleGraph
 from kopt.rules.patterns import Op
@@ -110,5 +110,6 @@ def _draft(fused: Fused, form: _Form, configs: Sequence[Config]) -> Draft:
         kernels=["reductions.kernels.norms"],
         hooks=hooks,
         configs=configs,
+        role=Role.LAYER,
         run=[region.replay(tables), *fused.launch(call, form.axes, form.axes)],
     )

@@ -16,6 +16,15 @@ def laid_out(weight):
     return moved.contiguous().view(-1).view(moved.shape).movedim(-1, 1)
 
 
+def stored(x):
+    """x in channels-last, written once. Inductor would write a cheap value again for each launch that reads it.
+
+    It must have the operand of `as_strided` in memory. The flip is a copy that it fuses and never drops.
+    """
+    moved = x.movedim(1, -1).flip([]).contiguous()
+    return moved.as_strided(moved.shape, moved.stride()).movedim(-1, 1)
+
+
 def windows(x, taps, stride, padding, channels):
     """The windows along the last len(taps) axes as channels, padded with zeros to `channels`."""
     dims = x.dim()
