@@ -22,6 +22,7 @@ from kopt.rules.conv.direct_conv import direct_conv
 from kopt.rules.conv.gemm_conv import gemm_conv
 from kopt.rules.cudnn.channels_last import channels_last
 from kopt.rules.draft import Draft, Rule
+from kopt.rules.experts.thin_experts import thin_experts
 from kopt.rules.launches.configs import block_sizes, launch_options
 from kopt.rules.matching import RuleGraph
 from kopt.rules.matmul.fused_matmul import fused_matmul
@@ -44,6 +45,7 @@ RULES: dict[str, Rule] = {rule.__name__: rule for rule in (
     flash_attention, wide_attention,
     dense_block, depthwise_conv, gemm_conv, direct_conv, channels_last,
     library_activation, fused_matmul, rotary_matmul, fused_mlp, thin_matmul,
+    thin_experts,
     resident_rnn, unrolled_rnn,
     pool, norm, scan, extreme,
     split_matmul,

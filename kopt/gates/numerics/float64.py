@@ -16,6 +16,7 @@ from kopt._torch.serving.recurrent import RECURRENT_OPS
 from kopt._torch.serving.tracing import autocast_off
 from kopt._torch.serving.triton_launches import functional_launch
 from kopt.gates.numerics.float64_convolution import convolve
+from kopt.gates.numerics.float64_grouped import multiply_groups
 from kopt.graph import tensors
 
 aten: Any = torch.ops.aten
@@ -134,6 +135,8 @@ class Float64(fx.Interpreter):
             return args[0].expand(_expanded(args[0], node, self.share))
         if op is aten.convolution.default:
             return convolve(*args)
+        if packet is aten._grouped_mm:
+            return multiply_groups(args[0], args[1], _named(op, args, kwargs).get("offs"))
         if _is_attention(op):
             return _attention(self.leaky, **_named(op, args, kwargs)), *[None] * 8
         if packet in (aten.as_strided, aten.as_strided_scatter):
