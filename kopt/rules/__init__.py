@@ -14,6 +14,7 @@ from kopt.rules.algebra.pool_first import pool_first
 from kopt.rules.algebra.prepare_weights import prepare_weights
 from kopt.rules.algebra.reduce_first import reduce_first
 from kopt.rules.algebra.slice_first import slice_first
+from kopt.rules.attention.cudnn_attention import cudnn_attention
 from kopt.rules.attention.flash_attention import flash_attention
 from kopt.rules.attention.wide_attention import wide_attention
 from kopt.rules.conv.dense_block import dense_block
@@ -42,7 +43,7 @@ from kopt.rules.split.split_matmul import split_matmul
 # fmt: off
 RULES: dict[str, Rule] = {rule.__name__: rule for rule in (
     reduce_first, pool_first, merge_linears, slice_first, prepare_weights,
-    flash_attention, wide_attention,
+    flash_attention, cudnn_attention, wide_attention,
     dense_block, depthwise_conv, gemm_conv, direct_conv, channels_last,
     library_activation, fused_matmul, rotary_matmul, fused_mlp, thin_matmul,
     thin_experts,

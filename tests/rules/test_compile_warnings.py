@@ -1,17 +1,12 @@
-"""Triton has nothing to say of the attention, algebra and reduction rules' kernels, or of Inductor's around them."""
-
-import ast
-from unittest import mock
+"""Triton has nothing to say of the attention, algebra and reduction rules' kernels."""
 
 import msgspec
 import pytest
 import torch
 from proposals import H100, Case
-from torch._inductor.codecache import PyCodeCache
-from torch._inductor.runtime import triton_helpers
 from torch.nn import functional as F
 
-from benchmarks.rehearsal import full
+from benchmarks.rehearsal import full, pretend
 from kopt.graph.cross_compile import cross_compile
 from kopt.graph.ir import Graph
 from kopt.graph.rebuild import to_module
@@ -30,18 +25,6 @@ def empty(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def compile_inductors_own(code):
-    """Inductor has by now had Triton read each of the replacement's kernels, to learn what they write."""
-    compiled = []
-    for node in ast.walk(ast.parse(code)):
-        match node:
-            case ast.Call(args=[ast.Constant(str(name)), ast.Constant(str(text))]) if name.startswith("triton_"):
-                with mock.patch.object(triton_helpers, "set_driver_to_gpu"):
-                    getattr(PyCodeCache.load(text), name).precompile(warm_cache_only=True)
-                compiled.append(name)
-    return compiled
-
-
 def test_attention_with_the_spans_of_a_mask():
     def fn(q, k, v, hidden):
         return (q @ k.mT).masked_fill(hidden, -1e4).softmax(-1) @ v
@@ -50,7 +33,7 @@ def test_attention_with_the_spans_of_a_mask():
     region = msgspec.json.decode(msgspec.json.encode(case.region).replace(b'"meta"', b'"cuda"'), type=Graph)
     module, placed = to_module(region), [PlacedReplacement(case.replacement(), region.inputs, region.outputs)]
     source = AtenGraph(module, region, list(module.graph.nodes), (), (), ())
-    assert any("amax" in name for name in full._stitched(source, placed, False, compile_inductors_own))
+    assert "survey_mask" in [kernel.name for kernel in full._stitched(source, placed, False, pretend.own_kernels)]
 
 
 @pytest.mark.parametrize(

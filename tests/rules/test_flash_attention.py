@@ -142,7 +142,8 @@ def test_a_finite_fill_hides_only_the_scores_that_it_outweighs(fill, size, skips
     # The spans stay as they were prepared, so a key that is no longer hidden counts only if its block is read.
     replacement = made.replacement(made.configs[0] | {"BN": 128})
     mask, spans = replacement.prepare(made.weights)
-    before, after = (replacement.run(made.data, [x, spans])[0] for x in (mask, mask | (torch.arange(256) >= 128)))
+    shown = mask.index_fill(-2, torch.arange(4, 8), -1)  # the words of the keys from 128
+    before, after = (replacement.run(made.data, [x, spans])[0] for x in (mask, shown))
     assert torch.equal(before, after) == skips
 
 

@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 from kopt.graph.open_sizes import varies
 from kopt.rules import chains
 from kopt.rules.attention import operands
-from kopt.rules.attention.masks import Mask, as_bias, as_mask
+from kopt.rules.attention.masks import Mask, as_bias, as_mask, under_bias
 from kopt.rules.attention.operands import Operand, Result, read_past, write_past
 from kopt.rules.matching import Region, RuleGraph
 from kopt.rules.pointwise import FLOATS, only_moves
@@ -24,7 +24,7 @@ class Attention(Struct, frozen=True):
     """result = form(mask(steps(scale * q @ k.T))) @ v, for M queries of width D and N values of width E.
 
     `node` is the fused call or the first product, `steps` the first and last node of the other pointwise steps, and
-    `dtypes` the types in which the graph takes the two products.
+    `dtypes` the types in which the graph takes the two products. If the steps are `cap * tanh(x)`, that is a soft cap.
     """
 
     node: int
@@ -40,10 +40,11 @@ class Attention(Struct, frozen=True):
     mask: Mask | None = None
     causal: bool = False
     steps: tuple[int, int] | None = None
+    cap: float | None = None
 
     @property
     def operands(self) -> tuple[Operand, ...]:
-        return (self.q, self.k, self.v, *([self.mask.operand] if self.mask else []))
+        return (self.q, self.k, self.v, *filter(None, (self.mask.operand, self.mask.bias) if self.mask else ()))
 
     @property
     def axes(self) -> tuple[int, ...] | None:
@@ -129,6 +130,13 @@ def _products(graph: RuleGraph, first: int) -> Attention | None:
     if form != "linear" and on_matrices and (masked := as_mask(graph, scores, {first, *inner})):
         mask, scores = masked[0], _before_moves(graph, masked[1], first)
     scale, start = _leading_scale(graph, first, scores)
+    both = under_bias(graph, mask, scores, {first, *inner}) if mask and start != scores else None
+    if (
+        both
+        and graph.tensor(scores).shape[-2:] == (m, n)
+        and _before_moves(graph, both[1], first) == _before_moves(graph, start, first)
+    ):
+        mask, scores = both[0], start
     alpha = node.kwargs.get("alpha", 1)
     if not isinstance(alpha, int | float) or not alpha:
         return None
@@ -151,7 +159,16 @@ def _products(graph: RuleGraph, first: int) -> Attention | None:
         (*inner, last),
         mask,
         steps=None if start == scores else (start, scores),
+        cap=_soft_cap(graph, start, scores),
     )
+
+
+def _soft_cap(graph: RuleGraph, start: int, last: int) -> float | None:
+    tanh = graph.only_user(start)
+    if start == last or tanh is None or graph.nodes[tanh].name != "tanh":
+        return None
+    cap, end = _leading_scale(graph, tanh, last)
+    return cap if end == last else None
 
 
 def keeps_shifts(graph: RuleGraph, attention: Attention) -> bool:

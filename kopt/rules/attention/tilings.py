@@ -10,6 +10,8 @@ from kopt.rules.shapes import power_of_two
 FEW_QUERIES = 16
 # Less what reductions and scales take.
 _HOPPER_SHARED, _LEAST_SHARED = 220 * 1024, 96 * 1024
+# Of L2, which also holds queries and results.
+_HOPPER_CACHE, _LEAST_CACHE = 2**23, 2**21
 
 Config = dict[str, int]
 
@@ -41,11 +43,18 @@ def configs(work: Work, gpu: Gpu) -> list[Config]:
     else:
         chosen = _16_bit(work, gpu)
     chosen, room = (chosen, _HOPPER_SHARED) if gpu.like_hopper else (chosen[-1:], _LEAST_SHARED)
-    skip = {"SKIP": True} if work.skips else {}
+    # The keys' peaks take a launch and a pass, which in 16 bits cost a short row as much as half of its keys.
+    skip = {"SKIP": work.scaled or work.n >= 512} if work.skips else {}
     found = [{**_fitted(work, config, room), **skip} for config in chosen]
-    if work.skips and work.n <= 1024:  # the keys' peaks take a launch
-        found.insert(1, found[0] | {"SKIP": False})
+    if work.skips and work.n <= 1024:
+        found.insert(1, found[0] | {"SKIP": not skip["SKIP"]})
     return [config for i, config in enumerate(found) if config not in found[:i]]
+
+
+def heads_together(work: Work, gpu: Gpu) -> int:
+    """How many heads' keys and values stay in L2 side by side."""
+    each = int(work.n) * (work.d + work.e) * (4 if work.scaled else 2)
+    return max(1, min((_HOPPER_CACHE if gpu.like_hopper else _LEAST_CACHE) // each, 64))
 
 
 def _fitted(work: Work, config: Config, room: int) -> Config:
@@ -92,6 +101,10 @@ def _16_bit(work: Work, gpu: Gpu) -> list[Config]:
         return [_tiling(work, 64, 128 if width <= 64 else 64, 4, 2), portable]
     tall = _tiling(work, 128, 64, 8, 3 if width <= 128 else 2)
     wide = _tiling(work, 128, 128, 8, 2) if work.n > 512 else _tiling(work, 64, 128, 4, 2)
+    if (
+        (work.skips or work.side_bytes) and work.n > 64 and width <= 64
+    ):  # two of these fit a multiprocessor, even if `tall` takes over 128 registers
+        wide = _tiling(work, 128, 64, 4, 3)
     return [tall, *[wide] * (width <= 128), portable]
 
 

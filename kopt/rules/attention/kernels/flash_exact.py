@@ -80,12 +80,12 @@ def gradual_exp(x):
 
 @triton.jit
 def exact_rows(
-    q, k, v, mask, epilogue_args, batch, row, batches, M, N, qr, qc, kr, kc, vr, vc, mr, mc,
+    q, k, v, mask, bias, epilogue_args, batch, row, batches, M, N, qr, qc, kr, kc, vr, vc, mr, mc, mw, aw,
     D: tl.constexpr, D0: tl.constexpr, D1: tl.constexpr, E: tl.constexpr, E0: tl.constexpr, E1: tl.constexpr,
     FORM: tl.constexpr, SCALE: tl.constexpr, CAUSAL: tl.constexpr, MASK: tl.constexpr, FILL: tl.constexpr,
     KEEP: tl.constexpr, MASK_ROWS: tl.constexpr, BN: tl.constexpr,
 ):  # fmt: skip
-    """The results of 16 queries. `q` and `mask` point at the first, which is `row`."""
+    """The results of 16 queries. `q`, `mask` and `bias` point at the first, which is `row`."""
     softmax: tl.constexpr = FORM != "relu" and FORM != "linear"
     room: tl.constexpr = 1.0 * BN if softmax else 1.0  # a sum of BN values can overflow where their mean does not
     m = tl.minimum(row + tl.arange(0, 16), M - 1)
@@ -102,7 +102,9 @@ def exact_rows(
             scores += exact_dot(queries[1], keys[1].T)
         n = start + tl.arange(0, BN)
         scores = epilogue(scores * SCALE, epilogue_args, batch, m[:, None], n[None, :], batches, M, N) + 0.0
-        scores = edge_scores(scores, mask, row, m, start, N, mr, mc, FORM, CAUSAL, True, MASK, FILL, KEEP, MASK_ROWS)
+        scores = edge_scores(
+            scores, mask, bias, row, m, start, N, mr, mc, mw, aw, True, FORM, CAUSAL, True, MASK, FILL, KEEP, MASK_ROWS
+        )
         decay = tl.full((16,), 1.0, tl.float64)
         if FORM == "relu":
             scores = tl.maximum(scores, 0.0, tl.PropagateNan.ALL)
@@ -124,9 +126,9 @@ def exact_rows(
 
 @triton.jit
 def attend_exactly(
-    q, k, v, out, mask, margins, epilogue_args, M, N, B0, B1, B2,
-    q0, q1, q2, qr, qc, k0, k1, k2, kr, kc, v0, v1, v2, vr, vc, o0, o1, o2, om, oc, m0, m1, m2, mr, mc,
-    UNIT: tl.constexpr, D: tl.constexpr, D0: tl.constexpr, D1: tl.constexpr,
+    q, k, v, out, mask, bias, margins, epilogue_args, M, N, B0, B1, B2,
+    q0, q1, q2, qr, qc, k0, k1, k2, kr, kc, v0, v1, v2, vr, vc, o0, o1, o2, om, oc, m0, m1, m2, mr, mc, mw,
+    a0, a1, a2, aw, UNIT: tl.constexpr, D: tl.constexpr, D0: tl.constexpr, D1: tl.constexpr,
     E: tl.constexpr, E0: tl.constexpr, E1: tl.constexpr, FORM: tl.constexpr, SCALE: tl.constexpr, CAUSAL: tl.constexpr,
     MASK: tl.constexpr, FILL: tl.constexpr, KEEP: tl.constexpr, MASK_ROWS: tl.constexpr, BN: tl.constexpr,
 ):  # fmt: skip
@@ -151,8 +153,9 @@ def attend_exactly(
                             q + (b0 * q0 + b1 * q1 + b2 * q2 + at * qr) * UNIT,
                             k + (b0 * k0 + b1 * k1 + b2 * k2) * UNIT, v + (b0 * v0 + b1 * v1 + b2 * v2) * UNIT,
                             mask if mask is None else mask + (b0 * m0 + b1 * m1 + b2 * m2 + at * mr),
+                            bias if bias is None else bias + (b0 * a0 + b1 * a1 + b2 * a2 + at * aw),
                             epilogue_args, batch, row, B0 * B1 * B2, M, N,
-                            qr * UNIT, qc, kr * UNIT, kc, vr * UNIT, vc, mr, mc, D, D0, D1, E, E0, E1,
+                            qr * UNIT, qc, kr * UNIT, kc, vr * UNIT, vc, mr, mc, mw, aw, D, D0, D1, E, E0, E1,
                             FORM, SCALE, CAUSAL, MASK, FILL, KEEP, MASK_ROWS, BN,
                         )  # fmt: skip
                         target = out + (b0 * o0 + b1 * o1 + b2 * o2 + at * om) * UNIT

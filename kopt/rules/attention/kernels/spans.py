@@ -1,10 +1,10 @@
-"""Which keys each row of an attention mask [..., M, N] needs, found from the mask's values.
+"""What a mask [B0, B1, B2, M, N] holds, found from its values in one pass.
 
-A row's span is (first, end, clear first, clear end). The mask hides the keys outside the first range, and leaves the
-scores in the second as they are. A finite mask value hides a key only if the row has a key that it does not hide.
+Each 32 rows get a span: (first, end, clear first, clear end, expected). The mask hides the keys outside the first range
+from all of them, and leaves the scores in the second as they are. The ranges count words of 32 keys. A finite mask
+hides nothing from a row that has no other keys. `expected` is set if the rows are as EXPECT says: "causal" or "open".
 
-A hidden key still counts if its score outweighs the mask or is NaN, and 0 times an infinite value is NaN. So keys and
-values are read once beforehand, and a tile skips its hidden keys only if their `peaks` rule all that out.
+Flags are also packed into bits [B0, B1, B2, words, M], which are set for the keys that a row sees.
 """
 
 import math
@@ -13,94 +13,96 @@ import torch
 import triton
 import triton.language as tl
 
-from kopt.rules.attention.kernels.heads import head_block, head_widths, steps_in_units
-
-
-def key_spans(hidden, clear):
-    n = hidden.shape[-1]
-    at = torch.arange(n, dtype=torch.int32, device=hidden.device)
-    first, end = torch.where(hidden, n, at).amin(-1), torch.where(hidden, 0, at + 1).amax(-1)
-    clear_first = torch.where(clear, at, n).amin(-1)
-    clear_end = torch.where(clear | (at < clear_first[..., None]), n, at).amin(-1)
-    return torch.stack([first, end, clear_first, clear_end], -1)
-
-
-def spans_of_flags(keep, finite):
-    # Not `any`, whose result Inductor leaves as int8: Triton warns of such a condition.
-    return key_spans(keep.int() < keep.int().amax(-1, keepdim=True) if finite else ~keep, keep)
-
-
-def spans_of_bias(bias):
-    bias = bias.float()
-    deep = (bias <= -1e30) & (bias.amax(-1, keepdim=True) > -1e20)
-    return key_spans(deep | (bias == float("-inf")), bias == 0)
+from kopt.rules.attention.kernels.heads import head_steps
 
 
 @triton.jit
-def block_spans(spans, BN: tl.constexpr):
-    """The span of a block of rows, in blocks of keys."""
-    first, end = tl.min(spans[0]) // BN, tl.cdiv(tl.max(spans[1]), BN)
-    return first, end, tl.cdiv(tl.max(spans[2]), BN), tl.min(spans[3]) // BN
-
-
-@triton.jit
-def largest_bits(block):
-    """The bits of the largest magnitude. As an integer, NaN is above infinity."""
-    largest = tl.max(block[0].to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF)
-    if len(block) > 1:
-        largest = tl.maximum(largest, tl.max(block[1].to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF))
-    return largest
-
-
-@triton.jit
-def survey_keys(
-    k, v, peaks, N, B1, B2, k0, k1, k2, kr, kc, v0, v1, v2, vr, vc, UNIT: tl.constexpr,
-    D: tl.constexpr, D0: tl.constexpr, D1: tl.constexpr, E: tl.constexpr, E0: tl.constexpr, E1: tl.constexpr,
+def survey_mask(
+    mask, bits, spans, M, N, groups, words, B1, B2, m0, m1, m2, mr, mc, KEEP: tl.constexpr, FINITE: tl.constexpr,
+    DEEP: tl.constexpr, EXPECT: tl.constexpr, WORDS: tl.constexpr,
 ):  # fmt: skip
-    """For each 64 keys: the bits of their largest magnitude, or of a value of theirs that is not finite."""
-    batch, start = (tl.program_id(0) // tl.cdiv(N, 64)).to(tl.int64), tl.program_id(0) % tl.cdiv(N, 64) * 64
-    b0, b1, b2 = batch // B2 // B1, batch // B2 % B1, batch % B2
-    v += (b0 * v0 + b1 * v1 + b2 * v2 + start.to(tl.int64) * vr) * UNIT
-    values = head_block(v, N - start, vr * UNIT, vc, 64, E, E0, E1, True)
-    peak = 0
-    if k is not None:
-        k += (b0 * k0 + b1 * k1 + b2 * k2 + start.to(tl.int64) * kr) * UNIT
-        peak = largest_bits(head_block(k, N - start, kr * UNIT, kc, 64, D, D0, D1, True))
-    largest = largest_bits(values)
-    tl.store(peaks + batch * (tl.cdiv(N, 64) + 1) + start // 64, tl.where(largest < 0x7F800000, peak, largest))
+    """A bias hides a key from DEEP down, if its row has a key above DEEP / 8."""
+    batch, group = (tl.program_id(0) // groups).to(tl.int64), tl.program_id(0) % groups
+    m, bit = tl.minimum(group * 32 + tl.arange(0, 32), M - 1), tl.arange(0, 32)[None, None, :]
+    mask += batch // B2 // B1 * m0 + batch // B2 % B1 * m1 + batch % B2 * m2 + m.to(tl.int64)[:, None, None] * mr
+    words = tl.cast(words, tl.int32)
+    first, end, clear_first, clear_end, expected = words, 0, words, words, 1
+    highest = tl.full((32,), float("-inf"), tl.float32)
+    for start in range(0, words, WORDS):
+        word = start + tl.arange(0, WORDS)
+        n = word[None, :, None] * 32 + bit
+        values = tl.load(mask + n.to(tl.int64) * mc, n < N, 0)
+        if bits is not None:
+            clear = ((values != 0) == KEEP) & (n < N)
+            hidden = ~clear
+            packed = tl.sum(tl.where(clear, 1 << bit, 0), 2)
+            tl.store(bits + (batch * words + word[None, :]) * M + m[:, None], packed, word[None, :] < words)
+            high, whole = tl.where(packed != 0, 0.0, DEEP if FINITE else float("-inf")), packed == -1
+        else:
+            values = tl.where(n < N, values.to(tl.float32), float("-inf"))
+            clear, hidden = values == 0, values <= DEEP
+            high, whole = tl.max(tl.where(values == values, values, 0.0), 2), tl.min(clear.to(tl.int32), 2) > 0
+        if EXPECT != "":
+            seen = (n < N) & (n <= m[:, None, None]) if EXPECT == "causal" else n < N
+            expected = tl.minimum(expected, tl.min(tl.where(seen, clear, hidden).to(tl.int32)))
+        highest = tl.maximum(highest, tl.max(high, 1))
+        needed, is_clear = tl.max(high, 0) > DEEP, tl.min(whole.to(tl.int32), 0) > 0
+        first = tl.minimum(first, tl.min(tl.where(needed, word, words)))
+        end = tl.maximum(end, tl.max(tl.where(needed, word + 1, 0)))
+        clear_first = tl.minimum(clear_first, tl.min(tl.where(is_clear, word, words)))
+        clear_end = tl.minimum(clear_end, tl.min(tl.where(is_clear | (word < clear_first), words, word)))
+    needs_all = tl.max(((highest <= DEEP / 8) & (highest > float("-inf"))).to(tl.int32)) > 0
+    spans += (batch * (groups + 1) + group) * 5
+    tl.store(spans, tl.where(needs_all, 0, first))
+    tl.store(spans + 1, tl.where(needs_all, words, end))
+    tl.store(spans + 2, clear_first)
+    tl.store(spans + 3, clear_end)
+    tl.store(spans + 4, expected)
 
 
 @triton.jit
-def may_skip(q, q_scale, peaks, N, SCALE: tl.constexpr, MASK: tl.constexpr, FILL: tl.constexpr):
-    """Whether hidden keys add nothing: every value is finite, and no score can make up for what the mask takes."""
-    largest = tl.zeros((128,), tl.int32)
-    for start in range(0, tl.cdiv(N, 64), 128):
-        n = start + tl.arange(0, 128)
-        largest = tl.maximum(largest, tl.load(peaks + n, n < tl.cdiv(N, 64), 0))
-    peak = tl.max(largest).to(tl.float32, bitcast=True)
-    if MASK == "hide":
-        skips = peak < float("inf")
-    else:
-        norms = tl.zeros_like(q_scale)
-        for i in tl.static_range(len(q)):
-            norms += tl.sum(tl.abs(q[i].to(tl.float32)), 1)
-        gap: tl.constexpr = -FILL if MASK == "add" or MASK == "replace" else 9e29
-        small = 2.1 * tl.abs(norms * q_scale * peak * SCALE) + 104.0 < gap  # exp(-104) is 0 in float32
-        skips = tl.min(small.to(tl.int32)) > 0
-    return skips
+def block_span(spans, row, M, BM: tl.constexpr, BN: tl.constexpr, MASK_ROWS: tl.constexpr):
+    """The span of BM rows, in blocks of BN keys. Every thread reads it all, so none waits for another."""
+    for i in tl.static_range((BM + 31) // 32 if MASK_ROWS else 1):
+        at = spans + tl.minimum(row + 32 * i, M - 1) // 32 * 5 if MASK_ROWS else spans
+        own = (tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4))
+        if i == 0:
+            first, end, clear_first, clear_end, expected = own
+        else:
+            first, end, expected = tl.minimum(first, own[0]), tl.maximum(end, own[1]), expected & own[4]
+            clear_first, clear_end = tl.maximum(clear_first, own[2]), tl.minimum(clear_end, own[3])
+    return first * 32 // BN, tl.cdiv(end * 32, BN), tl.cdiv(clear_first * 32, BN), clear_end * 32 // BN, expected
 
 
-def key_peaks(k, v, of_keys):
-    """[B0, B1, B2, blocks of 64 keys], with size 1 where both are broadcast.
-
-    The last size has one to spare, since a trace would have to assume whether it is 1.
-    """
-    batch = [ours if own == 1 else own for own, ours in zip(k.shape[:3], v.shape[:3], strict=True)]
-    (n, d), e = k.shape[3:], v.shape[4]
-    peaks = k.new_empty((*batch, triton.cdiv(n, 64) + 1), dtype=torch.int32)
-    steps, unit = steps_in_units(k, v)
-    keys = k if of_keys else None
-    survey_keys[(math.prod(batch) * triton.cdiv(n, 64),)](
-        keys, v, peaks, n, *batch[1:], *steps, unit, *head_widths(d), *head_widths(e)
+def surveyed(mask, n, bits, keep, finite, deep, expect):
+    (*batch, m, _), words = mask.shape, (n + 127) // 128 * 4
+    groups = (m + 31) // 32
+    bits = mask.new_empty((*batch, words, m), dtype=torch.int32) if bits else None
+    spans = mask.new_empty((*batch, groups + 1, 5), dtype=torch.int32)  # or a trace would assume whether it is 1
+    survey_mask[(math.prod(batch) * groups,)](
+        mask,
+        bits,
+        spans,
+        m,
+        n,
+        groups,
+        words,
+        *batch[1:],
+        *head_steps(mask),
+        keep,
+        finite,
+        deep,
+        expect,
+        8,
+        num_warps=8,
     )
-    return peaks
+    return bits, spans
+
+
+def spans_of_flags(flags, n, keep, finite, expect=""):
+    """The bits and the spans of flags that show a key where they equal `keep`."""
+    return surveyed(flags, n, True, keep, finite, -1.0, expect)
+
+
+def spans_of_bias(bias, n, deep, expect=""):
+    return surveyed(bias, n, False, True, True, deep, expect)[1]

@@ -7,6 +7,7 @@ softmax and the split of its result one pass over them. A row with no keys gives
 import torch
 
 from kopt.rules.attention.kernels.centres import centre_of
+from kopt.rules.attention.kernels.wide_masks import with_masks
 from kopt.rules.kernels.halves import split, split_fused
 from kopt.rules.kernels.split_tiles import multiply
 
@@ -18,12 +19,7 @@ def attend_in_steps(q, k, v, bias=None, *, SCALE, CAUSAL, HEADS_INSIDE, **tiling
     scores = multiply((q, *split(q)), (k, *split(k)), (batch * heads, m, n), (), alpha=SCALE, **tiling).view(
         batch, heads, m, n
     )
-    if bias is not None:
-        scores = scores + bias
-    if CAUSAL:
-        future = torch.arange(n, device=q.device) > torch.arange(m, device=q.device)[:, None]
-        scores = scores.masked_fill(future, float("-inf"))
-    weights = torch.ops.aten._safe_softmax.default(scores, -1)
+    weights = torch.ops.aten._safe_softmax.default(with_masks(scores, bias, CAUSAL), -1)
     left = weights, *(split_fused(weights) if n % 32 == 0 else split(weights))
     right = v.mT, *split(v.mT)
     out = multiply(left, right, (batch * heads, m, e), (), heads=heads if HEADS_INSIDE else 1, **tiling)
