@@ -37,6 +37,7 @@ from kopt.rules.reductions.extreme import extreme
 from kopt.rules.reductions.norm import norm
 from kopt.rules.reductions.pool import pool
 from kopt.rules.reductions.scan import scan
+from kopt.rules.reductions.window_norm import window_norm
 from kopt.rules.render import render, uses_triton
 from kopt.rules.split.split_matmul import split_matmul
 
@@ -48,7 +49,7 @@ RULES: dict[str, Rule] = {rule.__name__: rule for rule in (
     library_activation, fused_matmul, rotary_matmul, fused_mlp, thin_matmul,
     thin_experts,
     resident_rnn, unrolled_rnn,
-    pool, norm, scan, extreme,
+    pool, norm, window_norm, scan, extreme,
     split_matmul,
     block_sizes, launch_options,
 )}

@@ -74,6 +74,14 @@ def seeded():
     torch.manual_seed(0)
 
 
+def test_a_norm_before_windows_serves_any_batch():
+    class Shifted(nn.LayerNorm):
+        def forward(self, x):
+            return super().forward(x).roll(-1, 1).unflatten(1, (2, 3)).transpose(1, 2).reshape(-1, 2, 8)
+
+    Served(Shifted(8), (normal(2, 6, 8),), {"x": {0: BATCH}}, INTERPRETED).check("window_norm")
+
+
 class Excited(nn.Module):
     def __init__(self):
         super().__init__()
