@@ -1,6 +1,7 @@
-"""Whether a bundle's evidence covers a machine."""
+"""Whether a bundle's evidence covers a machine, and whether its calls are replayed there."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from kopt.bundle.schema import Environment, Evidence
 
@@ -33,6 +34,17 @@ def reasons_against(evidence: Evidence, here: Environment) -> dict[str, str]:
 
 def _distance(reasons: dict[str, str]) -> tuple[bool, bool]:
     return "the device" in reasons, "the architecture" in reasons
+
+
+def uses_cuda_graphs(arguments: Mapping[str, Any]) -> bool:
+    """For these arguments of torch.compile."""
+    by_mode = arguments.get("mode") in ("reduce-overhead", "max-autotune")
+    return by_mode or bool((arguments.get("options") or {}).get("triton.cudagraphs"))
+
+
+def replays(arguments: Mapping[str, Any], environment: Environment) -> bool:
+    """A call is then kopt's work, and faces gates 3 and 4, even where nothing in it is replaced."""
+    return environment.frozen and environment.device == "cuda" and uses_cuda_graphs(arguments)
 
 
 def kind(environment: Environment) -> str:

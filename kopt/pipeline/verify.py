@@ -27,7 +27,7 @@ from kopt.pipeline.stages.gate_1_2_region import gate_range, gate_region
 from kopt.pipeline.stages.gate_3_model import gate_model
 from kopt.pipeline.stages.gate_4_speed import size_products, time_and_report
 from kopt.pipeline.stages.precompile import precompile
-from kopt.pipeline.stages.stitching import evidence, match_calls, stage_call, trial_evidence
+from kopt.pipeline.stages.stitching import baseline_calls, evidence, match_calls, stage_call, trial_evidence
 from kopt.pipeline.stages.workload import gate_workload
 from kopt.spec import Spec, SpecRef
 from kopt.workers.concurrency import gather_parts
@@ -95,6 +95,7 @@ def _ranges(bundle: Bundle) -> tuple[Range, ...]:
 async def _verify(bundle: Bundle, session: Session) -> Evidence:
     matches = match_calls(bundle, session)
     regions = _regions(bundle, session, matches)
+    matches = (baseline_calls(bundle, session) if session.replays else {}) | matches
     session.progress.say(f"Checking {len(regions)} replacements on their regions")
     replacements = [one for one in bundle.stitch.replacements if one.id in regions]
     trials = await gather_parts(

@@ -130,7 +130,7 @@ class Draft(Code):
     variant: Variant | None = None
     # Whether the kernels take what they mark as `spatial` at run time, because an image's size or a length varies.
     spatial_varies: bool = False
-    # It does less work than the region states, so it is worth trying on a region at its floor.
+    # It does less work than the region states, or saves a whole pass, so it is worth trying on a region near its floor.
     beats_floor: bool = False
     role: Role = Role.OTHER
     # Nodes of the whole graph that it does so much better that drafts of these roles are not worth a trial there.

@@ -21,6 +21,7 @@ import torch
 
 from kopt._torch.serving.compiled_module import unusual_stance
 from kopt.bundle.calls import describe_call
+from kopt.bundle.compat import uses_cuda_graphs
 from kopt.bundle.schema import Argument
 from kopt.errors import FallbackWarning, IncompatibleBundle
 from kopt.runtime.load_options import OnMiss
@@ -151,9 +152,7 @@ class PlainServer:
         except RuntimeError:  # another torch version may not know them, which must not stop a fallback
             arguments, compiled = {}, torch.compile(model)
         self._run = compiled.forward if isinstance(compiled, torch.nn.Module) else compiled
-        self.uses_cuda_graphs = arguments.get("mode") in ("reduce-overhead", "max-autotune") or bool(
-            (arguments.get("options") or {}).get("triton.cudagraphs")
-        )
+        self.uses_cuda_graphs = uses_cuda_graphs(arguments)
         self._calls, self.fallbacks, self._sha256 = CallCounts(), Fallbacks(), sha256
         if reason:
             self.fallbacks.report(f"{reason}\nUsing plain torch.compile.")

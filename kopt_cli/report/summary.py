@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from kopt.bundle.compat import replays
 from kopt.bundle.reader import BundleFile
 from kopt.bundle.schema import Bundle, CoveredCall, Evidence, GateResult, Placement, Replacement, Timing
 from kopt.bundle.sizes import describe
@@ -106,9 +107,11 @@ def _verdict(bundle: Bundle) -> tuple[Verdict, str]:
         return "failed", f"The {failed.gate} gate failed"
     calls = bundle.stitch.calls
     stitched = {i for i, call in enumerate(calls) if _is_stitched(call)}
+    passed = [gate for each in bundle.evidence[:1] for gate in each.gates if gate.status == "passed"]
+    if any(replays(bundle.stitch.compile, each.environment) for each in bundle.evidence[:1]):
+        stitched |= {gate.call for gate in passed if gate.gate == "model" and gate.call is not None}
     if not stitched:
         return "baseline", "Baseline kept: this bundle loads as plain torch.compile"
-    passed = [gate for each in bundle.evidence[:1] for gate in each.gates if gate.status == "passed"]
     if stitched - {gate.call for gate in passed if gate.gate == "model"}:
         return "unproven", "Unproven: the bundle holds no evidence that the model is accurate"
     timed = [(g.call, g.timing) for g in passed if g.gate == "speed" and g.timing and g.call in stitched]

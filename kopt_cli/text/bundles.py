@@ -4,6 +4,7 @@ import statistics
 from collections import defaultdict
 from typing import Any
 
+from kopt.bundle.compat import replays
 from kopt.bundle.coverage import call_name, coverage
 from kopt.bundle.schema import Evidence, Placement, Stitch
 from kopt.bundle.sizes import describe
@@ -44,9 +45,8 @@ def inspected(bundle: Inspection) -> list[str]:
 def _outcome(bundle: Inspection) -> list[str]:
     stitch, decisions = bundle.stitch, bundle.build.decisions
     count = len(stitch.replacements)
-    none = "no replacements, so it " + (
-        "runs torch.compile's code" if stitch.workload else "loads as plain torch.compile"
-    )
+    own = stitch.workload or any(replays(stitch.compile, each.environment) for each in bundle.evidence)
+    none = "no replacements, so it " + ("runs torch.compile's code" if own else "loads as plain torch.compile")
     verdict = plural(count, "replacement") if count else none
     summaries = {replacement.id: replacement.summary for replacement in stitch.replacements}
     replaced, kept = [], []
@@ -80,7 +80,8 @@ def _speed(bundle: Inspection, each: Evidence) -> list[str]:
         for sizes, timing in timed or [({}, None)]:
             times = (median(timing.baseline_ms), median(timing.kopt_ms)) if timing else ("-", "-")
             figure = phrases.speedup(timing) if timing else "not measured"
-            note = "" if any(graph.placements for graph in call.graphs) else "baseline kept"
+            unreplaced = "the baseline's code, replayed" if timing else "baseline kept"
+            note = "" if any(graph.placements for graph in call.graphs) else unreplaced
             if timing and timing.prepared_bytes:
                 note = f"{mebibytes(timing.prepared_bytes)} of prepared weights"
             words = describe({bound.name: sizes[bound.name] for bound in call.bounds if bound.name in sizes})

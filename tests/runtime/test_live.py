@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+from replaying import Net
 from stitching import OFFSET, bundle_for, saved
 from torch import nn
 from torch.testing import assert_close
@@ -131,3 +132,15 @@ def test_a_bundle_that_was_only_timed_frozen_loads_live_with_one_warning(model, 
 def test_frozen_is_not_guessed_from_text(model):
     with pytest.raises(kopt.UsageError, match="True or False"):
         kopt.load(model, "model.kopt", frozen="false")
+
+
+def test_a_variable_that_the_model_closes_over_is_read_in_every_call(tmp_path):
+    factor = 2
+    model, x = Net("cpu", lambda self, x: self.linear(x) * factor), torch.randn(3, 4)
+    with torch._dynamo.config.patch(use_recursive_dict_tags_for_guards=True), torch.no_grad():  # torch 2.11's default
+        fast = kopt.load(model, saved(bundle_for(model, (x,)), tmp_path))
+        for _ in range(4):
+            assert_close(fast(x), model(x) + 2 * OFFSET)
+        factor = 3
+        with pytest.warns(kopt.FallbackWarning):
+            assert_close(fast(x), model(x))

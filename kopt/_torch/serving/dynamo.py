@@ -30,8 +30,9 @@ Around = Callable[[Any, Any], contextlib.AbstractContextManager[Any]]
 _STATIC_COMPILE_LIMIT = 64
 # From torch 2.13, Dynamo can keep one caller's graphs where no other finds them.
 _ISOLATION = {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
+# On by default in torch 2.11, it misses a change to a variable that a module's function closes over.
+_UNSOUND = {"use_recursive_dict_tags_for_guards": False}
 _GUARD_TRICKS = (
-    "use_recursive_dict_tags_for_guards",  # misses a change to a variable that a module's function closes over
     "skip_tensor_guards_with_matching_dict_tags",  # misses that an argument is one of the model's buffers
     "use_lamba_guard_for_object_aliasing",  # is slow
 )
@@ -253,7 +254,7 @@ class _FrameCompiler:
         if state["compilations"] >= max(torch.compiler.config.recompile_limit, self._least):
             return ConvertFrameReturn(apply_to_code=False)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(torch._dynamo.config.patch(self._settings))
+            stack.enter_context(torch._dynamo.config.patch({**self._settings, **_UNSOUND}))
             if self._around and frame.f_code is self._root:
                 stack.enter_context(self._around(frame.f_locals["args"], frame.f_locals["kwargs"]))
             if not torch.cuda.is_available():

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 
 from msgspec import structs
 
+from kopt.bundle.compat import replays
 from kopt.bundle.schema import GateResult
 from kopt.capture.schema import Settings, Trace
 from kopt.errors import RETRY_AT_ONCE, TRANSIENT, BatchPending, Cause
@@ -87,6 +88,10 @@ class Session:
     def scope(self) -> str:
         """What every answer depends on besides its question."""
         return Journal.key(VERSION, self.trace.digest, self.trace.target.environment, self.model.settings)
+
+    @property
+    def replays(self) -> bool:
+        return replays(self.options.compile, self.trace.target.environment)
 
     async def require_workers(self) -> None:
         """A GPU that admits no worker should stop a build before the model is compiled, and not at its first trial."""

@@ -41,8 +41,9 @@ class Selection:
 
 async def choose_in_blocks(session: Session, survey: Survey, call: int, candidates: Sequence[Candidate]) -> Selection:
     packer, offers = Packer(survey), everywhere(survey, call, candidates)
-    if not session.options.speed_gate or sum(len(offer.sites) for offer in offers) < 2:
-        return Selection(packer.best(offers))  # there is nothing to choose, and gate 4 is as quick
+    # Gate 4 judges a lone site as quickly, unless the gain from replay would hide its loss.
+    if not session.options.speed_gate or sum(len(offer.sites) for offer in offers) < 2 - session.replays:
+        return Selection(packer.best(offers))
     if packer.cap < math.inf:  # the room is given out first, so that whatever the blocks choose fits
         holding = [choice for choice in packer.best(offers) if choice.candidate.prepared_bytes]
         offers = _ranked([*holding, *(offer for offer in offers if not offer.candidate.prepared_bytes)])

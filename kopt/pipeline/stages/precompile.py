@@ -10,7 +10,7 @@ from kopt.gates.errors import explain_error
 from kopt.pipeline.device.jobs import Precompile
 from kopt.pipeline.session.session import Session
 from kopt.pipeline.stages.gate_3_model import gate_model
-from kopt.pipeline.stages.stitching import evidence, is_alike, match_calls, stage_call
+from kopt.pipeline.stages.stitching import baseline_calls, evidence, match_calls, stage_call
 
 _ROOM = MAX_BYTES - MAX_JSON_BYTES
 
@@ -30,24 +30,12 @@ async def precompile(session: Session, bundle: Bundle) -> Bundle:
     result = with_part(bundle, made.machine, made.code)
     if (size := sum(map(len, result.precompiled.values()))) > _ROOM:
         return _without(session, bundle, f"It takes {size:,} bytes of {_ROOM:,}. Build for fewer example inputs.")
-    for index, call in (_baseline_calls(bundle, session) | match_calls(bundle, session)).items():
+    for index, call in (baseline_calls(bundle, session) | match_calls(bundle, session)).items():
         session.progress.say(f"Call {call}: checking the precompiled model")
         staged = with_part(stage_call(session, bundle, bundle.stitch.calls[index]), made.machine, made.code)
         if (last := (await gate_model(session, call, staged))[-1]).status == "failed":
             return _without(session, bundle, f"It failed the model gate on call {call}: {last.detail}")
     return result
-
-
-def _baseline_calls(bundle: Bundle, session: Session) -> dict[int, int]:
-    """As `match_calls`, for those without replacements: torch.compile's own code is saved for them."""
-    return {
-        index: number
-        for index, covered in enumerate(bundle.stitch.calls)
-        for number, call in enumerate(session.trace.calls)
-        if is_alike(call, covered)
-        and {graph.fingerprint for graph in call.graphs} == {graph.fingerprint for graph in covered.graphs}
-        and not any(graph.placements for graph in covered.graphs)
-    }
 
 
 def _without(session: Session, bundle: Bundle, why: str) -> Bundle:

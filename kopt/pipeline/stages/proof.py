@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from msgspec import structs
 
 from kopt.bundle.schema import BuildRecord, Bundle, GateResult
+from kopt.errors import IncompatibleBundle
 from kopt.gates.candidate import Candidate, why_dropped
 from kopt.pipeline.session.session import Session
 from kopt.pipeline.stages.block_choice import Selection, choose_in_blocks
@@ -35,7 +36,7 @@ class Proof:
 
     @property
     def speedup(self) -> float:
-        timings = (gate.timing for gate in self.gates if gate.gate == "speed" and self.kept)
+        timings = (gate.timing for gate in self.gates if gate.gate == "speed")
         return min((timing.speedup for timing in timings if timing), default=1.0)
 
 
@@ -80,7 +81,7 @@ async def _judge(
     timed = session.options.speed_gate
     if not choices or (timed and saved_ms(choices) < _LEAST_SHARE * survey.call_ms[call]):
         detail = f"Together, the best would save under {_LEAST_SHARE:.0%} of the call."
-        return _keeping_baseline(call, choices, GateResult("speed", "skipped", detail, call=call))
+        return await _without(session, call, choices, GateResult("speed", "skipped", detail, call=call))
     staged = stitch(session, call, choices)
     passed = await gate_range(session, call, staged)
     if failures := {gate.replacement: gate for gate in passed if gate.status == "failed"}:
@@ -98,14 +99,26 @@ async def _judge(
         return Proof(choices, (*passed, GateResult("speed", "skipped", "The speed gate was turned off.", call=call)))
     verdicts, least = await gate_speed(session, call, staged, _with_prediction(last, choices))
     if verdicts[0].status == "failed":
-        return _keeping_baseline(call, choices, verdicts[0])
+        return await _without(session, call, choices, verdicts[0])
     return Proof(choices, (*passed, *verdicts), least=least)
 
 
-def _keeping_baseline(call: int, choices: Sequence[Choice], why: GateResult) -> Proof:
-    reason = "The baseline is kept, so there is nothing to check."
-    gates = (GateResult("model", "skipped", reason, call=call), GateResult("speed", "skipped", reason, call=call))
-    return Proof([], gates, {choice.candidate: why for choice in choices})
+async def _without(session: Session, call: int, choices: Sequence[Choice], why: GateResult) -> Proof:
+    """The call keeps the baseline's code. Gate 4 only reports what replaying that gains."""
+    reason, dropped = "The baseline is kept, so there is nothing to check.", {x.candidate: why for x in choices}
+    model, speed = (GateResult(gate, "skipped", reason, call=call) for gate in ("model", "speed"))
+    if not session.replays:
+        return Proof([], (model, speed), dropped)
+    session.progress.say(f"Call {call}: checking the replayed model")
+    gates = await gate_model(session, call, staged := stitch(session, call, []))
+    if gates[-1].status != "failed":
+        gates.append(await time_and_report(session, call, staged) if session.options.speed_gate else speed)
+    if gates[-1].status == "failed":
+        raise IncompatibleBundle(
+            f"Call {call} fails the {gates[-1].gate} gate when it is frozen and replayed, even with no replacement, so "
+            f"no bundle was written. {gates[-1].detail}\nBuild and load it with live weights instead."
+        )
+    return Proof([], tuple(gates), dropped)
 
 
 def _with_prediction(speed: GateResult, choices: Sequence[Choice]) -> GateResult:

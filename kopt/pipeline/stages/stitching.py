@@ -116,6 +116,18 @@ def match_calls(bundle: Bundle, session: Session) -> dict[int, int]:
     return matches
 
 
+def baseline_calls(bundle: Bundle, session: Session) -> dict[int, int]:
+    """As `match_calls`, for those without replacements. One that no example is like is left out."""
+    return {
+        index: number
+        for index, covered in enumerate(bundle.stitch.calls)
+        for number, call in enumerate(session.trace.calls)
+        if is_alike(call, covered)
+        and {graph.fingerprint for graph in call.graphs} == {graph.fingerprint for graph in covered.graphs}
+        and not any(graph.placements for graph in covered.graphs)
+    }
+
+
 def is_alike(call: TracedCall, covered: CoveredCall) -> bool:
     return (call.entry, call.arguments, call.bounds) == (covered.entry, covered.arguments, covered.bounds)
 

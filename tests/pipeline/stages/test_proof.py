@@ -8,7 +8,7 @@ from msgspec import structs
 from pretend import Device, Troubled, build, in_session, matmul_then_scan, source, speedup, timing
 
 from kopt.bundle.schema import GateResult
-from kopt.errors import Cause
+from kopt.errors import Cause, IncompatibleBundle
 from kopt.gates.candidate import Candidate, best_first
 from kopt.gates.trial import Trial
 from kopt.pipeline.device import jobs
@@ -173,3 +173,18 @@ def test_a_fused_candidate_must_beat_its_parts_together(tmp_path, whole_speed, k
         return (await prove_calls(session, survey, tried))[0].kept
 
     assert len(in_session(work, tmp_path, Device(four_passes))) == kept
+
+
+@pytest.mark.parametrize("sources", [(), (source(2.0, "HURTS"),)])
+def test_a_replayed_call_faces_gates_3_and_4_with_nothing_replaced(tmp_path, sources):
+    class Wrong(Device):
+        def GateModel(self, job):
+            return GateResult("model", "failed", "The logits drift.")
+
+    graphs = {"compile": {"mode": "reduce-overhead"}, "frozen": True}
+    device = Device(four_passes)
+    assert prove(tmp_path, *sources, device=device, **graphs)[0][0] == []
+    gated = [(type(job), job.staged.sources) for job in device.jobs if hasattr(job, "staged")]
+    assert gated == [(jobs.GateModel, {}), (jobs.GateSpeed, {})]
+    with pytest.raises(IncompatibleBundle, match=r"The logits drift.\nBuild and load it with live weights"):
+        prove(tmp_path / "wrong", *sources, device=Wrong(four_passes), **graphs)
