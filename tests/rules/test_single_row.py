@@ -5,9 +5,10 @@ import random
 import pytest
 import torch
 from proposals import H100, Case, assert_gated, environment, scattered
-from test_matmul_rules import HALF, assert_close, normal, problems
+from test_matmul_rules import HALF, assert_close, normal, problems, rms
 
 from kopt.gates.static import compiled_kernels
+from kopt.graph.convert import tensor_type
 from kopt.pipeline.device.region_counters import resources
 
 
@@ -18,6 +19,31 @@ def test_a_row_of_several_blocks_matches_float64(name):
     case = Case("thin_matmul", fn, [scattered(rng, *shape, dtype=HALF) / 4 for shape in shapes], weights, H100)
     assert case.configs[0]["BM"] == 1
     assert_close(case, case.configs[0] | {"BN": 4, "BK": 64})
+
+
+@pytest.mark.parametrize("m", [1, 3])
+def test_a_gain_that_is_stored_less_one_needs_no_launch_of_its_own(m):
+    def fn(x, gain, w):
+        wide = torch.promote_types(x.dtype, torch.float32)
+        return rms(x.to(wide), 1.0 + gain.to(wide)).to(x.dtype) @ w.T
+
+    case = Case("thin_matmul", fn, normal((m, 70), (70,), (9, 70)), 2, environment("sm_90", frozen=False))
+    assert "lift=1.0" in case.proposal.source
+    assert case.replacement().traced_prepare(tuple(map(tensor_type, case.weights))).nbytes == 0
+    assert_close(case)
+
+
+@pytest.mark.parametrize("tokens", [1, 2])
+def test_the_last_norm_joins_the_vocabularys_product_if_there_is_one_token(tokens):
+    case = Case(
+        "thin_matmul",
+        lambda x, g, w: rms(x, g)[:, -1:].view(1, 70) @ w.T,
+        normal((1, tokens, 70), (70,), (9, 70)),
+        2,
+        H100,
+    )
+    assert ("after its norm" in case.proposal.summary) == (tokens == 1)
+    assert_close(case)
 
 
 def test_a_row_passes_the_gates_on_a_cpu():

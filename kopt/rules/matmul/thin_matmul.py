@@ -3,12 +3,16 @@
 import math
 from collections.abc import Iterator
 
+from msgspec import structs
+
 from kopt.rules.draft import Call, Draft, Role
 from kopt.rules.hardware import Gpu, tilings
 from kopt.rules.matching import Region, RuleGraph
 from kopt.rules.matmul import groups
 from kopt.rules.matmul.groups import Group
-from kopt.rules.matmul.norms import norm_before
+from kopt.rules.matmul.norms import Norm, norm_at, norm_before
+from kopt.rules.patterns import Either, Number, Op, Weight
+from kopt.rules.pointwise import is_cast
 from kopt.rules.shapes import power_of_two
 
 _KEYWORDS = "BM BN BK WARPS STAGES PDL"
@@ -16,6 +20,9 @@ _KEYWORDS = "BM BN BK WARPS STAGES PDL"
 _MOST_NORMED_ROWS = 16
 # The 16-bit values that a warp can hold with registers to spare, and that a thread loads at once.
 _WARP_VALUES, _VECTOR, _MOST_WARPS = 4096, 8, 16
+
+_GAIN = Weight("gain")
+_LIFTED = Op("add", Either(Op("_to_copy", _GAIN, where=is_cast), _GAIN), Number("lift"), keywords={})
 
 
 def thin_matmul(graph: RuleGraph) -> Iterator[Draft]:
@@ -25,9 +32,20 @@ def thin_matmul(graph: RuleGraph) -> Iterator[Draft]:
             yield _draft(region, group.inside(region))
 
 
+def _norm(graph: RuleGraph, left: int) -> Norm | None:
+    """Also past a slice that keeps everything, as that of a decode step's last token does."""
+    wanted, cut = graph.tensor(left), groups.lead_in(graph, left)[-1]
+    if graph.nodes[cut].name != "slice" or graph.tensor(graph.operand(cut)).numel != wanted.numel:
+        return norm_before(graph, left)
+    norm = norm_at(graph, graph.operand(cut), wanted.shape[1:])
+    if norm is None or graph.tensor(norm.x).dtype != wanted.dtype:
+        return None
+    return structs.replace(norm, nodes=(*norm.nodes, cut))
+
+
 def _with_norm(graph: RuleGraph, group: Group) -> Region | None:
     """None if the epilogue reads a part of the norm, which the kernel does not keep."""
-    norm = norm_before(graph, group.linears[0].left)
+    norm = _norm(graph, group.linears[0].left)
     region = group.region(graph, norm.nodes) if norm and group.sizes(graph)[0] <= _MOST_NORMED_ROWS else None
     own = {*group.chain, *group.values, *group.halves}
     reads = {read for i in group.chain for read in graph.nodes[i].reads()} - own
@@ -67,8 +85,14 @@ def _on_tensor_cores(m: int, n: int, k: int, gated: bool, gpu: Gpu) -> list[tupl
     return [(bm, bn, min(bk, longest), warps, stages) for bn, bk, warps, stages in chosen]
 
 
+def _stored_gain(region: Region, gain: int | None) -> tuple[int | None, float]:
+    """A weight, and the number that is added to it. In `prepare`, that sum would cost a live model a launch."""
+    match = None if gain is None else _LIFTED.at(region, gain)
+    return (match["gain"], float(match["lift"])) if match and abs(match["lift"]) <= 1 else (gain, 0.0)
+
+
 def _draft(region: Region, group: Group) -> Draft:
-    (m, widths, k), norm = group.sizes(region), norm_before(region, group.linears[0].left)
+    (m, widths, k), norm = group.sizes(region), _norm(region, group.linears[0].left)
     x, hook = norm.x if norm else group.linears[0].left, groups.hook(region, group)
     # A program's rows of a weight stream best from one stretch of memory, but that is not worth a copy on each call.
     turned = not region.environment.frozen and groups.turned(region, group)
@@ -84,11 +108,13 @@ def _draft(region: Region, group: Group) -> Draft:
     for i, operand in enumerate(operands := group.operands(region)):
         draft.keep(f"b{i}", operand.weight(region) + ".mT.contiguous()" * (not turned))
     weights, biases = ", ".join(draft.prepared), groups.biases(region, operands)
-    affine = groups.vectors(region, {"gain": (norm.gain, k), "shift": (norm.shift, k)} if norm else {})
+    gain, lift = _stored_gain(region, norm.gain if norm else None)
+    affine = groups.vectors(region, {"gain": (gain, k), "shift": (norm.shift, k)} if norm else {})
     draft.add(biases, affine)
     arguments = [f"{region.variable(x)}.reshape(-1, {k})", f"[{weights}]", f"[{', '.join(sorted(biases.prepared))}]"]
     arguments += [str(group.gated), f"torch.{region.tensor(group.results[0]).dtype}", hook.arguments]
     arguments += ["turned=True"] * turned + [f"{name}={name}" for name in affine.prepared]
     arguments += [f'norm="{"layer" if norm.centred else "rms"}"', f"eps={float(norm.eps)}"] if norm else []
+    arguments += [f"lift={lift}"] * bool(lift)
     draft.run += [region.replay([x]), Call("thin", [*arguments, "**config"], "outs"), groups.returned(region, group)]
     return draft

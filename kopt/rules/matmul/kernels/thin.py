@@ -19,6 +19,11 @@ from kopt.rules.kernels.tiles import pick, with_bias
 
 
 @triton.jit
+def lifted(gain, LIFT: tl.constexpr):
+    return gain.to(tl.float32) if LIFT == 0 else gain.to(tl.float32) + LIFT
+
+
+@triton.jit
 def thin_moment(x, centre, M, K: tl.constexpr, BM: tl.constexpr, SQUARED: tl.constexpr):
     """Each row's mean of x - centre, or of its square."""
     m, total = tl.arange(0, BM)[:, None], tl.zeros((BM, 8192 // BM), tl.float32)
@@ -33,7 +38,7 @@ def thin_moment(x, centre, M, K: tl.constexpr, BM: tl.constexpr, SQUARED: tl.con
 @triton.jit
 def thin_sums(
     x, w, second, gain, shift, mean, early, n, N, M, K: tl.constexpr, GATED: tl.constexpr, TURNED: tl.constexpr,
-    NORM: tl.constexpr, BM: tl.constexpr, BK: tl.constexpr, PARTS: tl.constexpr,
+    NORM: tl.constexpr, LIFT: tl.constexpr, BM: tl.constexpr, BK: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
     """The products [BN, BM] with the weights' rows `n`, and x's sums of squares. Without `early`, x is not scaled."""
     m = tl.arange(0, BM)[None, :]
@@ -53,7 +58,7 @@ def thin_sums(
             # Triton prefetches only loads of 4 bytes a thread, so in a short step each row of x loads its own.
             each = down if BK >= 64 * PARTS else tl.broadcast_to(down, rows.shape)
             if gain is not None:
-                value *= tl.load(gain + each, each < K, 0.0).to(tl.float32)
+                value *= lifted(tl.load(gain + each, each < K, 0.0), LIFT)
             if shift is not None:
                 value += tl.load(shift + each, each < K, 0.0).to(tl.float32)
             rows = value.to(rows.dtype)
@@ -94,7 +99,7 @@ def row_moment(values, centre, K: tl.constexpr, BK: tl.constexpr, SQUARED: tl.co
 @triton.jit
 def row_sums(
     x, w, second, gain, shift, rows, K: tl.constexpr, GATED: tl.constexpr, NORM: tl.constexpr, EPS: tl.constexpr,
-    BK: tl.constexpr,
+    LIFT: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     """The products [BN, 1] with the weights at the offsets `rows`. All loads come first, to be in flight together."""
     tiles = row_parts(w + rows, K, BK, "evict_first")
@@ -115,7 +120,7 @@ def row_sums(
         if NORM != "":
             value = (value - mean) * scale
         if gain is not None:
-            value *= gains[i].to(tl.float32)
+            value *= lifted(gains[i], LIFT)
         if shift is not None:
             value += shifts[i].to(tl.float32)
         if NORM == "layer" and (i + 1) * BK > K:
@@ -131,8 +136,8 @@ def row_sums(
 def thin_product(
     x, w0, w1, w2, bias0, bias1, bias2, gain, shift, out0, out1, out2, epilogue_args, M,
     N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr, TURNED: tl.constexpr,
-    NORM: tl.constexpr, EPS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PARTS: tl.constexpr,
-    launch_pdl: tl.constexpr,
+    NORM: tl.constexpr, EPS: tl.constexpr, LIFT: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    PARTS: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
     SECOND: tl.constexpr = (N0 + BN - 1) // BN
     THIRD: tl.constexpr = SECOND + (N1 + BN - 1) // BN
@@ -155,10 +160,10 @@ def thin_product(
         wait_for_inputs()
     mean, early = tl.zeros((BM,), tl.float32), tl.full((BM,), 1.0, tl.float32)
     if BM == 1:
-        total, other = row_sums(x, w, w1, gain, shift, rows, K, GATED, NORM, EPS, BK)
+        total, other = row_sums(x, w, w1, gain, shift, rows, K, GATED, NORM, EPS, LIFT, BK)
     elif NORM == "rms" and x.dtype.element_ty == tl.bfloat16:
         total, other, squares = thin_sums(
-            x, w, w1, gain, shift, mean, None, n, N, M, K, GATED, TURNED, NORM, BM, BK, PARTS
+            x, w, w1, gain, shift, mean, None, n, N, M, K, GATED, TURNED, NORM, LIFT, BM, BK, PARTS
         )
         late = tl.rsqrt(squares / K + EPS)
         total, other = total * late[None, :], other * late[None, :]
@@ -168,7 +173,7 @@ def thin_product(
         ):
             # In short steps, which need no more registers than the first try.
             total, other, _ = thin_sums(
-                x, w, w1, gain, shift, mean, late, n, N, M, K, GATED, TURNED, NORM, BM, 16 * PARTS, PARTS
+                x, w, w1, gain, shift, mean, late, n, N, M, K, GATED, TURNED, NORM, LIFT, BM, 16 * PARTS, PARTS
             )
     else:
         if NORM == "layer":
@@ -177,7 +182,9 @@ def thin_product(
             mean = first + thin_moment(x, first, M, K, BM, False)
         if NORM != "":
             early = tl.rsqrt(thin_moment(x, mean, M, K, BM, True) + EPS)
-        total, other, _ = thin_sums(x, w, w1, gain, shift, mean, early, n, N, M, K, GATED, TURNED, NORM, BM, BK, PARTS)
+        total, other, _ = thin_sums(
+            x, w, w1, gain, shift, mean, early, n, N, M, K, GATED, TURNED, NORM, LIFT, BM, BK, PARTS
+        )
     total = with_bias(total, bias0, n, N)
     if GATED:
         total = epilogue(total, with_bias(other, bias1, n, N), epilogue_args, m[None, :], n, M, N)
@@ -187,16 +194,19 @@ def thin_product(
 
 
 def thin(
-    x, weights, biases, gated, dtype, epilogue_args, turned=False, norm="", eps=0.0, gain=None, shift=None,
+    x, weights, biases, gated, dtype, epilogue_args, turned=False, norm="", eps=0.0, gain=None, shift=None, lift=0.0,
     *, BM, BN, BK, WARPS, STAGES, PDL,
 ):  # fmt: skip
-    """`weights` are contiguous: [N, K], or [K, N] if `turned`. `norm` is "rms", "layer" or none."""
+    """`weights` are contiguous: [N, K], or [K, N] if `turned`. `norm` is "rms", "layer" or none.
+
+    The norm multiplies by `lift + gain`, for models that store a gain's difference from 1.
+    """
     m, k = x.shape
     widths = [w.shape[int(turned)] for w in (weights[:1] if gated else weights)]
     outs = [x.new_empty((m, n), dtype=dtype) for n in widths]
     thin_product[(sum(triton.cdiv(n, BN) for n in widths),)](
         x.contiguous(), *[*weights, None, None][:3], *[*biases, None, None, None][:3], gain, shift,
-        *[*outs, None, None][:3], *epilogue_args, m, *[*widths, 0, 0][:3], k, gated, turned, norm, eps,
+        *[*outs, None, None][:3], *epilogue_args, m, *[*widths, 0, 0][:3], k, gated, turned, norm, eps, lift,
         BM, BN, BK, WARPS, launch_pdl=bool(PDL), num_warps=WARPS, num_stages=STAGES,
     )  # fmt: skip
     return outs
