@@ -22,6 +22,7 @@ from kopt.rules.conv.depthwise_conv import depthwise_conv
 from kopt.rules.conv.direct_conv import direct_conv
 from kopt.rules.conv.gemm_conv import gemm_conv
 from kopt.rules.cudnn.channels_last import channels_last
+from kopt.rules.decode.cached_attention import cached_attention
 from kopt.rules.draft import Draft, Rule
 from kopt.rules.experts.thin_experts import thin_experts
 from kopt.rules.launches.configs import block_sizes, launch_options
@@ -45,6 +46,7 @@ from kopt.rules.split.split_matmul import split_matmul
 RULES: dict[str, Rule] = {rule.__name__: rule for rule in (
     reduce_first, pool_first, merge_linears, slice_first, prepare_weights,
     flash_attention, cudnn_attention, wide_attention,
+    cached_attention,
     dense_block, depthwise_conv, gemm_conv, direct_conv, channels_last,
     library_activation, fused_matmul, rotary_matmul, fused_mlp, thin_matmul,
     thin_experts,
