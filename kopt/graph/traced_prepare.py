@@ -36,20 +36,20 @@ class TracedPrepare:
 
 def analyse(module: fx.GraphModule) -> TracedPrepare:
     """`module` goes from the weights to a tuple of tensors."""
-    weights = _storages(*module.graph.find_nodes(op="placeholder"))
+    weights = storages(*module.graph.find_nodes(op="placeholder"))
     reached = set(weights)  # by memory, since a write shows in every view
     for node in module.graph.nodes:
-        read = _storages(*node.all_input_nodes)
+        read = storages(*node.all_input_nodes)
         if node.op == "call_function" and not reached.isdisjoint(read):
-            reached.update(_storages(node), read if _may_write(node) else ())
+            reached.update(storages(node), read if _may_write(node) else ())
     results: Any = module.graph.output_node().args[0]
-    constants = tuple(i for i, node in enumerate(results) if reached.isdisjoint(_storages(node)))
-    nbytes = sum(size for storage, size in _storages(*results).items() if storage in reached - weights.keys())
+    constants = tuple(i for i, node in enumerate(results) if reached.isdisjoint(storages(node)))
+    nbytes = sum(size for storage, size in storages(*results).items() if storage in reached - weights.keys())
     _keep_roundings(module, set(weights))
     return TracedPrepare(module, constants, nbytes)
 
 
-def _storages(*nodes: fx.Node) -> dict[int, int]:
+def storages(*nodes: fx.Node) -> dict[int, int]:
     """The memory behind these nodes' values, with its size."""
     values = tree_leaves([node.meta.get("val") for node in nodes])
     return {storage_id(x): x.untyped_storage().nbytes() for x in values if isinstance(x, torch.Tensor)}
@@ -67,7 +67,7 @@ def _keep_roundings(module: fx.GraphModule, weights: set[int]) -> None:
     for node in list(graph.nodes):
         widens = getattr(node.meta.get("val"), "dtype", None) in _WIDE and node.target is not view
         for read in node.all_input_nodes:
-            dtype, memory = getattr(read.meta.get("val"), "dtype", None), _storages(read)
+            dtype, memory = getattr(read.meta.get("val"), "dtype", None), storages(read)
             # Where one result is what another's rounding left over, `run` needs that rounding too.
             returned = node.op == "output" and not widened.isdisjoint(memory)
             if dtype in _NARROW and weights.isdisjoint(memory) and (widens or returned):

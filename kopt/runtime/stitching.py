@@ -12,11 +12,13 @@ from torch import fx
 from kopt._torch.serving import inductor
 from kopt._torch.serving.call_overhead import trusting_last_inputs
 from kopt._torch.serving.tracing import as_fakes, picker
+from kopt.graph.common_work import read_by_launches
 from kopt.graph.convert import tensor_type
 from kopt.graph.ir import Graph, Tensor
 from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.stitch import Patch, drop_inputs, stitch
 from kopt.graph.trace import AtenGraph
+from kopt.graph.traced_prepare import storages
 from kopt.runtime.prepared import PreparedInputs, WeightStore, layout_of, on_gpu_of
 
 Compiled = Callable[..., Any]
@@ -104,18 +106,32 @@ def patches_for(
             stored = store.get(replacement, [aten.inputs[i] for i in weights]) if stores else ()
             direct = [i for i in one.inputs if not (replacement.prepares and store.frozen and i in weights)]
             patch = _patch(aten, one, direct, stored, live, traces)
-            patches.append(replace(patch, shared=[aten.origins[i] for i in map(graph.base, direct) if i in shared]))
+            twice = _read_twice(patch)
+            reread = shared.union(graph.base(i) for i in direct if aten.origins[i] in twice)
+            kept = (i for i in map(graph.base, direct) if i in reread and _is_pointwise(graph, i))
+            patches.append(replace(patch, shared=[aten.origins[i] for i in kept]))
             prepared_from.append(weights if stores else None)
             prepared += stored
     return patches, prepared, CallingConvention(tuple(prepared_from), temporary_bytes=temporary_bytes)
 
 
 def _shared(graph: Graph, placed: Sequence[PlacedReplacement]) -> set[int]:
-    """The pointwise results that one replacement's kernels may read at several sites."""
+    """The values that one replacement's kernels may read at several sites."""
     launching = (one for one in placed if one.replacement.uses_triton)
     reads = Counter((one.replacement, i) for one in launching for i in set(map(graph.base, one.inputs)))
-    nodes = {i: graph.nodes[i] for (_, i), count in reads.items() if count > 1}
-    return {i for i, x in nodes.items() if (x.kind == "pointwise" or x.name == "_to_copy") and graph.tensor(i).is_dense}
+    return {i for (_, i), count in reads.items() if count > 1}
+
+
+def _read_twice(patch: Patch) -> list[fx.Node]:
+    """Its inputs that several of its launches read."""
+    reads = read_by_launches(patch.module)
+    pairs = zip(patch.inputs, patch.module.graph.find_nodes(op="placeholder"), strict=False)
+    return [given for given, own in pairs if any(reads[memory] > 1 for memory in storages(own))]
+
+
+def _is_pointwise(graph: Graph, number: int) -> bool:
+    node = graph.nodes[number]
+    return (node.kind == "pointwise" or node.name == "_to_copy") and graph.tensor(number).is_dense
 
 
 def _patch(

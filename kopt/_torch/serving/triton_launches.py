@@ -59,6 +59,17 @@ def launching_dependents() -> contextlib.AbstractContextManager[Any]:
     return mock.patch.object(PythonWrapperCodegen, "define_kernel", define)
 
 
+def written_by(launch: fx.Node) -> list[fx.Node]:
+    """The arguments that a traced launch writes. Where torch cannot tell, that is all of them."""
+    given: Any = launch.kwargs
+    values = fx.map_arg(given["kwargs"], lambda node: node.meta["val"])
+    with analysing_once():
+        names = triton_kernel_wrap.get_mutated_tensors(
+            given["kernel_idx"], given["constant_args_idx"], dict(values), given["tma_descriptor_metadata"]
+        )
+    return [x for name, x in given["kwargs"].items() if name in names and isinstance(x, fx.Node)]
+
+
 def may_launch(module: fx.GraphModule) -> bool:
     """Whether it launches Triton kernels, itself or inside a `torch.library.triton_op`."""
     ops = {node.target for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes}
