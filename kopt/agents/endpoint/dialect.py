@@ -39,7 +39,7 @@ class Dialect(Struct, frozen=True):
 
     @classmethod
     def streaming(cls, options: Mapping[str, Any]) -> Self:
-        stream, rest = options.get("stream") is not False, {k: v for k, v in options.items() if k != "stream"}
+        stream, rest = bool(options.get("stream", True)), {k: v for k, v in options.items() if k != "stream"}
         dialect = cls(stream=stream, stream_usage=stream, options=rest)
         return replace(dialect, limit=None) if options.keys() & {"max_tokens", "max_completion_tokens"} else dialect
 

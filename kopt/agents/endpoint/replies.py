@@ -105,7 +105,10 @@ def _read_body(status: int, body: Any, secrets: Sequence[str]) -> Completion | F
     error = fields.get("error") or choice.get("error")
     if error or not 200 <= status < 300:
         return _failure(status, error or body, secrets)
-    if not isinstance(choice.get("message"), dict) or choice.get("finish_reason") == "error":
+    truncated = choice.get("finish_reason") in ("length", "max_tokens")
+    # Gemini sends no message where thinking has used up the limit.
+    message = as_object(choice.get("message")) if truncated else choice.get("message")
+    if not isinstance(message, dict) or choice.get("finish_reason") == "error":
         if choice.get("finish_reason") == "content_filter":
             return Failure("refused", status, "a content filter withheld the reply")
         return Failure("retry", status, f"not a chat completion, but {_words(body, secrets)}")
@@ -114,7 +117,7 @@ def _read_body(status: int, body: Any, secrets: Sequence[str]) -> Completion | F
     prompt, completion, total = (count if type(count) is int and count > 0 else None for count in counts)
     if prompt and total and total - prompt > (completion or 0):  # Gemini counts its thinking only in the total.
         completion = total - prompt
-    return Completion(choice["message"], choice.get("finish_reason") in ("length", "max_tokens"), prompt, completion)
+    return Completion(message, truncated, prompt, completion)
 
 
 def _failure(status: int, error: Any, secrets: Sequence[str]) -> Failure:

@@ -37,7 +37,7 @@ class Stream:
             return {"error": "the stream ended before the reply did"}
         for call in calls if isinstance(calls := self._message.get("tool_calls"), list) else ():
             as_object(call).pop("index", None)
-        return self._body | {"choices": [self._choice | {"message": self._message}] if self._message else []}
+        return self._body | {"choices": [self._choice | {"message": self._message or None}]}
 
     def _take(self, event: dict[str, Any]) -> None:
         choices = event.get("choices")
@@ -81,6 +81,8 @@ def _append(items: list[Any], piece: Any) -> None:
 
 def _is_another(item: dict[str, Any], piece: dict[str, Any]) -> bool:
     ours, theirs = (as_object(one.get("function")) for one in (item, piece))
+    if theirs.get("arguments") and not theirs.get("name"):  # Some servers give each piece of a call a new id.
+        return False
     pairs = [(item.get(name), piece.get(name)) for name in ("id", "type", "data")]
     pairs.append((ours.get("name"), theirs.get("name")))
     if any(old and new and old != new for old, new in pairs):

@@ -80,6 +80,11 @@ def entry(name=None, arguments="", **fields):
             [entry("a", '{"x": 1}', id="1", type="function")],
             id="repeated names",
         ),
+        pytest.param(
+            [entry("a", "", index=0, id="1"), entry(None, "{", index=0, id="2"), entry(None, "}", index=0, id="3")],
+            [entry("a", "{}", id="3")],
+            id="a new id for each piece",
+        ),
     ],
 )
 def test_calls_are_put_together(pieces, expected):
@@ -253,3 +258,22 @@ def test_the_users_own_fields_go_into_each_request(options, fields):
         send(server.url, **options)
     own = {name: value for name, value in options.items() if value}
     assert server.requests[0].body == {"model": "m", "messages": GO.messages, **own, **fields}
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_thinking_that_leaves_no_message_at_all_gets_more_room(stream):
+    body = {"choices": [{"index": 0, "finish_reason": "length"}], "usage": {"prompt_tokens": 9, "total_tokens": 16393}}
+    script = iter([events(event(body), DONE) if stream else Response(200, json.dumps(body).encode()), OK])
+    with scripted_server(lambda request: next(script)) as server:
+        assert send(server.url).message["content"] == "OK"
+    assert [request.body["max_tokens"] for request in server.requests] == [16384, 32768]
+
+
+def test_a_stream_that_a_filter_withholds_is_not_sent_for_again():
+    with scripted_server(lambda request: events(delta("content_filter"), DONE)) as server:
+        assert send(server.url).kind == "refused"
+    assert len(server.requests) == 2  # the second without streaming
+
+
+def test_null_leaves_the_stream_field_out_like_any_other():
+    assert not Dialect.streaming({"stream": None}).body("m", GO).keys() & {"stream", "stream_options"}
