@@ -54,16 +54,18 @@ def folded(source: str, tokens: int, wanted: Sequence[str] = (), roots: Sequence
 
 def linked(source: str, library: Mapping[str, Statement]) -> str:
     """With the library's definition of each name that the source uses, and has not defined or has left folded."""
-    parts = [part for part in statements(source) if not (part.is_stub and part.names[0] in library)]
-    own = {name for part in parts for name in part.names}
-    wanted = sorted({name for part in parts for name in part.uses})
+    stubs = {part.names[0]: part for part in statements(source) if part.is_stub and part.names[0] in library}
+    parts = [part for part in statements(source) if part not in stubs.values()]
+    own = {name: part for part in parts for name in part.names}
+    wanted = sorted({name for part in parts for name in part.uses} | (stubs.keys() & ENTRY_POINTS))
     needed = _reached(wanted, {name: part for name, part in library.items() if name not in own})
     if not needed:
         return source
-    # Python runs a module from the top, so imports come first, and a borrowed constant before the source's own.
+    # Python runs a module from the top, so imports come first, and what is borrowed before the source's own.
     head = next((i for i, part in enumerate(parts) if part.names and not part.is_import), len(parts))
     borrowed = sorted((x for x in dict.fromkeys(library.values()) if x in needed), key=lambda x: not x.is_import)
-    return "".join(part.text.rstrip("\n") + "\n" for part in (*parts[:head], *borrowed, *parts[head:]))
+    first = _after_their_uses([*parts[:head], *borrowed], {**library, **own})
+    return "".join(x.text.rstrip("\n") + "\n" for x in (*first, *(part for part in parts if part not in first)))
 
 
 def prefixed(source: str, prefix: str) -> str:
@@ -84,6 +86,18 @@ def _reached(names: Iterable[str], definitions: Mapping[str, Statement]) -> list
     for part in found:
         found += dict.fromkeys(x for name in sorted(part.uses) if (x := definitions.get(name)) and x not in found)
     return found
+
+
+def _after_their_uses(parts: Sequence[Statement], definitions: Mapping[str, Statement]) -> list[Statement]:
+    """In their order, each after the definitions that it needs."""
+    seen, done, todo = set[Statement](), [], list(reversed(parts))
+    while todo:
+        if (part := todo[-1]) in seen:
+            done.append(todo.pop())
+        else:
+            seen.add(part)
+            todo += [x for name in sorted(part.uses) if (x := definitions.get(name)) and x not in seen]
+    return list(dict.fromkeys(done))
 
 
 def _statement(node: ast.stmt, scopes: Scopes, lines: Sequence[str], start: int) -> Statement:

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from pretend import GPU
+from pretend import GPU, ScriptedLlm
 from proposals import H100, Case
 from scripted_server import call
 
@@ -16,6 +16,7 @@ from kopt.agents.prompting import count_tokens
 from kopt.agents.roles import writers
 from kopt.agents.sources import by_name, folded, linked, prefixed
 from kopt.bundle.allowlist import check_source
+from kopt.bundle.schema import GateResult
 from kopt.gates.candidate import Candidate
 from kopt.gates.trial import Trial
 from kopt.graph.replacement import LoadedReplacement
@@ -113,3 +114,26 @@ def test_an_executor_reads_and_edits_a_kernel_that_is_longer_than_its_prompt(att
     writer = writers.executor(Llm(), Slot("executor", "r"), brief, source, "Go.")
     assert asyncio.run(writer.write(Passing(), attempts=1)).source.replace("  # changed", "") == source
     assert count_tokens(source) > 12_000 > max(map(count_tokens, asked)) and "cut to fit" not in asked[0]
+
+
+def test_what_is_borrowed_comes_after_the_sources_own_constants_that_it_needs():
+    old = "BLOCK = 2\nTILE = BLOCK * 2\n\ndef scaled(x, by=BLOCK):\n    return x * by\n"
+    new = "BASE = 4\nBLOCK = BASE * 2\nMORE = TILE + 1\n\ndef run(x):\n    return scaled(x) + MORE\n"
+    assert result(linked(new, by_name([old]))) == 37
+
+
+def test_an_entry_point_that_is_left_folded_is_the_old_one():
+    assert result(linked("SCALE = 5\n\ndef run(x):\n    ...\n", by_name([SOURCE]))) == 10
+
+
+@pytest.mark.parametrize("first", ["def run(x:\n", "def run(x):\n    return x\n"])
+def test_a_failed_attempt_takes_no_function_away_from_the_next(attention, first):
+    class Failing:
+        async def try_source(self, region, text, origin, summary):
+            return Candidate(region, text, origin, summary, Trial((GateResult("static", "failed", "No."),)))
+
+    llm = ScriptedLlm({"source": first}, {"source": "def run(x):\n    return near(x)\n"})
+    brief = Brief(attention.region, GPU, 1.0, 0.5, False, (), "")
+    writer = writers.executor(llm, Slot("executor", "r"), brief, SOURCE, "Go.")
+    asyncio.run(writer.write(Failing(), attempts=2))
+    assert result(writer.attempts[-1].source) == 4

@@ -41,7 +41,7 @@ SUBMIT = tool("submit", Submission)
 class Writer:
     """`first_message` writes the task around the latest source, within a number of tokens.
 
-    A submission may call the functions of `library`, and of the latest source, without repeating them.
+    A submission may call the functions of `library`, and of any earlier source, without repeating them.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class Writer:
         self.attempts: list[Candidate] = []
         self.gave_up = "it never submitted a replacement"
         self.stopped = False  # by a budget or a dead endpoint, with attempts left
-        self._source, self._library, self._reader, self._reads = source, library, Reader(), 0
+        self._source, self._library, self._reader, self._reads = source, [*library, source], Reader(), 0
         self.conversation = Conversation(
             llm, slot, prompt("contract"), lambda room: first_message(self._reader, self._source, room)
         )
@@ -74,14 +74,14 @@ class Writer:
 
     async def _after_reading(self) -> Sequence[ToolCall]:
         """The first calls that do not only read. Reading costs no attempt."""
-        while self._reads < _MOST_READS and (self._source or self._library):
+        while self._reads < _MOST_READS and any(self._library):
             calls = await self.conversation.next_calls([READ, SUBMIT])
             if any(call.name != READ.name for call in calls):
                 return sorted(calls, key=lambda call: call.name == READ.name)
             self._reads += 1
             for call in calls:
                 try:
-                    self.conversation.answer(call, self._reader.read(call, [*self._library, self._source]))
+                    self.conversation.answer(call, self._reader.read(call, self._library))
                 except BadCall as error:
                     self.conversation.answer(call, str(error))
         return await self.conversation.next_calls([SUBMIT])
@@ -89,9 +89,10 @@ class Writer:
     async def _try(self, call: ToolCall, evaluator: Evaluator) -> str:
         try:
             submission = arguments_of(call, SUBMIT, Submission)
-            self._source = linked(_apply(submission, self._source), by_name([*self._library, self._source]))
+            self._source = linked(_apply(submission, self._source), by_name(self._library))
         except BadCall as error:
             return str(error)
+        self._library.append(self._source)
         slot = self.conversation.slot
         summary = one_line(submission.summary, 200) or (self.attempts[-1].summary if self.attempts else "no summary")
         self.attempts.append(await evaluator.try_source(slot.region, self._source, f"agent:{slot.role}", summary))
