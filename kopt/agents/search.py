@@ -89,13 +89,18 @@ class RegionSearch:
         if not isinstance(root, Entry):
             return
         beam = Beam(root, self._options.beam_width, self._options.plans)
+        expansions = beam.expand()
         for iteration in range(1, iterations + 1):
-            branches = await self._iterate(iteration, beam.expand())
+            branches = await self._iterate(iteration, expansions)
             beam.advance([Entry(self._ms(x.candidate), x.slot.chain, x.candidate) for x in branches if x.candidate])
             self._report(f"after iteration {iteration} of {iterations}", beam.best.candidate)
             self._history += branches
             if beam.finished or iteration == iterations:
                 break
+            expansions = beam.expand()
+            # Measured before the summariser is asked, so that with batch files the planners can follow without a GPU.
+            parents = dict.fromkeys(parent.candidate for parent, _ in expansions)
+            await gather_parts(map(self._evaluator.saved_in_block, parents))
             if self._options.memory:
                 await self._learn(branches)
 

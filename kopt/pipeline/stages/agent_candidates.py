@@ -155,8 +155,8 @@ class AgentSearch:
 
     async def _gain(self, call: int, proof: Proof, by_rules: Proof) -> float:
         """1 unless it is beyond the noise."""
-        if not by_rules.kept:
-            return proof.speedup / by_rules.speedup
+        if not (by_rules.kept or self._session.replays):  # then gate 4 has made this comparison
+            return proof.speedup
         ours, theirs = (stitch(self._session, call, one.kept) for one in (proof, by_rules))
         timing = (await time_model(self._session, call, ours, theirs)).timing
         return timing.speedup if timing and timing.low > 1 else 1.0

@@ -44,7 +44,9 @@ async def choose_in_blocks(session: Session, survey: Survey, call: int, candidat
     # Gate 4 judges a lone site as quickly, unless the gain from replay would hide its loss.
     if not session.options.speed_gate or sum(len(offer.sites) for offer in offers) < 2 - session.replays:
         return Selection(packer.best(offers))
-    if packer.cap < math.inf:  # the room is given out first, so that whatever the blocks choose fits
+    holding = []
+    if sum(offer.candidate.prepared_bytes * offer.runs for offer in offers) > packer.cap:
+        # The room is given out first, so that whatever the blocks choose fits.
         holding = [choice for choice in packer.best(offers) if choice.candidate.prepared_bytes]
         offers = _ranked([*holding, *(offer for offer in offers if not offer.candidate.prepared_bytes)])
     searches = [_BlockSearch(session, packer, contest) for contest in contests(survey, offers)]
@@ -53,8 +55,13 @@ async def choose_in_blocks(session: Session, survey: Survey, call: int, candidat
     # A site that reaches into another block may have won in one and be overlapped in the other.
     choices = _merged(packer.best(_ranked([choice for some in winners for choice in some])))
     kept = {choice.candidate for choice in choices}
-    useless = {one: why for search in searches for one, why in search.useless.items() if one not in kept}
-    return Selection(choices, {one: structs.replace(why, call=call) for one, why in useless.items()})
+    blamed = (pair for search in searches for pair in search.useless.items())
+    useless = {one: structs.replace(why, call=call) for one, why in blamed if one not in kept}
+    if idle := {choice.candidate for choice in holding} - kept:  # their room goes to the next best
+        again = await choose_in_blocks(session, survey, call, [one for one in candidates if one not in idle])
+        if saved_ms(again.choices) > saved_ms(choices):
+            return Selection(again.choices, {x: why for x, why in useless.items() if x in idle} | again.useless)
+    return Selection(choices, useless)
 
 
 class _BlockSearch:
@@ -62,6 +69,7 @@ class _BlockSearch:
         self.useless: dict[Candidate, GateResult] = {}
         self._session, self._packer, self._contest = session, packer, contest
         self._offers = contest.offers  # with the estimates so far
+        self._corrected: set[Candidate] = set()
         self._timed: list[tuple[list[Choice], Timing]] = []
 
     async def winners(self) -> list[Choice]:
@@ -91,7 +99,8 @@ class _BlockSearch:
             return [other for other in among if other.candidate is not one.candidate]
 
         doubted = [one for one in chosen if _promise(self._packer.best(without(one, self._offers))) >= bar]
-        doubted = sorted(doubted, key=lambda one: one.gain_ms)[:_MOST_DOUBTED]
+        doubted = sorted(doubted, key=lambda one: (one.candidate in self._corrected, one.gain_ms))[:_MOST_DOUBTED]
+        self._corrected.update(one.candidate for one in doubted)
         layouts = [one for one in self._by_one_rule() if _promise(one) >= bar] if with_layouts and doubted else []
         timings = await gather_parts(map(self._time, [*(without(one, chosen) for one in doubted), *layouts]))
         estimates = {offer.candidate: offer.each_ms for offer in self._offers}
@@ -127,7 +136,8 @@ class _BlockSearch:
                 return GateResult("speed", "failed", shorten(str(failed)), cause=failed.cause)
 
         if len(chosen) > 1 or not self._contest.is_filled_by(chosen[0]):
-            result = await session.once("block", (block.fingerprint, placed), GateResult, run)
+            final = bool(session.options.llm_model)  # another answer would change prompts whose replies are paid for
+            result = await session.once("block", (block.fingerprint, placed), GateResult, run, final)
             if (timing := result.timing) is None:
                 session.progress.say(f"Block {block.label} could not be timed: {result.detail}")
         self._timed += [(chosen, timing)] if timing else []

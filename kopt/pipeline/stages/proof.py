@@ -150,6 +150,8 @@ async def _find_culprit(
             failing, failure = middle, result
         else:
             passing = middle
+    if failing == 1:  # If replay itself is at fault this raises, or else every candidate would be blamed in turn.
+        await _without(session, call, [], failure)
     return choices[failing - 1].candidate, failure
 
 

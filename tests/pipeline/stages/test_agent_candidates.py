@@ -12,6 +12,7 @@ from server_quirks import QUIRKS, limited_to
 import kopt
 from kopt.agents.memory.tracker import Outcome, read_tracker, record
 from kopt.agents.prompting import count_tokens
+from kopt.bundle.schema import GateResult
 from kopt.pipeline.device import jobs
 from kopt.pipeline.trajectories import trajectories
 from kopt.progress import Progress
@@ -279,3 +280,26 @@ def test_repeated_layers_are_fused_in_every_place(tmp_path):
 
     bundle, _ = search(tmp_path, device=Device(twice), iterations=0)
     assert [len(placement.nodes) for placement in bundle.stitch.calls[0].graphs[0].placements] == [2, 2]
+
+
+def test_the_planners_follow_the_summariser_without_a_visit_to_the_gpu(tmp_path):
+    def twice(x):
+        return pretend.two_passes(pretend.two_passes(x))
+
+    def ask(gpu):
+        with pytest.raises(kopt.BatchPending):
+            build(tmp_path, Device(twice, gpu=gpu), llm_batch=tmp_path / "batch")
+        return set(answer_batch(tmp_path / "batch", agents))
+
+    assert any(ask(gpu=True) == {"summariser"} for _ in range(20))
+    assert ask(gpu=False) == {"planner"}
+
+
+def test_noise_between_two_replayed_timings_is_not_the_agents_gain(tmp_path):
+    class Noisy(Device):
+        def GateSpeed(self, job):
+            ms = 10.0 if job.against else 5.0 - 0.01 * len(job.staged.sources)
+            return GateResult("speed", "passed", timing=pretend.timing(10.0, ms))
+
+    bundle, _ = search(tmp_path, device=Noisy(), iterations=0, compile={"mode": "reduce-overhead"}, frozen=True)
+    assert not bundle.sources

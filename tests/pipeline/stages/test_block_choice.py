@@ -10,6 +10,7 @@ from kopt.bundle.schema import GateResult
 from kopt.errors import Cause
 from kopt.graph.trace import trace_function
 from kopt.pipeline.device import jobs
+from kopt.pipeline.stages import block_choice
 from kopt.pipeline.stages.gate_1_2_region import try_source
 from kopt.pipeline.stages.proof import prove_calls
 from kopt.pipeline.stages.survey import survey_model
@@ -33,7 +34,7 @@ def device_with(layers, kind=Device, *args):
     return device
 
 
-def prove(folder, device, *offers):
+def prove(folder, device, *offers, **options):
     """Each offer is the op to replace, a source and perhaps a rule. Gives the proof, and the sites of each kept."""
 
     async def work(session):
@@ -48,7 +49,7 @@ def prove(folder, device, *offers):
         (proof,) = await prove_calls(session, survey, tried)
         return proof, {tried.index(choice.candidate): len(choice.sites) for choice in proof.kept}
 
-    return in_session(work, folder, device)
+    return in_session(work, folder, device, **options)
 
 
 def count(device, kind):
@@ -138,3 +139,23 @@ def test_a_repeated_build_times_no_block_again(tmp_path):
     offers = ("cumsum", source(9.0, "SLOWS")), ("cumsum", source(2.0))
     assert prove(tmp_path, device_with(3), *offers)[1] == prove(tmp_path, again := device_with(3), *offers)[1] == {1: 3}
     assert count(again, jobs.TimeBlock) == 0
+
+
+def test_with_agents_a_timing_that_the_machine_spoiled_is_not_made_again(tmp_path):
+    offer, killed = ("cumsum", source(2.0)), device_with(3, Troubled, jobs.TimeBlock, 9)
+    prove(tmp_path, killed, offer)
+    for options, timings in (({"llm_model": "m", "llm_batch": tmp_path}, 0), ({}, 1)):
+        prove(tmp_path, again := device_with(3), offer, **options)
+        assert count(again, jobs.TimeBlock) == timings
+
+
+@pytest.mark.parametrize(("word", "cap"), [("SLOWS", 10_000), ("HURTS", 300)])
+def test_a_cap_on_memory_leaves_the_next_best_its_chance(tmp_path, word, cap):
+    offers = ("cumsum", source(9.0, word, "HOLDS 100")), ("cumsum", source(2.0, "HOLDS 100"))
+    assert prove(tmp_path, device_with(3), *offers, max_extra_memory=cap)[1] == {1: 3}
+
+
+def test_the_member_at_fault_is_found_among_more_than_one_round_doubts(tmp_path, monkeypatch):
+    monkeypatch.setattr(block_choice, "_MOST_DOUBTED", 2)
+    offers = ("cumsum", source(1.2)), ("_softmax", source(1.3)), ("tanh", source(1.4, "HURTS"))
+    assert prove(tmp_path, device_with(3), *offers)[1] == {0: 3, 1: 3}

@@ -188,3 +188,14 @@ def test_a_replayed_call_faces_gates_3_and_4_with_nothing_replaced(tmp_path, sou
     assert gated == [(jobs.GateModel, {}), (jobs.GateSpeed, {})]
     with pytest.raises(IncompatibleBundle, match=r"The logits drift.\nBuild and load it with live weights"):
         prove(tmp_path / "wrong", *sources, device=Wrong(four_passes), **graphs)
+
+
+def test_a_fault_of_replay_is_not_blamed_on_each_candidate_in_turn(tmp_path):
+    class Wrong(Device):
+        def GateModel(self, job):
+            return GateResult("model", "failed", "The logits drift.")
+
+    device, sources = Wrong(four_passes), [source(2.0 + i) for i in range(4)]
+    with pytest.raises(IncompatibleBundle, match="even with no replacement"):
+        prove(tmp_path, *sources, device=device, compile={"mode": "reduce-overhead"}, frozen=True)
+    assert [len(job.staged.sources) for job in device.jobs if isinstance(job, jobs.GateModel)] == [4, 2, 1, 0]
