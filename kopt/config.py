@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from kopt.errors import UsageError
-from kopt.options import JSON_OPTIONS, Options, check_known, checked, nearest, parse_options
+from kopt.options import JSON_OPTIONS, Options, check_known, checked, credentials, nearest, parse_options
 
 _OPTIONS = Options.__struct_fields__
 _KEYS = (*_OPTIONS, "mode", "device")
@@ -21,7 +21,6 @@ _PATHS = ("work_dir", "start_from", "llm_batch", "memory_file")
 _SWITCHES = [name for name, kind in Options.__annotations__.items() if kind is bool]
 _WORDS = {"yes": True, "on": True, "no": False, "off": False}
 _SECRET_NAME = re.compile(r"(key|token|secret|password|authorization)$", re.IGNORECASE)
-_SECRET_FIELD = re.compile(r"api[_-]?key|access[_-]?(key|token)|secret|password|authorization", re.IGNORECASE)
 _SECRET_IN_URL = re.compile(r"//[^/?#]*@|[?&](?!api-version=)[^=&]*=")
 _NO_KEY = "A project file is shared, so it may hold no key. Set KOPT_API_KEY"
 
@@ -167,7 +166,7 @@ def _from_table(table: Any, path: Path) -> dict[str, _Value]:
             raise UsageError(f"Refused {origin}. {_NO_KEY} instead.")
         if key == "llm_url" and _SECRET_IN_URL.search(str(value)):
             raise UsageError(f"Refused {origin}: it has a user name or a query. {_NO_KEY}, or KOPT_LLM_URL.")
-        if key == "llm_options" and isinstance(value, dict) and any(map(_SECRET_FIELD.search, value)):
+        if key == "llm_options" and isinstance(value, dict) and credentials(value):
             raise UsageError(f"Refused {origin}: it has a credential. {_NO_KEY}, or KOPT_LLM_OPTIONS.")
         check_known([key if key in _KEYS else spelt], _KEYS, "key", f" {where}")
         if key in found:

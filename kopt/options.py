@@ -14,6 +14,7 @@ from kopt.errors import UsageError
 COMPILE_ARGUMENTS = ("mode", "options", "fullgraph", "dynamic")
 JSON_OPTIONS = ("compile", "llm_options")
 _OWN_FIELDS = ("model", "messages", "tools", "response_format")
+_SECRET_FIELD = re.compile(r"api[_-]?key|access[_-]?(key|token)|secret|password|authorization", re.IGNORECASE)
 _RULE_WORDS = {"all": None, "none": ()}
 
 
@@ -76,6 +77,12 @@ def parse_options(given: Mapping[str, Any], origins: Mapping[str, str] = {}) -> 
             f"Only {named(alone)} is set: give both."
         )
     return options
+
+
+def credentials(fields: Mapping[str, Any]) -> list[str]:
+    """Those among a request's further fields, at any depth."""
+    own = [str(value).removeprefix("Bearer ") for name, value in fields.items() if _SECRET_FIELD.search(name)]
+    return own + [found for value in fields.values() if isinstance(value, dict) for found in credentials(value)]
 
 
 def checked(name: str, value: Any, origin: str, strict: bool = True) -> Any:

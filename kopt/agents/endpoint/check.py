@@ -8,7 +8,7 @@ from kopt.agents.endpoint.client import GREETING, Client, Endpoint, RetryPolicy
 from kopt.agents.endpoint.dialect import Dialect
 from kopt.agents.endpoint.replies import Failure, to_reply
 from kopt.errors import ResourceError
-from kopt.options import Options
+from kopt.options import Options, credentials
 from kopt.progress import Progress
 
 PATIENCE_S = 10.0
@@ -29,7 +29,7 @@ async def check_endpoint(options: Options, request: str = "", tools: Sequence[To
 
     It waits as long as for any reply, because Ollama stops loading a model when its client leaves.
     """
-    endpoint = Endpoint(str(options.llm_url))
+    endpoint = Endpoint(str(options.llm_url), credentials(options.llm_options))
     question = Question([{"role": "user", "content": request}], tuple(tools)) if request else GREETING
     retries = RetryPolicy(options.llm_timeout, delays=(0.5, 1.0), heed_server=False, slow_attempts=1)
     client = Client(endpoint, str(options.llm_model), retries, Dialect.streaming(options.llm_options))

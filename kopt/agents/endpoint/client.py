@@ -9,6 +9,7 @@ import os
 import random
 import re
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from urllib.parse import quote
 
@@ -53,13 +54,14 @@ def api_keys() -> list[str]:
 class Endpoint:
     """A base URL taken apart. Only `shown` may be printed."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, other_secrets: Sequence[str] = ()) -> None:
         url = _parse_url(text)
         keys = api_keys()
         if keys and not (keys[0].isascii() and keys[0].isprintable()):
             raise UsageError("The API key holds characters that a header cannot. Set KOPT_API_KEY to the key alone.")
         self.headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
         secrets = [*keys, *(value for name, value in url.params.multi_items() if name != "api-version")]
+        secrets += other_secrets
         if keys:
             self.headers["Authorization"] = f"Bearer {keys[0]}"
             if "api-version" in url.params or ".azure." in url.host:

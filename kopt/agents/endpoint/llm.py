@@ -16,7 +16,7 @@ from kopt.agents.endpoint.dialect import Dialect
 from kopt.agents.endpoint.replies import Completion, Failure, clean, to_reply
 from kopt.agents.protocols import Journal
 from kopt.bundle.schema import LlmUse
-from kopt.options import Options
+from kopt.options import Options, credentials
 from kopt.progress import Progress
 
 
@@ -36,8 +36,9 @@ class Llm:
         self.model, self.journal, self.scope = str(options.llm_model), journal, scope
         self._options, self._progress = options, progress
         self._budget = Budget(options.max_tokens, options.max_time)
-        self._endpoint = Endpoint(options.llm_url) if options.llm_url else None
-        self._secrets = self._endpoint.secrets if self._endpoint else api_keys()
+        in_fields = credentials(options.llm_options)
+        self._endpoint = Endpoint(options.llm_url, in_fields) if options.llm_url else None
+        self._secrets = self._endpoint.secrets if self._endpoint else [*api_keys(), *in_fields]
         self._batch = Batch(options, journal, self._secrets, progress) if options.llm_batch else None
         self._client: Client | None = None
         self._turns = asyncio.Semaphore(options.concurrency)

@@ -11,11 +11,13 @@ from scripted_server import Response, delta, event, fail, hang_up, in_turn, repl
 
 from kopt.agents.endpoint import client
 from kopt.agents.endpoint.chat import Question, Slot, Unanswered
+from kopt.agents.endpoint.check import check_endpoint
 from kopt.agents.endpoint.client import Client, Endpoint, RetryPolicy
 from kopt.agents.endpoint.dialect import Dialect
 from kopt.agents.endpoint.llm import Llm
 from kopt.agents.endpoint.replies import Completion, read_response
 from kopt.agents.endpoint.stream import Stream
+from kopt.errors import ResourceError
 from kopt.options import Options
 from kopt.pipeline.session.journal import Journal
 from kopt.progress import Progress
@@ -277,3 +279,21 @@ def test_a_stream_that_a_filter_withholds_is_not_sent_for_again():
 
 def test_null_leaves_the_stream_field_out_like_any_other():
     assert not Dialect.streaming({"stream": None}).body("m", GO).keys() & {"stream", "stream_options"}
+
+
+def test_a_credential_among_the_further_fields_is_not_shown_or_stored_when_echoed(tmp_path, capsys):
+    fields = {"api_key": "first-0123456789", "extra_headers": {"Authorization": "Bearer second-0123456789"}}
+
+    async def main(url):
+        options = Options(llm_model="m", llm_url=url, llm_options=fields)
+        with pytest.raises(ResourceError) as checked:
+            await check_endpoint(options)
+        with Journal(tmp_path) as journal, pytest.raises(Unanswered):
+            async with Llm(options, journal, "s", Progress(True)) as llm:
+                await llm.ask(Slot("planner", "r"), GO.messages)
+        return str(checked.value)
+
+    with scripted_server(lambda request: fail(422, "Extra inputs: first-0123456789, second-0123456789")) as server:
+        shown = [asyncio.run(main(server.url)), capsys.readouterr().err]
+    stored = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()).decode(errors="replace")
+    assert all("Extra inputs: [secret], [secret]" in text for text in (*shown, stored))
