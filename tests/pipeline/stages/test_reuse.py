@@ -6,7 +6,7 @@ import pytest
 import torch
 from msgspec import structs
 from pretend import Device, agents, build, in_session, matmul_then_scan, role, source, two_passes
-from scripted_server import scripted_server
+from scripted_server import call, scripted_server
 from stitching import saved, trace_of
 
 import kopt
@@ -123,7 +123,10 @@ def test_vendor_keep_holds_for_old_replacements(tmp_path, old):
 
 @pytest.mark.parametrize(("iterations", "speed"), [(0, "4.0"), (1, "6.0")])
 def test_the_agents_start_from_an_old_replacement(tmp_path, old, iterations, speed):
-    with scripted_server(agents) as server:
+    def fusing_nothing(request):
+        return call("decide", {"fuse": []}) if role(request) == "analyst" else agents(request)
+
+    with scripted_server(fusing_nothing) as server:
         llm = {"llm_url": server.url, "llm_model": "scripted", "iterations": iterations}
         new = rebuilt(tmp_path, rewritten(old, source(4.0)), Device(shifted), **llm)
     assert any(f"SPEED = {speed}" in text for text in new.sources.values())
