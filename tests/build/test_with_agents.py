@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -51,7 +52,7 @@ MEND = {"old": "torch.zeros_like(down[:, 0])", "new": "(down.double() @ bias.dou
 
 def agents(request):
     if role(request) == "analyst":
-        ids = [line[:8] for line in request.messages[1]["content"].split("\n\n")]
+        ids = re.findall(r"^([0-9a-f]{8}):", request.text, re.MULTILINE)
         return call("decide", {"fuse": [{"regions": ids, "reason": "the weights can be multiplied ahead"}]})
     if "failed the region gate" in request.text:
         return call("submit", {"edits": [MEND]})

@@ -79,6 +79,7 @@ def batch(data):
     from kopt.agents.endpoint.batch import RESULTS, Batch, taken_reply
     from kopt.agents.endpoint.chat import Question
     from kopt.agents.endpoint.replies import to_reply
+    from kopt.options import Options
     from kopt.pipeline.session.journal import Journal
 
     class Silent:
@@ -87,7 +88,7 @@ def batch(data):
 
     with tempfile.TemporaryDirectory() as folder, Journal(Path(folder, "journal")) as journal:
         Path(folder, RESULTS).write_bytes(data)
-        Batch(folder, "model", journal, ["a-secret-key"], Silent()).take_results()
+        Batch(Options(llm_batch=folder, llm_model="model"), journal, ["a-secret-key"], Silent()).take_results()
         if reply := taken_reply(journal, "a"):
             to_reply(reply, Question((), ()))
 

@@ -44,9 +44,9 @@ def graph_of(fn, *inputs):
     return traced
 
 
-def region_of(fn, *inputs):
+def region_of(fn, *inputs, writing=True):
     graph = graph_of(fn, *inputs).graph
-    return extract(graph, Cutter(graph).cut(graph.launches[:1]))
+    return extract(graph, Cutter(graph).cut(graph.launches[:1], writing))
 
 
 def scaled_by(factor):
@@ -83,10 +83,11 @@ def test_a_region_is_a_source_of_its_own_with_the_helpers_and_constants_that_it_
     assert "autotune" not in source
 
 
-def test_a_region_that_wrote_in_place_leaves_its_input_alone():
+@pytest.mark.parametrize(("writing", "expected"), [(False, [X, X + Y]), (True, [X + Y])])
+def test_a_launch_that_writes_in_place_changes_its_input_only_in_a_region_that_writes(writing, expected):
     x = X.clone()
-    (result,) = LoadedReplacement(as_replacement(region_of(launchers.add_in_place, x, Y))).run([x, Y], ())
-    assert_close((x, result), (X, X + Y))
+    region = region_of(launchers.add_in_place, x, Y, writing=writing)
+    assert_close([x, *LoadedReplacement(as_replacement(region)).run([x, Y], ())], expected)
 
 
 def test_a_buffer_that_two_launches_share_is_no_output_while_it_is_unwritten():

@@ -55,7 +55,7 @@ class AgentRegions:
             members = [self._shown[name] for name in group.regions[:_MOST_NODES] if name in self._shown]
             if 1 < len(members) == len(group.regions) and (fused := self._fuse(members)):
                 add(fused, tuple(", ".join(member.ops) for member in members), group.reason)
-            elif len(group.regions) == 1 and (block := self._blocks.get(group.regions[0])):
+            elif block := next(filter(None, map(self._blocks.get, group.regions[:_MOST_NODES])), None):
                 whole, *_ = (self._survey.add(x.call, x.graph, x) for x in block.sites)
                 inside = (r for r in self._survey.regions if r.is_group and self._survey.overlap(r.sites, whole.sites))
                 add(whole, tuple(", ".join(region.ops) for region in inside), group.reason)
