@@ -95,7 +95,7 @@ class Cutter:
             old, new = graph.nodes[target].tensor, graph.nodes[value].tensor
             made = inside.issuperset((value, graph.base(value))) and value not in self.weight_only
             fits = old and new and old.is_dense and (old.shape, old.dtype) == (new.shape, new.dtype)
-            # Inductor would return the input's memory for a copy of its new value, and the next call would change it.
+            # A new value that the graph returns needs memory of its own.
             if made and fits and graph.base(value) not in map(graph.base, graph.outputs):
                 found[target] = self.writes[target]
         return found

@@ -161,6 +161,25 @@ def test_a_new_value_that_the_graph_returns_is_not_written_in_place():
     assert update_site(graph).outputs == tuple(numbers(graph, "index_copy"))
 
 
+def test_under_inductor_a_copy_of_the_new_value_is_not_the_inputs_memory():
+    copies = (lambda new: torch.stack([new]), lambda new: new * 1, lambda new: new.repeat(1, 1)[3:])
+
+    def fn(x, at, *caches):
+        return [
+            updating(lambda old, new, copy=copy: copy(new))(x, one, at)
+            for copy, one in zip(copies, caches, strict=True)
+        ]
+
+    ours, theirs = ([*tensors()[::2], *(tensors()[1] for _ in copies)] for _ in range(2))
+    graph = trace_function(fn, ours)
+    sites = [Cutter(graph).cut([i - 1, i]) for i in numbers(graph, "index_copy")]
+    assert [site.outputs for site in sites] == [(2,), (3,), (4,)]
+    found, expected = compiled(graph, ours, sites, STORE)(*ours), fn(*theirs)
+    assert_close(ours, theirs)
+    torch._foreach_zero_(ours)
+    assert_close(list(found), expected)
+
+
 def test_under_inductor_the_old_value_is_still_read_before_and_after_the_write():
     def fn(x, cache, at, other):
         early = x + cache[3:4]  # which Inductor computes again wherever it is read
@@ -182,6 +201,12 @@ def compiled_for_a_gpu(graph, sites):
         inputs = [allocate(graph.tensor(i)) for i in graph.inputs]
     code = pretend.code_of(lambda: compiled(graph, inputs, sites, caches.DECODE))
     return code[code.index("def call(") : code.index("return (", code.index("def call("))]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it pretends to have a GPU")
+def test_a_cache_is_not_copied_because_the_graph_returns_a_view_of_it():
+    code = compiled_for_a_gpu(trace_function(updating(lambda old, new: (new[:2],)), tensors()), [])
+    assert ".run(" in code and "empty_strided" not in code
 
 
 @pytest.fixture(scope="module")

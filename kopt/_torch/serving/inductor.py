@@ -11,6 +11,7 @@ from torch import fx
 from torch._dynamo.source import ConstantSource
 
 from kopt._torch.serving.call_overhead import without_idle_wrapper
+from kopt._torch.serving.launch_operands import keeping_outputs_apart
 from kopt._torch.serving.tracing import FUSED_CONVOLUTIONS, autocast_off
 from kopt._torch.serving.triton_launches import (
     analysing_once,
@@ -53,7 +54,13 @@ def compile_aten(
         if position in static:
             node.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
     _keep_layouts(module)
-    with autocast_off(), without_idle_wrapper(), analysing_once(), launching_dependents():
+    with (
+        autocast_off(),
+        without_idle_wrapper(),
+        analysing_once(),
+        launching_dependents(),
+        keeping_outputs_apart(module),
+    ):
         compiled = compile_graph(module, inputs, _launch_settings(module) | dict(config))
     # Dynamo hides whatever a backend returns from itself, so the wrapper that does the same here only costs time.
     compiled = getattr(compiled, "_torchdynamo_orig_callable", compiled)

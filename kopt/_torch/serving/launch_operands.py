@@ -1,10 +1,14 @@
 """When Inductor computes the values around a replacement's launches."""
 
+import contextlib
 import functools
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
+
+from kopt._torch.serving.ops import tree_leaves
 
 
 def in_memory(node: fx.Node) -> fx.Node:
@@ -15,6 +19,46 @@ def in_memory(node: fx.Node) -> fx.Node:
     # A copy that Inductor does not drop. Given a tensor in memory, the op below would alias it without saying so.
     copy = node.graph.call_function(torch.ops.aten.flip.default, (node, []))
     return node.graph.call_function(force_stride_order, (copy, strides))
+
+
+def keeping_outputs_apart(module: fx.GraphModule) -> contextlib.AbstractContextManager[Any]:
+    """Code made inside the block does not compute an input's new value in place if it returns a copy of that value.
+
+    Inductor drops a copy such as `torch.stack([state])`, and would return the input's memory, which the next call
+    changes. An output that `module` itself makes a view of the new value is meant to be that memory.
+    """
+    from torch._inductor.fx_passes import reinplace
+    from torch._inductor.fx_utils import get_node_storage
+
+    usual, new = reinplace.reinplace_inplaceable_ops_core, set(_writes(module.graph).values())
+    views = {i for i, x in _outputs(module.graph) if _base(x) in new}
+
+    def in_place(graph: fx.Graph) -> None:
+        returned = {get_node_storage(x) for i, x in _outputs(graph) if i not in views} - {None}
+        hidden = [write for write, value in _writes(graph).items() if get_node_storage(value) in returned]
+        for write in hidden:
+            write.target = torch.ops.aten.copy_  # which the pass does not take for a write
+        usual(graph)
+        for write in hidden:
+            write.target = torch.ops.aten.copy_.default
+
+    return mock.patch.object(reinplace, "reinplace_inplaceable_ops_core", in_place)
+
+
+def _writes(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
+    """Each write to an input, and the new value."""
+    copies = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    return {x: x.all_input_nodes[-1] for x in copies if x.all_input_nodes[0].op == "placeholder"}
+
+
+def _outputs(graph: fx.Graph) -> list[tuple[int, fx.Node]]:
+    return [(i, x) for i, x in enumerate(tree_leaves(graph.output_node().args)) if isinstance(x, fx.Node)]
+
+
+def _base(node: fx.Node) -> fx.Node:
+    while getattr(node.target, "is_view", False):
+        node = node.all_input_nodes[0]
+    return node
 
 
 @functools.cache
