@@ -27,6 +27,13 @@ class _Slot:
     tensors: tuple[torch.Tensor, ...]
     homes: list[Home | None]
 
+    def __post_init__(self) -> None:
+        self._places = list(map(_pointer, self.weights))
+
+    def is_among(self, storages: set[int]) -> bool:
+        """A storage moves when it is resized, as to offload it, and another weight may then take its address."""
+        return storages.issuperset(map(storage_id, self.weights)) and self._places == list(map(_pointer, self.weights))
+
 
 class WeightStore:
     """The prepared tensors of one loaded model, shared by all its graphs."""
@@ -61,10 +68,10 @@ class WeightStore:
         return slot.tensors
 
     def drop_unused(self, in_use: Sequence[torch.Tensor] = ()) -> None:
-        """Frees what was prepared from weights that the model has let go of."""
+        """Frees what was prepared from weights that have moved, or that the model has let go of."""
         held = (*owned_tensors(self._model), *in_use)
         live = {storage_id(tensor) for tensor in held if tensor.layout == torch.strided}
-        dead = [key for key, slot in self._slots.items() if not live.issuperset(map(storage_id, slot.weights))]
+        dead = [key for key, slot in self._slots.items() if not slot.is_among(live)]
         for key in dead:
             del self._slots[key]
         if dead:

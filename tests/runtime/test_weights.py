@@ -53,6 +53,20 @@ def test_a_frozen_model_keeps_its_answer_until_refresh_and_its_memory_throughout
         assert bundle_server(fast).store.nbytes == held == 4 * (24 + 4)
 
 
+def test_a_weight_may_take_the_address_that_a_moved_storage_has_left(tmp_path):
+    """As can happen when weights are offloaded by `resize_(0)` and brought back."""
+    model = Twice()
+    places = [weight.detach().numpy().copy() for weight in model.first.parameters()]
+    for weight, place in zip(model.first.parameters(), places, strict=True):
+        weight.data = torch.from_numpy(place)
+    fast = served(model, tmp_path, frozen=True)
+    model.first.share_memory()
+    for weight, place in zip(model.second.parameters(), places, strict=True):
+        weight.data = torch.from_numpy(place).copy_(weight)
+    kopt.refresh(fast)
+    assert_close(fast(X), model(X), atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("assign", [False, True])
 def test_refresh_prepares_at_once_frees_the_old_storage_and_never_recompiles(tmp_path, monkeypatch, assign):
     model = nn.Linear(6, 4)
