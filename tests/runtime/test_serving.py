@@ -78,6 +78,20 @@ def test_gradients_come_from_the_fallback(model, x, path):
     assert_close(model[0].bias.grad, torch.full((4,), 3.0))
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_backward_hook_costs_nothing_until_gradients_are_on(model, x, path):
+    fast, seen = kopt.load(model, path), []
+    for gradients in (False, True):
+        with torch.set_grad_enabled(gradients):
+            fast(x)
+    model[0].register_full_backward_hook(lambda *_: seen.append(1))
+    fast(x)
+    assert kopt.status(fast).graphs["from_source"] == 2
+    with torch.enable_grad():
+        fast(x).sum().backward()
+    assert seen
+
+
 def test_inference_mode_is_covered(model, x, path):
     with torch.inference_mode():
         made_inside = copy.deepcopy(model)

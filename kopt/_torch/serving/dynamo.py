@@ -162,6 +162,15 @@ def _global_hooks() -> tuple[int, ...]:
     )
 
 
+def _drop_backward_hook_guards(module: fx.GraphModule) -> None:
+    """They are half of the guards on each module's hooks, and without gradients such a hook does nothing."""
+    switches = module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+    if not (torch.is_grad_enabled() or any(node.args[0] for node in switches)):
+        guards = torch._guards.TracingContext.get().guards_context.dynamo_guards.inner
+        for guard in [x for x in guards if x.name.endswith(("._backward_hooks", "._backward_pre_hooks"))]:
+            guards.discard(guard)
+
+
 class _Kept:
     """What the compiled function alone keeps alive."""
 
@@ -190,6 +199,7 @@ class _WeakBackend:
         if self._guard_hooks:  # Dynamo's own guards leave out the global ones
             hooks = _global_hooks()
             recompile_unless(lambda: _global_hooks() == hooks, "the same global module hooks")
+            _drop_backward_hook_guards(module)
 
         def run(*args: Any) -> Any:
             if lock:
