@@ -4,14 +4,15 @@ Such a graph is compiled without torch's CUDA graphs, and Dynamo calls a `Replay
 input, and replays a recording or makes one. `shortcuts` then takes later calls there without Dynamo.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, fx
 
 from kopt._torch.serving.call_overhead import noting_writes
 from kopt._torch.serving.cuda_graphs import CudaGraphs, may_capture
-from kopt._torch.serving.frames import Frame, same_global_state
+from kopt._torch.serving.frames import Frame, Scope, same_global_state
 from kopt._torch.serving.tensors import storage_id
 from kopt.runtime.fallback import CurrentCall
 from kopt.runtime.recording import Recording
@@ -74,6 +75,12 @@ class ReplayedGraph:
         if self not in replayer.failed:
             replayer.current.graph = self, recording, args
         return outputs
+
+    @functools.cached_property
+    def read(self) -> Callable[[Scope], tuple[tuple[Any, ...], ...]]:
+        """Fetches a call's numbers, and its tensors: those that a recording is given, and then the unread ones."""
+        frame = self.frame
+        return frame.reader(frame.numbers, [*(frame.inputs[i] for i in self.given or ()), *frame.unread])
 
     def _first_run(self, args: Sequence[Any]) -> Any:
         with noting_writes() as noted:

@@ -56,10 +56,18 @@ class BundleServer:
         from kopt.runtime.views import real
 
         view = self._members.of(name, value)
-        if self.bundle.stitch.workload or not isinstance(view, types.MethodType):
+        workload, shortcuts = self.bundle.stitch.workload, self._shortcuts
+        if (workload and not shortcuts) or not isinstance(view, types.MethodType):
             return view
-        # Only a workload can have called the module that a method returns.
-        return functools.wraps(value)(lambda *args, **kwargs: real(view(*args, **kwargs), 0))
+
+        @functools.wraps(value)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            if shortcuts:
+                shortcuts.interrupt(threading.get_ident())
+            result = view(*args, **kwargs)
+            return result if workload else real(result, 0)  # only a workload can have called a module that it returns
+
+        return method
 
     @property
     def unknown_graphs(self) -> set[str]:

@@ -2,7 +2,8 @@
 
 A shortcut is made from a call that has passed all of those, and lasts until the model may have changed. The user says
 so with `refresh`. The model's own Python can change it too, so any call that is not one pure graph ends all shortcuts.
-A method such as `generate` can do so between calls, so there only a run of equal steps on one state takes them.
+A method such as `generate` can do so between calls, so there only a run of equal steps on one state takes them,
+within one call of the method.
 """
 
 import contextlib
@@ -36,9 +37,7 @@ class _ToGraph:
     """The shortcuts to one graph, by the numbers and addresses that a call brings."""
 
     def __init__(self, graph: ReplayedGraph) -> None:
-        frame, self.graph, self.frame = graph.frame, graph, graph.frame
-        tensors = [*(frame.inputs[i] for i in graph.given or ()), *frame.unread]
-        self.read, self.placed = frame.reader(frame.numbers, tensors), picker(graph.placed)
+        self.graph, self.frame, self.read, self.placed = graph, graph.frame, graph.read, picker(graph.placed)
         self.shortcuts: dict[object, _Shortcut] = {}
 
 
@@ -56,6 +55,11 @@ class Shortcuts:
     def refresh(self) -> None:
         self.forget()
         self.replayer.failed.clear()
+
+    def interrupt(self, thread: int) -> None:
+        """A method that runs on this thread may change the model."""
+        self._ready.pop(thread, None)
+        self._ready.pop(0, None)
 
     def take(
         self, router: object, thread: int, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -77,8 +81,7 @@ class Shortcuts:
         """Makes a call through Dynamo, and a shortcut for the next like it."""
         ready, current = self._ready, self._current
         if thread:
-            ready.pop(thread, None)
-            ready.pop(0, None)
+            self.interrupt(thread)
         current.graph = None
         try:
             result = run(*args, **kwargs)

@@ -62,6 +62,22 @@ def test_a_cache_advances_once_a_call_and_may_be_replaced(tmp_path, device):
         check_step(fast, model, third)
 
 
+@pytest.mark.filterwarnings("ignore::kopt.FallbackWarning")
+def test_a_method_may_change_the_model_before_a_step_like_the_last(tmp_path, device):
+    class Library(Net):
+        def step(self, x, cache, scale):
+            self.scale = scale
+            return self(x, cache)
+
+    model = Library(device, lambda self, x, cache: decode(self, x * self.scale, cache)["sum"])
+    x, cache = torch.randn(1, 4, device=device), Cache(device)
+    fast = frozen(model, lambda m: m.step(x, Cache(device), 2), tmp_path)
+    step, twin = fast.step, copy.deepcopy(cache)
+    for scale in (2, 2, 2, 3, 2):
+        assert_close(step(x, cache, scale), model.step(x, twin, scale))
+    assert replayed(fast) == 2
+
+
 @pytest.mark.parametrize("room", [2**28, 0])
 def test_caches_at_ever_new_addresses_stop_being_recorded(tmp_path, device, monkeypatch, room):
     monkeypatch.setattr(replay, "_MOST_COPIED_BYTES", room)

@@ -85,7 +85,7 @@ class CudaGraphs:
         starting: contextlib.AbstractContextManager[Any],
     ) -> Captured:
         graph, given = torch.cuda.CUDAGraph(), list(args)
-        with starting:
+        with starting, torch.inference_mode(False):  # the generator gets tensors that later captures write
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
         try:
             for position in copied:
