@@ -30,8 +30,8 @@ Around = Callable[[Any, Any], contextlib.AbstractContextManager[Any]]
 _STATIC_COMPILE_LIMIT = 64
 # From torch 2.13, Dynamo can keep one caller's graphs where no other finds them.
 _ISOLATION = {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
-# On by default in torch 2.11, it misses a change to a variable that a module's function closes over.
-_UNSOUND = {"use_recursive_dict_tags_for_guards": False}
+# The second is on by default in torch 2.11, and misses a change to a variable that a module's function closes over.
+_STRICT_GUARDS = {"skip_nnmodule_hook_guards": False, "use_recursive_dict_tags_for_guards": False}
 _GUARD_TRICKS = (
     "skip_tensor_guards_with_matching_dict_tags",  # misses that an argument is one of the model's buffers
     "use_lamba_guard_for_object_aliasing",  # is slow
@@ -96,7 +96,7 @@ def compile_isolated(
         if dynamic is False:
             settings |= {"automatic_dynamic_shapes": False, "assume_static_by_default": True}
         if guard_hooks:
-            settings["skip_nnmodule_hook_guards"] = False
+            settings |= _STRICT_GUARDS
         recurrent_model = weakref.ref(model) if recurrent else None
         least = _STATIC_COMPILE_LIMIT if dynamic is False else 0
         usual = context.callback._torchdynamo_orig_backend
@@ -264,7 +264,7 @@ class _FrameCompiler:
         if state["compilations"] >= max(torch.compiler.config.recompile_limit, self._least):
             return ConvertFrameReturn(apply_to_code=False)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(torch._dynamo.config.patch({**self._settings, **_UNSOUND}))
+            stack.enter_context(torch._dynamo.config.patch(self._settings))
             if self._around and frame.f_code is self._root:
                 stack.enter_context(self._around(frame.f_locals["args"], frame.f_locals["kwargs"]))
             if not torch.cuda.is_available():
