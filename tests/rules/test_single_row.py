@@ -4,8 +4,8 @@ import random
 
 import pytest
 import torch
+from products import HALF, assert_close, normal, problems, rms
 from proposals import H100, Case, assert_gated, environment, scattered
-from test_matmul_rules import HALF, assert_close, normal, problems, rms
 
 from kopt.gates.static import compiled_kernels
 from kopt.graph.convert import tensor_type
