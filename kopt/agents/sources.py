@@ -54,8 +54,9 @@ def folded(source: str, tokens: int, wanted: Sequence[str] = (), roots: Sequence
 
 def linked(source: str, library: Mapping[str, Statement]) -> str:
     """With the library's definition of each name that the source uses, and has not defined or has left folded."""
-    stubs = {part.names[0]: part for part in statements(source) if part.is_stub and part.names[0] in library}
-    parts = [part for part in statements(source) if part not in stubs.values()]
+    written = statements(source)
+    stubs = {part.names[0]: part for part in written if part.is_stub and part.names[0] in library}
+    parts = [part for part in written if part not in stubs.values()]
     own = {name: part for part in parts for name in part.names}
     wanted = sorted({name for part in parts for name in part.uses} | (stubs.keys() & ENTRY_POINTS))
     needed = _reached(wanted, {name: part for name, part in library.items() if name not in own})

@@ -23,6 +23,10 @@ class Site(Struct, frozen=True):
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
 
+    def numbering(self) -> dict[int, int]:
+        """The number that each input and node has in the region's own graph."""
+        return {old: new for new, old in enumerate((*self.inputs, *self.nodes))}
+
 
 class Cutter:
     """Cuts sites from one graph. The `shared` tables, such as a mask for all layers, are inputs of their readers."""
@@ -163,7 +167,7 @@ class Cutter:
 
 def extract(graph: Graph, site: Site) -> Graph:
     """The region as a graph of its own, whose inputs and outputs are those of its replacement."""
-    numbers = {old: new for new, old in enumerate((*site.inputs, *site.nodes))}
+    numbers = site.numbering()
 
     def atom(value: Atom) -> Atom:
         return Ref(numbers[value.node]) if isinstance(value, Ref) else value

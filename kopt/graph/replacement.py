@@ -21,6 +21,7 @@ from kopt.errors import ReplacementError
 from kopt.graph import kernels
 from kopt.graph.convert import allocate, tensor_type, with_strides
 from kopt.graph.ir import Tensor
+from kopt.graph.tensors import is_dense
 from kopt.graph.traced_prepare import TracedPrepare, analyse
 
 FILE_PREFIX = kernels.FILE_PREFIX
@@ -222,13 +223,9 @@ def _apart(results: Sequence[torch.Tensor]) -> Tensors:
     """A write to one output must not show in another. Inductor drops these copies unless the model returns both."""
     storages = [storage_id(result) for result in results]
     return tuple(
-        result.clone() if storages[i] in storages[:i] and _is_dense(result) else result
+        result.clone() if storages[i] in storages[:i] and is_dense(result) else result
         for i, result in enumerate(results)
     )
-
-
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
 
 
 def _conform(position: int, result: torch.Tensor, expected: Tensor) -> torch.Tensor:

@@ -38,6 +38,11 @@ def span(tensor: Tensor) -> int:
     return 1 + sum((size - 1) * step for size, step in steps) if tensor.numel() else 0
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is contiguous in some order of its dimensions."""
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
+
+
 def once(tensor: Tensor) -> Tensor:
     """With size 1 in each dimension that is broadcast."""
     return tensor[tuple(slice(None) if step else slice(1) for step in tensor.stride())]

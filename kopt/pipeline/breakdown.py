@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from kopt.bundle.schema import BlockProfile, RegionCost
-from kopt.graph.blocks import find_blocks, is_heavy
+from kopt.graph.blocks import is_heavy
 from kopt.graph.printing import op_names
 from kopt.pipeline.region import ModelSite, Region
 from kopt.pipeline.stages.survey import Survey
@@ -28,7 +28,7 @@ def block_profiles(survey: Survey) -> tuple[BlockProfile, ...]:
 def _of_graph(survey: Survey, call: int, number: int, sites: Sites) -> Iterator[BlockProfile]:
     graph, costs = survey.cutters[call, number].graph, survey.costs[call, number]
     runs = survey.trace.calls[call].graphs[number].runs
-    spans = [block.spans for block in find_blocks(graph)] or [(range(len(graph.nodes)),)]
+    spans = [block.spans for block in survey.blocks(call, number)] or [(range(len(graph.nodes)),)]
     starts = sorted((span.start, block) for block, repeats in enumerate(spans) for span in repeats)
 
     def block_of(node: int) -> int:

@@ -116,7 +116,7 @@ class Region(RuleGraph):
         super().__init__(graph, outer.environment, outer.sizes, outer.left_out, ())
         self.site, self.results, self.written = site, graph.results, graph.written
         self.size_keywords = {SIZE_PREFIX + name: size for name, size in self.sizes.items()}
-        self._numbers = {old: new for new, old in enumerate((*site.inputs, *site.nodes))}
+        self._numbers = site.numbering()
 
     def inner(self, number: int) -> int:
         """The number here of a node of the larger graph."""

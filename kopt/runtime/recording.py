@@ -10,6 +10,7 @@ from torch import Tensor
 from kopt._torch.serving.cuda_graphs import Captured
 from kopt._torch.serving.tensors import copy_all, on_storage
 from kopt._torch.serving.tracing import picker
+from kopt.graph.tensors import is_dense
 from kopt.runtime.status import CallPath
 
 Picker = Callable[[Sequence[Tensor]], Any]
@@ -65,8 +66,7 @@ def _copies(own: dict[int, Tensor]) -> list[tuple[list[Tensor], Picker]]:
 
 def _fills_its_memory(x: Tensor) -> bool:
     """A clone then has the same strides."""
-    in_order = x.permute(sorted(range(x.ndim), key=x.stride, reverse=True))
-    return in_order.is_contiguous() and x.nbytes == x.untyped_storage().nbytes()
+    return is_dense(x) and x.nbytes == x.untyped_storage().nbytes()
 
 
 def _address(x: Tensor) -> int:

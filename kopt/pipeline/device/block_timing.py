@@ -2,17 +2,14 @@
 
 from collections.abc import Sequence
 
-import torch
-
 from kopt.bundle.schema import GateResult
 from kopt.errors import ResourceError
 from kopt.gates.errors import failed_by
 from kopt.graph.replacement import LoadedReplacement
-from kopt.pipeline.device.device_region import device_of, device_region, forget_region
+from kopt.pipeline.device.device_region import device_of, device_region, make_room, recover
 from kopt.pipeline.device.schema import Placed, RegionInputs
 from kopt.runtime.stitching import PlacedReplacement
-from kopt.workers.device import is_usable, using
-from kopt.workers.job import retire
+from kopt.workers.device import using
 
 
 def time_block(inputs: RegionInputs, placed: Sequence[Placed]) -> GateResult:
@@ -24,13 +21,10 @@ def time_block(inputs: RegionInputs, placed: Sequence[Placed]) -> GateResult:
         with using(device):
             block = device_region(inputs, device)
             timing = block.time_against_baseline(block.stitched(patches), closely=True)
-            if device.type == "cuda" and torch.cuda.memory_allocated() > torch.cuda.mem_get_info()[1] // 16:
-                forget_region()  # other workers need the room
+            make_room(device)
         return GateResult("speed", "passed", timing=timing)
     except ResourceError:
         raise
     except Exception as error:  # noqa: BLE001 - a candidate can raise anything
-        if device.type == "cuda" and not is_usable(device):
-            retire()
-        forget_region()
+        recover(device)
         return failed_by(error, "speed")

@@ -23,7 +23,8 @@ from kopt.pipeline.device.schema import RegionInputs
 from kopt.profile.timing import Clock, compare, device_times, interleave
 from kopt.runtime.prepared import WeightStore
 from kopt.runtime.stitching import PlacedReplacement, compile_stitched
-from kopt.workers.device import lock_for
+from kopt.workers.device import is_usable, lock_for
+from kopt.workers.job import retire
 
 _FEW_PAIRS, _ENOUGH_PAIRS = 7, 21
 _MANY_NODES, _COMPILERS = 600, 4  # from there on, Inductor's pool of compilers repays its start
@@ -118,6 +119,19 @@ def device_region(region: RegionInputs, device: torch.device) -> DeviceRegion:
 def forget_region() -> None:
     global _last
     _last = None
+
+
+def make_room(device: torch.device) -> None:
+    """A large region is not kept, since other workers need the memory."""
+    if device.type == "cuda" and torch.cuda.memory_allocated() > torch.cuda.mem_get_info()[1] // 16:
+        forget_region()
+
+
+def recover(device: torch.device) -> None:
+    """After an error, the kept region is dropped, and so is this worker if its device no longer works."""
+    if device.type == "cuda" and not is_usable(device):
+        retire()
+    forget_region()
 
 
 def device_of(region: RegionInputs) -> torch.device:

@@ -15,11 +15,11 @@ from kopt.gates.errors import failed_by
 from kopt.gates.static import Types, check_static, compile_configs, trace_configs
 from kopt.gates.trial import Trial
 from kopt.graph.replacement import FILE_PREFIX, LoadedReplacement
-from kopt.pipeline.device.device_region import DeviceRegion, device_of, device_region, forget_region
+from kopt.pipeline.device.device_region import DeviceRegion, device_of, device_region, make_room, recover
 from kopt.pipeline.device.schema import Pinned, RegionInputs
 from kopt.runtime.prepared import WeightStore
 from kopt.workers.device import is_usable, lock_for, using
-from kopt.workers.job import retire, stage
+from kopt.workers.job import stage
 
 _STATIC = GateResult("static", "passed")
 _MAX_CONFIGS = 16
@@ -52,15 +52,12 @@ def try_candidate(
         first = LoadedReplacement(source, config, autotune, sizes)
         with using(device):
             trial = _try(device_region(inputs, device), first, pinned is not None, must_win, history)
-            if device.type == "cuda" and torch.cuda.memory_allocated() > torch.cuda.mem_get_info()[1] // 16:
-                forget_region()  # other workers need the room
+            make_room(device)
         return structs.replace(trial, near_miss=any(one.cause is Cause.NEAR_MISS for one in history.failed))
     except ResourceError:
         raise
     except Exception as error:  # noqa: BLE001 - a gate that throws has failed
-        if device.type == "cuda" and not is_usable(device):
-            retire()
-        forget_region()
+        recover(device)
         return Trial((*history.passed, failed_by(_without_values(error), "region" if history.passed else "static")))
 
 

@@ -41,7 +41,7 @@ def saved_within(survey: Survey, sites: Sequence[ModelSite], chosen: Sequence[Ch
 
 def _parts(region: Region, chosen: Sequence[Choice]) -> tuple[Part, ...]:
     whole, graph = region.sites[0], region.graph
-    numbers = {old: new for new, old in enumerate((*whole.inputs, *whole.nodes))}
+    numbers = whole.numbering()
 
     def names(nodes: Sequence[int]) -> str:
         return ", ".join(variable(graph, numbers[i]) for i in nodes)

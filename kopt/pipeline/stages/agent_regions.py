@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from kopt.agents.roles.analyst import Group, Listing
 from kopt.agents.search import Assignment
 from kopt.gates.candidate import Candidate
-from kopt.graph.blocks import find_blocks
 from kopt.graph.regions import extract
 from kopt.pipeline.region import ModelSite, Region
 from kopt.pipeline.stages.agent_briefs import region_brief, saved_within
@@ -124,7 +123,7 @@ def _blocks(survey: Survey) -> list[Region]:
     """Those that are small enough to be a region. They join the survey only if the analyst picks them."""
     found: dict[str, Region] = {}
     for (call, graph), cutter in survey.cutters.items():
-        for block in find_blocks(cutter.graph):
+        for block in survey.blocks(call, graph):
             if len((content := extract(cutter.graph, block.sites[0])).nodes) <= _MOST_NODES:
                 region = found.setdefault(block.fingerprint, Region(block.fingerprint, content))
                 region.sites += [survey.measured(call, graph, site, content) for site in block.sites]

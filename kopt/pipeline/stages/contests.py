@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kopt.gates.candidate import Candidate
-from kopt.graph.blocks import find_blocks, is_heavy, with_neighbours
+from kopt.graph.blocks import Block, is_heavy, with_neighbours
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.regions import Cutter, Site, extract
 from kopt.pipeline.device.schema import Placed
@@ -33,7 +33,7 @@ class Contest:
         """With the numbers that their nodes have in the block's own graph."""
         assert self.block
         (whole,) = self.block.sites
-        numbers = {old: new for new, old in enumerate((*whole.inputs, *whole.nodes))}
+        numbers = whole.numbering()
 
         def moved(site: Site) -> Site:
             return Site(*(tuple(numbers[i] for i in part) for part in (site.nodes, site.inputs, site.outputs)))
@@ -55,7 +55,7 @@ class Contest:
 
 def contests(survey: Survey, offers: Sequence[Choice]) -> list[Contest]:
     """For offers in one call."""
-    homes = functools.cache(lambda call, graph: _Homes(survey.cutters[call, graph]))
+    homes = functools.cache(lambda call, graph: _Homes(survey.cutters[call, graph], survey.blocks(call, graph)))
     blocks = defaultdict[tuple[int, str, range], list[Entry]](list)
     for offer in offers:
         for site in offer.sites:
@@ -91,9 +91,8 @@ def _with_neighbours(survey: Survey, span: range, sites: Sequence[ModelSite]) ->
 
 
 class _Homes:
-    def __init__(self, cutter: Cutter) -> None:
+    def __init__(self, cutter: Cutter, blocks: Sequence[Block]) -> None:
         self._cutter = cutter
-        blocks = find_blocks(cutter.graph)
         self._homes = {i: (block.fingerprint, span) for block in blocks for span in block.spans for i in span}
 
     def of(self, site: Site, region: str) -> tuple[str, range]:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from kopt.capture.schema import Trace
+from kopt.graph.blocks import Block, find_blocks
 from kopt.graph.fingerprint import fingerprint
 from kopt.graph.ir import Graph
 from kopt.graph.regions import Cutter, Site, extract
@@ -55,6 +56,7 @@ class Survey:
         ]
         self._regions: dict[str, Region] = {}
         self._known: dict[tuple[int, int, tuple[int, ...]], Region] = {}
+        self._blocks: dict[tuple[int, int], list[Block]] = {}
         self.costs: dict[tuple[int, int], Costs] = {}
         for (c, g), cutter in self.cutters.items():
             inlined = profile.inlined[c][g] if profile.inlined else ()
@@ -73,6 +75,11 @@ class Survey:
     @property
     def regions(self) -> list[Region]:
         return sorted(self._regions.values(), key=lambda region: (region.floor_ms - region.ms, region.fingerprint))
+
+    def blocks(self, call: int, graph: int) -> Sequence[Block]:
+        if (call, graph) not in self._blocks:
+            self._blocks[call, graph] = find_blocks(self.cutters[call, graph].graph)
+        return self._blocks[call, graph]
 
     def add(self, call: int, graph: int, site: Site, is_group: bool = False) -> Region:
         if region := self._known.get((call, graph, site.nodes)):
