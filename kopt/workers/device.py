@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from triton.runtime.cache import triton_key
@@ -11,6 +11,8 @@ from kopt._torch.building.compiler_hooks import around_compiler
 from kopt.errors import ResourceError
 from kopt.workers.exclusive import busy_gpu
 from kopt.workers.lock import DeviceLock, device_lock
+
+_SHARERS = 16  # whose steps must fit into the free memory together
 
 
 def lock_for(device: torch.device) -> DeviceLock:
@@ -72,3 +74,25 @@ def using(device: torch.device) -> Iterator[None]:
         start(device)
     with current, torch.no_grad(), around_compiler(lock.released, lock.held), lock.held():
         yield
+
+
+@contextlib.contextmanager
+def untimed_steps(device: torch.device) -> Iterator[Callable[[], None]]:
+    """Inside `using`, for work in like steps that times nothing. Call what it gives after each step.
+
+    Such work is mostly the host's, so once a step has shown that it needs little memory, the device is shared.
+    """
+    lock, gpu = lock_for(device), device.type == "cuda"
+    if gpu:
+        before = torch.cuda.memory_allocated(device)
+        torch.cuda.reset_peak_memory_stats(device)
+    with contextlib.ExitStack() as stack:
+
+        def after_step() -> None:
+            if gpu and lock.is_held:
+                needed = torch.cuda.max_memory_allocated(device) - before
+                if _SHARERS * needed < torch.cuda.mem_get_info(device)[0]:
+                    stack.enter_context(lock.shared())
+            lock.give_way()
+
+        yield after_step

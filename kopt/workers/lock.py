@@ -6,42 +6,47 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote
 
 from kopt.errors import ResourceError
 from kopt.workers.job import waiting
 
-_NOTE_BYTES = 48
+_NOTE_BYTES, _NOTES = 48, 64
 _DEATH_SECONDS = 10.0
 
 
+class _Hold(NamedTuple):
+    mode: int  # as for flock
+    descriptor: int
+    start: float
+
+
 class DeviceLock:
-    """An flock that belongs to a thread. `held` and `released` nest in any order.
+    """An flock that belongs to a thread. `held`, `shared` and `released` nest in any order.
 
     Each hold opens the file anew, so the flock keeps threads apart just as it does processes. The file names the
-    holder meanwhile: a killed one loses its flock before the driver has stopped its kernels and freed its memory.
+    holders meanwhile: a killed one loses its flock before the driver has stopped its kernels and freed its memory.
     """
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.before_release: Callable[[], None] | None = None
-        self._descriptors: set[int] = set()  # The holder's and the waiters'.
-        self._hold: tuple[int, int, float] | None = None  # Thread, descriptor, start.
+        self._descriptors: set[int] = set()  # The holders' and the waiters'.
+        self._holds: dict[int, _Hold] = {}  # By thread.
         self._seconds = 0.0
 
     @property
     def seconds(self) -> float:
-        """How long this process has held the lock, the present hold included."""
-        hold = self._hold
-        return self._seconds + (time.monotonic() - hold[2] if hold else 0.0)
+        """How long this process has held the lock, the present holds included."""
+        return self._seconds + sum(time.monotonic() - hold.start for hold in list(self._holds.values()))
 
     @property
     def is_held(self) -> bool:
-        """Whether this thread holds the lock."""
-        hold = self._hold
-        return hold is not None and hold[0] == threading.get_ident()
+        """Whether this thread holds the lock, and no other does."""
+        return self._mode == fcntl.LOCK_EX
 
     @property
     def path(self) -> Path:
@@ -49,71 +54,97 @@ class DeviceLock:
         folder = os.environ.get("KOPT_LOCK_DIR") or ("/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir())
         return Path(folder, f"kopt-{quote(self.name, safe='')}.lock")
 
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        if self.is_held:
-            yield
-            return
-        try:
-            self._acquire()
-            yield
-        finally:
-            self._release()
+    def held(self) -> AbstractContextManager[None]:
+        return self._as(fcntl.LOCK_EX)
 
-    @contextmanager
-    def released(self) -> Iterator[None]:
+    def shared(self) -> AbstractContextManager[None]:
+        """For work that times nothing, and so may run beside other such work."""
+        return self._as(fcntl.LOCK_SH)
+
+    def released(self) -> AbstractContextManager[None]:
         """Let others have the device for a while, if this thread holds it."""
-        if not self.is_held:
-            yield
-            return
+        return self._as(fcntl.LOCK_UN)
+
+    def give_way(self) -> None:
+        """Between two steps of shared work: lets those go first who wait to have the device alone."""
+        if self._mode == fcntl.LOCK_SH:
+            with self._opened(self._queue) as queue:
+                is_wanted = not _try_flock(queue, fcntl.LOCK_EX)
+            if is_wanted:
+                self._switch(fcntl.LOCK_UN)
+                self._switch(fcntl.LOCK_SH)
+
+    @property
+    def _mode(self) -> int:
+        hold = self._holds.get(threading.get_ident())
+        return hold.mode if hold else fcntl.LOCK_UN
+
+    @property
+    def _queue(self) -> Path:
+        """Those who wait to have the device alone share a lock on this. Without it, they might never get a turn."""
+        return self.path.with_suffix(".queue")
+
+    @contextmanager
+    def _as(self, mode: int) -> Iterator[None]:
+        before, process = self._mode, os.getpid()
         try:
-            self._release()
+            self._switch(mode)
             yield
         finally:
-            self._acquire()
+            self._switch(before if os.getpid() == process else fcntl.LOCK_UN)
 
-    def _acquire(self) -> None:
-        path = self.path
+    def _switch(self, mode: int) -> None:
+        if self._mode == mode:
+            return
+        self._release()
         try:
-            while not self.is_held:
-                self._lock(path)
+            while self._mode != mode:
+                self._lock(mode)
         except OSError as error:
             raise ResourceError(
-                f"Could not lock the device through {path}: {error.strerror}. "
+                f"Could not lock the device through {self.path}: {error.strerror}. "
                 "Set KOPT_LOCK_DIR to a local folder that everyone who uses the device can write to."
             ) from error
 
-    def _lock(self, path: Path) -> None:
-        descriptor = _open_shared(path)
-        self._descriptors.add(descriptor)
+    def _lock(self, mode: int) -> None:
+        path, alone = self.path, mode == fcntl.LOCK_EX
+        self._descriptors.add(descriptor := _open_shared(path))
         try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                with waiting():
-                    fcntl.flock(descriptor, fcntl.LOCK_EX)
+            with self._opened(self._queue) as queue:
+                _flock(queue, fcntl.LOCK_SH if alone else fcntl.LOCK_EX)
+                if not alone:
+                    fcntl.flock(queue, fcntl.LOCK_UN)
+                _flock(descriptor, mode)
             # If a cleaner removed the file during the wait, newcomers lock another one, and so must we.
             with suppress(FileNotFoundError):
                 if os.path.samestat(os.fstat(descriptor), path.stat()):
-                    _outlive(os.pread(descriptor, _NOTE_BYTES, 0).strip())
+                    if alone:
+                        _outlive_others(descriptor)
                     _note(descriptor, _identity(os.getpid()))
-                    self._hold = (threading.get_ident(), descriptor, time.monotonic())
+                    self._holds[threading.get_ident()] = _Hold(mode, descriptor, time.monotonic())
         finally:
-            if not self.is_held:
+            if self._mode != mode:
                 self._close(descriptor)
 
     def _release(self) -> None:
-        hold = self._hold
-        if hold is None or not self.is_held:  # The wait was interrupted, or this is a forked child.
+        if (hold := self._holds.get(threading.get_ident())) is None:
             return
         try:
             if self.before_release:
                 self.before_release()
         finally:
-            self._hold = None
-            self._seconds += time.monotonic() - hold[2]
-            _note(hold[1], b"")
-            self._close(hold[1])
+            del self._holds[threading.get_ident()]
+            self._seconds += time.monotonic() - hold.start
+            _note(hold.descriptor, b"")
+            self._close(hold.descriptor)
+
+    @contextmanager
+    def _opened(self, path: Path) -> Iterator[int]:
+        self._descriptors.add(descriptor := _open_shared(path))
+        try:
+            yield descriptor
+        finally:
+            self._close(descriptor)
 
     def _close(self, descriptor: int) -> None:
         self._descriptors.discard(descriptor)
@@ -126,12 +157,33 @@ class DeviceLock:
         """In a forked child: close the copies, which would outlive a dead holder. Unlocking would rob the parent."""
         while self._descriptors:
             os.close(self._descriptors.pop())
-        self._hold, self._seconds = None, 0.0
+        self._holds, self._seconds = {}, 0.0
+
+
+def _try_flock(descriptor: int, mode: int) -> bool:
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _flock(descriptor: int, mode: int) -> None:
+    if not _try_flock(descriptor, mode):
+        with waiting():
+            fcntl.flock(descriptor, mode)
 
 
 def _note(descriptor: int, holder: bytes) -> None:
     with suppress(OSError):  # The lock works on a full disk too.
-        os.pwrite(descriptor, holder.ljust(_NOTE_BYTES), 0)
+        os.pwrite(descriptor, holder.ljust(_NOTE_BYTES, b"\0"), os.getpid() % _NOTES * _NOTE_BYTES)
+
+
+def _outlive_others(descriptor: int) -> None:
+    if notes := os.pread(descriptor, _NOTES * _NOTE_BYTES, 0).strip(b"\0"):
+        for holder in filter(None, notes.split(b"\0")):
+            _outlive(holder.strip())
+        os.ftruncate(descriptor, 0)
 
 
 def _identity(pid: int) -> bytes:

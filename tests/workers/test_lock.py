@@ -2,6 +2,7 @@ import fcntl
 import itertools
 import os
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -21,10 +22,10 @@ def lock(tmp_path, monkeypatch):
     return DeviceLock("GPU-1")
 
 
-def is_free(lock):
+def is_free(lock, mode=fcntl.LOCK_EX):
     with lock.path.open() as file:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file, mode | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
         return True
@@ -33,21 +34,49 @@ def is_free(lock):
 def test_there_is_one_lock_a_name(lock):
     assert device_lock("MIG-a/1") is device_lock("MIG-a/1")
     with lock.held(), device_lock("MIG-a/1").held():
-        assert len(list(lock.path.parent.iterdir())) == 2
+        assert len(list(lock.path.parent.glob("*.lock"))) == 2
 
 
-def test_held_and_released_nest_in_any_order(lock):
+def test_held_shared_and_released_nest_in_any_order(lock):
+    def state():
+        return lock.is_held, is_free(lock, fcntl.LOCK_SH), is_free(lock)
+
+    states = {"held": (True, False, False), "shared": (False, True, False), "released": (False, True, True)}
     with lock.held():
         pass
-    for order in itertools.product([True, False], repeat=4):
+    for order in itertools.product(states, repeat=4):
         stacks = []
-        for hold in order:
-            stacks.append((ExitStack(), is_free(lock)))
-            stacks[-1][0].enter_context(lock.held() if hold else lock.released())
-            assert lock.is_held == hold != is_free(lock)
-        for stack, was_free in reversed(stacks):
+        for mode in order:
+            stacks.append((ExitStack(), state()))
+            stacks[-1][0].enter_context(getattr(lock, mode)())
+            assert state() == states[mode]
+        for stack, before in reversed(stacks):
             stack.close()
-            assert is_free(lock) == was_free
+            assert state() == before
+
+
+def test_shared_work_runs_side_by_side_and_gives_way_to_a_timing(lock):
+    together, timed, busy = threading.Barrier(3, timeout=20), threading.Event(), set()
+
+    def check(name):
+        with lock.shared():
+            together.wait()
+            for _ in range(2000):
+                busy.add(name)
+                time.sleep(0.01)
+                busy.remove(name)
+                lock.give_way()
+                if timed.is_set():
+                    return is_free(lock), lock.is_held
+
+    with ThreadPoolExecutor() as threads:
+        checks = [threads.submit(check, name) for name in "ab"]
+        together.wait()
+        with lock.held():
+            time.sleep(0.05)
+            assert not busy and not any(one.done() for one in checks)
+            timed.set()
+        assert [one.result() for one in checks] == [(False, False)] * 2
 
 
 def test_before_release_runs_under_the_lock_at_each_real_release(lock):
@@ -135,14 +164,15 @@ time.sleep(60)
             os.kill(int(child), signal.SIGKILL)
 
 
-def test_a_holder_that_lost_the_lock_by_dying_is_waited_for_until_it_is_gone(lock):
+@pytest.mark.parametrize("mode", ["held", "shared"])
+def test_a_holder_that_lost_the_lock_by_dying_is_waited_for_until_it_is_gone(lock, mode):
     """Its descriptors close before its end, as they do while a driver stops its kernels."""
-    code = "with lock.held():\n os.closerange(3, 99); print(); time.sleep(0.3); os._exit(1)"
+    code = f"with lock.{mode}():\n os.closerange(3, 99); print(); time.sleep(0.3); os._exit(1)"
     with python(PRELUDE + code) as dying:
         dying.stdout.readline()
         with lock.held():
             assert is_dead(dying.pid)
-    assert not lock.path.read_bytes().strip()
+    assert not lock.path.read_bytes().strip(b"\0")
 
 
 def test_any_user_may_open_the_file_whatever_the_umask(lock):
