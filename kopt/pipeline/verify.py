@@ -98,14 +98,16 @@ async def _verify(bundle: Bundle, session: Session) -> Evidence:
     matches = (baseline_calls(bundle, session) if session.replays else {}) | matches
     session.progress.say(f"Checking {len(regions)} replacements on their regions")
     replacements = [one for one in bundle.stitch.replacements if one.id in regions]
-    trials = await gather_parts(
+    started = await session.start_early(
         gate_region(session, regions[one.id], bundle.sources[one.id], (one.config, one.autotune))
         for one in replacements
     )
+    session.compile_ahead(matches.values())
+    trials = await gather_parts(started)
     gates = [gate for one, trial in zip(replacements, trials, strict=True) for gate in trial_evidence(one.id, trial)]
     staged = {index: stage_call(session, bundle, bundle.stitch.calls[index]) for index in matches}
     for index, call in matches.items():
-        found = await gate_range(session, call, staged[index], first=0)
+        found = await gate_range(session, call, staged[index], verifying=True)
         gates += [structs.replace(gate, call=index) for gate in found]
     # A replacement that failed in a worker may crash whatever runs it, so the model never does.
     blocked = "A replacement failed an earlier gate." if any(gate.status == "failed" for gate in gates) else None

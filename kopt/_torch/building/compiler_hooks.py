@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import gc
 import os
 import shlex
 import uuid
@@ -29,7 +30,7 @@ def around_compiler(
 
     def within(context: Callable[[], Any], fn: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            with context():
+            with context(), _without_collections():
                 return fn(*args, **kwargs)
 
         return call
@@ -47,6 +48,18 @@ def around_compiler(
         stack.enter_context(quick_tuning(compiling, timing))
         stack.enter_context(whole_cache_files())
         yield
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A compiler makes millions of objects that live until it ends, and Python would search them again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

@@ -79,14 +79,15 @@ class GateOpenSizes(Job[GateResult], frozen=True):
         return gate_open_sizes(_model(self.model), self.call, self.source, self.pinned, self.sites)
 
 
-class CompileBaseline(Job[None], frozen=True):
-    """Gets work that gates 3 and 4 will need done while candidates are tried."""
+class CompileAhead(Job[None], frozen=True):
+    """Compiles what gates 3 and 4 will need, while the workers are busy: the references, and `staged` if given."""
 
     model: ModelRef
     call: int
+    staged: Bundle | None = None
 
     def execute(self) -> None:
-        _gates(self.model, self.call).compile_baseline()
+        _gates(self.model, self.call).compile_ahead(self.staged)
 
 
 class GateModel(Job[GateResult], frozen=True):

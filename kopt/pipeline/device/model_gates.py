@@ -56,9 +56,18 @@ class ModelGates:
         self._stitched: dict[str, tuple[Loaded, dict[int, WarmModel]]] = {}
         self._baselines: dict[int, WarmModel] = {}
 
-    def compile_baseline(self) -> None:
+    @property
+    def has_stitched(self) -> bool:
+        return bool(self._stitched)
+
+    def compile_ahead(self, staged: Bundle | None) -> None:
         with self._running(0):
             _ = self._baseline
+            with self._float64.listing():
+                self._float64.run(*self._call.args, **self._call.kwargs)
+            self._state.restore()
+            if staged:
+                self._load(staged)
 
     def accuracy(self, staged: Bundle, sample: int = 0) -> GateResult:
         def judge() -> GateResult:

@@ -16,7 +16,7 @@ from kopt.spec import Spec, SpecRef, spec_name, split_spec
 from kopt.workers.device import lock_for, start
 
 _models: dict[str, CapturedModel] = {}
-_gates: dict[CapturedModel, ModelGates] = {}  # for one call at a time, since they hold references on the device
+_gates: dict[CapturedModel, dict[int, ModelGates]] = {}
 _tokens = itertools.count()
 
 
@@ -41,10 +41,13 @@ def model_for(ref: ModelRef) -> CapturedModel:
 
 
 def gates_for(ref: ModelRef, call: int) -> ModelGates:
+    """Those of another call are dropped once they have been used, since they then hold much memory on the device."""
     model = model_for(ref)
-    if model not in _gates or _gates[model].captured is not model.calls[call]:
-        _gates[model] = ModelGates(model, call)
-    return _gates[model]
+    kept = {number: one for number, one in _gates.get(model, {}).items() if number == call or not one.has_stitched}
+    _gates[model] = kept
+    if call not in kept:
+        kept[call] = ModelGates(model, call)
+    return kept[call]
 
 
 def _load(ref: SpecRef, settings: Settings) -> CapturedModel:
@@ -52,7 +55,7 @@ def _load(ref: SpecRef, settings: Settings) -> CapturedModel:
     where, name = split_spec(ref.text)
     if gpu and (where == "hf" or (where.endswith(".py") and not name)):  # the others may choose another device
         start(torch.device("cuda", 0))
-    with lock_for(torch.device("cuda", 0)).held() if gpu else contextlib.nullcontext():
+    with lock_for(torch.device("cuda", 0)).shared() if gpu else contextlib.nullcontext():
         spec = load_spec(ref, settings.seed)
     model = CapturedModel(spec, settings, spec_name(ref.text))
     if ref.device and ref.device != model.device.type:

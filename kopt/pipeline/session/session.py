@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -9,7 +10,7 @@ from typing import Any, Literal, TypeVar
 from msgspec import structs
 
 from kopt.bundle.compat import replays
-from kopt.bundle.schema import GateResult
+from kopt.bundle.schema import Bundle, GateResult
 from kopt.capture.schema import Settings, Trace
 from kopt.errors import RETRY_AT_ONCE, TRANSIENT, BatchPending, Cause
 from kopt.gates.errors import shorten
@@ -54,6 +55,7 @@ class Session:
         self._on_model, self._spread = on_model, spread
         self._region_workers = spread or pool
         self._tensors = SavedTensors(tensors, self._export)
+        self._exports = self._gates_run = 0
         self._asked: set[str] = set()
         self._retries: dict[str, asyncio.Task[None]] = {}
         self._background: list[asyncio.Task[Any]] = []
@@ -110,10 +112,17 @@ class Session:
         await asyncio.gather(*self._tensors.tasks.values(), return_exceptions=True)  # the trials report those
         return tasks
 
-    def start_baseline(self) -> None:
-        """The model's process would be idle during the trials. If this fails, so will the gate that needs it."""
-        if self._tensors.tasks:
-            self._background.append(asyncio.create_task(self.on_model(jobs.CompileBaseline(self.model, 0))))
+    def compile_ahead(self, calls: Iterable[int], staged: Bundle | None = None) -> None:
+        """Keeps the model's process busy during trials, until a gate needs it. If this fails, so will that gate."""
+
+        async def compile_each() -> None:
+            for call in itertools.takewhile(lambda _: self._gates_run == started, calls):
+                await self.on_model(jobs.CompileAhead(self.model, call, staged))
+
+        started, exports = self._gates_run, len(self._tensors.tasks)
+        if exports > self._exports:  # or else all trials came from the journal, as the gates are likely to
+            self._exports = exports
+            self._background.append(asyncio.create_task(compile_each()))
 
     async def profile(self) -> Profile:
         self.progress.say(f"Compiling with Inductor and timing its launches on {self.trace.target.environment.name}")
@@ -125,6 +134,7 @@ class Session:
         """Runs a gate where the model is. A job that loses its worker has failed the gate."""
 
         async def run() -> GateResult:
+            self._gates_run += 1
             try:
                 return await self.on_model(job)
             except JobFailed as failed:

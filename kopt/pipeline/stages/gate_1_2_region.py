@@ -79,13 +79,26 @@ async def gate_region(
     return await session.once("trial", (*question, must_win or won), Trial, run, final)
 
 
-async def gate_range(session: Session, call: int, staged: Bundle, first: int = 1) -> list[GateResult]:
-    """Each replacement at each sample from `first` on, up to its first failure. Fixed shapes need nothing more."""
-    if not session.trace.calls[call].samples:
+async def gate_range(session: Session, call: int, staged: Bundle, verifying: bool = False) -> list[GateResult]:
+    """Each replacement at each sample, up to its first failure. Fixed shapes need nothing more.
+
+    A build has gated them at the example already, and goes on to gate 3 with this call.
+    """
+    if not (samples := session.trace.calls[call].samples):
         return []
     session.progress.say(f"Call {call}: checking {len(staged.sources)} replacements across the range")
-    results = await gather_parts(_gate_samples(session, call, staged, one, first) for one in staged.stitch.replacements)
-    return [gate for some in results for gate in some]
+    checks = [_RangeCheck(session, call, staged, one) for one in staged.stitch.replacements]
+    found = dict(zip(checks, await gather_parts(check.at_example(again=verifying) for check in checks), strict=True))
+    rest = [(x, number) for number in range(1, len(samples)) for x in checks if not any(map(_has_failed, found[x]))]
+    started = await session.start_early(check.at(number) for check, number in rest)
+    if not any(_has_failed(gate) for gates in found.values() for gate in gates):
+        session.compile_ahead([call], None if verifying else staged)
+    for (check, _), gates in zip(rest, await gather_parts(started), strict=True):
+        found[check] += [] if any(map(_has_failed, found[check])) else gates
+    results = [structs.replace(gate, replacement=x.replacement.id, call=call) for x in checks for gate in found[x]]
+    for gate in filter(_has_failed, results):
+        session.progress.say(f"Call {call}: {gate.replacement} {why_dropped(gate)}")
+    return results
 
 
 def naming_sizes(gate: GateResult) -> GateResult:
@@ -94,31 +107,36 @@ def naming_sizes(gate: GateResult) -> GateResult:
     return structs.replace(gate, detail=f"At {describe(gate.sizes)}: {gate.detail}") if located else gate
 
 
-async def _gate_samples(session: Session, call: int, staged: Bundle, one: Replacement, first: int) -> list[GateResult]:
-    source, placements = staged.sources[one.id], staged.stitch.calls[0].graphs[0].placements
-    sites = tuple(Site(p.nodes, p.inputs, p.outputs) for p in placements if p.replacement == one.id)
-    gates: list[GateResult] = []
+class _RangeCheck:
+    """For one replacement of a staged bundle."""
 
-    def passed(gate: GateResult) -> bool:
-        gates.append(structs.replace(gate, replacement=one.id, call=call))
-        if gate.status == "failed":
-            session.progress.say(f"Call {call}: {one.id} {why_dropped(gate)}")
-        return gate.status != "failed"
+    def __init__(self, session: Session, call: int, staged: Bundle, replacement: Replacement) -> None:
+        self._session, self._call, self.replacement = session, call, replacement
+        self._source, placements = staged.sources[replacement.id], staged.stitch.calls[0].graphs[0].placements
+        self._sites = tuple(Site(p.nodes, p.inputs, p.outputs) for p in placements if p.replacement == replacement.id)
 
-    for number, sample in enumerate(session.trace.calls[call].samples):
-        config = one.config | size_config(source, sample.sizes)
-        # Sites that are alike at one size need not be at another.
-        distinct = {fingerprint(content := extract(sample.graph, site)): (content, site) for site in sites}
-        for key, (content, site) in distinct.items() if number >= first else ():
-            region = Region(key, content, [ModelSite.of(call, 0, site, sample=number)])
-            trial = await gate_region(session, region, source, (config, one.autotune))
-            if not passed(naming_sizes(structs.replace(trial.gates[-1], sizes=sample.sizes))):
-                return gates
-        if number == 0:  # This runs in the model's process, so only what has run in a worker comes here.
-            job = jobs.GateOpenSizes(session.model, call, source, (one.config, one.autotune), sites)
-            if not passed(await session.gate("static", job)):
-                return gates
-    return gates
+    async def at_example(self, again: bool) -> list[GateResult]:
+        """Open sizes are gated in the model's process, so only what has passed in a worker goes there."""
+        gates, one = await self.at(0) if again else [], self.replacement
+        job = jobs.GateOpenSizes(self._session.model, self._call, self._source, (one.config, one.autotune), self._sites)
+        return gates if any(map(_has_failed, gates)) else [*gates, await self._session.gate("static", job)]
+
+    async def at(self, number: int) -> list[GateResult]:
+        """Up to the first failure. Sites that are alike at one size need not be at another."""
+        sample, gates = self._session.trace.calls[self._call].samples[number], []
+        pinned = self.replacement.config | size_config(self._source, sample.sizes), self.replacement.autotune
+        distinct = {fingerprint(content := extract(sample.graph, site)): (content, site) for site in self._sites}
+        for key, (content, site) in distinct.items():
+            region = Region(key, content, [ModelSite.of(self._call, 0, site, sample=number)])
+            trial = await gate_region(self._session, region, self._source, pinned)
+            gates.append(naming_sizes(structs.replace(trial.gates[-1], sizes=sample.sizes)))
+            if _has_failed(gates[-1]):
+                break
+        return gates
+
+
+def _has_failed(gate: GateResult) -> bool:
+    return gate.status == "failed"
 
 
 def _failed(gate: Literal["static", "region"], detail: str, cause: Cause | None = None) -> Trial:

@@ -49,16 +49,12 @@ async def try_likeliest_early(session: Session, matches: Matches) -> None:
 
 
 async def try_rules(session: Session, survey: Survey) -> list[Candidate]:
-    tries = [
-        session.progress.step("trials", _try_proposal(session, region, proposal))
-        for region in survey.regions
-        for proposal in region.proposals
-        if survey.objection(region, proposal) is None
-    ]
+    proposals = [(x, one) for x in survey.regions for one in x.proposals if survey.objection(x, one) is None]
+    tries = [session.progress.step("trials", _try_proposal(session, *pair)) for pair in proposals]
     session.progress.recount("trials", len(tries))
     session.progress.say(f"{len(survey.regions)} regions; trying {len(tries)} candidates from the rules")
     started = await session.start_early(tries)
-    session.start_baseline()
+    session.compile_ahead(sorted({site.call for region, _ in proposals for site in region.sites}))
     return [candidate for found in await gather_parts(started) for candidate in found]
 
 
