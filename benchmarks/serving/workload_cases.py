@@ -4,7 +4,6 @@ Each function that makes one is also a factory for a SPEC. `tiny` shrinks a mode
 """
 
 import importlib
-import itertools
 import string
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ import transformers
 
 from kopt.spec import Spec
 
-_GRAPHS: dict[str, Any] = {"mode": "reduce-overhead"}
+GRAPHS: dict[str, Any] = {"mode": "reduce-overhead"}
 # max-autotune, with the settings of "Accelerate inference" in diffusers' docs. torch takes a mode or options, not both.
 _AUTOTUNED: dict[str, Any] = {
     "options": {
@@ -31,18 +30,16 @@ _AUTOTUNED: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Case:
-    """`compile` is for the build. Each of the `baselines` compiles a model, and returns what the workload is given."""
+    """Each of the `baselines` compiles a model, and returns what the workload is given."""
 
     make: Callable[[str, bool], Spec]
-    compile: dict[str, Any]
     baselines: dict[str, Callable[[Any], Any]]
 
 
 def llama(device: str = "cuda", tiny: bool = False) -> Spec:
-    """Llama 3.2 1B's sizes, generating 64 tokens with a static cache for each of five batches of prompts."""
+    """Llama 3.2 1B's sizes, generating 64 tokens with a static cache for each of five prompts of 32 to 512 tokens."""
     width, heads, layers, vocabulary = (32, 4, 1, 64) if tiny else (2048, 32, 16, 128_256)
-    typical, rows, lengths, new = ((2, 6), (1, 3), (4, 9), 3) if tiny else ((4, 128), (1, 8), (32, 512), 64)
-    shapes = [typical, *itertools.product(rows, lengths)]
+    lengths, new = ((6, 4, 9), 3) if tiny else ((128, 32, 77, 300, 512), 64)
     config = transformers.LlamaConfig(
         hidden_size=width,
         intermediate_size=4 * width,
@@ -53,17 +50,17 @@ def llama(device: str = "cuda", tiny: bool = False) -> Spec:
         tie_word_embeddings=True,
     )
     model = _made(lambda: transformers.LlamaForCausalLM(config), device)
-    batches = [_ragged(*shape, vocabulary, device, left=True) for shape in shapes]
+    prompts = [_ragged(1, length, vocabulary, device) for length in lengths]
     options = _fixed_generation(new) | {"max_cache_len": max(lengths) + new, "pad_token_id": 0}
-    return Spec(model, lambda model: [model.generate(**batch, **options) for batch in batches])
+    return Spec(model, lambda model: [model.generate(**prompt, **options) for prompt in prompts])
 
 
 def bert(device: str = "cuda", tiny: bool = False) -> Spec:
-    """BERT-base, embedding twelve padded batches of 1 to 64 texts and of 16 to 512 tokens."""
+    """BERT-base, embedding nine padded batches of 4 to 64 texts and of 16 to 512 tokens."""
     small = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
     model = _made(lambda: transformers.BertModel(transformers.BertConfig(**small if tiny else {})), device)
-    rows, lengths = ((2, 1, 3), (6, 4, 9)) if tiny else ((32, 1, 8, 64), (135, 16, 512))
-    batches = [_ragged(n, length, model.config.vocab_size, device, left=False) for n in rows for length in lengths]
+    rows, lengths = ((3, 2, 4), (6, 4, 9)) if tiny else ((32, 4, 64), (135, 16, 512))
+    batches = [_ragged(n, length, model.config.vocab_size, device) for n in rows for length in lengths]
 
     def embed(model: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:
         mask = batch["attention_mask"][..., None]
@@ -73,22 +70,22 @@ def bert(device: str = "cuda", tiny: bool = False) -> Spec:
 
 
 def whisper(device: str = "cuda", tiny: bool = False) -> Spec:
-    """Whisper small's sizes, generating 64 tokens with a static cache for 4, 1 and 8 clips of 30 seconds."""
+    """Whisper small's sizes, generating 64 tokens with a static cache for each of three batches of four clips."""
     width, heads, layers, positions = (32, 2, 1, 8) if tiny else (768, 12, 12, 1500)
     sizes = {"layers": layers, "attention_heads": heads, "ffn_dim": 4 * width}
     halves = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}
     config = transformers.WhisperConfig(d_model=width, max_source_positions=positions, **halves)
     model = _made(lambda: transformers.WhisperForConditionalGeneration(config), device)
-    counts, options = ((2, 1, 3), _fixed_generation(3)) if tiny else ((4, 1, 8), _fixed_generation(64))
-    clips = [torch.randn(n, config.num_mel_bins, 2 * positions, device=device).bfloat16() for n in counts]
+    options = _fixed_generation(3 if tiny else 64)
+    clips = [torch.randn(4, config.num_mel_bins, 2 * positions, device=device).bfloat16() for _ in range(3)]
     return Spec(model, lambda model: [model.generate(features, **options) for features in clips])
 
 
 def diffusion(device: str = "cuda", tiny: bool = False) -> Spec:
-    """Stable Diffusion with a small UNet, drawing one image of 512 x 512 and then two, in 20 guided steps."""
+    """A small Stable Diffusion, drawing two images of 256 x 256 one after the other, in 20 guided steps each."""
     diffusers = importlib.import_module("diffusers")
-    text, layers, size, steps = (32, 1, 16, 2) if tiny else (768, 12, 512, 20)
-    widths, vae_widths = ((32, 32), (32, 32)) if tiny else ((320, 640, 1280), (128, 256, 512, 512))
+    text, layers, size, steps = (32, 1, 16, 2) if tiny else (768, 4, 256, 20)
+    widths, vae_widths = ((32, 32), (32, 32)) if tiny else ((320, 640), (128, 256, 512))
     tokens = ["<|startoftext|>", "<|endoftext|>", *(x + end for x in string.ascii_lowercase for end in ("", "</w>"))]
     tokenizer = transformers.CLIPTokenizer({token: i for i, token in enumerate(tokens)}, [], model_max_length=77)
     text_config = transformers.CLIPTextConfig(
@@ -104,7 +101,7 @@ def diffusion(device: str = "cuda", tiny: bool = False) -> Spec:
     def vae() -> Any:
         return diffusers.AutoencoderKL(
             block_out_channels=vae_widths,
-            layers_per_block=1 if tiny else 2,
+            layers_per_block=1,
             down_block_types=["DownEncoderBlock2D"] * len(vae_widths),
             up_block_types=["UpDecoderBlock2D"] * len(vae_widths),
         )
@@ -121,11 +118,11 @@ def diffusion(device: str = "cuda", tiny: bool = False) -> Spec:
     )
     pipeline.set_progress_bar_config(disable=True)
 
-    def draw(pipeline: Any, prompts: list[str]) -> torch.Tensor:
+    def draw(pipeline: Any, prompt: str) -> torch.Tensor:
         settings = {"height": size, "width": size, "num_inference_steps": steps, "output_type": "pt"}
-        return pipeline(prompts, generator=torch.Generator(device).manual_seed(0), **settings).images
+        return pipeline(prompt, generator=torch.Generator(device).manual_seed(0), **settings).images
 
-    return Spec(pipeline, lambda pipeline: [draw(pipeline, x) for x in (["a red fox"], ["a harbour", "two pears"])])
+    return Spec(pipeline, lambda pipeline: [draw(pipeline, x) for x in ("a red fox", "a harbour")])
 
 
 def _made(make: Callable[[], Any], device: str) -> Any:
@@ -133,10 +130,9 @@ def _made(make: Callable[[], Any], device: str) -> Any:
         return make().bfloat16().eval()
 
 
-def _ragged(rows: int, length: int, vocabulary: int, device: str, left: bool) -> dict[str, torch.Tensor]:
+def _ragged(rows: int, length: int, vocabulary: int, device: str) -> dict[str, torch.Tensor]:
     """As a tokenizer pads: the first row is the longest, so a batch of one has no padding."""
-    mask = torch.arange(length) < torch.linspace(length, length // 2, rows)[:, None]
-    mask = (mask.flip(1) if left else mask).long()
+    mask = (torch.arange(length) < torch.linspace(length, length // 2, rows)[:, None]).long()
     return {"input_ids": (torch.randint(vocabulary, mask.shape) * mask).to(device), "attention_mask": mask.to(device)}
 
 
@@ -154,7 +150,7 @@ def uncompiled(model: Any) -> Any:
 
 def _compiled_forward(model: Any) -> Any:
     """As in "Optimizing inference" in transformers' docs."""
-    model.forward = torch.compile(model.forward, fullgraph=True, **_GRAPHS)
+    model.forward = torch.compile(model.forward, fullgraph=True, **GRAPHS)
     return uncompiled(model)
 
 
@@ -168,8 +164,8 @@ def _compiled_pipeline(pipeline: Any) -> Any:
 
 _GENERATING = {"compile": _compiled_forward, "compile-auto": lambda model: model}
 CASES = {
-    "llama": Case(llama, _GRAPHS, _GENERATING),
-    "bert": Case(bert, _GRAPHS, {"compile": torch.compile, "compile-graphs": lambda x: torch.compile(x, **_GRAPHS)}),
-    "whisper": Case(whisper, _GRAPHS, _GENERATING),
-    "diffusion": Case(diffusion, _AUTOTUNED, {"compile": _compiled_pipeline}),
+    "llama": Case(llama, _GENERATING),
+    "bert": Case(bert, {"compile": torch.compile, "compile-graphs": lambda x: torch.compile(x, **GRAPHS)}),
+    "whisper": Case(whisper, _GENERATING),
+    "diffusion": Case(diffusion, {"compile": _compiled_pipeline}),
 }

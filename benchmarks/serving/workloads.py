@@ -3,12 +3,14 @@
 Each step runs in a process of its own and adds a row to OUTPUT. Run it again to resume, and to retry what failed.
 """
 
+import functools
 import multiprocessing
-import statistics
+import os
+import threading
 import time
 import traceback
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Collection
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import Any
@@ -20,118 +22,137 @@ from msgspec import Struct, structs
 
 import kopt
 from benchmarks.jsonl import append_row, read_rows
-from benchmarks.serving.workload_cases import CASES, uncompiled
+from benchmarks.serving.workload_cases import CASES, GRAPHS, uncompiled
+from benchmarks.serving.workload_rows import LOADED, Row, medians, speedups
+from benchmarks.speed.host import Host
 from benchmarks.speed.machine import describe
-from benchmarks.speed.rows import Machine
-from kopt.workers.device import lock_for
+from kopt.workers.device import using
 
 _WARM_UPS = 3  # CUDA graphs are recorded on a shape's second or third call
-_NEED_A_BUNDLE = ("verify", "kopt")
+_NEED_A_BUNDLE = ("verify", *LOADED)
 
 
-class Setup(Struct, frozen=True):
-    case: str
-    device: str
-    tiny: bool
-    frozen: bool
+class Run(Struct, frozen=True):
+    """What all steps share. Each workload is timed `repeats` times."""
+
+    folder: Path
+    host: Host
+    repeats: int
+
+    def bundle(self, row: Row) -> Path:
+        return self.folder / f"{row.case}{'-tiny' * row.tiny}.kopt"
 
 
-class Row(Struct, frozen=True, omit_defaults=True):
-    """`seconds` is that of a build, a verification or a warm-up. `ms` is each timed run of the whole workload."""
-
-    setup: Setup
-    machine: Machine
-    step: str
-    seconds: float = 0.0
-    ms: tuple[float, ...] = ()
-    calls: dict[str, int] = {}  # of the timed runs, by the path that the loaded model took
-    replacements: int | None = None
-    error: str | None = None
-
-
-def run_step(row: Row, folder: Path, runs: int) -> Row:
-    setup, case = row.setup, CASES[row.setup.case]
+def run_step(row: Row, run: Run) -> Row:
+    case, device = CASES[row.case], torch.device("cpu" if row.machine.card == "CPU" else "cuda:0")
     transformers.logging.set_verbosity_error()  # Whisper warns of its own settings in every call
     torch.manual_seed(0)
-    spec, bundle, start = case.make(setup.device, setup.tiny), _bundle(setup, folder), time.monotonic()
+    spec, bundle, start = case.make(device.type, row.tiny), run.bundle(row), run.host.seconds()
+
+    def done(**found: Any) -> Row:
+        return structs.replace(row, seconds=round(run.host.seconds() - start, 1), **found)
+
     if row.step == "build":
-        options: dict[str, Any] = {"compile": case.compile, "frozen": setup.frozen, "work_dir": folder}
-        built = kopt.build(spec.model, spec.inputs, bundle, **options)
-        return structs.replace(row, seconds=_since(start), replacements=len(built.stitch.replacements))
+        built = kopt.build(spec.model, spec.inputs, bundle, compile=GRAPHS, work_dir=run.folder / row.case)
+        return done(rules=tuple(sorted({one.origin.removeprefix("rule:") for one in built.stitch.replacements})))
     if row.step == "verify":
         verified = kopt.verify(spec.model, spec.inputs, bundle)
         failures = "; ".join(gate.detail for gate in verified.evidence.gates if gate.status == "failed")
-        return structs.replace(row, seconds=_since(start), error=None if verified.passed else f"Failed: {failures}")
-    with lock_for(torch.device(setup.device)).held(), torch.no_grad():
-        if row.step == "kopt":
-            fast = kopt.load(spec.model, bundle, frozen=setup.frozen, strict=True, on_miss="raise")
-            kopt.warmup(fast, spec.inputs)
-            return _timed(row, lambda: spec.inputs(fast), start, runs, lambda: kopt.status(fast).calls)
-        # Past torch's limit, a baseline would fail or run eagerly.
-        with torch._dynamo.config.patch(recompile_limit=64):
+        return done(error=None if verified.passed else f"Failed: {failures}")
+    # Past torch's limit, a baseline would fail or run eagerly.
+    with using(device), torch._dynamo.config.patch(recompile_limit=64):
+        if row.step in LOADED:
+            model = kopt.load(spec.model, bundle, frozen=row.step == "frozen", strict=True, on_miss="raise")
+            kopt.warmup(model, spec.inputs)
+        else:
             model = (uncompiled if row.step == "eager" else case.baselines[row.step])(spec.model)
-            return _timed(row, lambda: spec.inputs(model), start, runs, dict)
+        once = functools.partial(_ms, functools.partial(spec.inputs, model), device)
+        for _ in range(_WARM_UPS):
+            once()
+        row, before = done(), _calls(model, row)
+        with run.host.alone(), torch.compiler.set_stance("fail_on_recompile"):
+            ms = tuple(once() for _ in range(run.repeats))
+    return structs.replace(row, ms=ms, calls={path: n - before[path] for path, n in _calls(model, row).items()})
 
 
-def _timed(row: Row, work: Callable[[], Any], start: float, runs: int, counts: Callable[[], dict[str, int]]) -> Row:
-    def once() -> float:
-        begun = time.perf_counter()
-        work()
-        if row.setup.device == "cuda":
-            torch.cuda.synchronize()
-        return round(1000 * (time.perf_counter() - begun), 3)
-
-    for _ in range(_WARM_UPS):
-        once()
-    seconds, before = _since(start), dict(counts())
-    with torch.compiler.set_stance("fail_on_recompile"):
-        ms = tuple(once() for _ in range(runs))
-    return structs.replace(row, seconds=seconds, ms=ms, calls={path: n - before[path] for path, n in counts().items()})
+def _ms(work: Callable[[], Any], device: torch.device) -> float:
+    begun = time.perf_counter()
+    work()
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    return round(1000 * (time.perf_counter() - begun), 3)
 
 
-def _since(start: float) -> float:
-    return round(time.monotonic() - start, 1)
+def _calls(model: Any, row: Row) -> dict[str, int]:
+    return dict(kopt.status(model).calls) if row.step in LOADED else {}
 
 
-def _bundle(setup: Setup, folder: Path) -> Path:
-    return folder / f"{setup.case}-{setup.device}{'-tiny' * setup.tiny}{'-frozen' * setup.frozen}.kopt"
-
-
-def _guarded(row: Row, folder: Path, runs: int) -> Row:
+def _guarded(row: Row, run: Run) -> Row:
     try:
-        return run_step(row, folder, runs)
+        return run_step(row, run)
     except Exception as error:  # noqa: BLE001 - a row says what failed, and the other steps go on
         traceback.print_exc()
         return structs.replace(row, error=f"{type(error).__name__}: {error}"[:1000])
 
 
-def _in_new_process(row: Row, folder: Path, runs: int) -> Row:
+def _in_new_process(row: Row, run: Run) -> Row:
     """So that no step finds another's compiled code, patches or CUDA graphs."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         try:
-            return process.submit(_guarded, row, folder, runs).result()
+            return process.submit(_guarded, row, run).result()
         except BrokenProcessPool:
+            run.host.resume()
             return structs.replace(row, error="The process died.")
 
 
-def summary(rows: dict[str, Row]) -> str:
-    """One case's median times, and kopt's speedup over the fastest way of using torch.compile."""
-    ms = {step: statistics.median(row.ms) for step, row in rows.items() if row.ms}
-    parts = [f"{step} {value:.1f} ms" for step, value in ms.items()]
-    parts += [f"{step} failed" for step, row in rows.items() if row.error]
-    baselines = [value for step, value in ms.items() if step.startswith("compile")]
-    if baselines and "kopt" in ms:
-        parts.append(f"speedup {min(baselines) / ms['kopt']:.2f}x")
-    return ", ".join(parts)
+class _Case:
+    """Runs the steps that have no row yet, or a failed one. `blank` is a row that names no step."""
+
+    def __init__(self, blank: Row, run: Run, output: Path, turns: threading.Semaphore) -> None:
+        self._blank, self._run, self._output, self._turns = blank, run, output, turns
+        own = (
+            x for x in read_rows(output, Row) if (x.case, x.tiny, x.machine) == (blank.case, blank.tiny, blank.machine)
+        )
+        self.rows = {row.step: row for row in own}
+        if not run.bundle(blank).exists() and any(map(self._is_due, _NEED_A_BUNDLE)):
+            self.rows.pop("build", None)
+
+    def complete(self, steps: Collection[str]) -> bool:
+        """Whether all of them have passed."""
+        with ThreadPoolExecutor(len(steps) or 1) as threads:
+            build = threads.submit(self._step, "build") if "build" in steps else None
+            later = [threads.submit(self._step, step) for step in steps if step not in ("build", *_NEED_A_BUNDLE)]
+            if build is None or build.result():
+                later += [threads.submit(self._step, step) for step in steps if step in _NEED_A_BUNDLE]
+        return all([one.result() for one in later]) and not any(map(self._is_due, steps))
+
+    def _step(self, step: str) -> bool:
+        if self._is_due(step):
+            with self._turns:
+                click.echo(f"{self._blank.case}: {step}", err=True)
+                self.rows[step] = _in_new_process(structs.replace(self._blank, step=step), self._run)
+                append_row(self._output, self.rows[step])
+        return not self._is_due(step)
+
+    def _is_due(self, step: str) -> bool:
+        return step not in self.rows or self.rows[step].error is not None
+
+
+def summary(rows: Collection[Row]) -> str:
+    parts = [f"{step} {ms:.1f} ms" for step, ms in medians(rows).items()]
+    parts += [f"{row.step} failed" for row in rows if row.error]
+    return ", ".join([*parts, *(f"{mode} speedup {speedup:.2f}x" for mode, speedup in speedups(rows).items())])
 
 
 @click.command(help=__doc__)
 @click.argument("output", type=click.Path(dir_okay=False, path_type=Path))
 @click.option("--case", "cases", multiple=True, type=click.Choice(list(CASES)), default=list(CASES))
-@click.option("--step", "only", multiple=True, help="Such as build, verify, kopt, eager or compile. Default: all.")
+@click.option(
+    "--step", "only", multiple=True, help="Such as build, verify, live, frozen, eager or compile. Default: all."
+)
 @click.option("--device", type=click.Choice(["cuda", "cpu"]), default="cuda")
 @click.option("--tiny", is_flag=True, help="Shrink the models, to try the harness on a CPU.")
-@click.option("--frozen", is_flag=True, help="Build and load with frozen weights.")
+@click.option("--jobs", type=click.IntRange(min=1), default=1, help="The most steps at once.")
 @click.option("--runs", type=click.IntRange(min=1), default=7, help="Timed runs of each workload.")
 @click.option("--work-dir", "folder", type=click.Path(path_type=Path), default=".kopt/workloads")
 @click.option("--commit", help="What the rows name, where there is no git repository.")
@@ -141,7 +162,7 @@ def main(
     only: tuple[str, ...],
     device: str,
     tiny: bool,
-    frozen: bool,
+    jobs: int,
     runs: int,
     folder: Path,
     commit: str | None,
@@ -151,25 +172,17 @@ def main(
         raise click.UsageError(f"No chosen case has the step {min(unknown)}.")
     folder.mkdir(parents=True, exist_ok=True)
     output.parent.mkdir(parents=True, exist_ok=True)
-    machine, failed = describe(device, commit)[0], False
-    for case in cases:
-        setup = Setup(case, device, tiny, frozen)
-        rows = {row.step: row for row in read_rows(output, Row) if (row.setup, row.machine) == (setup, machine)}
-        wanted = [step for step in steps[case] if step in only or not only]
-        if not _bundle(setup, folder).exists() and any(_is_due(rows, step) for step in _NEED_A_BUNDLE):
-            rows.pop("build", None)
-        for step in wanted:
-            if _is_due(rows, step) and not (step in _NEED_A_BUNDLE and "build" in rows and rows["build"].error):
-                click.echo(f"{case}: {step}", err=True)
-                rows[step] = _in_new_process(Row(setup, machine, step), folder, runs)
-                append_row(output, rows[step])
-        click.echo(f"{case}: {summary(rows)}")
-        failed |= any(_is_due(rows, step) for step in wanted)
-    raise SystemExit(int(failed))
+    machine, turns = describe(device, commit)[0], threading.Semaphore(jobs)
+    run = Run(folder, Host(os.getpid(), str(folder / "pauses")), runs)
 
+    def complete(name: str) -> bool:
+        case = _Case(Row(name, machine, tiny=tiny), run, output, turns)
+        passed = case.complete([step for step in steps[name] if step in only or not only])
+        click.echo(f"{name}: {summary(case.rows.values())}")
+        return passed
 
-def _is_due(rows: dict[str, Row], step: str) -> bool:
-    return step not in rows or rows[step].error is not None
+    with ThreadPoolExecutor(jobs) as threads:
+        raise SystemExit(int(not all(list(threads.map(complete, cases)))))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,36 @@
+"""What the benchmark of whole workloads records."""
+
+import statistics
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from benchmarks.speed.rows import Machine
+
+LOADED = ("live", "frozen")  # the steps that time the bundle, in that mode
+
+
+class Row(Struct, frozen=True, omit_defaults=True):
+    """`seconds` is that of a build, a verification or a warm-up. `ms` is each timed run of the whole workload."""
+
+    case: str
+    machine: Machine
+    step: str = ""
+    tiny: bool = False
+    seconds: float = 0.0
+    ms: tuple[float, ...] = ()
+    calls: dict[str, int] = {}  # of the timed runs, by the path that the loaded model took
+    rules: tuple[str, ...] = ()
+    error: str | None = None
+
+
+def medians(rows: Iterable[Row]) -> dict[str, float]:
+    """For the rows of one case, by step."""
+    return {row.step: statistics.median(row.ms) for row in rows if row.ms}
+
+
+def speedups(rows: Iterable[Row]) -> dict[str, float]:
+    """In each mode, over the fastest way of using torch.compile."""
+    ms = medians(rows)
+    baselines = [value for step, value in ms.items() if step.startswith("compile")]
+    return {mode: min(baselines) / ms[mode] for mode in LOADED if baselines and mode in ms}
