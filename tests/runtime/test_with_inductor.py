@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import random
 import re
 import subprocess
 import sys
@@ -174,3 +175,19 @@ def test_a_range_serves_a_slice_at_any_offset_of_a_larger_tensor(tmp_path):
     with torch.no_grad():
         for rows in (table[3:10], table[20:22], table[:9]):
             assert_close(fast(rows), model(rows) + OFFSET)
+
+
+def test_a_random_number_from_python_reaches_the_kernels_as_it_was_drawn(tmp_path):
+    """torch.compile itself reads half of this number's bytes."""
+
+    class Jitter(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + random.uniform(1, 2) * x + random.randint(3, 9)
+
+    model, x = Jitter(4, 4).eval(), torch.randn(3, 4)
+    fast = kopt.load(model, saved(bundle_for(model, (x,), op="none"), tmp_path), on_miss="raise")
+    fast(x)
+    random.seed(0)
+    found = fast(x)
+    random.seed(0)
+    assert_close(found, model(x))

@@ -19,7 +19,7 @@ import torch._dynamo
 import torch.compiler.config
 from torch import fx
 from torch._dynamo import convert_frame, eval_frame
-from torch._dynamo.source import GlobalStateSource
+from torch._dynamo.source import GlobalStateSource, RandomValueSource
 from torch._dynamo.types import ConvertFrameReturn
 from torch.fx import _symbolic_trace
 
@@ -171,6 +171,16 @@ def _drop_backward_hook_guards(module: fx.GraphModule) -> None:
             guards.discard(guard)
 
 
+def _with_traced_floats(module: fx.GraphModule, inputs: list[Any], backend: Backend) -> Callable[..., Any]:
+    """Dynamo traces a draw of Python's `random` as float32 and passes it as float64, which a kernel would misread."""
+    sources = enumerate(getattr(node, "_dynamo_source", None) for node in module.graph.find_nodes(op="placeholder"))
+    dtypes = {i: inputs[i].dtype for i, source in sources if isinstance(source, RandomValueSource)}
+    compiled = backend(module, inputs)
+    if not dtypes:
+        return compiled
+    return lambda *args: compiled(*(x.to(dtypes[i]) if i in dtypes else x for i, x in enumerate(args)))
+
+
 class _Kept:
     """What the compiled function alone keeps alive."""
 
@@ -191,7 +201,7 @@ class _WeakBackend:
 
     def __call__(self, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         kept, lock, _running.watcher = self._kept(), self._lock, None  # Dynamo may have started again
-        kept.graphs.append(compiled := kept.backend(module, inputs))
+        kept.graphs.append(compiled := _with_traced_floats(module, inputs, kept.backend))
         graph: Any = weakref.ref(compiled)
         # Past a function's recompile limit, Dynamo runs any of its graphs whose guards pass, whoever made it.
         if not _ISOLATION and torch._guards.TracingContext.get().traced_code[0] is not self._root:
