@@ -67,7 +67,7 @@ def run_step(row: Row, run: Run) -> Row:
         else:
             model = (uncompiled if row.step == "eager" else case.baselines[row.step])(spec.model)
         once = functools.partial(_ms, functools.partial(spec.inputs, model), device)
-        for _ in range(_WARM_UPS):
+        for _ in range(1 if row.step == "eager" else _WARM_UPS):
             once()
         row, before = done(), _calls(model, row)
         with run.host.alone(), torch.compiler.set_stance("fail_on_recompile"):
