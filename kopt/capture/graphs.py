@@ -19,6 +19,7 @@ from kopt.capture.inferred_ranges import NoRange
 from kopt.capture.runs import isolated, user_context
 from kopt.capture.schema import Settings
 from kopt.errors import ResourceError, SpecError
+from kopt.graph.eager import eagerly
 from kopt.runtime.compiler import read_graph
 from kopt.spec import Call
 
@@ -137,13 +138,13 @@ class _Tracer:
         if self._recurrent and depends_on_values(module):
             raise SpecError("A loaded model would break this graph.")
         traced, source, key = read_graph(module, inputs, self._owner, self._range, self._known)
-        source = dataclasses.replace(source, inputs=())
+        source, eager = dataclasses.replace(source, inputs=()), eagerly(traced.module)
 
         def run(*args: Any) -> Any:
             if key not in self._graphs:
                 self._graphs[key] = CapturedGraph(key, with_own_inputs(dataclasses.replace(source, inputs=args)))
             self._graphs[key].runs += 1
-            return traced.module(*args)
+            return eager(*args)
 
         return traced.bind(run)
 

@@ -25,6 +25,7 @@ from kopt.capture.runs import own_kernels, seeded, user_context
 from kopt.capture.schema import Settings, Target, Trace, TracedCall
 from kopt.capture.switches import Switches
 from kopt.errors import SpecError, UsageError
+from kopt.graph.eager import Eager
 from kopt.graph.environment import environment
 from kopt.graph.launch import own_launch
 from kopt.graph.weights import is_holder, owned_tensors, weights_owner
@@ -98,7 +99,7 @@ class CapturedModel:
         wanted = {source.origins[number]: path for number, path in files.items()}
         writer = tensor_files.TensorWriter(lock_for(self.device))
 
-        class Export(fx.Interpreter):
+        class Export(Eager):
             def run_node(self, node: fx.Node) -> Any:
                 value: Any = super().run_node(node) if wanted else None
                 if node in wanted:
@@ -107,7 +108,7 @@ class CapturedModel:
 
         device = self.device
         with using(device), own_kernels(device), autocast_off(), seeded(self.settings.seed, device):
-            Export(source.module).run(*with_own_inputs(source).inputs)
+            Export(source.module)(*with_own_inputs(source).inputs)
         writer.flush()
 
     @contextlib.contextmanager

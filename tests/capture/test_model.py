@@ -132,3 +132,21 @@ def test_a_model_that_compiles_part_of_itself_passes():
         return torch.cond(x.sum() > 0, lambda y: y.sin(), lambda y: y.cos(), (linear(x),))
 
     assert gate(chosen, torch.randn(3, 6)).status == "passed"
+
+
+@pytest.mark.parametrize("open_size", [False, True])
+def test_a_view_of_one_image_keeps_the_layout_that_it_was_traced_with(open_size, tmp_path):
+    """As after the attention of a VAE. The real view would not count as channels-last, and group norm would raise."""
+
+    def fn(linear, tokens):
+        image = linear(tokens).transpose(1, 2).reshape(1, 6, -1, 2)
+        return nn.functional.group_norm(image + 1, 3)
+
+    shapes = ({1: torch.export.Dim("length", min=4, max=16)},) if open_size else None
+    model = Around(lambda linear, x: fn(linear, torch.cat([x, x], 1)))
+    spec = Spec(model, (torch.randn(1, 8, 6),), dynamic_shapes=shapes)
+    captured = CapturedModel(spec, Settings({}, 0, None, None))
+    graph = captured.trace().calls[0].graphs[0].graph
+    captured.export(0, 0, {graph.outputs[0]: tmp_path / "y"})
+    found = tensor_files.restore(tensor_files.read(tmp_path / "y"), graph.tensor(graph.outputs[0]), torch.device("cpu"))
+    torch.testing.assert_close(found, model(*spec.inputs))

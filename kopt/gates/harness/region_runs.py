@@ -10,6 +10,7 @@ from kopt._torch.serving.tracing import autocast_off
 from kopt.gates.numerics.float64 import Float64, widen
 from kopt.graph import tensors
 from kopt.graph.convert import allocate
+from kopt.graph.eager import eagerly
 from kopt.graph.ir import Graph
 from kopt.graph.rebuild import to_module
 
@@ -28,10 +29,11 @@ class RegionRuns:
         for made, node in zip(self._module.graph.nodes, pure.nodes, strict=False):
             if node.tensor:
                 made.meta["val"] = allocate(node.tensor, "meta")
+        self._eager = eagerly(self._module)
 
     def eager(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         with autocast_off():
-            return list(self._module(*inputs))
+            return list(self._eager(*inputs))
 
     def compiled(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return self.through(self._compiled, inputs)

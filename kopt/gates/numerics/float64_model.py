@@ -14,6 +14,7 @@ from kopt._torch.serving.tensors import storage_id
 from kopt._torch.serving.tracing import FunctionalGraph, autocast_off
 from kopt.gates.numerics.float64 import WIDER, Float64, conform, widen
 from kopt.graph import tensors
+from kopt.graph.eager import eagerly
 from kopt.graph.symbolic import at_sizes_of
 
 
@@ -76,7 +77,7 @@ class Float64Model:
             if self._taken is not None:
                 self._taken.add(traced.module.code + repr([x.shape for x in args if isinstance(x, Tensor)]))
                 with torch.no_grad(), autocast_off():
-                    return list(traced.module(*args))
+                    return list(eagerly(traced.module)(*args))
             graph = sized(*(x if isinstance(x, int) else None for x in args)) if self._is_range else traced.module
             results: Any = graph.graph.output_node().args[0]
             likes = [node.meta.get("val") if isinstance(node, fx.Node) else None for node in results]
