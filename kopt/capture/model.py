@@ -103,7 +103,7 @@ class CapturedModel:
             def run_node(self, node: fx.Node) -> Any:
                 value: Any = super().run_node(node) if wanted else None
                 if node in wanted:
-                    writer.add(value, wanted.pop(node))
+                    writer.add(self.as_traced(node, value), wanted.pop(node))
                 return value
 
         device = self.device

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from kopt._torch.serving.symbolic_shapes import evaluator, symbol_of
+from kopt.graph.tensors import fill
 
 
 class Eager(fx.Interpreter):
@@ -30,10 +31,15 @@ class Eager(fx.Interpreter):
 
     def run_node(self, node: fx.Node) -> Any:
         value = super().run_node(node)
-        if node not in self.ambiguous:
-            return value
-        strides = zip(value.shape, value.stride(), node.meta["val"].stride(), strict=True)
-        return value.as_strided(value.shape, [self._value(traced) if n == 1 else own for n, own, traced in strides])
+        return self.as_traced(node, value) if node in self.ambiguous else value
+
+    def as_traced(self, node: fx.Node, value: Tensor) -> Tensor:
+        """It is copied only if a library has chosen another layout than the trace foresaw."""
+        strides = list(map(self._value, node.meta["val"].stride()))
+        if all(n == 1 or own == traced for n, own, traced in zip(value.shape, value.stride(), strides, strict=True)):
+            return value.as_strided(value.shape, strides)
+        fill(made := value.new_empty_strided(value.shape, strides), value)
+        return made
 
 
 def eagerly(module: fx.GraphModule) -> Callable[..., Any]:
