@@ -10,6 +10,7 @@ from proposals import range_proposals
 from torch.export import Dim
 
 from kopt import Call, Spec, SpecError
+from kopt._torch.serving.symbolic_shapes import trace_open
 from kopt.bundle.schema import Bound, GateResult, Launch
 from kopt.capture.dynamic_shapes import range_from_shapes
 from kopt.capture.model import CapturedModel
@@ -104,6 +105,26 @@ def test_a_candidate_that_assumes_a_size_fails_gate_1(body):
     )
     result = gate_open_sizes(captured, 0, f"def run(x, w, b):\n    return {body}\n", ({}, {}), [site])
     assert result.status == "failed" and "every size in the bounds" in result.detail
+
+
+@pytest.mark.parametrize(
+    ("condition", "holds"),
+    [
+        (lambda rows, length: length < rows * length * ((length + 127) // 128), True),  # torch's, of a packed mask
+        (lambda rows, length: rows * length != length + 1, True),
+        (lambda rows, length: (length + 127) // 128 * 128 >= length, True),
+        (lambda rows, length: rows * length != 7 * 4001, False),
+        (lambda rows, length: length < 8192, False),
+        (lambda rows, length: length % 16 == 0, False),
+    ],
+)
+def test_a_condition_on_sizes_is_an_assumption_only_if_some_size_in_the_bounds_breaks_it(condition, holds):
+    def fn(rows, length, x):
+        return x + bool(condition(rows, length))
+
+    ranges = {"rows": (4, 2, 64), "length": (128, 16, 8192)}
+    _, assumed = trace_open(fn, ranges, lambda *sizes: [torch.empty(sizes)])
+    assert (not assumed) == holds
 
 
 def test_the_agents_are_told_the_bounds_and_which_inputs_vary():

@@ -1,6 +1,7 @@
 """Symbolic sizes, which only a range needs."""
 
 import functools
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,8 +16,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from kopt._torch.serving.tracing import autocast_off
+
+_MOST_PARTS = 1000
 
 
 def trace_open(
@@ -32,7 +36,30 @@ def trace_open(
         names[symbol] = type(symbol)(name)
     with torch._guards.tracing(None), torch.inference_mode(False), torch.no_grad(), autocast_off(), mode:
         module = make_fx(lambda *args: fn(*args), tracing_mode="symbolic")(*sizes, *make(*sizes))
-    return module, [str(guard.expr.xreplace(names)) for guard in known.guards]
+    bounds = {symbol: ranges[str(name)][1:] for symbol, name in names.items()}
+    assumed = (expr for expr in dict.fromkeys(x.expr for x in known.guards) if not always_holds(expr, bounds))
+    return module, [str(expr.xreplace(names)) for expr in assumed]
+
+
+def always_holds(condition: Any, bounds: Mapping[Any, tuple[int, int]]) -> bool:
+    """Whether it can be proved for all values of the symbols, from the least to the most.
+
+    torch records whatever it cannot prove over the whole bounds at once, such as `length < batch * length`. Here they
+    are halved until each part is proved.
+    """
+    parts = [{symbol: bounds[symbol] for symbol in condition.free_symbols}]
+    for _ in range(_MOST_PARTS):
+        part = parts.pop()
+        truth = bound_sympy(condition, {symbol: ValueRanges(*ends) for symbol, ends in part.items()})
+        if not truth.lower:
+            symbol, (least, most) = max(part.items(), key=lambda item: item[1][1] / item[1][0])
+            if not truth.upper or least == most:
+                return False
+            middle = math.isqrt(least * most)
+            parts += [part | {symbol: (least, middle)}, part | {symbol: (middle + 1, most)}]
+        if not parts:
+            return True
+    return False
 
 
 def symbol_of(size: Any) -> Any:
