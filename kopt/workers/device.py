@@ -80,19 +80,20 @@ def using(device: torch.device) -> Iterator[None]:
 def untimed_steps(device: torch.device) -> Iterator[Callable[[], None]]:
     """Inside `using`, for work in like steps that times nothing. Call what it gives after each step.
 
-    Such work is mostly the host's, so once a step has shown that it needs little memory, the device is shared.
+    Such work is mostly the host's, so the device is shared for as long as its free memory has room for many such steps.
     """
-    lock, gpu = lock_for(device), device.type == "cuda"
-    if gpu:
-        before = torch.cuda.memory_allocated(device)
-        torch.cuda.reset_peak_memory_stats(device)
+    if device.type != "cuda":  # where others' work would only take this one's cores
+        yield lambda: None
+        return
+    lock, before = lock_for(device), torch.cuda.memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
     with contextlib.ExitStack() as stack:
 
         def after_step() -> None:
-            if gpu and lock.is_held:
-                needed = torch.cuda.max_memory_allocated(device) - before
-                if _SHARERS * needed < torch.cuda.mem_get_info(device)[0]:
-                    stack.enter_context(lock.shared())
+            if _SHARERS * (torch.cuda.max_memory_allocated(device) - before) > torch.cuda.mem_get_info(device)[0]:
+                stack.close()
+            elif lock.is_held:
+                stack.enter_context(lock.shared())
             lock.give_way()
 
         yield after_step

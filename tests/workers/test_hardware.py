@@ -19,8 +19,9 @@ from kopt.graph.trace import trace_function
 from kopt.pipeline import doctor
 from kopt.pipeline.device import jobs
 from kopt.rules import propose
-from kopt.workers import exclusive
+from kopt.workers import device, exclusive
 from kopt.workers.device import start
+from kopt.workers.lock import DeviceLock
 
 CUDA = torch.device("cuda", 0)
 BUSY = "CUDA error: CUDA-capable device(s) is/are busy or unavailable"
@@ -115,3 +116,19 @@ def test_a_gpu_that_admits_no_worker_stops_the_build_and_fails_no_candidate(tmp_
 @pytest.mark.gpu
 def test_a_gpu_that_these_tests_share_with_workers_is_not_exclusive():
     assert not exclusive.is_exclusive(0) and environment(CUDA).arch.startswith("sm_")
+
+
+def test_untimed_steps_share_the_gpu_only_while_its_memory_has_room(tmp_path, monkeypatch):
+    monkeypatch.setenv("KOPT_LOCK_DIR", str(tmp_path))
+    lock, free, alone = DeviceLock("GPU-1"), iter([2**30, 2**30, 2**21, 2**21, 2**30]), []
+    monkeypatch.setattr(device, "lock_for", lambda _: lock)
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 2**33)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: 2**33 + 2**20)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (next(free), 2**36))
+    with lock.held():
+        with device.untimed_steps(CUDA) as after_step:
+            for _ in range(5):
+                alone.append(lock.is_held)
+                after_step()
+        assert alone == [True, False, False, True, True] and lock.is_held
