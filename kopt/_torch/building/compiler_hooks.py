@@ -25,7 +25,7 @@ def around_compiler(
 ) -> Iterator[None]:
     """Inside the block, Dynamo, Inductor and Triton compile within `compiling()`, and autotune within `timing()`."""
     from torch._dynamo import convert_frame
-    from torch._inductor import compile_fx
+    from torch._inductor import compile_fx, cudagraph_trees
     from triton.runtime import build
 
     def within(context: Callable[[], Any], fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -44,6 +44,8 @@ def around_compiler(
     with contextlib.ExitStack() as stack:
         for context, owner, name in hooks:
             stack.enter_context(mock.patch.object(owner, name, within(context, getattr(owner, name))))
+        # It would advise the user against the many sizes at which kopt itself gates a range.
+        stack.enter_context(mock.patch.object(cudagraph_trees, "maybe_warning_due_to_dynamic_shape", lambda *_: False))
         stack.enter_context(_on_cache_misses(compiling))
         stack.enter_context(quick_tuning(compiling, timing))
         stack.enter_context(whole_cache_files())
