@@ -1,9 +1,11 @@
 """Running the user's model so that it leaves no trace."""
 
 import contextlib
+import random
 from collections.abc import Iterator
 from typing import Any
 
+import numpy
 import torch
 
 from kopt._torch.serving.interpreter import interpreting
@@ -43,7 +45,16 @@ def own_kernels(device: torch.device) -> contextlib.AbstractContextManager[None]
 
 
 @contextlib.contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.manual_seed(seed)
-        yield
+def seeded(seed: int, *devices: torch.device) -> Iterator[None]:
+    """Seeds Python's, NumPy's and torch's generators, with those of these devices, and restores them on leaving."""
+    states, gpus = (random.getstate(), numpy.random.get_state()), [x.index for x in devices if x.type == "cuda"]
+    try:
+        with torch.random.fork_rng(gpus):
+            random.seed(seed)
+            numpy.random.seed(seed)
+            for generator in (torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)):
+                generator.manual_seed(seed)
+            yield
+    finally:
+        random.setstate(states[0])
+        numpy.random.set_state(states[1])

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from kopt._torch.serving.tensors import storage_id
 from kopt.bundle.schema import GateResult
+from kopt.capture.runs import seeded
 from kopt.capture.writes import probe
 from kopt.errors import SpecError
 from kopt.gates.harness.call_sequence import CallSequence, usable_calls
-from kopt.gates.harness.model_runs import ModelRuns, ModelVersions, calls_with_same_graphs, seeded
+from kopt.gates.harness.model_runs import ModelRuns, ModelVersions, calls_with_same_graphs
 from kopt.gates.harness.outputs import named_outputs
 from kopt.gates.numerics import model_draws, slices
 from kopt.gates.numerics.accuracy import AccuracyJudge, DrawChecker
@@ -192,7 +193,7 @@ def _user_draws(draw: Callable[[], Call], example: CallSequence, seed: int) -> l
     """They are kept, since a data loader would not repeat them for a seed."""
     made = []
     for number in range(_FRESH_DRAWS):
-        with seeded(derive(seed, number), Snapshot(None, example.example)):
+        with seeded(derive(seed, number), *Snapshot(None, example.example).gpus):
             made.append(CallSequence.single(draw()))
         found, expected = ([(x.shape, x.dtype) for x in call.inputs] for call in (made[-1], example))
         if found != expected:

@@ -93,7 +93,7 @@ class Snapshot:
         self.model, self.call, self.written = model, call, written
         found = Reachable(model, call)
         self.tensors = found.tensors
-        self.gpus = sorted({tensor.device.index for tensor in self.tensors.values() if tensor.is_cuda})
+        self.gpus = list({tensor.device for tensor in self.tensors.values() if tensor.is_cuda})
         self.versions = {name: _version(tensor) for name, tensor in self.tensors.items()}
         self.layouts = {name: _layout(tensor) for name, tensor in self.tensors.items()}
         self.contents = [(held, list(held if isinstance(held, list) else held.items())) for held in found.containers]

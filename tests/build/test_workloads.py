@@ -2,7 +2,9 @@
 
 import dataclasses
 import itertools
+import random
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -72,3 +74,15 @@ def test_a_build_whose_workload_misses_writes_nothing(tmp_path, monkeypatch):
     with pytest.raises(kopt.IncompatibleBundle, match=r"none was written.*cache 5 is over the bundle's 4"):
         kopt.build(Speaker(), lambda x: x.speak(next(steps)), tmp_path / "a.kopt", rules="none", work_dir=tmp_path)
     assert not (tmp_path / "a.kopt").exists()
+
+
+def test_a_workload_that_draws_its_requests_makes_the_same_calls_in_every_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(inductor, "compile_graph", lambda module, inputs, config: module.forward)
+    drawn, state = [], numpy.random.get_state()[1].tolist()
+
+    def workload(speaker):
+        drawn.append((random.random(), numpy.random.rand(), torch.rand(()).item()))
+        return speaker.speak(2)
+
+    kopt.build(Speaker(), workload, tmp_path / "a.kopt", rules="none", speed_gate=False, work_dir=tmp_path)
+    assert len(drawn) > 1 == len(set(drawn)) and state == numpy.random.get_state()[1].tolist()

@@ -1,21 +1,18 @@
 """The runs of a model that gate 3 compares: the stitched model's, and those from which its references come."""
 
-import contextlib
-import random
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor
 
+from kopt.capture.runs import seeded
 from kopt.errors import InternalError, SpecError
 from kopt.gates.harness.call_sequence import CallSequence, count_completed
 from kopt.gates.harness.outputs import NamedOutputs, named_outputs
 from kopt.gates.numerics.float64 import widen
 from kopt.gates.numerics.float64_model import Float64Model
-from kopt.runtime.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
@@ -51,7 +48,7 @@ class ModelRuns:
         found: NamedOutputs = {}
         snapshot = self.calls.snapshot(self._versions.eager, calls[0], inputs, self.written)
         try:
-            with seeded(self._versions.seed, snapshot):
+            with seeded(self._versions.seed, *snapshot.gpus):
                 for number, call in enumerate(calls, 1):
                     suffix = f" of call {number}" if len(calls) > 1 else ""
                     found |= kept(named_outputs(fn(*call.args, **call.kwargs)), suffix)
@@ -105,23 +102,6 @@ def _describe(leaf: Tensor | str) -> str:
     return "a tensor" if isinstance(leaf, Tensor) else leaf
 
 
-@contextlib.contextmanager
-def seeded(seed: int, snapshot: Snapshot) -> Iterator[None]:
-    """Seeds Python's, NumPy's and torch's generators, and restores them on leaving."""
-    states = random.getstate(), numpy.random.get_state()
-    try:
-        with snapshot.same_randomness():
-            random.seed(seed)
-            numpy.random.seed(seed)
-            torch.default_generator.manual_seed(seed)
-            for index in snapshot.gpus:
-                torch.cuda.default_generators[index].manual_seed(seed)
-            yield
-    finally:
-        random.setstate(states[0])
-        numpy.random.set_state(states[1])
-
-
 def calls_with_same_graphs(versions: ModelVersions, calls: CallSequence, written: Collection[str]) -> CallSequence:
     """Those of the calls that keep to the first one's graphs, and that torch.compile can take.
 
@@ -140,7 +120,7 @@ def calls_with_same_graphs(versions: ModelVersions, calls: CallSequence, written
         if len(calls) > 1:
             snapshot = calls.snapshot(versions.eager, calls.example, calls.inputs, written)
             try:
-                with seeded(versions.seed, snapshot):
+                with seeded(versions.seed, *snapshot.gpus):
                     calls = calls.first(count_completed(fn, calls))
             finally:
                 snapshot.restore()
