@@ -93,6 +93,7 @@ _LANGUAGE = {
     "gpt_neox": ("GPTNeoXModel", _sizes(2048, 8192, 16)),  # partial rotary; q, k and v interleaved by head
     "gpt2": ("GPT2Model", {}),  # transposed weights, and a GELU that is spelled out
     "qwen3_moe": ("Qwen3MoeModel", {"experts_implementation": "grouped_mm"}),
+    "gpt_oss": ("GptOssModel", {"experts_implementation": "grouped_mm"}),  # attention sinks; experts with biases
 }
 _PIXELS = "pixel_values", (32, 3, 224, 224)
 _TEXT = {"encoder_hidden_states": (1, 512, 4096), "timestep": (1,)}

@@ -41,6 +41,8 @@ TABLE = {
     "gpt2 decode":       ((0, 0, 0, 1, 0), "thin_matmul native_layer_norm addmm tanh"),
     "qwen3_moe prefill": ((4, 0, 0, 3, 2), FLASH, ROTARY),
     "qwen3_moe decode":  ((2, 0, 0, 4, 2), THIN_QKV),
+    "gpt_oss prefill":   ((4, 0, 0, 3, 2), "flash_attention bmm cat _softmax bmm", "rotary_matmul addmm addmm"),
+    "gpt_oss decode":    ((0, 0, 0, 2, 0), "cached_attention cat _softmax", "thin_experts"),
     "bert":              ((5, 0, 0, 3, 0), FLASH, GELU),
     "modernbert":        ((4, 0, 0, 5, 0), FLASH, "fused_matmul mm gelu mul", "rotary_matmul mm"),
     "t5":                ((5, 0, 0, 3, 0), FLASH, "fused_matmul mm tanh mm"),

@@ -62,6 +62,13 @@ def capped(q, k, v, mask):
     return ((q @ k.mT / 8).tanh() * 2).masked_fill(~mask, -math.inf).softmax(-1) @ v
 
 
+def sunk(q, k, v, mask):
+    scores = q @ k.mT / 4 + torch.where(mask, 0.0, -math.inf).to(q.dtype)
+    sinks = torch.linspace(-2, 6, q.shape[1], device=q.device).half().to(q.dtype).view(1, -1, 1, 1)
+    joined = torch.cat([scores, sinks.expand(q.shape[0], -1, 1, -1)], -1)
+    return (joined - joined.max(-1, keepdim=True).values).softmax(-1)[..., :-1] @ v
+
+
 def step(qkv, cos, sin, mask, filled, keys, values, gain, rotary=halves, normed=False, attend=fused, counts=True):
     """From a fused projection's result. Without `counts`, `filled` is an index, and may be negative."""
     batch, kv, _, d = keys.shape
@@ -113,6 +120,7 @@ def assert_same_step(fn, tensors, change=lambda tensors: None, **config):
         (interleaved, False, fused, 17),
         (in_pairs, True, capped, 2),
         (unrotated, False, fused, 4),
+        (halves, False, sunk, 3),
     ],
 )
 def test_a_step_matches_float64_and_leaves_no_op_outside(rotary, normed, attend, group):

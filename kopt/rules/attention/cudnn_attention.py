@@ -47,7 +47,7 @@ def _accepted(region: Region, attention: Attention, axes: tuple[int, ...]) -> bo
     (m, n, d, e), operands = attention.sizes, attention.operands[:3]
     tensors = [region.tensor(x.node) for x in operands]
     dtypes = {*attention.dtypes, region.tensor(attention.result.node).dtype, *(x.dtype for x in tensors)}
-    plain = "softmax" in attention.form and not attention.steps and attention.scale > 0
+    plain = "softmax" in attention.form and not (attention.steps or attention.sink) and attention.scale > 0
     if not plain or dtypes not in ({"bfloat16"}, {"float16"}) or any(len(x.shape) != 4 for x in tensors):
         return False
     # Where torch chose it, it has checked the version, and a range already pays for a plan at each new size.

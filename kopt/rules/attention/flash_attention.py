@@ -70,7 +70,7 @@ def _scales_late(attention: Attention) -> bool:
 def _worth_centring(region: Region, attention: Attention) -> bool:
     """Whether a row's result ignores a shift of its scores, and enough rows share the cost of a pass over the keys."""
     absolute = not keeps_shifts(region, attention) or (attention.mask and attention.mask.kind == "replace")
-    return "softmax" in attention.form and not absolute and attention.sizes[0] > tilings.FEW_QUERIES
+    return "softmax" in attention.form and not (absolute or attention.sink) and attention.sizes[0] > tilings.FEW_QUERIES
 
 
 def _epilogue(region: Region, attention: Attention, batch: int, exact: bool) -> Hook:

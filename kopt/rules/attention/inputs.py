@@ -21,7 +21,7 @@ def open_axes(region: Region, operand: Operand, axes: tuple[int, ...]) -> tuple[
 def bytes_per_score(region: Region, attention: Attention, surveyed: bool) -> int:
     """What the kernel loads of the mask and the bias. Bits are too few to count."""
     sizes = {"bool": 0 if surveyed else 1, "float32": 4}
-    return sum(sizes.get(region.tensor(x.node).dtype, 2) for x in attention.operands[3:])
+    return sum(sizes.get(region.tensor(x.node).dtype, 2) for x in attention.masking)
 
 
 def bound(
@@ -42,8 +42,11 @@ def bound(
 
     for name, operand in zip("qkv", attention.operands, strict=False):
         bind(name, operand, heads(operand) + ".contiguous()" * (operand.node in once))
+    if sink := attention.sink:
+        bind("sinks", sink, heads(sink))
+    given = ["sinks=sinks"] * bool(sink)
     if mask is None:
-        return code, []
+        return code, given
     values, kept = f"unexpanded({heads(mask.operand)}, 5)", mask.operand.node in once and not varies(n)
     expected = f", expect={expect!r}" * bool(expect)
     if expect:  # whose survey needs every row
@@ -58,7 +61,7 @@ def bound(
             bind("spans", mask.operand, f"spans_of_bias(mask, {n}, {skipping.depth(region, mask)}{expected})")
     if mask.bias:
         bind("bias", mask.bias, f"aligned(unexpanded({heads(mask.bias)}), {n})")
-    return code, ["mask", "bias=bias"] if mask.bias else ["mask", *["spans"] * surveys]
+    return code, ["mask", *(["bias=bias"] if mask.bias else ["spans"] * surveys), *given]
 
 
 def _worth_aligning(region: Region, attention: Attention, mask: Operand) -> bool:

@@ -10,6 +10,7 @@ from kopt.rules import chains
 from kopt.rules.attention import operands
 from kopt.rules.attention.masks import Mask, as_bias, as_mask, under_bias
 from kopt.rules.attention.operands import Operand, Result, read_past, write_past
+from kopt.rules.attention.sinks import past_sink
 from kopt.rules.matching import Region, RuleGraph
 from kopt.rules.pointwise import FLOATS, only_moves
 
@@ -25,6 +26,7 @@ class Attention(Struct, frozen=True):
 
     `node` is the fused call or the first product, `steps` the first and last node of the other pointwise steps, and
     `dtypes` the types in which the graph takes the two products. If the steps are `cap * tanh(x)`, that is a soft cap.
+    A `sink` adds one score to each head's softmax.
     """
 
     node: int
@@ -41,10 +43,15 @@ class Attention(Struct, frozen=True):
     causal: bool = False
     steps: tuple[int, int] | None = None
     cap: float | None = None
+    sink: Operand | None = None
+
+    @property
+    def masking(self) -> tuple[Operand, ...]:
+        return tuple(filter(None, (self.mask.operand, self.mask.bias) if self.mask else ()))
 
     @property
     def operands(self) -> tuple[Operand, ...]:
-        return (self.q, self.k, self.v, *filter(None, (self.mask.operand, self.mask.bias) if self.mask else ()))
+        return (self.q, self.k, self.v, *self.masking, *filter(None, [self.sink]))
 
     @property
     def axes(self) -> tuple[int, ...] | None:
@@ -108,7 +115,12 @@ def _products(graph: RuleGraph, first: int) -> Attention | None:
     inner = chains.after(graph, [first])
     scores, last = _skip_moves(graph, inner[-1] if inner else first, inner)
     form: Form = "linear"
-    if last is not None and graph.nodes[last].name in ("_softmax", "_safe_softmax"):
+    sink = None
+    if graph.tensor(scores).shape[-2:] == (m, n) and (with_sink := past_sink(graph, scores)):
+        form, sink = "softmax", with_sink[0]
+        inner += with_sink[1]
+        weights, last = _skip_moves(graph, inner[-1], inner)
+    elif last is not None and graph.nodes[last].name in ("_softmax", "_safe_softmax"):
         shape = graph.tensor(last).shape
         if graph.nodes[last].args[1] not in (-1, len(shape) - 1) or shape[-1:] != (n,):
             return None
@@ -160,6 +172,7 @@ def _products(graph: RuleGraph, first: int) -> Attention | None:
         mask,
         steps=None if start == scores else (start, scores),
         cap=_soft_cap(graph, start, scores),
+        sink=sink,
     )
 
 

@@ -96,6 +96,8 @@ def _as_step(graph: RuleGraph, number: int) -> _Step | None:
         if mask.bias or set(own[:-2]) - {1} or own[-2] not in (1, batch) or own[-1] not in (1, heads):
             return None
         wanted.append(broadcast(factors_of(own), own[-2:], (batch, heads)) or ())
+    if attention.sink:  # one for each head
+        wanted.append(broadcast(factors_of([heads]), (1, heads), (batch, heads)) or ())
     dtypes = {q.dtype, *attention.dtypes, *(x.dtype for x in caches)}
     small = max(d, e) <= _WIDEST and heads // kv <= _MOST_SHARING and batch * kv * n < _MOST_SLOTS
     same_slot = (keys.index, keys.wraps) == (values.index, values.wraps)
@@ -172,6 +174,8 @@ def _draft(region: Region, step: _Step) -> Draft:
     settings |= {"WRAPS": step.keys.wraps, "COUNTS": position in region.written}
     arguments = [region.variables([step.keys.cache, step.values.cache, position]), heads]
     arguments += [f"torch.{region.tensor(result.node).dtype}", hook.arguments]
+    sinks = [attention.sink.node] if attention.sink else []
+    arguments += [f"{region.variable(sink)}.flatten().contiguous()" for sink in sinks]
     arguments += [f"{name}={value!r}" for name, value in settings.items()]
     return Draft(
         region,
@@ -180,7 +184,7 @@ def _draft(region: Region, step: _Step) -> Draft:
         hooks=[hook],
         configs=configs(int(batch * kv), int(n), step.width, skips, region.gpu),
         run=[
-            region.replay([position]),
+            region.replay([position, *sinks]),
             Call("attend_cached", [*arguments, "**config"], "out"),
             f"return out.view{(*result.batch, 1, e)}.permute{result.permutation}",
         ],

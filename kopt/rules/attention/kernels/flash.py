@@ -5,6 +5,7 @@ keys in blocks of BN, with a running maximum and sum for the softmax. It takes o
 the mask only for those that it partly hides. With CLEAR, the others get a pass of their own. With SPLITS, several
 programs share a row's keys, and a second kernel joins them. LATE leaves SCALE to the softmax's exponent, which saves a
 product for each score. With REPAIR, `out` holds a library's answer, and only tiles where that may differ are computed.
+`sinks` give each head's softmax one more score.
 
 16-bit operands multiply exactly, and all sums are float32. The weights are rounded to v's type, or with LOW are kept as
 two such parts. SCALED operands are held in float16 halves: the error is that of float32 sums of N / BN terms, plus at
@@ -32,14 +33,15 @@ from kopt.rules.attention.kernels.heads import (
     unexpanded,
 )
 from kopt.rules.attention.kernels.peaks import key_peaks, may_skip
-from kopt.rules.attention.kernels.scores import edge_scores, finite_top, inverse_sum
+from kopt.rules.attention.kernels.scores import beside_sink, edge_scores, finite_top, inverse_sum
 from kopt.rules.attention.kernels.spans import block_span
 from kopt.rules.kernels.hooks import epilogue, spatial
 
 
 @triton.jit
 def flash_attention(
-    q, k, v, out, mask, bias, spans, peaks, centres, k_scales, v_scales, margins, epilogue_args, M, N, B0, B1, B2,
+    q, k, v, out, mask, bias, spans, peaks, centres, k_scales, v_scales, margins, sinks, t0, t1, t2, tr,
+    epilogue_args, M, N, B0, B1, B2,
     q0, q1, q2, qr, qc, k0, k1, k2, kr: spatial, kc, v0, v1, v2, vr: spatial, vc, o0, o1, o2, om, oc,
     m0, m1, m2, mr, mc, mw, a0, a1, a2, aw, s0, s1, s2, p0, p1, p2, UNIT: tl.constexpr,
     D: tl.constexpr, D0: tl.constexpr, D1: tl.constexpr, E: tl.constexpr, E0: tl.constexpr, E1: tl.constexpr,
@@ -164,6 +166,9 @@ def flash_attention(
             tl.store(margins + batch.to(tl.int64) * M + row + r, margin, r < M - row)
         if FORM != "relu" and FORM != "linear":
             inverse = inverse_sum(weight, FORM)[:, None]
+            if sinks is not None:
+                sink = tl.load(sinks + (b0 * t0 + b1 * t1 + b2 * t2) + m * tr)
+                inverse = beside_sink(weight, top * SCALE if LATE else top, sink, 2.0**14 if lifted else 1.0)[:, None]
             total = (total[0] * inverse, total[1] * inverse) if E1 > 0 else (total[0] * inverse,)
         out += (b0 * o0 + b1 * o1 + b2 * o2 + row.to(tl.int64) * om) * UNIT
         store_head(out, total, rows, om * UNIT, oc, E)
@@ -171,8 +176,8 @@ def flash_attention(
 
 @triton.jit
 def join_splits(
-    parts, out, margins, M, N, B1, B2, o0, o1, o2, om, oc, E: tl.constexpr, WIDTH: tl.constexpr, FORM: tl.constexpr,
-    SCALED: tl.constexpr, LOW: tl.constexpr, SPLITS: tl.constexpr,
+    parts, out, margins, sinks, t0, t1, t2, tr, M, N, B1, B2, o0, o1, o2, om, oc, E: tl.constexpr, WIDTH: tl.constexpr,
+    FORM: tl.constexpr, SCALED: tl.constexpr, LOW: tl.constexpr, LIFT: tl.constexpr, SPLITS: tl.constexpr,
 ):  # fmt: skip
     row, e = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)[None, :]
     parts += (row * SPLITS + tl.arange(0, SPLITS)) * (E + 4)
@@ -185,7 +190,12 @@ def join_splits(
         tl.store(margins + row + tl.arange(0, 1), result_margins((total,), reach, margin, N, E, SCALED, LOW))
     batch = row // M
     out += batch // B2 // B1 * o0 + batch // B2 % B1 * o1 + batch % B2 * o2 + row % M * om
-    tl.store(out + e * oc, total * inverse_sum(tl.sum(tl.load(parts + E + 1) * decay), FORM), e < E)
+    weight = tl.sum(tl.load(parts + E + 1) * decay)
+    inverse = inverse_sum(weight, FORM)
+    if sinks is not None:
+        sink = tl.load(sinks + (batch // B2 // B1 * t0 + batch // B2 % B1 * t1 + batch % B2 * t2 + row % M * tr))
+        inverse = beside_sink(weight, tl.max(tops), sink, LIFT)
+    tl.store(out + e * oc, total * inverse, e < E)
 
 
 def by_heads(x, axes):
@@ -202,9 +212,9 @@ def aligned(x, n):
 
 
 def attend(
-    q, k, v, axes, heads, order, dtype, epilogue_args, mask=None, spans=None, bias=None, given=None, *, FORM, SCALE,
-    SCALED, LOW, CAUSAL=False, MASK="", FILL=0.0, KEEP=True, SKIP=False, GAIN=0.0, GAP=0.0, LATE=False, STEPS=False,
-    PACK=False, AHEAD=False, SPLITS=1, CENTRE=False, TOGETHER=1, BRANCH=False, BM, BN, WARPS, STAGES,
+    q, k, v, axes, heads, order, dtype, epilogue_args, mask=None, spans=None, bias=None, given=None, sinks=None, *,
+    FORM, SCALE, SCALED, LOW, CAUSAL=False, MASK="", FILL=0.0, KEEP=True, SKIP=False, GAIN=0.0, GAP=0.0, LATE=False,
+    STEPS=False, PACK=False, AHEAD=False, SPLITS=1, CENTRE=False, TOGETHER=1, BRANCH=False, BM, BN, WARPS, STAGES,
 ):  # fmt: skip
     """`q` expands to the batch `axes`. The result is [-1, *heads, M, E], with its dimensions in memory in `order`.
 
@@ -219,7 +229,7 @@ def attend(
     target = result.view(b0, b1, b2, m, e)
     packed = mask is not None and mask.dtype == torch.int32
     if PACK:  # single queries that share their keys become the rows of one block
-        q, target, mask = (x if x is None else x.transpose(2, 3) for x in (q, target, mask))
+        q, target, mask, sinks = (x if x is None else x.transpose(2, 3) for x in (q, target, mask, sinks))
         b2, m = m, b2
     # Inductor copies a computed operand for each argument that takes it, so an unused argument is None.
     peaks = key_peaks(k, v, GAP != 0) if SKIP else None
@@ -233,6 +243,7 @@ def attend(
     )
     mask_width = n if mask is None or packed or mask.shape[4] == 1 else mask.shape[4]
     mask_steps += [mask_width, *bias_steps, 0 if bias is None else bias.shape[4]]
+    sinking = [None] * 5 if sinks is None else [sinks, *head_steps(sinks, 4)]
     rows, widths = math.prod((b0, b1, b2, m)), (*head_widths(d), *head_widths(e))
     parts = q.new_empty((rows, SPLITS, e + 4), dtype=torch.float32) if SPLITS > 1 else out
     margins = q.new_empty(rows, dtype=torch.float32) if SCALED or (LOW and q.dtype == torch.float16) else None
@@ -244,20 +255,20 @@ def attend(
     long_rows = mask is None and (CAUSAL or ragged) and (varies or n > 4 * BN * SPLITS)
     clear = long_rows if spans is None else not (packed and BRANCH)
     flash_attention[(b0 * b1 * b2 * triton.cdiv(m, BM) * SPLITS,)](
-        q, keys, values, parts, mask, bias, spans, peaks, None if AHEAD else centres,
-        k_scales, v_scales, margins, *epilogue_args, m, n, b0, b1, b2, *steps, *mask_steps, *span_steps, *peak_steps,
+        q, keys, values, parts, mask, bias, spans, peaks, None if AHEAD else centres, k_scales, v_scales, margins,
+        *sinking, *epilogue_args, m, n, b0, b1, b2, *steps, *mask_steps, *span_steps, *peak_steps,
         unit, *widths, FORM, SCALE, CAUSAL, SCALED, LOW, *masking, GAIN, GAP, given is not None, TOGETHER, clear,
         ragged, single, LATE, STEPS, AHEAD, SPLITS, BM, BN, STAGES, num_warps=WARPS, num_stages=STAGES,
     )  # fmt: skip
     if SPLITS > 1:
         join_splits[(rows,)](
-            parts, out, margins, m, n, b1, b2, *head_steps(target), e, triton.next_power_of_2(e), FORM, SCALED, LOW,
-            SPLITS,
+            parts, out, margins, *sinking, m, n, b1, b2, *head_steps(target), e, triton.next_power_of_2(e), FORM,
+            SCALED, LOW, 2.0**14 if LOW and not SCALED and q.dtype == torch.float16 else 1.0, SPLITS,
         )  # fmt: skip
     if margins is not None:
         tiles, (steps, unit) = b0 * b1 * b2 * triton.cdiv(m, 128), steps_in_units(q, k, v, target)
         attend_exactly[(min(tiles, 256) if isinstance(tiles, int) else 256,)](
-            q, k, v, out, mask, bias, margins, *epilogue_args, m, n, b0, b1, b2, *steps, *mask_steps,
+            q, k, v, out, mask, bias, margins, *sinking, *epilogue_args, m, n, b0, b1, b2, *steps, *mask_steps,
             unit, *widths, FORM, SCALE, CAUSAL, *masking, 64 if max(d, e) <= 96 else 32 if max(d, e) <= 128 else 16,
             num_warps=8, num_stages=1,
         )  # fmt: skip

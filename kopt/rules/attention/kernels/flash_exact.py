@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 
 from kopt.rules.attention.kernels.heads import head_block, store_head
-from kopt.rules.attention.kernels.scores import edge_scores, finite_top, inverse_sum
+from kopt.rules.attention.kernels.scores import beside_sink, edge_scores, finite_top, inverse_sum
 from kopt.rules.kernels.exact import tf32_pair
 from kopt.rules.kernels.hooks import epilogue
 
@@ -80,7 +80,7 @@ def gradual_exp(x):
 
 @triton.jit
 def exact_rows(
-    q, k, v, mask, bias, epilogue_args, batch, row, batches, M, N, qr, qc, kr, kc, vr, vc, mr, mc, mw, aw,
+    q, k, v, mask, bias, sinks, tr, epilogue_args, batch, row, batches, M, N, qr, qc, kr, kc, vr, vc, mr, mc, mw, aw,
     D: tl.constexpr, D0: tl.constexpr, D1: tl.constexpr, E: tl.constexpr, E0: tl.constexpr, E1: tl.constexpr,
     FORM: tl.constexpr, SCALE: tl.constexpr, CAUSAL: tl.constexpr, MASK: tl.constexpr, FILL: tl.constexpr,
     KEEP: tl.constexpr, MASK_ROWS: tl.constexpr, BN: tl.constexpr,
@@ -118,15 +118,16 @@ def exact_rows(
             part = exact_dot(scores, values[i].to(tl.float32) * (1.0 / room)).to(tl.float64)
             added = added + (total[i] * decay[:, None] + part * room,)
         total = added
+    inverse = inverse_sum(weight, FORM) if sinks is None else beside_sink(weight, top, tl.load(sinks + m * tr), 1.0)
     results = ()
     for i in tl.static_range(len(total)):
-        results = results + ((total[i] * inverse_sum(weight, FORM)[:, None] if softmax else total[i]).to(tl.float32),)
+        results = results + ((total[i] * inverse[:, None] if softmax else total[i]).to(tl.float32),)
     return results
 
 
 @triton.jit
 def attend_exactly(
-    q, k, v, out, mask, bias, margins, epilogue_args, M, N, B0, B1, B2,
+    q, k, v, out, mask, bias, margins, sinks, t0, t1, t2, tr, epilogue_args, M, N, B0, B1, B2,
     q0, q1, q2, qr, qc, k0, k1, k2, kr, kc, v0, v1, v2, vr, vc, o0, o1, o2, om, oc, m0, m1, m2, mr, mc, mw,
     a0, a1, a2, aw, UNIT: tl.constexpr, D: tl.constexpr, D0: tl.constexpr, D1: tl.constexpr,
     E: tl.constexpr, E0: tl.constexpr, E1: tl.constexpr, FORM: tl.constexpr, SCALE: tl.constexpr, CAUSAL: tl.constexpr,
@@ -154,6 +155,7 @@ def attend_exactly(
                             k + (b0 * k0 + b1 * k1 + b2 * k2) * UNIT, v + (b0 * v0 + b1 * v1 + b2 * v2) * UNIT,
                             mask if mask is None else mask + (b0 * m0 + b1 * m1 + b2 * m2 + at * mr),
                             bias if bias is None else bias + (b0 * a0 + b1 * a1 + b2 * a2 + at * aw),
+                            sinks if sinks is None else sinks + (b0 * t0 + b1 * t1 + b2 * t2), tr,
                             epilogue_args, batch, row, B0 * B1 * B2, M, N,
                             qr * UNIT, qc, kr * UNIT, kc, vr * UNIT, vc, mr, mc, mw, aw, D, D0, D1, E, E0, E1,
                             FORM, SCALE, CAUSAL, MASK, FILL, KEEP, MASK_ROWS, BN,

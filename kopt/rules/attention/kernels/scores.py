@@ -97,3 +97,12 @@ def finite_top(top):
 def inverse_sum(total, FORM: tl.constexpr):
     """A row with no keys gives zeros in a safe softmax, and otherwise NaN."""
     return 1.0 / (tl.where(total == 0, 1.0, total) if FORM == "safe softmax" else total)
+
+
+@triton.jit
+def beside_sink(total, top, sink, LIFT: tl.constexpr):
+    """As `inverse_sum`, with one more score. `total` adds up the exponentials of the others less `top`, times LIFT."""
+    top, sink = top.to(total.dtype), sink.to(total.dtype)
+    higher = finite_top(tl.maximum(top, sink))
+    decay = tl.exp(top - higher)
+    return decay / (total * decay + LIFT * tl.exp(sink - higher))

@@ -2,7 +2,8 @@
 
 `prologue` gives the query, the new key and value, and the mask. A program takes the G heads that share a cache through
 SPAN of its slots. One more program writes the new token and scores it, and no other reads that slot. A second kernel
-joins their parts, and advances the cache's counter, which by then nothing reads.
+joins their parts, and advances the cache's counter, which by then nothing reads. `sinks`[H] give each head's softmax
+one more score.
 
 A hidden slot still makes NaN of the result if it holds an infinity or a NaN, or if its score overflows. So with SKIP, a
 span that is wholly hidden is read once for its magnitudes, and is multiplied only if those cannot rule that out.
@@ -15,7 +16,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from kopt.rules.attention.kernels.scores import finite_top, inverse_sum, masked
+from kopt.rules.attention.kernels.scores import beside_sink, finite_top, inverse_sum, masked
 from kopt.rules.kernels.chained import prefetch, wait_for_inputs
 from kopt.rules.kernels.hooks import prologue
 
@@ -133,8 +134,8 @@ def attend_span(
 
 @triton.jit
 def join_spans(
-    parts, out, counter, count, E: tl.constexpr, FORM: tl.constexpr, PARTS: tl.constexpr, BE: tl.constexpr,
-    launch_pdl: tl.constexpr,
+    parts, out, counter, sinks, count, H: tl.constexpr, E: tl.constexpr, FORM: tl.constexpr, PARTS: tl.constexpr,
+    BE: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
     if launch_pdl:
         wait_for_inputs()
@@ -151,14 +152,15 @@ def join_spans(
         shares = tl.exp(tops - finite_top(top))
         total = total * decay + tl.sum(sums * shares[:, None], 0)
         weight = weight * decay + tl.sum(weights * shares)
-    tl.store(out + row * E + e, total * inverse_sum(weight, FORM), e < E)
+    inverse = inverse_sum(weight, FORM) if sinks is None else beside_sink(weight, top, tl.load(sinks + row % H), 1.0)
+    tl.store(out + row * E + e, total * inverse, e < E)
     if counter is not None:
         tl.store(counter, tl.load(counter) + 1, (row == 0) & (tl.program_id(1) == 0))
 
 
 def attend_cached(
-    keys, values, position, heads, dtype, prologue_args, *, FORM, SCALE, WRAPS, COUNTS, CAP=None, MASK="", FILL=0.0,
-    KEEP=True, SKIP, SPAN, PARTS, BN, STAGES, PDL,
+    keys, values, position, heads, dtype, prologue_args, sinks=None, *, FORM, SCALE, WRAPS, COUNTS, CAP=None, MASK="",
+    FILL=0.0, KEEP=True, SKIP, SPAN, PARTS, BN, STAGES, PDL,
 ):  # fmt: skip
     """Writes the slot at `position`, which WRAPS if it is negative. If it COUNTS the tokens, it then grows by one."""
     (batch, kv, n, d), e = keys.shape, values.shape[3]
@@ -173,6 +175,7 @@ def attend_cached(
     )  # fmt: skip
     columns = min(bd, 2048 // PARTS)
     join_spans[(batch * heads, triton.cdiv(e, columns))](
-        parts, out, position if COUNTS else None, count, e, FORM, PARTS, columns, launch_pdl=bool(PDL), num_stages=1
-    )
+        parts, out, position if COUNTS else None, sinks, count, heads, e, FORM, PARTS, columns, launch_pdl=bool(PDL),
+        num_stages=1,
+    )  # fmt: skip
     return out
