@@ -26,7 +26,7 @@ from benchmarks.serving.workload_cases import CASES, GRAPHS, uncompiled
 from benchmarks.serving.workload_rows import LOADED, Row, medians, speedups
 from benchmarks.speed.host import Host
 from benchmarks.speed.machine import describe
-from kopt.workers.device import using
+from kopt.workers.device import lock_for, using
 
 _WARM_UPS = 3  # CUDA graphs are recorded on a shape's second or third call
 _NEED_A_BUNDLE = ("verify", *LOADED)
@@ -44,7 +44,7 @@ class Run(Struct, frozen=True):
 
 
 def run_step(row: Row, run: Run) -> Row:
-    case, device = CASES[row.case], torch.device("cpu" if row.machine.card == "CPU" else "cuda:0")
+    case, device = CASES[row.case], _device(row)
     transformers.logging.set_verbosity_error()  # Whisper warns of its own settings in every call
     torch.manual_seed(0)
     spec, bundle, start = case.make(device.type, row.tiny), run.bundle(row), run.host.seconds()
@@ -75,6 +75,10 @@ def run_step(row: Row, run: Run) -> Row:
     return structs.replace(row, ms=ms, calls={path: n - before[path] for path, n in _calls(model, row).items()})
 
 
+def _device(row: Row) -> torch.device:
+    return torch.device("cpu" if row.machine.card == "CPU" else "cuda:0")
+
+
 def _ms(work: Callable[[], Any], device: torch.device) -> float:
     begun = time.perf_counter()
     work()
@@ -101,7 +105,8 @@ def _in_new_process(row: Row, run: Run) -> Row:
         try:
             return process.submit(_guarded, row, run).result()
         except BrokenProcessPool:
-            run.host.resume()
+            with lock_for(_device(row)).held():  # or this might end the pause of another step's timing
+                run.host.resume()
             return structs.replace(row, error="The process died.")
 
 

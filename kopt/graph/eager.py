@@ -35,7 +35,10 @@ class Eager(fx.Interpreter):
 
     def as_traced(self, node: fx.Node, value: Tensor) -> Tensor:
         """It is copied only if a library has chosen another layout than the trace foresaw."""
-        strides = list(map(self._value, node.meta["val"].stride()))
+        try:
+            strides = list(map(self._value, node.meta["val"].stride()))
+        except KeyError:  # they depend on values, as after a boolean mask, so the trace assumed nothing of them
+            return value
         if all(n == 1 or own == traced for n, own, traced in zip(value.shape, value.stride(), strides, strict=True)):
             return value.as_strided(value.shape, strides)
         fill(made := value.new_empty_strided(value.shape, strides), value)

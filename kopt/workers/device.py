@@ -13,6 +13,7 @@ from kopt.workers.exclusive import busy_gpu
 from kopt.workers.lock import DeviceLock, device_lock
 
 _SHARERS = 16  # whose steps must fit into the free memory together
+_STEPS_ALONE = 2  # which show the memory that a step needs. The first may find its results in a cache.
 
 
 def lock_for(device: torch.device) -> DeviceLock:
@@ -76,24 +77,29 @@ def using(device: torch.device) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def untimed_steps(device: torch.device) -> Iterator[Callable[[], None]]:
-    """Inside `using`, for work in like steps that times nothing. Call what it gives after each step.
+class UntimedSteps:
+    """Work in like steps that times nothing. That is mostly the host's, so it shares a GPU while memory has room."""
 
-    Such work is mostly the host's, so the device is shared for as long as its free memory has room for many such steps.
-    """
-    if device.type != "cuda":  # where others' work would only take this one's cores
-        yield lambda: None
-        return
-    lock, before = lock_for(device), torch.cuda.memory_allocated(device)
-    torch.cuda.reset_peak_memory_stats(device)
-    with contextlib.ExitStack() as stack:
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._steps, self._needed = device, 0, 0
 
-        def after_step() -> None:
-            if _SHARERS * (torch.cuda.max_memory_allocated(device) - before) > torch.cuda.mem_get_info(device)[0]:
-                stack.close()
-            elif lock.is_held:
-                stack.enter_context(lock.shared())
-            lock.give_way()
+    @contextlib.contextmanager
+    def running(self) -> Iterator[Callable[[], None]]:
+        """Inside `using`. Call what it gives after each step."""
+        if (device := self._device).type != "cuda":  # where others' work would only take this one's cores
+            yield lambda: None
+            return
+        lock, before = lock_for(device), torch.cuda.memory_allocated(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        with contextlib.ExitStack() as stack:
 
-        yield after_step
+            def after_step() -> None:
+                self._steps += 1
+                self._needed = max(self._needed, torch.cuda.max_memory_allocated(device) - before)
+                if self._steps < _STEPS_ALONE or _SHARERS * self._needed > torch.cuda.mem_get_info(device)[0]:
+                    stack.close()
+                elif lock.is_held:
+                    stack.enter_context(lock.shared())
+                lock.give_way()
+
+            yield after_step

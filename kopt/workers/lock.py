@@ -16,12 +16,15 @@ from kopt.workers.job import waiting
 
 _NOTE_BYTES, _NOTES = 48, 64
 _DEATH_SECONDS = 10.0
+# Shared work that has waited this long for others to finish their timings gets a turn of this length.
+_PATIENCE_SECONDS, _TURN_SECONDS = 10.0, 3.0
 
 
 class _Hold(NamedTuple):
     mode: int  # as for flock
     descriptor: int
     start: float
+    owed: float  # the seconds for which it need not give way
 
 
 class DeviceLock:
@@ -67,7 +70,8 @@ class DeviceLock:
 
     def give_way(self) -> None:
         """Between two steps of shared work: lets those go first who wait to have the device alone."""
-        if self._mode == fcntl.LOCK_SH:
+        hold = self._holds.get(threading.get_ident())
+        if hold and hold.mode == fcntl.LOCK_SH and time.monotonic() - hold.start >= hold.owed:
             with self._opened(self._queue) as queue:
                 is_wanted = not _try_flock(queue, fcntl.LOCK_EX)
             if is_wanted:
@@ -111,17 +115,16 @@ class DeviceLock:
         self._descriptors.add(descriptor := _open_shared(path))
         try:
             with self._opened(self._queue) as queue:
-                _flock(queue, fcntl.LOCK_SH if alone else fcntl.LOCK_EX)
-                if not alone:
-                    fcntl.flock(queue, fcntl.LOCK_UN)
+                if alone:
+                    _flock(queue, fcntl.LOCK_SH)
+                owed = 0.0 if alone or _empties(queue) else _TURN_SECONDS
                 _flock(descriptor, mode)
             # If a cleaner removed the file during the wait, newcomers lock another one, and so must we.
             with suppress(FileNotFoundError):
                 if os.path.samestat(os.fstat(descriptor), path.stat()):
-                    if alone:
-                        _outlive_others(descriptor)
-                    _note(descriptor, _identity(os.getpid()))
-                    self._holds[threading.get_ident()] = _Hold(mode, descriptor, time.monotonic())
+                    _outlive_others(descriptor, mode)
+                    _note(descriptor, mode, _identity(os.getpid()))
+                    self._holds[threading.get_ident()] = _Hold(mode, descriptor, time.monotonic(), owed)
         finally:
             if self._mode != mode:
                 self._close(descriptor)
@@ -135,7 +138,7 @@ class DeviceLock:
         finally:
             del self._holds[threading.get_ident()]
             self._seconds += time.monotonic() - hold.start
-            _note(hold.descriptor, b"")
+            _note(hold.descriptor, hold.mode, b"")
             self._close(hold.descriptor)
 
     @contextmanager
@@ -174,15 +177,29 @@ def _flock(descriptor: int, mode: int) -> None:
             fcntl.flock(descriptor, mode)
 
 
-def _note(descriptor: int, holder: bytes) -> None:
+def _empties(queue: int) -> bool:
+    """Waits until nobody wants the device alone, or else gives up."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    with waiting():
+        while not (is_empty := _try_flock(queue, fcntl.LOCK_EX)) and time.monotonic() < deadline:
+            time.sleep(0.005)
+    fcntl.flock(queue, fcntl.LOCK_UN)
+    return is_empty
+
+
+def _note(descriptor: int, mode: int, holder: bytes) -> None:
+    """The first note is that of a holder who is alone."""
+    place = 0 if mode == fcntl.LOCK_EX else 1 + os.getpid() % (_NOTES - 1)
     with suppress(OSError):  # The lock works on a full disk too.
-        os.pwrite(descriptor, holder.ljust(_NOTE_BYTES, b"\0"), os.getpid() % _NOTES * _NOTE_BYTES)
+        os.pwrite(descriptor, holder.ljust(_NOTE_BYTES), place * _NOTE_BYTES)
 
 
-def _outlive_others(descriptor: int) -> None:
-    if notes := os.pread(descriptor, _NOTES * _NOTE_BYTES, 0).strip(b"\0"):
-        for holder in filter(None, notes.split(b"\0")):
-            _outlive(holder.strip())
+def _outlive_others(descriptor: int, mode: int) -> None:
+    """A note is a dead holder's if that one could not hold the lock beside this one."""
+    notes = os.pread(descriptor, _NOTE_BYTES * (_NOTES if mode == fcntl.LOCK_EX else 1), 0)
+    for start in range(0, len(notes), _NOTE_BYTES):
+        _outlive(notes[start : start + _NOTE_BYTES].strip())
+    if mode == fcntl.LOCK_EX and len(notes) > _NOTE_BYTES:
         os.ftruncate(descriptor, 0)
 
 

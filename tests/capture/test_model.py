@@ -150,3 +150,9 @@ def test_a_view_of_one_image_keeps_the_layout_that_it_was_traced_with(open_size,
     captured.export(0, 0, {graph.outputs[0]: tmp_path / "y"})
     found = tensor_files.restore(tensor_files.read(tmp_path / "y"), graph.tensor(graph.outputs[0]), torch.device("cpu"))
     torch.testing.assert_close(found, model(*spec.inputs))
+
+
+def test_a_view_of_one_image_whose_size_depends_on_values_is_traced():
+    model = Around(lambda _, x: x[x[:, 0] > 0].view(1, -1, 2, 4).permute(0, 3, 1, 2).sum((2, 3)))
+    captured = CapturedModel(Spec(model, (torch.randn(9, 8),)), Settings({"fullgraph": True}, 0, None))
+    assert len(captured.trace().calls[0].graphs) == 1

@@ -127,8 +127,8 @@ def test_untimed_steps_share_the_gpu_only_while_its_memory_has_room(tmp_path, mo
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: 2**33 + 2**20)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (next(free), 2**36))
     with lock.held():
-        with device.untimed_steps(CUDA) as after_step:
-            for _ in range(5):
+        with device.UntimedSteps(CUDA).running() as after_step:
+            for _ in range(6):
                 alone.append(lock.is_held)
                 after_step()
-        assert alone == [True, False, False, True, True] and lock.is_held
+        assert alone == [True, True, False, False, True, True] and lock.is_held

@@ -79,6 +79,19 @@ def test_shared_work_runs_side_by_side_and_gives_way_to_a_timing(lock):
         assert [one.result() for one in checks] == [(False, False)] * 2
 
 
+def test_shared_work_gets_a_turn_though_others_always_want_the_device_alone(lock, monkeypatch):
+    monkeypatch.setattr("kopt.workers.lock._PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr("kopt.workers.lock._TURN_SECONDS", 60.0)
+    with lock.held():
+        releases = []
+    lock.before_release = lambda: releases.append(1)
+    with lock.path.with_suffix(".queue").open() as queue:
+        fcntl.flock(queue, fcntl.LOCK_SH)
+        with lock.shared():
+            lock.give_way()
+            assert not releases and not is_free(lock)
+
+
 def test_before_release_runs_under_the_lock_at_each_real_release(lock):
     seen = []
     lock.before_release = lambda: seen.append(is_free(lock))
@@ -164,15 +177,17 @@ time.sleep(60)
             os.kill(int(child), signal.SIGKILL)
 
 
-@pytest.mark.parametrize("mode", ["held", "shared"])
-def test_a_holder_that_lost_the_lock_by_dying_is_waited_for_until_it_is_gone(lock, mode):
+@pytest.mark.parametrize(("mode", "next_mode"), [("held", "held"), ("shared", "held"), ("held", "shared")])
+def test_a_holder_that_lost_the_lock_by_dying_is_waited_for_until_it_is_gone(lock, mode, next_mode):
     """Its descriptors close before its end, as they do while a driver stops its kernels."""
     code = f"with lock.{mode}():\n os.closerange(3, 99); print(); time.sleep(0.3); os._exit(1)"
     with python(PRELUDE + code) as dying:
         dying.stdout.readline()
-        with lock.held():
+        with getattr(lock, next_mode)():
             assert is_dead(dying.pid)
-    assert not lock.path.read_bytes().strip(b"\0")
+    with lock.held():
+        pass
+    assert not lock.path.read_bytes().strip()
 
 
 def test_any_user_may_open_the_file_whatever_the_umask(lock):

@@ -12,7 +12,7 @@ from kopt.bundle.schema import DrawResult, GateResult
 from kopt.gates.numerics import planted, slices
 from kopt.gates.numerics.measure import Verdict, finiteness, measure
 from kopt.gates.numerics.references import Draw, Expected, expected_on, type_of
-from kopt.workers.device import untimed_steps
+from kopt.workers.device import UntimedSteps
 
 # A ratio that rests on a few values is noisy, so a miss by less than this many times its bound is measured again.
 _NARROW = 8.0
@@ -23,7 +23,7 @@ class AccuracyJudge:
     """Takes a candidate through a gate's draws. It caches their references for later candidates while they fit."""
 
     def __init__(self, device: torch.device, tolerance: float | None, slicing: slices.Slicing | None) -> None:
-        self._device, self.tolerance, self.slicing = device, tolerance, slicing
+        self.tolerance, self.slicing, self._steps = tolerance, slicing, UntimedSteps(device)
         self._room = slices.device_memory(device) * _CACHE_SHARE
         self._cache: dict[tuple[str, int], Expected] = {}
 
@@ -34,7 +34,7 @@ class AccuracyJudge:
         run_and_check: Callable[["DrawChecker"], Verdict],
     ) -> GateResult:
         """Each of `series` holds ever milder forms of one draw, the real inputs first. The first fault ends it."""
-        with untimed_steps(self._device) as after_step:
+        with self._steps.running() as after_step:
             return self._judge(gate, series, run_and_check, after_step)
 
     def _judge(

@@ -26,10 +26,10 @@ def _model(ref: ModelRef) -> "CapturedModel":
     return model_for(ref)
 
 
-def _gates(ref: ModelRef, call: int) -> "ModelGates":
+def _gates(ref: ModelRef, call: int, ahead: bool = False) -> "ModelGates":
     from kopt.pipeline.device.models import gates_for
 
-    return gates_for(ref, call)
+    return gates_for(ref, call, ahead)
 
 
 # Jobs for the process that holds the model.
@@ -87,7 +87,7 @@ class CompileAhead(Job[None], frozen=True):
     staged: Bundle | None = None
 
     def execute(self) -> None:
-        _gates(self.model, self.call).compile_ahead(self.staged)
+        _gates(self.model, self.call, ahead=True).compile_ahead(self.staged)
 
 
 class GateModel(Job[GateResult], frozen=True):

@@ -11,7 +11,7 @@ from kopt.capture.schema import Settings
 from kopt.capture.spec_loader import load_spec
 from kopt.errors import SpecError
 from kopt.pipeline.device.model_gates import ModelGates
-from kopt.pipeline.device.schema import ModelRef
+from kopt.pipeline.device.schema import MOST_AHEAD, ModelRef
 from kopt.spec import Spec, SpecRef, spec_name, split_spec
 from kopt.workers.device import lock_for, start
 
@@ -40,10 +40,12 @@ def model_for(ref: ModelRef) -> CapturedModel:
     return _models[key]
 
 
-def gates_for(ref: ModelRef, call: int) -> ModelGates:
-    """Those of another call are dropped once they have been used, since they then hold much memory on the device."""
+def gates_for(ref: ModelRef, call: int, ahead: bool = False) -> ModelGates:
+    """They hold memory on the device. So those of other calls are kept only while they wait for their turn."""
     model = model_for(ref)
-    kept = {number: one for number, one in _gates.get(model, {}).items() if number == call or not one.has_stitched}
+    known = _gates.get(model, {})
+    waiting = sorted(n for n, one in known.items() if n != call and (ahead or n > call) and not one.has_stitched)
+    kept = {n: one for n, one in known.items() if n == call or n in waiting[: MOST_AHEAD - 1]}
     _gates[model] = kept
     if call not in kept:
         kept[call] = ModelGates(model, call)

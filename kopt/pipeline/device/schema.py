@@ -9,6 +9,8 @@ from kopt.graph.ir import Graph
 from kopt.graph.regions import Site
 from kopt.spec import SpecRef
 
+MOST_AHEAD = 4  # the calls whose baselines are compiled before their gates
+
 # The choices that a bundle keeps for a replacement: its config, and the config of each autotuned kernel by index.
 Pinned = tuple[dict[str, Setting], dict[str, int]]
 

@@ -18,7 +18,7 @@ from kopt.gates.trial import Trial
 from kopt.options import Options
 from kopt.pipeline.device import jobs
 from kopt.pipeline.device.placement import Spread
-from kopt.pipeline.device.schema import ModelRef, RegionInputs
+from kopt.pipeline.device.schema import MOST_AHEAD, ModelRef, RegionInputs
 from kopt.pipeline.region import Region
 from kopt.pipeline.session.journal import Journal
 from kopt.pipeline.session.tensors import Run, SavedTensors
@@ -116,7 +116,7 @@ class Session:
         """Keeps the model's process busy during trials, until a gate needs it. If this fails, so will that gate."""
 
         async def compile_each() -> None:
-            for call in itertools.takewhile(lambda _: self._gates_run == started, calls):
+            for call in itertools.takewhile(lambda _: self._gates_run == started, list(calls)[:MOST_AHEAD]):
                 await self.on_model(jobs.CompileAhead(self.model, call, staged))
 
         started, exports = self._gates_run, len(self._tensors.tasks)
