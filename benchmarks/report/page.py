@@ -7,9 +7,11 @@ from pathlib import Path
 
 from benchmarks.jsonl import read_rows
 from benchmarks.report import tables
+from benchmarks.report.agents import agents_section
 from benchmarks.report.chart import chart
 from benchmarks.report.paper import paper_section
-from benchmarks.report.serving import serving_section
+from benchmarks.report.serving import serving_section, untuned_section, workloads_section
+from benchmarks.serving import workload_rows
 from benchmarks.speed.rows import Row
 from benchmarks.speed.sets import LEVELS, VARIANTS
 
@@ -25,6 +27,9 @@ def render(root: Path) -> dict[Path, str]:
     sections = {
         "sets": tables.sets_section(runs),
         "serving": serving_section(runs),
+        "untuned": untuned_section(runs),
+        "workloads": workloads_section(read_rows(results / "workloads.jsonl", workload_rows.Row)),
+        "agents": agents_section(runs),
         "paper": paper_section(runs),
         "modes": tables.modes_section(runs),
         "spot": tables.spot_section(runs),

@@ -1,11 +1,12 @@
-"""The tables of the serving set."""
+"""The tables of the serving set, of the untuned models and of whole workloads."""
 
 import statistics
 from collections.abc import Sequence
 
-from benchmarks.report.tables import Runs, escaped, milliseconds, table, times
+from benchmarks.report.tables import Runs, complete, escaped, milliseconds, table, times
+from benchmarks.serving import workload_rows
 from benchmarks.speed.rows import FAILURES, Row, Side
-from benchmarks.speed.sets import HOST, SERVING
+from benchmarks.speed.sets import HOST, SERVING, UNTUNED
 
 _MODES = {"bf16": "frozen", "bf16-live": "live"}
 _CASES = list(dict.fromkeys([*SERVING, *HOST]))
@@ -44,6 +45,32 @@ def serving_tables(run: Sequence[Row]) -> str:
     build_head = ["Case", "Mode", "Cold build", "Cold torch.compile", "Ratio", "Builds at once"]
     build_head += ["Predicted", "Gate 4", "Error", "Rules"]
     return f"{table(call_head, calls)}\n\n{table(build_head, builds)}"
+
+
+def untuned_section(runs: Runs) -> str:
+    """Each mode in the first run that holds all of the set, and in the last."""
+    columns = {}
+    for variant, mode in _MODES.items():
+        if whole := [found for name in sorted(runs) if (found := complete({name: runs[name]}, UNTUNED, variant))]:
+            columns |= {f"At first sight, {mode}": whole[0], f"Now, {mode}": whole[-1]}
+    lines = [[name, *(times(rows[i].speedup) for _, rows in columns.values())] for i, name in enumerate(UNTUNED)]
+    means = (statistics.geometric_mean(row.speedup for row in rows) for _, rows in columns.values())
+    lines += [["**Geomean**", *map(times, means)], ["Run", *(escaped(name) for name, _ in columns.values())]]
+    return table(["Case", *columns], lines) if columns else "They have not been timed."
+
+
+def workloads_section(rows: Sequence[workload_rows.Row]) -> str:
+    lines = []
+    for case, machine in dict.fromkeys((row.case, row.machine) for row in rows):
+        own = list({row.step: row for row in rows if (row.case, row.machine) == (case, machine)}.values())
+        ms, speedups = workload_rows.medians(own), workload_rows.speedups(own)
+        rival = min((step for step in ms if step.startswith("compile")), key=ms.__getitem__, default="")
+        cells = [milliseconds(ms[step]) if step in ms else "" for step in ("eager", rival)]
+        cells += [times(speedups.get(mode)) for mode in workload_rows.LOADED]
+        notes = [f"the baseline is `{rival}`"] * bool(rival) + [f"{row.step} failed" for row in own if row.error]
+        lines.append([case, *cells, ", ".join(notes), f"{machine.card}, commit {machine.commit}"])
+    head = ["Case", "Eager", "torch.compile", "Live", "Frozen", "Notes", "Machine"]
+    return table(head, lines) if lines else "They have not been timed."
 
 
 def _call(row: Row) -> list[str]:

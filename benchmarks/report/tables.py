@@ -12,7 +12,7 @@ from benchmarks.speed.sets import CONSTANT, LEVELS, MODELS, PANELS, SETS, VARIAN
 
 Runs = Mapping[str, Sequence[Row]]
 
-_PAPER = {1: "1.40x", 2: "1.15x", 3: "1.07x"}
+PAPER_SPEEDUPS = {1: "1.40x", 2: "1.15x", 3: "1.07x"}
 # Each set's title, problems and variant, and the paper's figure for it.
 _HEADLINES = [
     *(
@@ -20,7 +20,7 @@ _HEADLINES = [
         for variant in ("float32", "tf32", "vendor-keep")
         for level, problems in PANELS.items()
     ),
-    *((f"Level {level}", problems, "float32", _PAPER[level]) for level, problems in LEVELS.items()),
+    *((f"Level {level}", problems, "float32", PAPER_SPEEDUPS[level]) for level, problems in LEVELS.items()),
     ("Resized", SETS["resized"], "float32", ""),
     ("Real models", MODELS, "bf16", ""),
 ]

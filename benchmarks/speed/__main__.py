@@ -36,6 +36,7 @@ _POSITIVE = click.FloatRange(0, min_open=True)
 @click.option("--verify", is_flag=True, help="Also run `kopt verify` on each bundle.")
 @click.option("--keep", type=_FOLDER, help="A folder for the bundles and logs.")
 @click.option("--scratch", type=_FOLDER, help="Keeps the compilers' caches and finished builds for later runs.")
+@click.option("--llm-model", help="Who writes the replies to the agents' batch files.")
 @click.option("--commit", help="What to record where git cannot tell.")
 @click.option("--plan", is_flag=True, help="Only size the cases and print the queue, which needs no GPU.")
 def main(
@@ -52,6 +53,7 @@ def main(
     verify: bool,
     keep: Path | None,
     scratch: Path | None,
+    llm_model: str | None,
     commit: str | None,
     plan: bool,
 ) -> None:
@@ -62,6 +64,8 @@ def main(
     """
     end = time.monotonic() + budget
     pairs = cases.expand(names, variants)
+    if any(VARIANTS[variant].agents for _, variant in pairs) and not (plan or (llm_model and scratch)):
+        raise click.UsageError("The agents' search goes on over several runs. Give --llm-model, and --scratch for it.")
     results.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="kopt-benchmark-") as temporary:
         chosen = []
@@ -83,7 +87,7 @@ def main(
         keep = (keep or scratch).absolute()
         keep.mkdir(parents=True, exist_ok=True)
         jobs = jobs or max(1, min(_MOST_JOBS, 2 * this.cores // 3))
-        setup = Setup(this, scratch, keep, limit, verify, jobs)
+        setup = Setup(this, scratch, keep, limit, verify, jobs, llm_model)
 
         def start(task: Task) -> Measurement:
             timed = (row for row in read_rows(results, Row) if row.variant == "float32" and row.times)

@@ -8,8 +8,8 @@ from pathlib import Path
 from benchmarks.speed.sets import MODEL_VARIANTS, PROBLEM_VARIANTS, REAL, RESIZED, SETS, VARIANTS, Case
 from kopt.spec import SpecRef
 
-_NEEDS = dict.fromkeys(["vit", "resnet", "convnext", "efficientnet", "swin"], "timm")
-_NEEDS |= dict.fromkeys(["flux", "vae"], "diffusers")
+_NEEDS = dict.fromkeys(["vit", "resnet", "convnext", "efficientnet", "swin", "beit", "mobilenet"], "timm")
+_NEEDS |= dict.fromkeys(["flux", "vae", "pixart"], "diffusers")
 
 
 def expand(names: Sequence[str], variants: Sequence[str]) -> list[tuple[str, str]]:

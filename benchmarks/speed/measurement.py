@@ -22,8 +22,8 @@ from benchmarks.speed.host import Host
 from benchmarks.speed.rows import NOISE, Cold, Machine, Row, Times, classify
 from benchmarks.speed.schedule import Size, Task
 from benchmarks.speed.sets import VARIANTS
-from kopt.bundle.schema import BuildRecord
-from kopt.errors import RETRY_AT_ONCE, ResourceError, diagnose
+from kopt.bundle.schema import BuildRecord, LlmUse
+from kopt.errors import RETRY_AT_ONCE, BatchPending, ResourceError, diagnose
 from kopt.spec import SpecRef
 
 T = TypeVar("T")
@@ -31,6 +31,7 @@ T = TypeVar("T")
 _ROOT = Path(__file__).parents[2]
 LEAST_LIMIT = 540  # seconds
 _MANY_OPS = 30  # distinct ones: from here on, compiling in parallel repays the processes that it starts
+ROUNDS, PLANS = 3, 2  # of the agents
 _FOLDERS = re.compile(r"(?<![\w.])(/[\w.+@~-]+)+/")
 
 
@@ -47,7 +48,7 @@ class Request(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Setup:
-    """What all cases of a run share. Caches go in `scratch`, and bundles and logs in `keep`."""
+    """What all cases of a run share. Caches go in `scratch`, and bundles, logs and batch files in `keep`."""
 
     machine: Machine
     scratch: Path
@@ -55,6 +56,7 @@ class Setup:
     limit: float | None
     verify: bool = False
     jobs: int = 1
+    llm_model: str | None = None
 
     @property
     def host(self) -> Host:
@@ -72,7 +74,7 @@ class Measurement:
         self._case, self._size, self._setup, self._usual = task.case, task.size, setup, usual
         self._caches = setup.scratch / "caches" / task.caches
         self._work = setup.scratch / "work" / task.case.name
-        self._bundle, self._log = (setup.keep / f"{task.case.name}.{suffix}" for suffix in ("kopt", "log"))
+        self._bundle, self._log, self._batch = (setup.keep / f"{task.case.name}.{x}" for x in ("kopt", "log", "batch"))
         self._saved = setup.scratch / "work" / f"{task.case.name}.json"
         self._large = task.case.real or task.size.distinct > _MANY_OPS
         self._cores = max(4, setup.machine.cores // (2 * setup.jobs))  # for a large case; alone, as kopt's default
@@ -83,6 +85,7 @@ class Measurement:
         self.short_of_memory = False
 
     async def measure(self) -> Row:
+        """Raises BatchPending while the agents wait for replies."""
         start = time.monotonic()
         try:
             async with asyncio.timeout(self._limit):
@@ -134,7 +137,8 @@ class Measurement:
         with contextlib.suppress(OSError, msgspec.DecodeError):
             machine, found = msgspec.json.decode(self._saved.read_bytes(), type=tuple[Machine, dict[str, Any]])
             if machine == self._setup.machine and self._bundle.exists():
-                self._found = found | {"rules": tuple(found["rules"])}
+                llm = msgspec.convert(found["llm"], LlmUse | None)
+                self._found = found | {"rules": tuple(found["rules"]), "llm": llm}
                 return True
         return False
 
@@ -146,7 +150,12 @@ class Measurement:
         flags = [f"--compile-option={key}={json.dumps(value)}" for key, value in options.items()]
         flags.append("--live" if variant.live else "--frozen")
         self._found["cuda_graphs"] = graphs
-        shutil.rmtree(self._work, ignore_errors=True)  # a journal would replay old timings
+        flags += [] if variant.rules else ["--rules=none"]
+        if variant.agents:
+            flags += [f"--llm-batch={self._batch}", f"--llm-model={self._setup.llm_model}"]
+            flags += [f"--iterations={ROUNDS}", f"--plans={PLANS}", f"--memory-file={self._work / 'memory.json'}"]
+        else:
+            shutil.rmtree(self._work, ignore_errors=True)  # a journal would replay old timings
         start = host.seconds()
         await self._kopt("build", f"--vendor={variant.vendor}", "-o", str(self._bundle), *flags)
         self._found.setdefault("build_s", round(host.seconds() - start, 1))
@@ -154,6 +163,7 @@ class Measurement:
         rules = sorted({one.origin.removeprefix("rule:") for one in bundle.stitch.replacements})
         blind = any(gate.blind for gate in bundle.evidence[0].gates if gate.gate == "model")
         self._found |= {"rules": tuple(rules), "blind": blind, "cause": "" if rules else _why_kept(bundle.build)}
+        self._found["llm"] = bundle.build.llm
         timing = next((gate.timing for gate in bundle.evidence[0].gates if gate.gate == "speed"), None)
         self._found["gated"] = timing and round(timing.speedup, 3)
         self._found["predicted"] = timing and timing.predicted and round(timing.predicted, 3)
@@ -211,6 +221,8 @@ class Measurement:
             log.seek(start)
             said = log.read().decode(errors="replace").strip().splitlines()
             log.write(printed)
+        if process.returncode == BatchPending.exit_code:
+            raise BatchPending(f"waits for replies in {self._batch}")
         if process.returncode:
             last = next((line for line in reversed(said) if line.startswith("kopt: ") or "Error" in line), "")
             self.short_of_memory |= process.returncode == ResourceError.exit_code or diagnose(last) is not None

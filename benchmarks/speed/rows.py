@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from kopt.bundle.schema import LlmUse
+
 # The first three are the KernelOPT paper's categories. The last is that of a row that only times torch.compile.
 Outcome = Literal["optimised", "matched", "fallback", "slower", "failed", "timeout", "compiled"]
 FAILURES = ("failed", "timeout")
@@ -84,6 +86,7 @@ class Row(Struct, frozen=True, kw_only=True, omit_defaults=True):
     torch_compile: Cold | None = None
     predicted: float | None = None
     gated: float | None = None
+    llm: LlmUse | None = None
     verified: bool = False
     wall_s: float | None = None
     device_s: float | None = None

@@ -17,7 +17,8 @@ from benchmarks.jsonl import append_row, read_rows
 from benchmarks.speed.measurement import Measurement
 from benchmarks.speed.rows import Row
 from benchmarks.speed.schedule import Size, Task, next_task
-from benchmarks.speed.sets import VARIANTS, Case
+from benchmarks.speed.sets import Case
+from kopt.errors import BatchPending
 
 
 def make_queue(cases: Sequence[Case], results: Path) -> list[Task]:
@@ -48,9 +49,9 @@ def make_queue(cases: Sequence[Case], results: Path) -> list[Task]:
 async def run_queue(
     queue: Sequence[Task], start: Callable[[Task], Measurement], results: Path, jobs: int, memory: float, end: float
 ) -> list[str]:
-    """Writes each row as it comes, and returns the cases that the run's end, or a signal, left without one."""
+    """Writes each row as it comes, and returns the cases that are left without one."""
     waiting, running = list(queue), dict[asyncio.Task[Row], tuple[Task, Measurement]]()
-    crowd: dict[int, int] = {}
+    crowd, unanswered = dict[int, int](), list[Task]()
     shares = dict.fromkeys((task.rank for task in queue), 0.0)
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -74,6 +75,10 @@ async def run_queue(
             shares |= {task.rank: shares[task.rank] + each for task in tasks}
             for future in [future for future in running if future.done()]:
                 task, measurement = running.pop(future)
+                if isinstance(pending := future.exception(), BatchPending):
+                    unanswered.append(task)
+                    print(f"{task.case.name}: {pending}", file=sys.stderr)
+                    continue
                 device_s = round(shares[task.rank], 1)
                 row = structs.replace(future.result(), side_by_side=crowd.pop(task.rank), device_s=device_s)
                 if measurement.short_of_memory and row.side_by_side > 1 and not task.is_retry:
@@ -87,7 +92,7 @@ async def run_queue(
         for unfinished in (stopped, *running):
             unfinished.cancel()
         await asyncio.gather(stopped, *running, return_exceptions=True)
-    return [task.case.name for task in (*(task for task, _ in running.values()), *waiting)]
+    return [task.case.name for task in (*(task for task, _ in running.values()), *unanswered, *waiting)]
 
 
 def _summary(row: Row) -> str:
@@ -106,8 +111,7 @@ def _unmeasured(cases: Sequence[Case], results: Path) -> list[Case]:
 
 def _copy_invariant_row(row: Row, case: Case, results: Path) -> bool:
     """Writes a float32 row again for a variant of its problem that cannot differ, and says whether it did."""
-    variant = VARIANTS[case.variant]
-    alike = row.invariant and variant.options == VARIANTS["float32"].options and not (variant.live or case.real)
+    alike = row.invariant and case.variant in ("tf32", "vendor-keep")
     if stands := alike and (row.problem, row.variant) == (case.problem, "float32"):
         append_row(results, structs.replace(row, variant=case.variant, device_s=0.0))
     return stands

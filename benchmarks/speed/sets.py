@@ -1,5 +1,6 @@
 """What can be measured: sets of problems, and the variants that each is built in."""
 
+import random
 from typing import Any
 
 from msgspec import Struct
@@ -12,7 +13,7 @@ _TUNED = {"max_autotune_pointwise": True, "coordinate_descent_tuning": True}
 class Variant(Struct, frozen=True):
     """`options` go to torch.compile on both sides. Unless it is `live`, the bundle is built and loaded frozen.
 
-    A variant that `builds` nothing times a cold torch.compile instead.
+    A variant that `builds` nothing times a cold torch.compile instead. `agents` are asked through batch files.
     """
 
     title: str
@@ -21,6 +22,8 @@ class Variant(Struct, frozen=True):
     tf32: bool = False
     live: bool = False
     builds: bool = True
+    rules: bool = True
+    agents: bool = False
 
     @property
     def has_usual_baseline(self) -> bool:
@@ -35,6 +38,8 @@ VARIANTS = {
     "bf16": Variant("bf16", _TUNED),
     "bf16-live": Variant("bf16, live", _TUNED, live=True),
     "compile": Variant("a cold torch.compile", _TUNED, builds=False),
+    "agents": Variant("float32, agents alone", _TUNED, rules=False, agents=True),
+    "bf16-agents": Variant("bf16, rules and agents", _TUNED, agents=True),
     "full": Variant("full max-autotune", {"max_autotune": True, "coordinate_descent_tuning": True}),
 }
 
@@ -65,8 +70,12 @@ MODELS = ["bert", "gpt2", "llama", "vit", "resnet", "convnext"]
 SERVING = ["llama_decode", "qwen3_decode", "moe_decode", "llama_prefill", "modernbert", "roberta", "whisper_encoder"]
 SERVING += ["flux", "vae", "efficientnet", "swin"]
 HOST = ["bert_single", "llama_decode"]
+UNTUNED = ["olmo2_decode", "stablelm_decode", "granite_prefill", "albert", "ast", "beit", "mobilenet", "pixart"]
+# Three problems of each level, drawn before the agents had met any.
+DRAWN = {level: random.Random(level).sample(problems, 3) for level, problems in PANELS.items()}
 # The module that holds each real model's factory.
 REAL = dict.fromkeys(MODELS, "benchmarks.models") | dict.fromkeys([*SERVING, *HOST], "benchmarks.serving_set")
+REAL |= dict.fromkeys(UNTUNED, "benchmarks.untuned_set")
 SETS = {
     "panel": [problem for problems in PANELS.values() for problem in problems],
     **{f"panel{level}": problems for level, problems in PANELS.items()},
@@ -77,9 +86,11 @@ SETS = {
     "models": MODELS,
     "serving": SERVING,
     "host": HOST,
+    "untuned": UNTUNED,
+    "drawn": [problem for problems in DRAWN.values() for problem in problems],
 }
-MODEL_VARIANTS = ["bf16", "bf16-live", "full", "compile"]
-PROBLEM_VARIANTS = ["float32", "live", "tf32", "vendor-keep", "full"]
+MODEL_VARIANTS = ["bf16", "bf16-live", "bf16-agents", "full", "compile"]
+PROBLEM_VARIANTS = ["float32", "live", "tf32", "vendor-keep", "agents", "full"]
 
 # Their outputs do not depend on their inputs.
 CONSTANT = {"2-23", "2-80", "2-83"}

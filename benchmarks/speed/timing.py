@@ -15,7 +15,7 @@ from msgspec import structs
 from triton.testing import do_bench
 
 import kopt
-from benchmarks.serving_set import rewinder
+from benchmarks.model_parts import rewinder
 from benchmarks.speed.kernels import profile_kernels
 from benchmarks.speed.measurement import Request
 from benchmarks.speed.rows import NOISE, Side, Times

@@ -13,7 +13,8 @@ import torch
 from bundles import sample_bundle
 from msgspec import structs
 
-from benchmarks.report.serving import serving_section, serving_tables
+from benchmarks.report.serving import serving_section, serving_tables, untuned_section, workloads_section
+from benchmarks.serving import workload_rows
 from benchmarks.serving.build_depth import compilations
 from benchmarks.speed import timing
 from benchmarks.speed.cases import expand, model_case
@@ -22,7 +23,7 @@ from benchmarks.speed.kernels import covered, profile_kernels, summarise
 from benchmarks.speed.measurement import Measurement, Setup
 from benchmarks.speed.rows import Cold, Kernels, Machine, Row, Side, Times
 from benchmarks.speed.schedule import Size, Task
-from benchmarks.speed.sets import SERVING
+from benchmarks.speed.sets import SERVING, UNTUNED
 from kopt.bundle.schema import GateResult, Timing
 from kopt.bundle.writer import write_bundle
 from kopt.capture.spec_loader import load_spec
@@ -45,7 +46,7 @@ def row(problem, speedup=2.0, **fields):
     return Row(problem=problem, **given | fields)
 
 
-@pytest.mark.parametrize("name", [*SERVING, "bert_single"])
+@pytest.mark.parametrize("name", [*SERVING, *UNTUNED, "bert_single"])
 @torch.no_grad()
 def test_each_timed_call_gives_the_same_answer(name):
     model, call = tiny(name)
@@ -189,6 +190,21 @@ def test_the_tables_join_a_build_with_its_cold_compile_and_sum_up_only_a_whole_s
     part = serving_tables([*built[2:], row(SERVING[0], outcome="failed", cause="a | b"), *colds])
     assert "**" not in part and r"| llama_decode | live | 1.00x |  |  |  |  | failed: a \| b |" in part
     assert "no figures" in serving_section({"a": [row("bert"), *colds]})
+
+
+def test_the_untuned_models_keep_their_figure_at_first_sight():
+    runs = {name: [row(case, speedup) for case in UNTUNED] for name, speedup in (("b", 1.5), ("c", 2.0), ("d", 3.0))}
+    text = untuned_section(runs | {"a": [row(UNTUNED[0], 9.0)]})
+    assert "| Case | At first sight, live | Now, live |" in text and "| **Geomean** | 1.50x | 3.00x |" in text
+
+
+def test_a_workload_stands_beside_its_fastest_baseline_and_a_repeated_step_counts_once():
+    steps = [("frozen", ()), ("live", ()), ("eager", (9,)), ("compile", (8,)), ("compile-graphs", (6,)), ("live", (4,))]
+    rows = [workload_rows.Row("bert", MACHINE, step, ms=ms, error=None if ms else "No.") for step, ms in steps]
+    assert (
+        "| bert | 9.00 ms | 6.00 ms | 1.50x |  | the baseline is `compile-graphs`, frozen failed |"
+        in workloads_section(rows)
+    )
 
 
 def test_depth_sees_what_a_build_compiles():
