@@ -55,6 +55,10 @@ def with_usual_batch_stride(value: Any) -> Any:
     return value if usual[0] == value.stride(0) else value.as_strided(value.shape, usual)
 
 
+def has_odd_batch_stride(*values: Any) -> bool:
+    return any([with_usual_batch_stride(x) is not x for x in values if type(x) is torch.Tensor])
+
+
 def with_usual_batch_strides(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return run(*map(with_usual_batch_stride, args), **{name: with_usual_batch_stride(x) for name, x in kwargs.items()})
 

@@ -10,8 +10,8 @@ from kopt.bundle.schema import CoveredCall
 from kopt.runtime import fallback
 from kopt.runtime.backend import Backend, with_own_outputs
 from kopt.runtime.patterns import Arguments, Pattern, Patterns
-from kopt.runtime.resizing import with_usual_batch_stride, with_usual_batch_strides
-from kopt.runtime.signature import quick_key
+from kopt.runtime.resizing import has_odd_batch_stride, with_usual_batch_strides
+from kopt.runtime.signature import QuickKey, quick_key
 from kopt.runtime.status import CallCounts
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class Router:
         self._given_up: dict[Arguments, str] = {}
         self._stitch = backend.compiler.bundle.stitch
         self._plain = self._compile(backend.plain, self._stitch.compile.get("dynamic"))
-        self._routes: dict[Any, _Route] = {}  # a cache, by `quick_key`
+        self._routes: dict[QuickKey, _Route] = {}  # a cache
         grouped: dict[Pattern, list[CoveredCall]] = defaultdict(list)
         for call in calls:
             grouped[call.arguments, call.bounds].append(call)
@@ -74,7 +74,7 @@ class Router:
         if (shortcuts := self._shortcuts) and (taken := shortcuts.take(self, thread, args, kwargs)):
             next(self._counts.counters[taken[0]])
             return taken[1]
-        key = quick_key(args, self._inner), quick_key(kwargs, self._inner) if kwargs else None
+        key = quick_key(args, kwargs, self._inner)
         run, miss, awaited, odd_strides = self._routes.get(key) or self._route(key, args, kwargs)
         if odd_strides:
             return with_usual_batch_strides(lambda *usual, **named: self.serve(usual, named, thread), *args, **kwargs)
@@ -92,19 +92,18 @@ class Router:
 
     def range_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "CallRange | None":
         """None also where the bundle holds this very call."""
-        group = self._group_of(args, kwargs)
+        group = self._group_of(quick_key(args, kwargs, self._inner), args, kwargs)
         return group.call_range if group else None
 
-    def _route(self, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Route:
-        group = self._group_of(args, kwargs)
-        miss = self._given_up.get(group.pattern) if group else None
+    def _route(self, key: QuickKey, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Route:
+        group = self._group_of(key, args, kwargs)
+        miss = self._given_up.get(group.pattern) if group and self._given_up else None
         # A bundle of examples that has nothing to apply is plain torch.compile, whatever the call.
         if group is None and (self._backend.compiler.replacements or self._stitch.workload):
             miss = fallback.uncovered_call(self._entry, self._patterns.difference(args, kwargs))
         route = group.route if group else _Route(self._plain)
-        if group and self._stitch.workload:
-            odd_strides = any(with_usual_batch_stride(x) is not x for x in (*args, *kwargs.values()))
-            route = route._replace(odd_strides=odd_strides)
+        if group and self._stitch.workload and has_odd_batch_stride(*args, *kwargs.values()):
+            route = route._replace(odd_strides=True)
         if miss:
             route = _Route(self.target if self._fallbacks.on_miss == "eager" else self._plain, miss)
         if len(self._routes) >= _MAX_ROUTES:
@@ -112,8 +111,8 @@ class Router:
         self._routes[key] = route
         return route
 
-    def _group_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Group | None:
-        number = self._patterns.find(args, kwargs)
+    def _group_of(self, key: QuickKey, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Group | None:
+        number = self._patterns.find(key, args, kwargs)
         return None if number is None else self._groups[number]
 
     def _group(self, calls: list[CoveredCall]) -> _Group:

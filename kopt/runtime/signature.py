@@ -12,12 +12,14 @@ from kopt.runtime.members import members_of
 
 # A path, a value, and whether that lies inside an object such as a cache.
 Leaf = tuple[str, Any, bool]
+# A call's outline, which is all but its sizes, and those: each whole number, and each tensor's shape and strides.
+QuickKey = tuple[object, tuple[Any, ...]]
 
 DEPTH = 5  # of the containers and objects inside an object
 MOST_MEMBERS = 1024  # a larger container inside an object is a table, such as a vocabulary
 _FEW_TENSORS = 8
 _Tensor = torch.Tensor
-_EXACT = frozenset((bool, int, type(None)))
+_FLAGS = frozenset((bool, type(None)))
 
 
 def arguments_of(
@@ -49,7 +51,7 @@ def leaves_of(args: Sequence[Any], kwargs: dict[str, Any], inner: bool = True, e
         if found and len(around) <= DEPTH and len(found) <= MOST_MEMBERS:
             for name in sorted(found, key=str):
                 leaves.append((f"{path}.{name}", item := found[name], True))
-                if type(item) not in _EXACT and id(item) not in around:
+                if id(item) not in around:
                     visit_inside(f"{path}.{name}", item, (*around, id(item)))
 
     for path, value in (*enumerate(args), *sorted(kwargs.items())):
@@ -80,29 +82,55 @@ def _argument(path: str, value: Any, inner: bool) -> Argument:
     return Argument(path, value=text, inner=inner)
 
 
-def quick_key(value: Any, inner: bool = False) -> Any:
+def quick_key(args: Sequence[Any], kwargs: dict[str, Any], inner: bool) -> QuickKey:
     """Cheap enough for every call. Two are equal only where `arguments_of` is, but for the later layers of a cache."""
+    sizes: list[Any] = []
+    outline = [_outline(value, inner, sizes, "") for value in (*args, *kwargs.values())]
+    return (tuple(kwargs), *outline), tuple(sizes)
+
+
+def size_paths(args: Sequence[Any], kwargs: dict[str, Any], inner: bool) -> list[str]:
+    """The path of each of the quick key's sizes."""
+    paths: list[str] = []
+    for path, value in (*enumerate(args), *kwargs.items()):
+        _outline(value, inner, paths, str(path))
+    return paths
+
+
+def _outline(value: Any, inner: bool, sizes: list[Any], path: str) -> Any:
+    """It adds the value's sizes to `sizes`, or their paths if it is given one."""
+    if type(value) in _FLAGS:
+        return value
     if isinstance(value, _Tensor):
         try:
-            return value.shape, value.stride(), value.dtype, value.device
+            shape, stride = value.shape, value.stride()
         except RuntimeError:  # sparse and nested tensors
             return type(value)
-    if isinstance(value, (tuple, list)):
-        return tuple([quick_key(item, inner) for item in value])
-    if isinstance(value, dict):
-        return tuple([(name, quick_key(item, inner)) for name, item in value.items()])
-    if value is None or isinstance(value, (int, float, str)):
+        sizes.append(path or (shape, stride))
+        return len(stride), value.dtype, value.device
+    if type(value) is int or (isinstance(value, int) and repr(value)[-1:].isdecimal()):  # so no flag or enum
+        sizes.append(path or value)
+        return int
+    if isinstance(value, (int, float, str)):
         return type(value), value
+    if isinstance(value, (tuple, list)):
+        return tuple([_outline(x, inner, sizes, path and f"{path}.{i}") for i, x in enumerate(value)])
     if isinstance(value, MutableMapping):
-        return type(value), quick_key(dict(value.items()), inner)
-    return _inner_key(value, DEPTH) if inner else type(value)
+        items = [_outline(x, inner, sizes, path and f"{path}.{name}") for name, x in value.items()]
+        return type(value), tuple(value), *items
+    return _inner_outline(value, DEPTH, sizes, path) if inner else type(value)
 
 
-def _inner_key(value: Any, depth: int) -> Any:
+def _inner_outline(value: Any, depth: int, sizes: list[Any], path: str) -> Any:
     """It reads one layer of a cache, so its cost does not grow with the model. Dynamo's guards check the others."""
-    if isinstance(value, _Tensor):
-        return quick_key(value)
     if not depth or (found := _first_layer(value)) is None or len(found) > MOST_MEMBERS:
         return type(value)
-    items = [x if type(x) in _EXACT else _inner_key(x, depth - 1) for x in found.values()]
-    return type(value), len(value) if isinstance(value, (list, tuple)) else tuple(found), *items
+    outline = [type(value), len(value) if isinstance(value, (list, tuple)) else tuple(found)]
+    for name, item in found.items():
+        if type(item) in _FLAGS:
+            outline.append(item)
+        elif isinstance(item, (int, _Tensor)):
+            outline.append(_outline(item, False, sizes, path and f"{path}.{name}"))
+        else:
+            outline.append(_inner_outline(item, depth - 1, sizes, path and f"{path}.{name}"))
+    return tuple(outline)

@@ -148,7 +148,7 @@ def test_routing_reads_one_layer_of_a_cache_and_a_later_one_that_differs_still_m
     _, fast = layered(tmp_path)
     fast(X, cache_of(5, 5))
     for later in (6, 50):
-        assert quick_key(cache_of(5, later), inner=True) == quick_key(cache_of(5, 5), inner=True)
+        assert quick_key([cache_of(5, later)], {}, True) == quick_key([cache_of(5, 5)], {}, True)
         with pytest.raises(kopt.IncompatibleBundle):
             fast(X, cache_of(5, later))
 
