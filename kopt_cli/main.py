@@ -1,5 +1,7 @@
 """The entry point, which turns each error into one message and an exit code."""
 
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -14,6 +16,9 @@ INTERRUPTED = 130
 
 
 def main(args: Sequence[str] | None = None) -> NoReturn:
+    # Workers hold the tensors. Here, collections would only search torch's modules, as they load and at the exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         sys.exit(cli.main(args, prog_name="kopt", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:

@@ -6,6 +6,7 @@ python -m kopt.workers.main SOCKET_FD PARENT_PID [MODULE_TO_PRELOAD ...]
 import contextlib
 import ctypes
 import faulthandler
+import gc
 import importlib
 import os
 import signal
@@ -118,8 +119,11 @@ def main(descriptor: str, parent: str, *preload: str) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
     faulthandler.enable()
     del sys.argv[1:]  # A model's file may parse the command line when it is imported.
+    gc.disable()  # What is imported lives to the end, and searching it for garbage takes a fifth of a start.
     for module in preload:
         importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
     report_to(server)
     server.serve()
     os._exit(0)  # Tearing torch down takes seconds, and nothing here needs it.

@@ -5,6 +5,7 @@ source that passes now must pass in every later release.
 """
 
 import ast
+import functools
 from collections import defaultdict
 
 from kopt.bundle.allowlist import vocabulary
@@ -36,6 +37,7 @@ _LISTED = "Use ATen ops, triton.language and plain Python; docs/bundle-format.md
 _AT_LOAD = "Module level holds imports, functions and constants. Do the work in `prepare` or `run`."
 
 
+@functools.lru_cache(maxsize=64)  # a build loads one source for each config, gate and block
 def check_source(source: str) -> None:
     """Raises ReplacementError, with the line, unless the source is within the allow-list. Runs none of it."""
     scopes = Scopes(parse(source))
