@@ -80,7 +80,7 @@ def _facts(part: Arguments, given: dict[str, Argument], places: dict[str, str]) 
         elif tensor := wanted.tensor:
             shape, stride = (f"{places[wanted.path]}[{i}]" for i in range(2))
             facts += [_Fact(size, f"{shape}[{i}]") for i, size in enumerate(tensor.shape)]
-            facts += [_Fact(step, f"{stride}[{i}]", f"{shape}[{i}] == 1") for i, step in enumerate(tensor.stride)]
+            facts += [_Fact(step, f"{stride}[{i}]", f"{shape}[{i}] <= 1") for i, step in enumerate(tensor.stride)]
     return facts
 
 

@@ -24,6 +24,7 @@ def ranged(most, seed):
         Argument("cache.layers", value="list of 1", inner=True),
         tensor("cache.layers.0", ("batch", "2*length+1"), ("2*length+1", 1), inner=True),
         Argument("cache.room", size="room", inner=True),
+        tensor("more.empty", (0,), (0,)),
         Argument("more.seed", value=repr(seed)),
     )
     return arguments, (Bound("batch", 1, 2), Bound("length", 2, most), Bound("room", 1, 3))
@@ -38,7 +39,11 @@ def drawn(chance):
     keys = torch.ones(often(batch, 1, 2), often(2 * length + 1, 5), dtype=often(torch.float32, torch.int8))
     cache = types.SimpleNamespace(layers=[keys], room=often(chance.randint(1, 3), 0, -1, 4, True, Level.LOW))
     seed = chance.choice([-1, 2**70, 2**70 + 1, 1, True, Level.LOW, Level.HIGH])
-    return (x,), dict(chance.sample([("cache", cache), ("more", {"seed": seed}), ("extra", 1)], 3)[: often(3, 2)])
+    return (x,), dict(
+        chance.sample([("cache", cache), ("more", {"seed": seed, "empty": torch.ones(often(0, 1))}), ("extra", 1)], 3)[
+            : often(3, 2)
+        ]
+    )
 
 
 def test_a_call_goes_to_the_first_pattern_that_covers_it():
