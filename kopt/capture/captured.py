@@ -48,6 +48,8 @@ class CapturedCall:
         forms = forms_of(self.runs[0].call, found.arguments, self.group.spec.model)
         example = Example(forms, self.group.mode, tuple(run.sizes for run in self.runs))
         call = TracedCall(found.arguments, graphs, recurrent=self.recurrent, entry=found.entry, example=example)
+        if not seen:
+            return structs.replace(call, bounds=found.bounds)
         if not found.bounds or not (symbolic := seen[0].source.symbolic):
             return call
         samples = tuple(Sample(run.sizes, symbolic.at(run.sizes)) for run in self.runs)

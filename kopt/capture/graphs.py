@@ -125,13 +125,15 @@ class _Tracer:
         return CapturedRun(call, list(self._graphs.values()), sizes)
 
     def _require_range(self, group: Group, runs: Sequence[CapturedRun]) -> None:
-        if self._range and (len((last := runs[-1]).graphs) != 1 or not last.graphs[0].source.symbolic):
+        if not self._range or (group.kind and not any(run.graphs for run in runs)):  # as for nn.Identity
+            return
+        if last := next((run for run in runs if len(run.graphs) != 1 or not run.graphs[0].source.symbolic), None):
             raise NoRange(
                 f"at {describe(last.sizes)}, torch.compile captures {len(last.graphs)} graphs, and a range needs one "
                 "whose sizes all follow from its dimensions (TORCH_LOGS=graph_breaks lists the graph breaks)"
             )
         branches = Counter(ones for ones, _ in {(tuple(x == 1 for x in r.sizes.values()), _graphs(r)) for r in runs})
-        if self._range and group.kind and max(branches.values()) > _MOST_BRANCHES:
+        if group.kind and max(branches.values()) > _MOST_BRANCHES:
             raise NoRange("the model traces to another graph at each size, as with a loop over one")
 
     def _backend(self, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:

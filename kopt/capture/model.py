@@ -135,8 +135,9 @@ class CapturedModel:
         return found
 
     def _is_training(self) -> bool:
-        found = [kind.switches for kind in self.recording.kinds] if self.recording else [Switches(self.spec.model)]
-        return any(switches.training for switches in found)
+        if not self.recording:
+            return Switches(self.spec.model).training
+        return any(x.group.kind and x.group.kind.switches.training and x.runs[0].graphs for x in self.calls)
 
     def _device(self) -> torch.device:
         devices = {tensor.device for tensor in self._tensors()} - {torch.device("cpu")}
@@ -173,8 +174,9 @@ def _warnings(training: bool, calls: Sequence[TracedCall]) -> tuple[str, ...]:
     warnings = []
     if training:
         warnings.append("The model is in train mode. Call model.eval() first if it serves in eval mode.")
-    if not all(call.graphs for call in calls):
-        warnings.append("torch.compile captures no graph of a call, so nothing in that call can be replaced.")
+    for entry in dict.fromkeys(call.entry for call in calls if not call.graphs):
+        subject = f"a call of {entry}" if entry else "a call"
+        warnings.append(f"torch.compile captures no graph of {subject}, so nothing in that call can be replaced.")
     fixed = [traced.graph for call in calls if not call.bounds for traced in call.graphs]
     if any(not graph.nodes[i].tensor for graph in fixed for i in graph.inputs):
         warnings.append("A graph has an input of no fixed shape, and ops on it stay. Declare it in dynamic_shapes.")

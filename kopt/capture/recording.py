@@ -1,11 +1,13 @@
 """Running a workload once, to record how it calls the model's outermost modules."""
 
+import contextlib
 import itertools
 import random
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from msgspec import structs
@@ -109,7 +111,7 @@ def record(model: Any, workload: Callable[[Any], Any]) -> Recording:
     recorder = _Recorder(model)
 
     def run() -> None:
-        with blame("The workload fails"):
+        with blame("The workload fails"), recorder.watching():
             workload(recorder.stand_in())
 
     written = probe(Snapshot(model, Call()), run)
@@ -162,6 +164,7 @@ class _Recorder:
     def __init__(self, model: Any) -> None:
         self._model, self._lock, self._chance, self._count = model, threading.Lock(), random.Random(0), 0
         self._paths = entry_paths(model) | {key_of(model): ""}
+        self._running: set[object] = set()
         self.kinds: dict[object, Kind] = {}
         self.fault: SpecError | None = None
 
@@ -170,6 +173,22 @@ class _Recorder:
             return Views(self._on_call).of(self._model)
         return lambda *args, **kwargs: self._on_call(self._model, args, kwargs)
 
+    def watching(self) -> contextlib.AbstractContextManager[Any]:
+        """For calls of the model's modules that go round the stand-in. They would go round a loaded model too."""
+        usual = torch.nn.Module.__call__
+
+        def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            is_outermost = not (torch.compiler.is_compiling() or self._running)
+            if is_outermost and (path := self._paths.get(key_of(module))) is not None:
+                self.fault = self.fault or SpecError(
+                    f"The workload calls {path or 'the model'} without going through its own argument, as by a global "
+                    "variable, so a loaded model could not serve that call. Have it use the model that it is given, "
+                    "and have that reach its modules by its attributes."
+                )
+            return usual(module, *args, **kwargs)
+
+        return mock.patch.object(torch.nn.Module, "__call__", call)
+
     def _on_call(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self._lock:
             try:
@@ -177,7 +196,11 @@ class _Recorder:
             except SpecError as error:
                 self.fault = self.fault or error
                 raise
-        return target(*args, **kwargs)
+        self._running.add(token := object())
+        try:
+            return target(*args, **kwargs)
+        finally:
+            self._running.remove(token)
 
     def _add(self, target: Any, call: Call) -> None:
         if (entry := self._paths.get(key_of(target))) is None:

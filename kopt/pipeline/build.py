@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kopt.agents.team import Report, check_setup
+from kopt.bundle.coverage import coverage
 from kopt.bundle.schema import Bundle
 from kopt.bundle.writer import check_writable, write_bundle
 from kopt.config import configure
@@ -15,6 +16,7 @@ from kopt.errors import SpeedupNotReached
 from kopt.options import Options
 from kopt.pipeline.inspection import inspect
 from kopt.pipeline.record.build_record import build_record
+from kopt.pipeline.record.cache_notes import cache_notes
 from kopt.pipeline.results import Inspection
 from kopt.pipeline.session.session import Session
 from kopt.pipeline.session.setup import run_session
@@ -89,6 +91,9 @@ async def run_stages(session: Session, endpoint_checked: bool = False) -> Bundle
     bundle = proven_bundle(session, proofs, build_record(survey, candidates, proofs, agents, reuse))
     bundle = await session.progress.step("workload", with_workload_gates(session, bundle))
     _require_speedup(bundle, proofs, options.require_speedup)
+    covers = [f"Covers {line}" for line in coverage(bundle.stitch.calls)] if trace.workload else []
+    for line in (*covers, *cache_notes(survey)):
+        session.progress.say(line)
     return await session.progress.step("precompiling", precompile(session, bundle)) if options.precompile else bundle
 
 

@@ -42,10 +42,10 @@ def product(graph):
     yield Draft(region, "the same product", run=[f"return {region.variable(0)} @ {region.variable(1)}.T"])
 
 
-def test_the_closing_table_gives_what_is_covered_the_whole_time_and_the_cost_of_a_growing_cache(tmp_path):
+def test_the_closing_table_gives_what_is_covered_the_whole_time_and_the_cost_of_a_growing_cache(tmp_path, capsys):
     bundle = kopt.build(Speaker(), lambda x: x.speak(2), tmp_path / "a.kopt", rules="none", work_dir=tmp_path)
-    text = "\n".join(built(bundle))
-    assert "decoder decode: cache 3 to 4" in text and 'cache_implementation="static"' in text
+    for text in (capsys.readouterr().err, "\n".join(built(bundle))):
+        assert "decoder decode: cache 3 to 4" in text and 'cache_implementation="static"' in text
     whole = bundle.evidence[0].gates[-1]
     assert (
         (whole.gate, whole.call) == ("speed", None) and len(whole.timing.kopt_ms) >= 3 and "the whole workload" in text

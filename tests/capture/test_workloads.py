@@ -183,6 +183,20 @@ def test_where_a_graph_break_rules_a_range_out_each_size_is_covered_and_the_buil
     assert "cannot share a range" in trace.warnings[0] and "captures 2 graphs" in trace.warnings[0]
 
 
+def test_an_entry_point_that_computes_nothing_keeps_its_range_and_its_train_mode_does_not_matter():
+    model = nn.Sequential(nn.Tanh().eval(), nn.Identity())
+    trace = trace_of(model, lambda m: [m[1](m[0](torch.ones(n))) for n in (2, 9)])
+    assert [(x.entry, len(x.graphs), x.bounds[0].max) for x in trace.calls] == [("0", 1, 9), ("1", 0, 9)]
+    assert [text.split(",")[0] for text in trace.warnings] == ["torch.compile captures no graph of a call of 1"]
+
+
+def test_a_call_that_goes_round_the_given_model_is_refused_and_another_model_s_is_not():
+    model, other, x = nn.Sequential(nn.Tanh(), nn.ReLU()).eval(), nn.ReLU(), torch.ones(2)
+    assert len(trace_of(model, lambda m: other(m(x))).calls) == 1
+    with pytest.raises(SpecError, match="calls 1 without going through its own argument"):
+        trace_of(model, lambda m: model[1](m[0](x)))
+
+
 def endless(model):
     while True:
         model(1.0)
