@@ -220,12 +220,17 @@ def test_skipping_hidden_keys_and_summing_tokens_across_batch_and_length():
         assert result.status == "passed", result.detail
 
 
+class Causal(nn.Conv1d):
+    def forward(self, x):
+        return super().forward(x)[..., : x.shape[-1]]
+
+
 CONVOLUTIONS = {
     "strided": ("gemm_conv", lambda: [nn.Conv1d(16, 8, 3, 2, 1), nn.GELU()]),
     "transposed": ("gemm_conv", lambda: [nn.ConvTranspose1d(16, 8, 3, 2)]),
     "pooled": ("gemm_conv", lambda: [nn.Conv1d(16, 8, 2), nn.ReLU(), nn.AvgPool1d(2)]),
-    "averaged": ("gemm_conv", lambda: [nn.Conv1d(16, 8, 2), nn.ReLU(), nn.AdaptiveAvgPool1d(1)]),
-    "depthwise": ("depthwise_conv", lambda: [nn.Conv1d(16, 16, 4, padding=3, groups=16), nn.SiLU()]),
+    "averaged": ("gemm_conv", lambda: [Causal(16, 8, 2, padding=1), nn.ReLU(), nn.AdaptiveAvgPool1d(1)]),
+    "depthwise": ("depthwise_conv", lambda: [Causal(16, 16, 4, padding=3, groups=16), nn.SiLU()]),
 }
 
 

@@ -80,7 +80,7 @@ class Geometry(Struct, frozen=True):
 
 
 def geometry_of(graph: RuleGraph, conv: Convolution, epilogue: Epilogue) -> Geometry:
-    y, (c_in, c_out) = graph.tensor(conv.node), conv.channels(graph)
+    y, (c_in, c_out) = graph.tensor(epilogue.start), conv.channels(graph)
     given = in_3d(conv.kernel), in_3d(conv.stride), in_3d(conv.padding, 0), in_3d(conv.dilation), in_3d(y.shape[2:])
     axes = []
     for kernel, step, padding, gap, out, window in zip(*given, epilogue.window, strict=True):
@@ -104,7 +104,7 @@ def draft(
     `weights` makes the tensors `names`.
     """
     conv, epilogue = operands.only_convolution(region), geometry.epilogue
-    y, result = region.tensor(conv.node), region.tensor(region.outputs[0])
+    y, result = region.tensor(epilogue.start), region.tensor(region.outputs[0])
     hooks = [
         emitter.emit(region, name, [first], last, (*y.shape[:2], region.tensor(last).numel // math.prod(y.shape[:2])))
         for name, (first, last) in zip(_HOOKS, epilogue.chains, strict=True)

@@ -23,7 +23,9 @@ def depthwise_conv(graph: RuleGraph) -> Iterator[Draft]:
         large = graph.environment.device != "cuda" or graph.tensor(conv.node).numel >= _FEWEST_OUTPUTS
         if not (thin and large and in_3d(conv.kernel)[1] <= _TALLEST):
             continue
-        if region := graph.region([conv.node, *chains.after(graph, [conv.node])]) or graph.region([conv.node]):
+        cropped = [conv.node, *operands.crops(graph, conv)]
+        chain = chains.after(graph, cropped[-1:])
+        if region := (graph.region([*cropped, *chain]) if chain else None) or graph.region([conv.node]):
             yield _draft(region)
 
 
@@ -46,7 +48,8 @@ def configs(height: int, last: bool) -> list[dict[str, int]]:
 
 def _draft(region: Region) -> Draft:
     conv = operands.only_convolution(region)
-    y, result = region.tensor(conv.node), region.tensor(region.outputs[0])
+    start = [conv.node, *operands.crops(region, conv)][-1]
+    y, result = region.tensor(start), region.tensor(region.outputs[0])
     narrow = operands.is_narrow(region, conv)
     last = channels_last(result if narrow else region.tensor(conv.x)) and (result.shape == y.shape or not narrow)
     # Several input channels become the depth of one, which the kernel spans.
@@ -60,7 +63,7 @@ def _draft(region: Region) -> Draft:
     kernel, outs = spatial(conv.kernel), spatial(y.shape[2:])
     kernel = (depth * kernel[0], *kernel[1:])
     axes = tuple(zip(kernel, spatial(conv.stride), spatial(conv.padding, 0), spatial(conv.dilation), outs, strict=True))
-    hook = emitter.emit(region, "epilogue", [conv.node], region.outputs[0], (*y.shape[:2], math.prod(outs)))
+    hook = emitter.emit(region, "epilogue", [start], region.outputs[0], (*y.shape[:2], math.prod(outs)))
     draft = Draft(
         region,
         f"{operands.describe(region, conv)} in one kernel",

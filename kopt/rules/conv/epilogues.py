@@ -1,6 +1,6 @@
 """What a convolution's kernel can take in after it, so that the large output is never written.
 
-    chain -> [softmax] -> pool -> chain -> softmax -> chain -> reduction
+    crop -> chain -> [softmax] -> pool -> chain -> softmax -> chain -> reduction
 
 Every stage is optional. A softmax is over channels, and the reduction over channels or over all pixels.
 """
@@ -12,7 +12,7 @@ from msgspec import Struct
 from kopt.graph.ir import Node
 from kopt.graph.open_sizes import varies
 from kopt.rules import chains
-from kopt.rules.conv.operands import in_3d
+from kopt.rules.conv.operands import crops, in_3d
 from kopt.rules.convolution import Convolution
 from kopt.rules.matching import RuleGraph
 from kopt.rules.pointwise import SOFTMAXES
@@ -37,6 +37,11 @@ class Epilogue(Struct, frozen=True):
     window: tuple[int, ...]
     total: str = "sum"
     over: tuple[int, ...] = ()
+
+    @property
+    def start(self) -> int:
+        """The convolution's outputs that are computed: all of them, or a crop."""
+        return self.chains[0][0]
 
     @property
     def pools(self) -> bool:
@@ -69,6 +74,8 @@ def follow(graph: RuleGraph, conv: Convolution, pools: bool) -> Epilogue:
         second, after = walk.chain(), walk.softmax()
     third = walk.chain() if after != "none" else (second[1], second[1])
     reduction, total, over = walk.reduction()
+    if walk.nodes[-1] == first[0]:  # a crop alone is a view, which costs nothing
+        return bare(conv)
     return Epilogue(
         tuple(walk.nodes), (first, second, third), (before, pool, after, reduction), walk.window, total, over
     )
@@ -79,9 +86,9 @@ class _Walk:
 
     def __init__(self, graph: RuleGraph, conv: Convolution) -> None:
         self.graph, self.conv = graph, conv
-        self.nodes = [conv.node]
+        self.nodes = [conv.node, *crops(graph, conv)]
         self.window: tuple[int, ...] = (1, 1, 1)
-        self.shape = self.graph.tensor(conv.node).shape
+        self.shape = self.graph.tensor(self.nodes[-1]).shape
         step = conv.stride[-1] if conv.transposed else 1  # a program holds up to four of its phases at once
         self.one_tile = conv.groups == 1 and self.shape[1] * (4 if step > 2 else step) <= _WIDEST
 

@@ -119,7 +119,8 @@ def can_win(graph: RuleGraph, conv: Convolution, geometry: Geometry) -> bool:
     ours = _LAUNCHES_US + (x.nbytes + packed) / HOPPER_BYTES + product * max(1, graph.gpu.multiprocessors / programs)
 
     rate = _TF32_FLOPS * (1 if wide else 2) * min(1, c_in / 32) * min(1, c_out / 64)
-    rate = _PLAIN_FLOPS if halves == 2 else max(_PLAIN_FLOPS, rate / (2 if conv.transposed or conv.rank == 3 else 1))
+    plain = halves == 2 or operands.has_long_groups(conv)
+    rate = _PLAIN_FLOPS if plain else max(_PLAIN_FLOPS, rate / (2 if conv.transposed or conv.rank == 3 else 1))
     # Inductor keeps 2-D convolutions channels last, so it copies only at the model's edges.
     copies = not channels_last(x) and (conv.rank != 2 or graph.nodes[conv.x].is_input)
     passes = copies or conv.bias is not None or len(geometry.epilogue.nodes) > 1 or conv.node in graph.outputs

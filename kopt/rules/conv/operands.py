@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from kopt.graph.ir import Tensor
+from kopt.graph.open_sizes import varies
 from kopt.rules.convolution import Convolution, layers
 from kopt.rules.draft import Code, Statement
 from kopt.rules.matching import Region, RuleGraph
@@ -11,6 +12,7 @@ from kopt.rules.pointwise import FLOATS
 # Offsets within one sample are 32-bit, and tiles run past its end. Those between samples are 64-bit.
 MOST_IN_SAMPLE = 2**30
 _SHORT_SUM, _FEW_INPUTS, _FEW_OUTPUTS = 32, 4, 8
+_LONGEST_SHORT_FILTER = 7
 
 
 def convolutions(graph: RuleGraph) -> Iterator[Convolution]:
@@ -48,6 +50,23 @@ def is_narrow(graph: RuleGraph, conv: Convolution) -> bool:
     c_in, c_out = conv.channels(graph)
     plain = conv.groups == 1 and not conv.transposed and (conv.rank < 3 or c_in == 1)
     return plain and c_in * conv.taps <= _SHORT_SUM and c_in <= _FEW_INPUTS and c_out <= _FEW_OUTPUTS
+
+
+def has_long_groups(conv: Convolution) -> bool:
+    """Whether it has groups and a long filter, for which cuDNN may have no kernel that fills the tensor cores."""
+    return conv.groups > 1 and max(conv.kernel) > _LONGEST_SHORT_FILTER
+
+
+def crops(graph: RuleGraph, conv: Convolution) -> list[int]:
+    """The slices that keep only its first outputs, as after causal padding. A kernel just computes no others."""
+    found, y = [conv.node], graph.tensor(conv.node)
+    while (user := graph.only_user(found[-1])) is not None and graph.nodes[user].op == "aten.slice.Tensor":
+        options, kept = graph.nodes[user].kwargs, graph.tensor(user)
+        from_first = options.get("start") in (None, 0) and "step" not in options and kept.shape[:2] == y.shape[:2]
+        if not (from_first and kept.numel) or (varies(kept.shape[2:]) and not conv.spatial_varies(graph)):
+            break
+        found.append(user)
+    return found[1:]
 
 
 def channels_last(tensor: Tensor) -> bool:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from kopt.rules.conv import depthwise_conv
 from kopt.rules.conv.gemm_conv import gemm_conv
-from kopt.rules.conv.operands import is_narrow
+from kopt.rules.conv.operands import crops, has_long_groups, is_narrow
 from kopt.rules.conv.weight_launches import WeightLaunches
-from kopt.rules.convolution import Convolution, layers
+from kopt.rules.convolution import Convolution, as_convolution, layers
 from kopt.rules.cudnn import one_tap
 from kopt.rules.cudnn.folding import Layer, layer, with_biases_joined
 from kopt.rules.cudnn.forms import Piece, can_fuse, form_of, has_one_tap, library_piece
@@ -73,8 +73,10 @@ def _offers(graph: RuleGraph) -> list[tuple[Draft, SharedWeight | None]]:
 
 def _can_nest(graph: RuleGraph, draft: Draft) -> bool:
     site = draft.region.site
-    # A view's strides follow from its base's, which have changed.
-    views = any(graph.nodes[i].kind == "view" and i not in graph.weight_only for i in site.nodes)
+    # A view's strides follow from its base's, which have changed. A kernel never makes a crop's base.
+    convs = filter(None, (as_convolution(graph, i) for i in site.nodes))
+    harmless = graph.weight_only.union(*(crops(graph, conv) for conv in convs))
+    views = any(graph.nodes[i].kind == "view" and i not in harmless for i in site.nodes)
     return not views and all(graph.nodes[i].is_input or 3 <= len(graph.tensor(i).shape) <= 5 for i in site.inputs)
 
 
@@ -100,7 +102,9 @@ def _draft(
     for conv in (conv for conv in convs if conv.node not in taken):
         fuses = fused and on_gpu and can_fuse(region, conv, forms[conv.node])
         whole = layer(region, conv, taken) if fuses else Layer(conv, (conv.node,))
-        stays = whole.relu or (fused and conv.groups == 1 and not has_one_tap(conv) and not is_narrow(region, conv))
+        # Only a trial can tell how cuDNN does with long groups, so each draft takes them one way.
+        suits = conv.groups == 1 or (has_long_groups(conv) and conv.channels(region)[0] > 1)
+        stays = whole.relu or (fused and suits and not has_one_tap(conv) and not is_narrow(region, conv))
         for part, shared_weight in () if stays else offers:
             if conv.node in part.region.site.nodes and taken.isdisjoint(core := region.core(part.region.site)):
                 pieces.append(_nested(region, part, shared_weight and shared_weight(conv, launches)))

@@ -20,7 +20,7 @@ _PASSES = ("_native_batch_norm_legit_no_training", "_to_copy", "cat", "hardtanh"
 _BETWEEN = (
     *("native_group_norm", "native_layer_norm", "_native_batch_norm_legit", "_softmax", "_prelu_kernel", "sum", "amax"),
     *("constant_pad_nd", "reflection_pad2d", "pixel_shuffle", "upsample_nearest2d", "upsample_nearest3d"),
-    *("upsample_bilinear2d", "upsample_trilinear3d", "_unsafe_index"),
+    *("upsample_bilinear2d", "upsample_trilinear3d", "_unsafe_index", "glu"),
 )
 _VIEWS = ("view", "_unsafe_view", "permute", "transpose", "squeeze", "unsqueeze", "slice", "split", "split_with_sizes")
 
