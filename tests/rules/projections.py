@@ -41,20 +41,25 @@ class Projection:
     fused: bool = False
     normed: bool = False
     transposed: bool = True
+    interleaved: bool = False  # by head: queries with keys and values if `fused`, and else with a gate
 
     def shapes(self, batch, length, k, table_batch=1):
         """Three of data, and then the weights."""
         widths = [count * self.size for count in (*self.heads, self.heads[1])]
+        widths[0] *= 1 + (self.interleaved and not self.fused)
         table = (table_batch, length, self.width // (2 if self.turn in (each_half, each_neighbour) else 1))
         weights = [(sum(widths), k), (sum(widths),)] if self.fused else [*((n, k) for n in widths), (widths[0],)]
         return [(batch, length, k), table, table, (self.size,), (self.size,), *weights]
 
     def __call__(self, x, cos, sin, q_gain, k_gain, *weights):
-        if self.fused:
+        if self.interleaved:
+            runs = F.linear(x, weights[0], weights[-1]).unflatten(-1, (self.heads[0], -1)).split(self.size, -1)
+            parts = runs if self.fused else (runs[0], F.linear(x, weights[1]), runs[1])
+        elif self.fused:
             parts = F.linear(x, *weights).split([count * self.size for count in (*self.heads, self.heads[1])], -1)
         else:
             parts = F.linear(x, weights[0], weights[3]), F.linear(x, weights[1]), F.linear(x, weights[2])
-        q, k, v = (part.unflatten(-1, (-1, self.size)) for part in parts)
+        q, k, v = (part.view(*x.shape[:2], -1, self.size) for part in parts)
         axis = 1 if self.transposed else 2
         return *(self.head(y, g, cos.unsqueeze(axis), sin.unsqueeze(axis)) for y, g in ((q, q_gain), (k, k_gain))), v
 

@@ -50,10 +50,29 @@ def test_every_spelling_matches_float64_on_odd_shapes_and_strides(turn, fused):
         assert_close(case, rng.choice(case.configs) if case.proposals else None)
 
 
-@pytest.mark.parametrize("normed", [False, True])
+@pytest.mark.parametrize(
+    "projection",
+    [
+        Projection(by_halves, 96, 96, (3, 1), fused=True),
+        Projection(by_halves, 80, 32, (2, 3)),
+        Projection(each_half, 80, 80, (3, 2), fused=True),
+        Projection(by_neighbours, 72, 20, (2, 1), transposed=False),
+        Projection(by_halves, 128, 96, normed=True),
+        Projection(by_halves, 32, 8, (3, 3), fused=True, interleaved=True),
+        Projection(by_halves, 80, 80, (2, 2), fused=True, interleaved=True),
+        Projection(by_halves, 64, 16, (3, 2), normed=True, interleaved=True),
+    ],
+)
+def test_heads_of_other_sizes_and_in_other_orders_match_float64(projection):
+    where = H100 if projection.fused else environment("sm_80", frozen=False)
+    assert_close(case_of(projection, tensors_for(projection, 2, 19, 21), where))
+
+
+@pytest.mark.parametrize(
+    "projection", [Projection(width=8), Projection(width=8, normed=True), Projection(size=48, width=16)]
+)
 @pytest.mark.parametrize("spoiled", [0, 2, 5])
-def test_infinities_and_nans_go_where_eager_puts_them(normed, spoiled):
-    projection = Projection(width=8, normed=normed)
+def test_infinities_and_nans_go_where_eager_puts_them(projection, spoiled):
     tensors = tensors_for(projection, 2, 20, 13)
     for at, special in ((3, torch.inf), (77, -torch.inf), (150, torch.nan)):
         tensors[spoiled].view(-1)[at] = special
@@ -78,7 +97,8 @@ def turned_wrongly(x, cos, sin, parts):
         {"turn": lambda x, cos, sin: by_halves(x, cos.float(), sin.float())},
         {"turn": lambda x, cos, sin: by_halves(x[:, :, 1:], cos[:, :, 1:], sin[:, :, 1:])},
         {"turn": lambda x, cos, sin: by_halves(F.layer_norm(x, (16,)), cos, sin)},
-        {"size": 48, "width": 48},
+        {"size": 112, "width": 112},
+        {"size": 48, "width": 48, "normed": True},
         {"size": 32, "width": 24},
     ],
 )
@@ -100,9 +120,14 @@ def test_it_passes_the_gates_on_a_cpu_and_a_live_call_copies_no_weight():
     assert case.replacement().traced_prepare(tuple(map(tensor_type, case.weights))).nbytes == 0
 
 
-@pytest.mark.parametrize(("arch", "size"), [(80, 256), (86, 128), (89, 64)])
-def test_it_fits_gpus_without_tma(arch, size):
-    projection = Projection(size=size, width=size, normed=True)
+@pytest.mark.parametrize(
+    ("arch", "projection"),
+    [
+        *((arch, Projection(size=size, width=size, normed=True)) for arch, size in [(80, 256), (86, 128), (89, 64)]),
+        (86, Projection(size=96, width=32, heads=(2, 2), fused=True, interleaved=True)),
+    ],
+)
+def test_it_fits_gpus_without_tma(arch, projection):
     case = case_of(projection, tensors_for(projection, 2, 128, 1024, dtype=torch.bfloat16), environment(f"sm_{arch}"))
     (kernel,) = cross_compile(case.replacement(), case.data, case.weights, arch)
     assert kernel.metadata.shared <= 99 * 1024
@@ -117,6 +142,10 @@ def test_it_fits_gpus_without_tma(arch, size):
         (Projection(by_halves, 128, 128, (32, 8), normed=True), (2, 1024, 2560)),
         (Projection(by_neighbours, 128, 128, (24, 24), normed=True, transposed=False), (1, 4608, 3072)),
         (Projection(each_neighbour, 256, 64, (8, 1)), (3, 77, 2048)),
+        (Projection(by_halves, 96, 96, (32, 32), fused=True), (2, 1024, 3072)),
+        (Projection(by_halves, 80, 80, (16, 16), fused=True, transposed=False), (1, 4096, 1280)),
+        (Projection(by_halves, 128, 32, (16, 16), fused=True, interleaved=True), (2, 1024, 2048)),
+        (Projection(by_halves, 256, 64, (16, 2), normed=True, interleaved=True), (2, 1024, 2048)),
     ],
 )
 def test_it_passes_the_gates_on_a_gpu(projection, sizes):

@@ -35,11 +35,12 @@ def fetch(x, first, k, rows, K, ROWS: tl.constexpr, BK: tl.constexpr, TMA: tl.co
 
 @triton.jit
 def pick(which, first, second, third):
-    """A sibling's number, pointer or descriptor. There may be no third."""
+    """A sibling's number, pointer or descriptor. There may be no second or third."""
     chosen = first
-    if which == 1:
-        chosen = second
-    if third is not None:  # noqa: SIM102 - the compiler makes this test, and the GPU the next
+    if second is not None:  # noqa: SIM102 - the compiler makes this test, and the GPU the next
+        if which == 1:
+            chosen = second
+    if third is not None:  # noqa: SIM102
         if which == 2:
             chosen = third
     return chosen

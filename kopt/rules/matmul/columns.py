@@ -48,9 +48,9 @@ def _start(node: Node, item: int, viewed: Tensor) -> int | None:
     return (index + size * (index < 0)) * viewed.stride[dim] if -size <= index <= size else None
 
 
-def columns(graph: RuleGraph, view: int, product: int) -> range | None:
-    """From the first to the last of a product's columns that a view of it reaches."""
-    tensor, n = graph.nodes[view].tensor, graph.tensor(product).shape[1]
+def columns(graph: RuleGraph, view: int, product: int, pitch: int = 0) -> range | None:
+    """From the first to the last column that a view reaches, of a product or of each run of `pitch` columns in it."""
+    tensor, n = graph.nodes[view].tensor, pitch or graph.tensor(product).shape[1]
     if tensor is None or (first := offset(graph, view, product)) is None:
         return None
     reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride, strict=True) if step % n)

@@ -20,6 +20,8 @@ class Heads(Struct, frozen=True):
 
     The product's rows are `length` positions for each of a batch. `axes` are the result's for the batch, the position
     and the head, counted from the end, with None for one that it lacks.
+
+    If it is interleaved, its heads lie `pitch` columns apart and `columns` are the first one's. Otherwise `pitch` is 0.
     """
 
     linear: Linear
@@ -29,6 +31,7 @@ class Heads(Struct, frozen=True):
     nodes: frozenset[int]
     axes: tuple[int | None, int | None, int | None]
     length: int
+    pitch: int
 
     def strides(self, tensor: Tensor) -> tuple[int, ...]:
         """Along the three axes, for a tensor that broadcasts against the result."""
@@ -50,23 +53,26 @@ def heads_of(graph: RuleGraph, rotation: Rotation) -> Heads | None:
             number = norm.x
         else:
             return None
-    if len(graph.tensor(linear.node).shape) != 2 or (found := columns.columns(graph, number, linear.node)) is None:
+    if len(graph.tensor(linear.node).shape) != 2:
         return None
     view, (m, n) = graph.tensor(number), graph.tensor(linear.node).shape
     # From the innermost: the heads, if there are several, and then the rows.
     axes = sorted((view.stride[axis], view.shape[axis], i - len(order)) for i, axis in enumerate(order[:-1]))
     axes = [axis for axis in axes if axis[1] > 1]
-    heads = axes.pop(0) if axes and axes[0][0] == view.shape[-1] != n else None
+    has_heads = axes and (axes[0][0] == view.shape[-1] != n or axes[0][0] * axes[0][1] == n)
+    heads = axes.pop(0) if has_heads else None
+    pitch = heads[0] if heads and heads[0] != view.shape[-1] else 0
     steps, sizes, places = ([axis[i] for axis in axes] for i in range(3))
     if not 0 < len(axes) < 3 or steps != [n, n * sizes[0]][: len(axes)] or math.prod(sizes) != m:
         return None
-    if view.stride[-1] != 1 or varies(view.shape[-1]):
+    found = columns.columns(graph, number, linear.node, pitch)
+    if found is None or view.stride[-1] != 1 or varies(view.shape[-1]):
         return None
     while number != linear.node:
         nodes.add(number)
         number = graph.operand(number)
     where = (places[1] if places[1:] else None, places[0], heads and heads[2])
-    return Heads(linear, found, norm, rotation, frozenset(nodes), where, sizes[0])
+    return Heads(linear, found, norm, rotation, frozenset(nodes), where, sizes[0], pitch)
 
 
 def _permutation(graph: RuleGraph, number: int) -> list[int]:

@@ -17,11 +17,16 @@ from kopt.rules.matmul.rotations import rotations
 from kopt.rules.shapes import power_of_two
 
 _KEYWORDS = "BM BN BK TMA WARPS STAGES"
-_HEAD_SIZES = (16, 32, 64, 128, 256)  # a tile holds whole heads
+# A tile holds whole heads. For other sizes than these, it has 128 columns and then one of the extra widths.
+_HEAD_SIZES, _EXTRA_WIDTHS = (16, 32, 64, 128, 256), (64, 32, 16)
+_NARROWEST_STRIP = 8  # of a head's columns, which then are one vector of 16 bytes
 
 
 class _Projection(Struct, frozen=True):
-    """Queries and keys, and the `values` that the launch stores as they are. `views` lead to those in one weight."""
+    """Queries and keys, and the `values` that the launch stores as they are. `views` lead to those in one weight.
+
+    Where the queries have a pitch, the values are the last head of each run. They may also be a gate.
+    """
 
     pair: tuple[Heads, Heads]
     values: Operand | None = None
@@ -29,6 +34,8 @@ class _Projection(Struct, frozen=True):
 
     @property
     def operands(self) -> list[Operand]:
+        if self.pair[0].pitch:
+            return [Operand(linear) for linear in dict.fromkeys(heads.linear for heads in self.pair)]
         return [*(Operand(heads.linear, heads.columns) for heads in self.pair), *filter(None, [self.values])]
 
     def region(self, graph: RuleGraph) -> Region | None:
@@ -42,9 +49,10 @@ class _Projection(Struct, frozen=True):
         return region if all(self.holds_values(graph, i) for i in others) else None
 
     def holds_values(self, graph: RuleGraph, number: int) -> bool:
-        if self.values is None or (found := columns.columns(graph, number, self.values.linear.node)) is None:
+        if self.values is None:
             return False
-        return found.start >= (self.values.part or found).start
+        found = columns.columns(graph, number, self.values.linear.node, self.pair[0].pitch)
+        return found is not None and found.start >= (self.values.part or found).start
 
 
 def rotary_matmul(graph: RuleGraph) -> Iterator[Draft]:
@@ -68,12 +76,20 @@ def _projections(graph: RuleGraph) -> Iterator[_Projection]:
 def _suits(graph: RuleGraph, heads: Heads) -> bool:
     rotation, result = heads.rotation, graph.tensor(heads.rotation.result)
     tables = graph.tensor(rotation.cos), graph.tensor(rotation.sin)
-    if result.shape[-1] not in _HEAD_SIZES or rotation.step != power_of_two(rotation.step):
+    if result.shape[-1] not in _HEAD_SIZES and (heads.norm or not _extra_width(result.shape[-1])):
+        return False
+    if rotation.step != power_of_two(rotation.step) and rotation.step % _NARROWEST_STRIP:
         return False
     if result.dtype != graph.tensor(heads.linear.node).dtype or not result.is_dense or result.stride[-1] != 1:
         return False
     by_column = all((x.shape[-1], x.stride[-1]) == (rotation.width // (1 + rotation.halved), 1) for x in tables)
     return by_column and not any(heads.strides(x)[2] for x in tables) and not (heads.norm and heads.norm.centred)
+
+
+def _extra_width(size: int) -> int:
+    """0 if none makes a tile of whole heads."""
+    suited = size > _HEAD_SIZES[0] and size % _NARROWEST_STRIP == 0
+    return next((width for width in _EXTRA_WIDTHS if suited and (128 + width) % size == 0), 0)
 
 
 def _are_alike(graph: RuleGraph, pair: Sequence[Heads]) -> bool:
@@ -91,6 +107,10 @@ def _settings(graph: RuleGraph, heads: Heads) -> tuple[object, ...]:
 
 def _with_values(graph: RuleGraph, pair: tuple[Heads, Heads], family: Sequence[Linear]) -> _Projection | None:
     (first, second), n = pair, pair[1].linear.sizes(graph)[2]
+    if first.pitch:
+        return _interleaved(graph, pair)
+    if second.pitch:
+        return None
     if first.linear != second.linear:
         if any(len(heads.columns) != heads.linear.sizes(graph)[2] for heads in pair):
             return None
@@ -102,20 +122,39 @@ def _with_values(graph: RuleGraph, pair: tuple[Heads, Heads], family: Sequence[L
         return None
     if second.columns.stop == n:
         return _Projection(pair)
-    whole = _Projection(pair, Operand(second.linear, range(second.columns.stop, n)))
+    return _with_views(graph, pair, Operand(second.linear, range(second.columns.stop, n)))
+
+
+def _interleaved(graph: RuleGraph, pair: tuple[Heads, Heads]) -> _Projection | None:
+    """Runs of a query, a key and a value. Or runs of a query and a gate, beside keys with a weight of their own."""
+    (first, second), size = pair, len(pair[0].columns)
+    if first.linear == second.linear:
+        fits = first.pitch == second.pitch == 3 * size and second.columns.start == size
+    else:
+        fits = first.pitch == 2 * size and len(second.columns) == second.linear.sizes(graph)[2]
+    values = Operand(first.linear, range(first.pitch - size, first.pitch))
+    return _with_views(graph, pair, values) if fits and not first.columns.start else None
+
+
+def _with_views(graph: RuleGraph, pair: tuple[Heads, Heads], values: Operand) -> _Projection:
+    whole = _Projection(pair, values)
 
     def ends(view: int) -> bool:
         return whole.holds_values(graph, view) or any(view in x.nodes and _is_within(graph, view, x) for x in pair)
 
-    return _Projection(pair, whole.values, tuple(columns.views_until(graph, second.linear.node, ends)))
+    return _Projection(pair, values, tuple(columns.views_until(graph, values.linear.node, ends)))
 
 
 def _is_within(graph: RuleGraph, view: int, heads: Heads) -> bool:
-    return columns.columns(graph, view, heads.linear.node) == heads.columns
+    return columns.columns(graph, view, heads.linear.node, heads.pitch) == heads.columns
 
 
 def _configs(m: int, n: int, k: int, size: int, gpu: Gpu) -> list[dict[str, int]]:
     """The plain product's tilings that hold a head of this size."""
+    if size not in _HEAD_SIZES:
+        hopper = [(128, 128, 64, True, 8, 4), (64, 128, 64, True, 4, 3)]
+        rows = hopper if gpu.like_hopper else [(128, 128, 32, False, 8, 4)]
+        return [x | {"BX": _extra_width(size)} for x in tilings(_KEYWORDS, *rows)]
     plain = [x for x in configs(m, n, k, False, False, False, gpu) if x["BN"] >= size]
     wide = [64, 256, 64, True, 4, 4] if gpu.like_hopper else [64, 256, 32, False, 8, 4]
     return tilings(_KEYWORDS, *[[x[name] for name in _KEYWORDS.split()] for x in plain] or [wide])
@@ -125,14 +164,14 @@ def _draft(region: Region, projection: _Projection) -> Draft:
     pair, operands = projection.pair, projection.operands
     rotation, norm, (_, m, _, k) = pair[0].rotation, pair[0].norm, pair[0].linear.sizes(region)
     result, widths = region.tensor(rotation.result), [len(x.part or range(x.linear.sizes(region)[2])) for x in operands]
-    size = result.shape[-1]
+    size, rotated = result.shape[-1], sum(region.tensor(heads.rotation.result).numel for heads in pair)
     draft = Draft(
         region,
         f"{result.dtype} {m}x{k} @ {k}x{'+'.join(map(str, widths))}, with {'the norm and ' * bool(norm)}the rotary "
         "embedding of each head, in one kernel",
         kernels=["matmul.kernels.packing", "matmul.kernels.rotary"],
         configs=_configs(m, sum(widths), k, size, region.gpu),
-        beats_floor=passes.repays(widths, 2 * sum(widths[:2]), k),
+        beats_floor=passes.repays(widths, 2 * int(rotated) // int(m), k),
         role=Role.PRODUCT,
         prepare=[region.replay(x.linear.right for x in operands)],
         run=[region.replay([pair[0].linear.left])],
@@ -148,15 +187,15 @@ def _draft(region: Region, projection: _Projection) -> Draft:
         draft.keep(region.variable(table), region.variable(table))
     draft.run.append(region.replay(table for table in tables if not region.are_weights(table)))
     left = region.variable(pair[0].linear.left)
-    outs = [*(heads.rotation.result for heads in pair), *(x.linear.node for x in operands[2:])]
+    outs = [*(heads.rotation.result for heads in pair), *([projection.values.linear.node] if projection.values else [])]
     steps = [step // size for heads in pair for step in heads.strides(region.tensor(heads.rotation.result))]
     for out in outs:
         tensor = region.tensor(out)
         draft.run.append(f"{region.variable(out)} = {left}.new_empty_strided({tensor.shape}, {tensor.stride})")
     arguments = [f"packed({left})", f"[{weights}]", *(f"[{', '.join(code.prepared)}]" for code in (biases, gains))]
     arguments += [f"[{region.variables(tables)}]", f"[{region.variables(outs)}]", str(pair[0].length), str(steps)]
-    arguments += [str(pair[0].strides(region.tensor(rotation.cos))[:2]), str(size), str(rotation.width)]
-    arguments += [str(rotation.step), str(rotation.halved), str(norm and float(norm.eps)), "**config"]
+    arguments += [str(pair[0].strides(region.tensor(rotation.cos))[:2]), str(pair[0].pitch // size or 1), str(size)]
+    arguments += [*map(str, (rotation.width, rotation.step, rotation.halved, norm and float(norm.eps))), "**config"]
     draft.run += [Call("rotary", arguments), region.computing(set(projection.views))]
     draft.run.append(f"return {region.variables(region.outputs)}")
     return draft

@@ -83,9 +83,11 @@ def rotations(graph: RuleGraph) -> Iterator[Rotation]:
 def _rotation(graph: RuleGraph, match: Match) -> Rotation | None:
     if not all(graph.tensor(match[name]).shape for name in match.named):
         return None
-    low, high, halved = _piece(graph, match["low"]), _piece(graph, match["high"]), match["x"] is None
+    joined = _WITH_THE_REST.after(graph, _past_cast(graph, match.root))
+    size = graph.tensor((joined or match).root).shape[-1]
+    low, high, halved = _piece(graph, match["low"], size), _piece(graph, match["high"], size), match["x"] is None
     width = 2 * len(low.columns)
-    x = _Piece(low.head, range(width)) if halved else _piece(graph, match["x"])
+    x = _Piece(low.head, range(width)) if halved else _piece(graph, match["x"], size)
     pairs = (
         (range(0, width, 2), range(1, width, 2)) if match["stack"] else (range(width // 2), range(width // 2, width))
     )
@@ -101,7 +103,7 @@ def _whole(graph: RuleGraph, rotation: Rotation) -> Rotation | None:
     """With the columns that pass unturned, and the casts that follow."""
     rotation, size = _with_cast(graph, rotation), graph.tensor(rotation.head).shape[-1]
     if match := _WITH_THE_REST.after(graph, rotation.result):
-        rest = _piece(graph, match["rest"])
+        rest = _piece(graph, match["rest"], size)
         if (rest.head, rest.columns) == (rotation.head, range(rotation.width, size)):
             nodes = rotation.nodes.union(match.nodes, rest.nodes)
             return _with_cast(graph, structs.replace(rotation, result=match.root, nodes=nodes))
@@ -109,22 +111,27 @@ def _whole(graph: RuleGraph, rotation: Rotation) -> Rotation | None:
 
 
 def _with_cast(graph: RuleGraph, rotation: Rotation) -> Rotation:
-    user = graph.only_user(rotation.result)
-    if user is None or not is_cast(graph, user) or graph.tensor(user).dtype == "float32":
-        return rotation
-    return structs.replace(rotation, result=user, nodes=rotation.nodes | {user})
+    result = _past_cast(graph, rotation.result)
+    return structs.replace(rotation, result=result, nodes=rotation.nodes | {result})
 
 
-def _piece(graph: RuleGraph, number: int) -> _Piece:
+def _past_cast(graph: RuleGraph, number: int) -> int:
+    user = graph.only_user(number)
+    return number if user is None or not is_cast(graph, user) or graph.tensor(user).dtype == "float32" else user
+
+
+def _piece(graph: RuleGraph, number: int, size: int) -> _Piece:
+    """Of a head of at most this size, which may itself be cut from a wider row."""
     part, path = graph.tensor(number), [number]
     if is_cast(graph, number):
-        outer = _piece(graph, graph.operand(number))
+        outer = _piece(graph, graph.operand(number), size)
         return _Piece(outer.head, outer.columns, (*outer.nodes, number))
     while graph.nodes[path[-1]].kind == "view":
         path.append(viewed := graph.operand(path[-1]))
         whole = graph.nodes[viewed].tensor
-        if whole and _has_rows_of(part, whole) and (first := offset(graph, number, viewed)) is not None:
-            outer = _piece(graph, viewed)
+        within = whole and _has_rows_of(part, whole) and whole.shape[-1] <= size
+        if within and (first := offset(graph, number, viewed)) is not None:
+            outer = _piece(graph, viewed, size)
             columns = outer.columns[first :: part.stride[-1]][: part.shape[-1]]
             if len(columns) == part.shape[-1]:
                 return _Piece(outer.head, columns, (*outer.nodes, *path[:-1]))
