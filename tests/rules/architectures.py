@@ -105,6 +105,8 @@ _VAE = {"in_channels": 4, "up_block_types": ("UpDecoderBlock2D",) * 2, "block_ou
 ARCHITECTURES = {
     **{f"{key} {run.__name__}": partial(run, name, **sizes)
        for key, (name, sizes) in _LANGUAGE.items() for run in (prefill, decode)},
+    "qwen3_next prefill": partial(prefill, "Qwen3NextModel", layer_types=["full_attention"],
+                                  experts_implementation="grouped_mm"),  # queries interleaved with a gate by head
     "bert": partial(text, "BertModel"),
     "modernbert": partial(text, "ModernBertModel", num_hidden_layers=2),
     "t5": partial(text, "T5EncoderModel", d_model=1024, d_ff=2816, num_heads=16, feed_forward_proj="gated-gelu"),

@@ -16,33 +16,35 @@ KINDS = ("product", "convolution", "attention", "norm", "activation")
 FLASH, GELU, LIBRARY_GELU = "flash_attention", "fused_matmul addmm gelu", "library_activation addmm gelu"
 GATED, ROTARY = "fused_matmul mm silu mm mul", "rotary_matmul mm mm"
 THIN_QKV, THIN_GATED = "thin_matmul rsqrt mm mm mm", "thin_matmul rsqrt mm silu mm mul"
+CACHED, CACHED_NORMS = "cached_attention neg neg index_copy", "cached_attention rsqrt rsqrt neg neg index_copy"
 
 # The most ops of each of the KINDS that no rule takes, and then rules with ops that each must take together.
 # A rule that takes more breaks no row.
 # fmt: off
 TABLE = {
     "llama prefill":     ((2, 0, 0, 3, 0), FLASH, GATED, "fused_matmul mm mm mm", ROTARY),
-    "llama decode":      ((0, 0, 0, 1, 0), THIN_QKV, THIN_GATED, "thin_matmul mm add"),
+    "llama decode":      ((0, 0, 0, 1, 0), THIN_QKV, CACHED, THIN_GATED, "thin_matmul mm add"),
     "qwen2 prefill":     ((2, 0, 0, 3, 0), FLASH, GATED, "fused_matmul addmm addmm addmm", "rotary_matmul addmm addmm"),
-    "qwen2 decode":      ((0, 0, 0, 1, 0), "thin_matmul rsqrt addmm addmm addmm", THIN_GATED),
+    "qwen2 decode":      ((0, 0, 0, 1, 0), "thin_matmul rsqrt addmm addmm addmm", CACHED, THIN_GATED),
     "qwen3 prefill":     ((2, 0, 0, 3, 0), FLASH, GATED, f"{ROTARY} rsqrt rsqrt"),
-    "qwen3 decode":      ((0, 0, 0, 3, 0), THIN_QKV, THIN_GATED),
+    "qwen3 decode":      ((0, 0, 0, 1, 0), THIN_QKV, CACHED_NORMS, THIN_GATED),
     "gemma2 prefill":    ((2, 0, 0, 5, 0), FLASH, "fused_matmul mm gelu mm mul", ROTARY),
-    "gemma2 decode":     ((0, 0, 0, 3, 0), THIN_QKV, "thin_matmul rsqrt mm gelu mm mul"),
-    "phi3 prefill":      ((3, 0, 0, 3, 0), FLASH, "fused_matmul mm silu mul"),
-    "phi3 decode":       ((0, 0, 0, 1, 0), "thin_matmul rsqrt mm silu mul"),
+    "gemma2 decode":     ((0, 0, 0, 3, 0), THIN_QKV, f"{CACHED} tanh", "thin_matmul rsqrt mm gelu mm mul"),
+    "phi3 prefill":      ((2, 0, 0, 3, 0), FLASH, "fused_matmul mm silu mul", "rotary_matmul mm"),
+    "phi3 decode":       ((0, 0, 0, 1, 0), CACHED, "thin_matmul rsqrt mm silu mul"),
     "glm4 prefill":      ((2, 0, 0, 5, 0), FLASH, "fused_matmul mm silu mul", "rotary_matmul stack cat"),
-    "glm4 decode":       ((0, 0, 0, 3, 0), "thin_matmul rsqrt addmm addmm addmm"),
+    "glm4 decode":       ((0, 0, 0, 3, 0), "thin_matmul rsqrt addmm addmm addmm", CACHED),
     "cohere prefill":    ((2, 0, 0, 2, 0), FLASH, GATED, f"{ROTARY} stack"),
-    "cohere decode":     ((0, 0, 0, 2, 0), "thin_matmul mm mm mm", "thin_matmul mm silu mm mul"),
-    "gpt_neox prefill":  ((3, 0, 0, 3, 0), FLASH, GELU),
-    "gpt_neox decode":   ((0, 0, 0, 1, 0), "thin_matmul native_layer_norm addmm gelu"),
+    "cohere decode":     ((0, 0, 0, 2, 0), "thin_matmul mm mm mm", CACHED, "thin_matmul mm silu mm mul"),
+    "gpt_neox prefill":  ((2, 0, 0, 3, 0), FLASH, GELU, "rotary_matmul addmm"),
+    "gpt_neox decode":   ((0, 0, 0, 1, 0), CACHED, "thin_matmul native_layer_norm addmm gelu"),
     "gpt2 prefill":      ((3, 0, 0, 3, 0), FLASH, "fused_matmul addmm tanh", "library_activation addmm tanh"),
-    "gpt2 decode":       ((0, 0, 0, 1, 0), "thin_matmul native_layer_norm addmm tanh"),
+    "gpt2 decode":       ((0, 0, 0, 1, 0), "cached_attention index_copy", "thin_matmul native_layer_norm addmm tanh"),
     "qwen3_moe prefill": ((4, 0, 0, 3, 2), FLASH, ROTARY),
-    "qwen3_moe decode":  ((2, 0, 0, 4, 2), THIN_QKV),
+    "qwen3_moe decode":  ((0, 0, 0, 2, 0), THIN_QKV, CACHED_NORMS, "thin_experts"),
     "gpt_oss prefill":   ((4, 0, 0, 3, 2), "flash_attention bmm cat _softmax bmm", "rotary_matmul addmm addmm"),
     "gpt_oss decode":    ((0, 0, 0, 2, 0), "cached_attention cat _softmax", "thin_experts"),
+    "qwen3_next prefill": ((5, 0, 0, 3, 4), FLASH, f"{ROTARY} rsqrt rsqrt"),
     "bert":              ((5, 0, 0, 3, 0), FLASH, GELU),
     "modernbert":        ((4, 0, 0, 5, 0), FLASH, "fused_matmul mm gelu mul", "rotary_matmul mm"),
     "t5":                ((5, 0, 0, 3, 0), FLASH, "fused_matmul mm tanh mm"),
@@ -50,7 +52,8 @@ TABLE = {
     "deberta":           ((7, 0, 0, 3, 0), "flash_attention bmm _softmax bmm", GELU),
     "clip text":         ((2, 0, 0, 3, 0), FLASH, "fused_matmul addmm sigmoid"),
     "whisper":           ((4, 0, 0, 3, 0), GELU, "gemm_conv convolution gelu"),
-    "wav2vec2":          ((3, 0, 0, 4, 0), GELU, "channels_last _weight_norm_interface convolution"),
+    "wav2vec2":          ((3, 0, 0, 4, 0), GELU, "channels_last _weight_norm_interface convolution",
+                          "gemm_conv _weight_norm_interface convolution gelu"),
     "siglip":            ((5, 0, 0, 3, 0), GELU, LIBRARY_GELU),
     "dinov2":            ((5, 0, 0, 3, 0), "fused_matmul addmm silu mul"),
     "vit":               ((1, 0, 0, 1, 0), GELU, "slice_first addmm gelu addmm"),
