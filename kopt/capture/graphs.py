@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,12 +10,14 @@ from typing import Any
 import torch
 from torch import fx
 
+from kopt._torch.building.size_guards import Guard, guard_of
 from kopt._torch.serving.dynamo import compile_isolated
 from kopt._torch.serving.recurrent import depends_on_values, recurrent_layers
 from kopt.bundle.sizes import Sizes, describe
 from kopt.capture.blame import blame
+from kopt.capture.branches import untraced_sizes
 from kopt.capture.captured import CapturedCall, CapturedGraph, CapturedRun, with_own_inputs
-from kopt.capture.groups import Group, Grouper
+from kopt.capture.groups import Group, Grouper, Runs
 from kopt.capture.inferred_ranges import NoRange
 from kopt.capture.runs import isolated, user_context
 from kopt.capture.schema import Settings
@@ -23,7 +26,8 @@ from kopt.graph.eager import eagerly
 from kopt.runtime.compiler import read_graph
 from kopt.spec import Call
 
-_MOST_BRANCHES = 4  # the graphs of a range, among sizes that have the same ones
+_MOST_BRANCHES = 8  # the graphs of a range, among sizes that have the same ones
+_MOST_PROBES = 32  # of sizes that seem to need another trace
 
 
 def capture(
@@ -41,6 +45,7 @@ def capture(
         try:
             whole = _with_recurrent_layers(group, settings, with_layers)
             runs = whole or plain.runs(group)
+            runs += [] if whole or group.range.sizes else plain.other_branches(group, runs, grouper.runs)
         except NoRange as reason:
             if group.kind is None:
                 raise SpecError(
@@ -100,6 +105,7 @@ class _Tracer:
         self._owner, self._seed, self._device, self._range = owner, settings.seed, device, group.call_range
         self._known, self._recurrent = settings.graphs, recurrent
         self._graphs: dict[str, CapturedGraph] = {}
+        self._guards: list[Guard] = []  # one for each trace in a range
         fullgraph = recurrent or bool(settings.compile.get("fullgraph"))
         self._compiled = compile_isolated(group.spec.model, self._backend, False, fullgraph, self._range, recurrent)
 
@@ -111,6 +117,17 @@ class _Tracer:
                 run = self.run(group, call, sizes)
                 runs += [run] if number < len(group.points) or _graphs(run) not in map(_graphs, runs) else []
                 self._require_range(group, runs)
+        return runs
+
+    def other_branches(self, group: Group, known: Sequence[CapturedRun], can_run: Runs) -> list[CapturedRun]:
+        """For a workload, a run at each size that Dynamo traces anew, as where a sliding window fills."""
+        runs: list[CapturedRun] = []
+        sought = untraced_sizes(group, self._guards) if group.kind and self._guards else ()
+        for sizes in itertools.islice(sought, _MOST_PROBES):
+            if call := next(group.calls_at(sizes, can_run), None):
+                traces, run = len(self._guards), self.run(group, call, sizes)
+                runs += [run] if len(self._guards) > traces else []
+                self._require_range(group, [*known, *runs, run])
         return runs
 
     def run(self, group: Group, call: Call, sizes: Sizes, times: int = 1) -> CapturedRun:
@@ -140,6 +157,7 @@ class _Tracer:
         if self._recurrent and depends_on_values(module):
             raise SpecError("A loaded model would break this graph.")
         traced, source, key = read_graph(module, inputs, self._owner, self._range, self._known)
+        self._guards += [guard_of(source.symbolic.known)] if source.symbolic else []
         source, eager = dataclasses.replace(source, inputs=()), eagerly(traced.module)
 
         def run(*args: Any) -> Any:

@@ -31,7 +31,8 @@ _PRIMES = (3, 5, 7, 11)
 class Symbolic:
     """`given` holds the types of those inputs, by position, that are the call's arguments; `sizes` are that call's.
 
-    `numbers` holds the inputs that are whole numbers among the arguments, each with its expression.
+    `numbers` holds the inputs that are whole numbers among the arguments, each with its expression. `known` has those,
+    and the arguments' sizes.
     """
 
     def __init__(
@@ -47,8 +48,10 @@ class Symbolic:
         inputs = module.graph.find_nodes(op="placeholder")
         self._meanings: dict[Any, int | str] = {symbol_of(size): meaning for size, meaning in numbers}
         self._meanings.pop(None, None)
+        self.known: list[tuple[Any, int | str]] = list(numbers)
         for position, wanted in given.items():
             fake = inputs[position].meta["val"]
+            self.known += zip(fake.shape, wanted.shape, strict=True)
             for size, meaning in zip((*fake.stride(), *fake.shape), (*wanted.stride, *wanted.shape), strict=True):
                 if (symbol := symbol_of(size)) is not None:
                     self._meanings[symbol] = meaning

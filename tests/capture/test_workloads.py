@@ -197,6 +197,20 @@ def test_a_call_that_goes_round_the_given_model_is_refused_and_another_model_s_i
         trace_of(model, lambda m: model[1](m[0](x)))
 
 
+def test_every_branch_between_a_workload_s_sizes_is_traced_and_a_model_without_any_is_traced_once():
+    def stepped(x, y):
+        x = x * y.sum()
+        return x.sin() if len(x) == 21 else x.cos() if 40 < len(y) < 44 else x.tan() if len(y) % 50 == 0 else x + 1
+
+    def workload(fn):
+        return [fn(torch.ones(n), torch.ones(n + 3)) for n in (2, 60)]
+
+    found = {x.graphs[0].graph.nodes[-1].name: x.example.sizes for x in trace_of(stepped, workload).calls}
+    assert [found[op] for op in ("sin", "cos", "tan")] == [({"batch": n},) for n in (21, 38, 47)]
+    (plain,) = trace_of(lambda x, y: x + y.sum(), workload).calls
+    assert plain.example.sizes == found["add"]
+
+
 def endless(model):
     while True:
         model(1.0)
