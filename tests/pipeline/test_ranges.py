@@ -201,6 +201,12 @@ def test_a_fault_at_one_size_drops_the_candidate(tmp_path, words, gate):
     assert (proof.kept, [failure.gate for failure in proof.dropped.values()]) == ([], [gate])
 
 
+def test_a_set_that_gains_nothing_at_the_largest_size_is_spared_gate_3(tmp_path, monkeypatch):
+    monkeypatch.setattr(Ranged, "GateModel", lambda *_: pytest.fail("gate 3 ran"))
+    (failure,) = proved(tmp_path, "SLOW64 .").dropped.values()
+    assert (failure.gate, failure.sizes) == ("speed", {"n": 64})
+
+
 @pytest.mark.parametrize(("words", "least"), [("SLOW2 .", 9), ("SLOW9 .", 16), ("SLOW16 SLOW2 .", 33)])
 def test_the_baseline_keeps_the_sizes_below_the_last_gain(tmp_path, words, least):
     proof = proved(tmp_path, words)

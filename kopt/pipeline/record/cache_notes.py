@@ -13,9 +13,9 @@ def cache_notes(survey: Survey) -> list[str]:
     if not shares:
         return []
     note = (
-        f"Each step copies the whole cache to grow it, which takes up to {max(shares):.0%} of a step's kernel time at "
-        "the profiled sizes, and more as the cache grows. A static cache saves that, and lets one CUDA graph serve all "
-        'steps. In transformers, pass cache_implementation="static".'
+        f"Each step copies the whole cache to grow it, which takes up to {max(*shares, 0.01):.0%} of a step's kernel "
+        "time at the profiled sizes, and more as the cache grows. A static cache saves that, and lets one CUDA graph "
+        'serve all steps. In transformers, pass cache_implementation="static".'
     )
     return [note]
 

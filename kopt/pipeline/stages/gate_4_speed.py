@@ -44,6 +44,16 @@ async def gate_speed(session: Session, call: int, staged: Bundle, first: GateRes
     return [verdicts[i] for i in sorted(verdicts)], 0
 
 
+async def fails_at_largest(session: Session, call: int, staged: Bundle) -> GateResult | None:
+    """Gate 4's verdict, if a range gains nothing even there. Gate 3 then need not go through all of its samples."""
+    if len(sizes := size_products(session, call)) < 2:
+        return None
+    speed = await time_model(session, call, staged, sample=(largest := sizes.index(max(sizes))))
+    if speed.timing and judge_gain(speed).status == "failed":
+        return naming_sizes(judge_gain(await time_and_report(session, call, staged, largest)))
+    return None
+
+
 def size_products(session: Session, call: int) -> list[int]:
     """One for each sample. A call with fixed shapes is its own only sample."""
     return [math.prod(sample.sizes.values()) for sample in session.trace.calls[call].samples] or [0]

@@ -13,7 +13,7 @@ from kopt.pipeline.session.session import Session
 from kopt.pipeline.stages.block_choice import Selection, choose_in_blocks
 from kopt.pipeline.stages.gate_1_2_region import gate_range
 from kopt.pipeline.stages.gate_3_model import gate_model
-from kopt.pipeline.stages.gate_4_speed import gate_speed, time_and_report, time_model
+from kopt.pipeline.stages.gate_4_speed import fails_at_largest, gate_speed, time_and_report, time_model
 from kopt.pipeline.stages.selection import Choice, contenders, saved_ms
 from kopt.pipeline.stages.stitching import assemble, stitch
 from kopt.pipeline.stages.survey import Survey
@@ -88,6 +88,8 @@ async def _judge(
         wrong |= {c.candidate: failures[c.candidate.id] for c in choices if c.candidate.id in failures}
         return None
     session.progress.say(f"Call {call}: checking the whole model with {len(choices)} replacements")
+    if timed and (slow := await fails_at_largest(session, call, staged)):
+        return await _without(session, call, choices, slow)
     passed += await gate_model(session, call, staged)
     last = await time_and_report(session, call, staged) if timed and passed[-1].status != "failed" else passed[-1]
     if last.status == "failed":  # in gate 4, a timed run crashed or was wrong
