@@ -18,3 +18,8 @@ def describe_call(arguments: Sequence[Argument], bounds: Sequence[Bound] = ()) -
 
     outer = (argument for argument in arguments if not argument.inner)
     return "(" + ", ".join(map(one, outer)) + ")" + (f" with {describe_bounds(bounds)}" if bounds else "")
+
+
+def is_mask(path: str) -> bool:
+    """Also for one of several, such as `attention_mask.sliding_attention`."""
+    return "mask." in f"{path}."

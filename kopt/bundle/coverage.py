@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
+from kopt.bundle.calls import is_mask
 from kopt.bundle.schema import CoveredCall
 
 
@@ -18,7 +19,7 @@ def coverage(calls: Sequence[CoveredCall]) -> list[str]:
     """A line for each range, such as `decode: batch 1 to 8, cache 64 to 576`."""
     masks: dict[str, set[bool]] = defaultdict(set)
     for call in calls:
-        masked = any(x.tensor and x.path.endswith("mask") for x in call.arguments)
+        masked = any(x.tensor and is_mask(x.path) for x in call.arguments)
         masks[f"{call_name(call)}: {_sizes(call)}"].add(masked)
     return [line + ", with or without a mask" * (len(found) > 1) for line, found in masks.items()]
 
@@ -26,7 +27,5 @@ def coverage(calls: Sequence[CoveredCall]) -> list[str]:
 def _sizes(call: CoveredCall) -> str:
     if call.bounds:
         return ", ".join(f"{bound.name} {bound.min} to {bound.max}" for bound in call.bounds)
-    tensors = [
-        (x.path, x.tensor) for x in call.arguments if x.tensor and x.tensor.shape and not x.path.endswith("mask")
-    ]
+    tensors = [(x.path, x.tensor) for x in call.arguments if x.tensor and x.tensor.shape and not is_mask(x.path)]
     return "only " + (", ".join(f"{path} {list(x.shape)}" for path, x in tensors[:2]) or "the workload's arguments")

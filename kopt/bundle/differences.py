@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from kopt.bundle.calls import is_mask
 from kopt.bundle.schema import Argument, Bound, TensorType
 from kopt.bundle.sizes import Sizes, evaluate, facts_of, named_sizes, unlisted
 
@@ -29,7 +30,7 @@ def difference(patterns: Sequence[Pattern], call: Sequence[Argument], order: Seq
     def prominence(one: _Difference) -> tuple[bool, bool, bool, int]:
         name = one.argument.path.partition(".")[0]
         place = order.index(name) if name in order else len(order)
-        return one.of_size, one.argument.path.endswith("mask"), one.argument.inner, place
+        return one.of_size, is_mask(one.argument.path), one.argument.inner, place
 
     nearest = min((list(_differences(*pattern, call)) for pattern in patterns), key=distance)
     first = min(nearest, key=prominence)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from kopt.bundle.calls import is_mask
 from kopt.bundle.schema import Bound
 from kopt.bundle.sizes import MAX_DIMENSIONS, evaluate, times
 from kopt.capture.recording import NUMBER, Kind, Slot, gaps, outline
@@ -31,7 +32,7 @@ def families(kinds: Sequence[Kind]) -> list[list[Kind]]:
     """Kinds that differ only in having a mask. They share their ranges, since any request may need padding or none."""
     found: dict[object, list[Kind]] = defaultdict(list)
     for kind in kinds:
-        others = (outline(argument) for argument in kind.first if not argument.path.endswith("mask"))
+        others = (outline(argument) for argument in kind.first if not is_mask(argument.path))
         found[kind.entry, kind.mode, gaps(kind.first), *others].append(kind)
     return list(found.values())
 
@@ -104,7 +105,7 @@ def _main_input(kind: Kind) -> str | None:
     call = kind.calls[0]
     order = [*map(str, range(len(call.args))), *call.kwargs]
     paths = [(inner, path) for path, x, inner in leaves_of(call.args, call.kwargs) if getattr(x, "ndim", 0)]
-    ranked = ((path.endswith("mask"), inner, order.index(path.partition(".")[0]), path) for inner, path in paths)
+    ranked = ((is_mask(path), inner, order.index(path.partition(".")[0]), path) for inner, path in paths)
     return min(ranked, default=(None,))[-1]
 
 

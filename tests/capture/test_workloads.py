@@ -211,6 +211,15 @@ def test_every_branch_between_a_workload_s_sizes_is_traced_and_a_model_without_a
     assert plain.example.sizes == found["add"]
 
 
+def test_calls_with_and_without_padding_share_their_range_where_the_masks_come_in_a_dict():
+    def workload(model):
+        for rows, length, padded in ((1, 4, False), (8, 24, False), (2, 24, True)):
+            x = torch.ones(rows, length)
+            model(attention_mask={"full_attention": x > 0 if padded else None}, input_ids=x)
+
+    assert list(map(bounds, groups_of(workload))) == [{"batch": (1, 8), "length": (4, 24)}] * 2
+
+
 def endless(model):
     while True:
         model(1.0)
