@@ -89,14 +89,16 @@ class CallRange(FixedSizes):
 
     def _guard(self, call: Call, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
         fakes = dict(zip(map(id, inputs), symbolic_shapes.stand_ins(module), strict=True))
-        routed: list[tuple[Any, str]] = []
+        routed, strides = list[tuple[Any, str]](), list[tuple[Any, str]]()
         unread = symbolic_shapes.numbers_among(list(fakes.values()), self._numbers)
         for tensor, wanted, inner in self._open(call):
             for axis in _axes(wanted) if id(tensor) in fakes else ():
                 (unread if inner else routed).append((fakes[id(tensor)].shape[axis], str(wanted.shape[axis])))
-        named = {meaning: size for size, meaning in reversed((*routed, *unread))}
+            if inner and id(tensor) in fakes:
+                strides += symbolic_shapes.free_strides(fakes[id(tensor)], wanted.stride)
+        named = {meaning: size for size, meaning in reversed((*routed, *unread, *strides))}
         least, most = ({b.name: getattr(b, end) for b in self.bounds} for end in ("min", "max"))
-        for size, meaning in unread:
+        for size, meaning in (*unread, *strides):
             if isinstance(size, torch.SymInt):
                 known = all(name in named for _, names in terms(meaning) for name in names)
                 same = evaluate(meaning, named) if known else named[meaning]
@@ -111,4 +113,8 @@ class CallRange(FixedSizes):
 
 
 def _axes(tensor: TensorType) -> list[int]:
-    return [axis for axis, size in enumerate(tensor.shape) if isinstance(size, str)]
+    """Where only strides vary, as in a window cut from a longer cache, Dynamo needs an open size to leave them open."""
+    named = [axis for axis, size in enumerate(tensor.shape) if isinstance(size, str)]
+    if named or not any(isinstance(step, str) for step in tensor.stride):
+        return named
+    return [axis for axis, size in enumerate(tensor.shape) if size != 1][-1:]

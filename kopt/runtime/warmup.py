@@ -9,7 +9,7 @@ import torch
 from kopt.bundle.differences import name_of
 from kopt.bundle.schema import CoveredCall
 from kopt.bundle.sizes import samples
-from kopt.errors import IncompatibleBundle, UsageError
+from kopt.errors import IncompatibleBundle, KoptError, UsageError
 from kopt.runtime.bundle_choice import device_of
 from kopt.runtime.fallback import PlainServer
 from kopt.runtime.load import server_of
@@ -54,15 +54,17 @@ def _warm_bundle(fast: Loaded, all_of_it: bool) -> None:
         for sizes in _sizes(covered):
             try:
                 call = make_call(covered, sizes, device)
-            except NoExample as lacking:
-                if all_of_it:
-                    raise UsageError(
-                        f"The bundle does not say how to make {name_of(str(lacking))}, or its class is not imported. "
-                        "Give kopt.warmup the workload or the example inputs."
-                    ) from None
-                break
-            with in_mode(covered.example.mode) if covered.example else contextlib.nullcontext():
-                _warm(fast, router, call, router.target)
+                with in_mode(covered.example.mode) if covered.example else contextlib.nullcontext():
+                    _warm(fast, router, call, router.target)
+            except (KoptError, torch.OutOfMemoryError, torch.AcceleratorError):
+                raise
+            except Exception as error:
+                if not all_of_it:
+                    break
+                why = f"The model fails on made-up inputs, which hold zeros: {str(error)[:200].rstrip('.')}."
+                if isinstance(error, NoExample):
+                    why = f"The bundle does not say how to make {name_of(str(error))}, or its class is not imported."
+                raise UsageError(f"{why} Give kopt.warmup the workload or the example inputs.") from error
 
 
 def _sizes(covered: CoveredCall) -> list[dict[str, int]]:

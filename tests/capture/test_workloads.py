@@ -15,6 +15,7 @@ from kopt.capture import recording
 from kopt.capture.model import CapturedModel
 from kopt.capture.schema import Settings
 from kopt.errors import SpecError
+from kopt.graph.rebuild import to_module
 
 
 class Anything(nn.Module):
@@ -218,6 +219,14 @@ def test_calls_with_and_without_padding_share_their_range_where_the_masks_come_i
             model(attention_mask={"full_attention": x > 0 if padded else None}, input_ids=x)
 
     assert list(map(bounds, groups_of(workload))) == [{"batch": (1, 8), "length": (4, 24)}] * 2
+
+
+def test_a_scale_that_follows_from_a_size_is_a_plain_number():
+    (call,) = trace_of(
+        lambda x: x * (37 / len(x)) + int(len(x) / 4), lambda fn: [fn(torch.ones(n)) for n in (8, 10)]
+    ).calls
+    graph = next(sample.graph for sample in call.samples if sample.sizes == {"batch": 10})
+    torch.testing.assert_close(to_module(graph)(10, torch.ones(10))[0], torch.full((10,), 5.7))
 
 
 def endless(model):

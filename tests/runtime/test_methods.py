@@ -153,6 +153,34 @@ def test_routing_reads_one_layer_of_a_cache_and_a_later_one_that_differs_still_m
             fast(X, cache_of(5, later))
 
 
+def test_a_window_of_a_longer_cache_is_served_at_any_length_and_a_later_layer_s_stride_is_guarded(tmp_path):
+    def window(length, cut_from):
+        cache = cache_of(length, length, room=length)
+        cache.layers[1].keys = torch.rand(2, cut_from, 4)[:, -3:]
+        return cache
+
+    model = Layered(6, 4).eval()
+    fast = loaded(model, lambda m: [m(X, window(n, n)) for n in (5, 40)], tmp_path)
+    kopt.warmup(fast)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for cache in (window(n, n) for n in (6, 21, 33)):
+            assert_close(fast(X, cache), model(X, cache) + OFFSET * cache.room)
+    with torch.compiler.set_stance("fail_on_recompile"), pytest.raises(RuntimeError, match="recompile"):
+        fast(X, window(21, 22))
+
+
+def test_a_model_that_refuses_made_up_inputs_is_warmed_by_its_workload(tmp_path):
+    class Checking(nn.Linear):
+        def forward(self, x):
+            torch._assert_async(x.abs().sum() > 0, "no image token")
+            return super().forward(x)
+
+    fast = loaded(Checking(6, 4).eval(), lambda m: m(X), tmp_path)
+    with pytest.raises(kopt.UsageError, match=r"made-up inputs.*no image token.*Give kopt.warmup the workload"):
+        kopt.warmup(fast)
+    assert kopt.warmup(fast, lambda m: m(X)).calls["optimised"] == 1
+
+
 def test_a_bundle_of_format_1_serves_an_object_whatever_it_holds(tmp_path):
     model, call = Layered(6, 4).eval(), (X, cache_of(4))
     bundle = bundle_for(model, call)

@@ -195,18 +195,18 @@ def test_a_random_number_from_python_reaches_the_kernels_as_it_was_drawn(tmp_pat
 
 class Growing(nn.Linear):
     def forward(self, x, cache):
-        cache["keys"] = torch.cat([cache["keys"], super().forward(x).unflatten(1, (2, 2)).transpose(0, 1)], -2)[:, -9:]
+        cache["keys"] = torch.cat([cache["keys"], super().forward(x).unflatten(1, (-1, 2)).transpose(0, 1)], -2)[:, -9:]
 
 
-@pytest.mark.parametrize("exclude", [(), ("r0",)])
-def test_a_cache_that_a_call_fills_has_the_strides_that_the_next_call_was_recorded_with(tmp_path, exclude):
+@pytest.mark.parametrize(("heads", "exclude"), [(2, ()), (1, ("r0",))])
+def test_a_cache_that_a_call_fills_has_the_strides_that_the_next_call_was_recorded_with(tmp_path, heads, exclude):
     def steps(model, lengths=(3,)):
         for length in lengths:
             cache = {"keys": torch.empty(0)}
             model(torch.ones(length, 6), cache)
         return cache["keys"]
 
-    model = Growing(6, 4).eval()
+    model = Growing(6, 2 * heads).eval()
     bundle = bundle_for(model, lambda m: steps(m, (2, 5)))
     keys = steps(kopt.load(model, saved(bundle, tmp_path), on_miss="raise", exclude=exclude))
     assert_close(keys, steps(model) + OFFSET * (not exclude), check_stride=True)

@@ -14,9 +14,13 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from kopt._torch.serving.tensors import storage_id
 
+aten = torch.ops.aten
+# `contiguous` leaves the stride of an axis of size 1, which Dynamo guards. Inductor drops a clone that changes nothing.
+_JOINS = (torch.cat, torch.concat, aten.cat.default)
+
 
 def keep_contiguous_outputs(module: fx.GraphModule) -> None:
-    """For Dynamo's graph or an ATen one. Where strides stay as they were, tracing drops the nodes that this adds."""
+    """For Dynamo's graph or an ATen one. Where strides stay as they were, the nodes that this adds cost nothing."""
     graph, changed = module.graph, False
     returned = {storage_id(x) for node in graph.output_node().all_input_nodes if (x := _traced(node)) is not None}
     for node in list(graph.nodes):
@@ -25,7 +29,8 @@ def keep_contiguous_outputs(module: fx.GraphModule) -> None:
             if node.op.startswith("call") and _is_contiguous(value):
                 users, changed = list(node.users), True
                 with graph.inserting_after(node):
-                    kept = graph.call_function(torch.ops.aten.contiguous.default, (node,))
+                    op = aten.clone if node.target in _JOINS else aten.contiguous
+                    kept = graph.call_function(op.default, (node,), {"memory_format": torch.contiguous_format})
                 kept.meta = dict(node.meta)
                 for user in users:
                     user.replace_input_with(node, kept)

@@ -23,6 +23,22 @@ from kopt._torch.serving.tracing import autocast_off
 _MOST_PARTS = 1000
 
 
+class _PlainArithmetic(PythonReferenceAnalysis):
+    """torch's own leaves these to sympy, whose numbers no op takes."""
+
+    @staticmethod
+    def int_truediv(a: Any, b: Any) -> Any:
+        return a / b
+
+    @staticmethod
+    def trunc_to_int(x: Any, dtype: torch.dtype) -> Any:
+        return math.trunc(x)
+
+    @staticmethod
+    def trunc(x: Any) -> Any:
+        return torch.sym_float(math.trunc(x))
+
+
 def trace_open(
     fn: Callable[..., Any], ranges: Mapping[str, tuple[int, int, int]], make: Callable[..., Sequence[torch.Tensor]]
 ) -> tuple[fx.GraphModule, list[str]]:
@@ -69,7 +85,7 @@ def symbol_of(size: Any) -> Any:
 
 def evaluator(symbols: Mapping[Any, Any]) -> Callable[[Any], Any]:
     """Gives a symbolic number's value, which is symbolic if the symbols' are. An unknown symbol is a KeyError."""
-    value = functools.cache(functools.partial(sympy_interp, PythonReferenceAnalysis, dict(symbols)))
+    value = functools.cache(functools.partial(sympy_interp, _PlainArithmetic, dict(symbols)))
     return lambda x: value(x.node.expr) if isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool) else x
 
 
@@ -81,6 +97,15 @@ def state_size(size: torch.SymInt, same: Any, least: int, most: int) -> None:
     """Has Dynamo guard these. Sizes that are the same then share one symbol."""
     for holds in (size == same, size >= least, size <= most):
         torch._check(holds)
+
+
+def free_strides(fake: torch.Tensor, meanings: Sequence[int | str]) -> list[tuple[Any, str]]:
+    """Those that do not follow from its sizes, each with its meaning. Dynamo would take any value for them."""
+    sizes = {None, *map(symbol_of, fake.shape)}
+    found = zip(fake.stride(), meanings, fake.shape, strict=True)
+    return [
+        (step, str(x)) for step, x, size in found if symbol_of(step) not in sizes and (symbol_of(size) or size != 1)
+    ]
 
 
 def stand_ins(module: fx.GraphModule) -> list[Any]:
