@@ -49,7 +49,7 @@ def serving_tables(run: Sequence[Row]) -> str:
 
 def untuned_section(runs: Runs) -> str:
     """Each mode in the first run that holds all of the set, and in the last."""
-    columns = {}
+    columns: dict[str, tuple[str, list[Row]]] = {}
     for variant, mode in _MODES.items():
         if whole := [found for name in sorted(runs) if (found := complete({name: runs[name]}, UNTUNED, variant))]:
             columns |= {f"At first sight, {mode}": whole[0], f"Now, {mode}": whole[-1]}

@@ -17,7 +17,7 @@ def guard_of(known: Sequence[tuple[Any, int | str]]) -> Guard:
     pairs = {(size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size), x) for size, x in known}
     meanings = {size: meaning for size, meaning in pairs if size.is_Symbol}
     conditions = {sympy.Ge(symbol, 2, evaluate=False) for symbol in meanings}
-    for env in {size.node.shape_env for size, _ in known if isinstance(size, torch.SymInt)}:
+    for env in filter(None, {size.node.shape_env for size, _ in known if isinstance(size, torch.SymInt)}):
         conditions |= {env.replace(guard.expr) for guard in env.guards}
 
     def compiled(wanted: Iterable[tuple[Any, int | str]]) -> list[tuple[Any, int | str]]:
