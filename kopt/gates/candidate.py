@@ -36,8 +36,8 @@ class Candidate:
 
     @property
     def gain_ms(self) -> float:
-        """Device time saved each time the region runs, measured on the region alone."""
-        return gain_ms(self.trial.timing) if self.trial.timing else 0.0
+        """Device time saved each time the region runs, as its trial on the region alone estimates it."""
+        return gain_ms(self.trial.timing) + self.trial.overlap_ms if self.trial.timing else 0.0
 
     @property
     def prepared_bytes(self) -> int:

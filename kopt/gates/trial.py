@@ -9,6 +9,7 @@ class Trial(Struct, frozen=True):
     """Gates 1 and 2 on a candidate's best config. If it passed, `timing` compares it with Inductor's code.
 
     `near_miss` says that this config, or a faster one, fell at the rule for groups, by however much.
+    `overlap_ms` is set where it just fails to win alone, and may gain that much by overlapping its neighbours.
     """
 
     gates: tuple[GateResult, ...]
@@ -16,6 +17,11 @@ class Trial(Struct, frozen=True):
     autotune: dict[str, int] = {}
     timing: Timing | None = None
     near_miss: bool = False
+    overlap_ms: float = 0.0
+
+    @property
+    def may_win(self) -> bool:
+        return self.timing is not None and (self.timing.low > 1 or self.overlap_ms > 0)
 
     @property
     def failure(self) -> GateResult | None:

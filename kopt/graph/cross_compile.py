@@ -20,6 +20,16 @@ def cross_compile(
     multiprocessors: int = 0,
 ) -> list[Any]:
     """Each launch's kernel, compiled for `arch` and not run. `multiprocessors` is for stand-ins on no GPU."""
+    return [compile_for(call, arch) for call in launches_of(replacement, data, weights, multiprocessors)]
+
+
+def launches_of(
+    replacement: LoadedReplacement,
+    data: Sequence[torch.Tensor],
+    weights: Sequence[torch.Tensor],
+    multiprocessors: int = 0,
+) -> list[KernelCall]:
+    """Those of `prepare` and `run`, on stand-ins. None is made."""
     keywords = replacement.keywords([*data, *weights], multiprocessors=multiprocessors)
     calls: list[KernelCall] = []
     module = replacement.launching_with(calls.append)
@@ -29,7 +39,7 @@ def cross_compile(
     )
     with _OnMeta():
         module["run"](*data, *call_prepare(module, weights), **keywords)
-    return [compile_for(call, arch) for call in calls]
+    return calls
 
 
 def compile_for(call: KernelCall, arch: int) -> Any:

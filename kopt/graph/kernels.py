@@ -46,8 +46,12 @@ class KernelCall:
         return {name: x.block_shape for name, x in self.arguments.items() if isinstance(x, TensorDescriptor)}
 
     @property
+    def is_dependent(self) -> bool:
+        return bool(self.arguments.get(DEPENDENT))
+
+    @property
     def all_options(self) -> dict[str, int]:
-        return self.options | ({DEPENDENT: True} if self.arguments.get(DEPENDENT) else {})
+        return self.options | ({DEPENDENT: True} if self.is_dependent else {})
 
     def interpreted_arguments(self) -> dict[str, Any]:
         """The interpreter ends each launch before the next, and has no inline assembly."""

@@ -11,9 +11,11 @@ from msgspec import structs
 
 from kopt.bundle.schema import GateResult, Setting
 from kopt.errors import Cause, ResourceError
+from kopt.gates.candidate import gain_ms
 from kopt.gates.errors import failed_by
-from kopt.gates.static import Types, check_static, compile_configs, trace_configs
+from kopt.gates.static import Types, check_static, compile_configs, split_inputs, trace_configs
 from kopt.gates.trial import Trial
+from kopt.graph.cross_compile import launches_of
 from kopt.graph.replacement import FILE_PREFIX, LoadedReplacement
 from kopt.pipeline.device.device_region import DeviceRegion, device_of, device_region, make_room, recover
 from kopt.pipeline.device.schema import Pinned, RegionInputs
@@ -23,6 +25,8 @@ from kopt.workers.job import stage
 
 _STATIC = GateResult("static", "passed")
 _MAX_CONFIGS = 16
+# A dependent launch hides about this much at its two ends together, which only a timing of its block can show.
+_OVERLAP_MS = 0.001
 _MORE_PRECISE = 8  # times less error, which no reordering of a sum gives
 # A tensor's repr, where it is no stand-in without values and no quoted call of `torch.tensor`.
 _PRINTED_TENSOR = re.compile(r"(?<![\w.])tensor\((?!\.\.\.)[^)]*\)")
@@ -94,13 +98,22 @@ def _gate_in_full(region: DeviceRegion, replacement: LoadedReplacement, must_win
     stage("region")
     timing = region.time_against_baseline(stitched)
     timing = structs.replace(timing, prepared_bytes=store.nbytes, temporary_bytes=store.temporary_bytes)
-    if must_win and timing.low <= 1:
-        slow = GateResult("speed", "failed", f"{timing.speedup:.2f}x on the region alone", timing=timing)
-        return Trial((_STATIC, slow), replacement.config, replacement.autotune)
-    verdict = region.gate.judge(replacement, stitched)
-    return Trial(
-        (_STATIC, verdict), replacement.config, replacement.autotune, timing if verdict.status == "passed" else None
-    )
+    passed = Trial((_STATIC,), replacement.config, replacement.autotune, timing)
+    if timing.low <= 1 and gain_ms(timing) > -_OVERLAP_MS and _overlaps(region, replacement):
+        passed = structs.replace(passed, overlap_ms=_OVERLAP_MS)
+    if must_win and not passed.may_win:
+        verdict = GateResult("speed", "failed", f"{timing.speedup:.2f}x on the region alone", timing=timing)
+    else:
+        verdict = region.gate.judge(replacement, stitched)
+    if verdict.status != "passed":
+        return Trial((_STATIC, verdict), replacement.config, replacement.autotune)
+    return structs.replace(passed, gates=(_STATIC, verdict))
+
+
+def _overlaps(region: DeviceRegion, replacement: LoadedReplacement) -> bool:
+    if not replacement.uses_triton:
+        return False
+    return any(call.is_dependent for call in launches_of(replacement, *split_inputs(region.graph, region.inputs)))
 
 
 def _best_config(

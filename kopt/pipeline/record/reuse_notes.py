@@ -47,7 +47,7 @@ def _why_lost(survey: Survey, candidate: Candidate, proofs: Sequence[Proof]) -> 
         return candidate.outcome
     if rivals := {choice.candidate.id for choice in kept_choices(proofs) if survey.overlap(sites, choice.sites)}:
         return f"{candidate.outcome}, and its place went to {', '.join(sorted(rivals))}"
-    if timing.low <= 1 and survey.options.speed_gate:
+    if not candidate.trial.may_win and survey.options.speed_gate:
         return f"not faster: {candidate.outcome}"
     if candidate.prepared_bytes and survey.options.max_extra_memory is not None:
         return f"{candidate.outcome}, but its prepared weights do not fit --max-extra-memory"

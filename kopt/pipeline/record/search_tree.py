@@ -80,7 +80,9 @@ class _Tree:
             return structs.replace(tried, outcome="dropped", detail=_failure(gate), cause=gate.cause)
         if failure and failure.gate != "speed":
             return structs.replace(tried, outcome="failed", detail=_failure(failure), cause=failure.cause)
-        return structs.replace(tried, outcome="slower") if failure or (timing and timing.low <= 1) else tried
+        return (
+            structs.replace(tried, outcome="slower") if failure or (timing and not candidate.trial.may_win) else tried
+        )
 
 
 def _failure(gate: GateResult) -> str:

@@ -29,8 +29,8 @@ class Choice:
 
 
 def contenders(candidates: Iterable[Candidate], speed_gate: bool) -> list[Candidate]:
-    """Those that passed gates 1 and 2 and, unless speed is not asked for, beat Inductor on their region."""
-    return [c for c in candidates if c.trial.timing and (c.trial.timing.low > 1 or not speed_gate)]
+    """Those that passed gates 1 and 2 and, unless speed is not asked for, may beat Inductor on their region."""
+    return [c for c in candidates if c.trial.timing and (c.trial.may_win or not speed_gate)]
 
 
 def everywhere(survey: Survey, call: int, candidates: Iterable[Candidate]) -> list[Choice]:

@@ -60,6 +60,33 @@ def test_a_slower_candidate_that_must_win_is_spared_gate_2(region, monkeypatch):
     assert try_candidate(region, source).timing.prepared_bytes == 16
 
 
+DEPENDENT = """
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
+
+@triton.jit
+def scale(x, w, y, N: tl.constexpr, launch_pdl: tl.constexpr):
+    if launch_pdl:
+        gdc_wait()
+    at = tl.arange(0, N)
+    tl.store(y + at, tl.load(x + at) * tl.load(w + at % 4))
+
+def run(x, w):
+    y = x.new_empty(x.shape)
+    scale[(1,)](x, w, y, x.numel(), launch_pdl=CHAINED)
+    return y
+"""
+
+
+@pytest.mark.parametrize(("chained", "us", "goes_on"), [(True, 5.3, True), (True, 7, False), (False, 5.3, False)])
+def test_a_dependent_launch_that_just_loses_alone_goes_on_to_its_block(region, monkeypatch, chained, us, goes_on):
+    times = [0.005] * 7, [us / 1000] * 7
+    monkeypatch.setattr("kopt.pipeline.device.device_region.device_times", lambda *_, **__: times)
+    trial = try_candidate(region, DEPENDENT.replace("CHAINED", str(chained)), must_win=True)
+    assert (trial.may_win, trial.gates[-1].gate) == (goes_on, "region" if goes_on else "speed")
+
+
 @pytest.mark.parametrize(("usual_ms", "stalls", "wins"), [(1.0, 1, True), (1.0, 7, False), (3.0, 1, False)])
 def test_one_stalled_sample_does_not_cost_a_clear_win(region, monkeypatch, usual_ms, stalls, wins):
     def times(device, fns, seconds, least):

@@ -4,7 +4,8 @@ import functools
 
 import pytest
 import torch
-from pretend import LAUNCH_MS, Device, Troubled, in_session, source
+from msgspec import structs
+from pretend import LAUNCH_MS, Device, Troubled, in_session, source, timing
 
 from kopt.bundle.schema import GateResult
 from kopt.errors import Cause
@@ -80,6 +81,18 @@ def test_the_best_in_its_block_beats_the_best_alone(tmp_path):
     assert kept == {1: 4, 3: 4}
     assert [gate.detail for gate in proof.dropped.values()] == ["Its block is no slower without it."]
     assert count(device, jobs.GateModel) == count(device, jobs.GateSpeed) == 1
+
+
+@pytest.mark.parametrize(("words", "kept"), [("", {0: 4, 1: 4}), ("HURTS", {1: 4})])
+def test_one_that_loses_alone_but_may_overlap_is_kept_only_if_its_block_gains(tmp_path, words, kept):
+    class Overlapping(Device):
+        def TryCandidate(self, job):
+            if "CHAINED" not in job.source:
+                return super().TryCandidate(job)
+            return structs.replace(super().TryCandidate(job), timing=timing(10.0, 10.4), overlap_ms=1.0)
+
+    offers = ("cumsum", source(1.06, "CHAINED", words)), ("tanh", source(2.0))
+    assert prove(tmp_path, device_with(4, Overlapping), *offers)[1] == kept
 
 
 def test_the_prediction_is_what_the_blocks_measured(tmp_path):
