@@ -18,7 +18,10 @@ def printable(text: str) -> str:
 
 @dataclass
 class _Stage:
-    """Its pace is the guess at first, and then more and more what its finished steps have taken."""
+    """Its pace is the guess at first, and then more and more what its finished steps have taken.
+
+    A step that has outlasted the pace sets it.
+    """
 
     steps: int
     guess_s: float
@@ -28,7 +31,7 @@ class _Stage:
 
     def left_s(self, now: float) -> float:
         spent, since = (0.0, 0.0) if self.started is None else (self.latest - self.started, now - self.latest)
-        pace = (spent + _GUESS_WEIGHT * self.guess_s) / (self.done + _GUESS_WEIGHT)
+        pace = max(since, (spent + _GUESS_WEIGHT * self.guess_s) / (self.done + _GUESS_WEIGHT))
         return max(0.0, pace * (self.steps - self.done) - min(since, pace / 2))
 
 

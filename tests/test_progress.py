@@ -31,3 +31,17 @@ def test_the_estimate_follows_the_pace_of_finished_steps(monkeypatch, capsys):
         "[ 160.0 s, about 20 s left] proofs",
         "[ 200.0 s] done",
     ]
+
+
+def test_a_step_that_outlasts_its_guess_raises_the_estimate(monkeypatch, capsys):
+    clock = types.SimpleNamespace(now=0.0)
+    monkeypatch.setattr(progress, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
+    shown = progress.Progress(quiet=False)
+
+    async def work():
+        clock.now += 120
+        shown.say("gate 3")
+
+    shown.expect("proofs", 3, guess_s=5)
+    asyncio.run(shown.step("proofs", work()))
+    assert capsys.readouterr().err == "[ 120.0 s, about 5 min left] gate 3\n"

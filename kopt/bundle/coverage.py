@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from kopt.bundle.calls import is_mask
+from kopt.bundle.differences import name_of
 from kopt.bundle.schema import CoveredCall
 
 
@@ -28,4 +29,6 @@ def _sizes(call: CoveredCall) -> str:
     if call.bounds:
         return ", ".join(f"{bound.name} {bound.min} to {bound.max}" for bound in call.bounds)
     tensors = [(x.path, x.tensor) for x in call.arguments if x.tensor and x.tensor.shape and not is_mask(x.path)]
-    return "only " + (", ".join(f"{path} {list(x.shape)}" for path, x in tensors[:2]) or "the workload's arguments")
+    return "only " + (
+        ", ".join(f"{name_of(path)} {list(x.shape)}" for path, x in tensors[:2]) or "the workload's arguments"
+    )

@@ -26,10 +26,11 @@ def server_for(model: Any, options: LoadOptions) -> "BundleServer | PlainServer"
     if not options.bundles or is_disabled():
         _log.info("Disabled, so the model gets plain torch.compile")
         return PlainServer(model)
-    reasons = []
+    reasons, other_models = [], 0
     for file in options.bundles:
         if (entry := _missing_entry_point(model, file.bundle)) is not None:
-            reasons.append(fallback.missing_entry_point(file.path, entry))
+            reasons.append(fallback.missing_entry_point(file.path, file.bundle.stitch.model, entry))
+            other_models += 1
             continue
         device = device_of(weights_owner(model, file.bundle.stitch.workload), file.bundle)
         if (difference := mismatch(file.bundle.evidence, environment(device))) is None:
@@ -43,7 +44,7 @@ def server_for(model: Any, options: LoadOptions) -> "BundleServer | PlainServer"
         first.replacements or first.workload
     ):  # with nothing to apply, it fits anywhere
         return PlainServer(model, first.compile, sha256=options.bundles[0].sha256)
-    if options.strict:
+    if options.strict or (options.on_miss == "raise" and other_models == len(reasons)):  # every call would miss
         raise IncompatibleBundle("\n".join(reasons))
     return PlainServer(model, first.compile, "\n".join(reasons))
 

@@ -32,9 +32,9 @@ def other_machine(path: str, difference: str) -> str:
     return f"{path}: {difference.rstrip('.')}. To prove it here: kopt verify {path} SPEC --stamp -o NEW.kopt"
 
 
-def missing_entry_point(path: str, entry: str) -> str:
-    where = f"the module {entry}, which this model lacks" if entry else "a model that can be called, and this cannot"
-    return f"{path} is for {where}. Load it with the same kind of model as it was built with."
+def missing_entry_point(path: str, built_for: str, entry: str) -> str:
+    lack = f"has no module `{entry}`" if entry else "cannot be called"
+    return f"{path} was built for a {built_for}, and this model {lack}. Load it with the same kind of model."
 
 
 def no_entry_point(path: str, entries: Sequence[str]) -> str:

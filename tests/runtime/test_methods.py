@@ -113,8 +113,9 @@ def test_an_object_that_holds_modules_is_served_and_follows_its_weights(tmp_path
 
 def test_a_model_that_lacks_an_entry_point_is_told_so(tmp_path):
     path = saved(bundle_for(Net().eval(), lambda model: model.encode(X)), tmp_path)
-    with pytest.raises(kopt.IncompatibleBundle, match="the module encoder, which this model lacks"):
-        kopt.load(nn.Linear(6, 4), path, strict=True)
+    for options in ({"strict": True}, {"on_miss": "raise"}):
+        with pytest.raises(kopt.IncompatibleBundle, match="built for a test, and this model has no module `encoder`"):
+            kopt.load(nn.Linear(6, 4), path, **options)
 
 
 class Layered(nn.Linear):
