@@ -9,6 +9,8 @@ from kopt.bundle.sizes import Sizes, evaluate
 from kopt.capture.groups import Group
 from kopt.capture.recording import NUMBER, Slot
 
+_MOST_BETWEEN = 8192  # two recorded calls. Further apart, as for the samples of a clip, some sizes are skipped.
+
 
 def untraced_sizes(group: Group, guards: Sequence[Guard]) -> Iterator[Sizes]:
     """The recorded sizes, and then those in between, that pass none of the guards. Those may grow meanwhile.
@@ -37,5 +39,5 @@ def _recorded(group: Group) -> set[tuple[int, ...]]:
 
 def _between(low: Sequence[int], high: Sequence[int]) -> Iterator[tuple[int, ...]]:
     steps = max(abs(b - a) for a, b in zip(low, high, strict=True))
-    for step in range(1, steps):
+    for step in range(1, steps, -(-steps // _MOST_BETWEEN) | 1):
         yield tuple(a + round((b - a) * step / steps) for a, b in zip(low, high, strict=True))

@@ -77,6 +77,10 @@ def _graphs(run: CapturedRun) -> frozenset[str]:
     return frozenset(seen.fingerprint for seen in run.graphs)
 
 
+def _is_one_graph(run: CapturedRun) -> bool:
+    return len(run.graphs) == 1 and run.graphs[0].source.symbolic is not None
+
+
 def _with_recurrent_layers(group: Group, settings: Settings, tracer: "_Tracer") -> list[CapturedRun]:
     """The group's runs with such layers in the graph. None if that is not one graph, or not one that the bundle has.
 
@@ -126,8 +130,9 @@ class _Tracer:
         for sizes in itertools.islice(sought, _MOST_PROBES):
             if call := next(group.calls_at(sizes, can_run), None):
                 traces, run = len(self._guards), self.run(group, call, sizes)
-                runs += [run] if len(self._guards) > traces else []
-                self._require_range(group, [*known, *runs, run])
+                if len(self._guards) > traces and _is_one_graph(run):  # at a break, only those sizes fall back
+                    runs.append(run)
+                    self._require_range(group, [*known, *runs])
         return runs
 
     def run(self, group: Group, call: Call, sizes: Sizes, times: int = 1) -> CapturedRun:
@@ -144,7 +149,7 @@ class _Tracer:
     def _require_range(self, group: Group, runs: Sequence[CapturedRun]) -> None:
         if not self._range or (group.kind and not any(run.graphs for run in runs)):  # as for nn.Identity
             return
-        if last := next((run for run in runs if len(run.graphs) != 1 or not run.graphs[0].source.symbolic), None):
+        if last := next((run for run in runs if not _is_one_graph(run)), None):
             raise NoRange(
                 f"at {describe(last.sizes)}, torch.compile captures {len(last.graphs)} graphs, and a range needs one "
                 "whose sizes all follow from its dimensions (TORCH_LOGS=graph_breaks lists the graph breaks)"

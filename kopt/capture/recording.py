@@ -1,9 +1,11 @@
 """Running a workload once, to record how it calls the model's outermost modules."""
 
 import contextlib
+import functools
 import itertools
 import random
 import threading
+import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,6 +14,7 @@ from unittest import mock
 import torch
 from msgspec import structs
 
+from kopt._torch.serving.compiled_module import OptimizedModule
 from kopt.bundle.differences import difference
 from kopt.bundle.schema import Argument, Mode
 from kopt.capture.blame import blame
@@ -178,8 +181,11 @@ class _Recorder:
         usual = torch.nn.Module.__call__
 
         def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            is_outermost = not (torch.compiler.is_compiling() or self._running)
-            if is_outermost and (path := self._paths.get(key_of(module))) is not None:
+            if torch.compiler.is_compiling() or self._running:
+                return usual(module, *args, **kwargs)
+            if isinstance(module, OptimizedModule):  # which the user has compiled already
+                return self._run(functools.partial(usual, module), args, kwargs)
+            if (path := self._paths.get(key_of(module))) is not None and not _is_cached_property():
                 self.fault = self.fault or SpecError(
                     f"The workload calls {path or 'the model'} without going through its own argument, as by a global "
                     "variable, so a loaded model could not serve that call. Have it use the model that it is given, "
@@ -196,6 +202,9 @@ class _Recorder:
             except SpecError as error:
                 self.fault = self.fault or error
                 raise
+        return self._run(target, args, kwargs)
+
+    def _run(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._running.add(token := object())
         try:
             return target(*args, **kwargs)
@@ -228,6 +237,11 @@ class _Recorder:
                 f"The workload makes over {MOST_KINDS} distinct calls, which differ in more than their sizes. For the "
                 f"last, {why}. Pass a value that varies as a tensor, or have the workload make fewer kinds of call."
             )
+
+
+def _is_cached_property() -> bool:
+    """Whether one is being computed. That happens once, and on the model itself."""
+    return any(frame.f_code is functools.cached_property.__get__.__code__ for frame, _ in traceback.walk_stack(None))
 
 
 def _copied(path: str, value: Any) -> Any:

@@ -102,12 +102,10 @@ def _outline(value: Any, inner: bool, sizes: list[Any], path: str) -> Any:
     if type(value) in _FLAGS:
         return value
     if isinstance(value, _Tensor):
-        try:
-            shape, stride = value.shape, value.stride()
-        except RuntimeError:  # sparse and nested tensors
+        if value.layout is not torch.strided or value.is_nested:
             return type(value)
-        sizes.append(path or (shape, stride))
-        return len(stride), value.dtype, value.device
+        sizes.append(path or (value.shape, value.stride()))
+        return value.ndim, value.dtype, value.device
     if type(value) is int or (isinstance(value, int) and repr(value)[-1:].isdecimal()):  # so no flag or enum
         sizes.append(path or value)
         return int

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import threading
 
 import pytest
@@ -227,6 +228,29 @@ def test_a_scale_that_follows_from_a_size_is_a_plain_number():
     ).calls
     graph = next(sample.graph for sample in call.samples if sample.sizes == {"batch": 10})
     torch.testing.assert_close(to_module(graph)(10, torch.ones(10))[0], torch.full((10,), 5.7))
+
+
+def test_a_compiled_member_and_a_cached_property_do_not_go_round_the_model():
+    class Model(nn.Sequential):
+        @functools.cached_property
+        def null(self):
+            return self[0](torch.ones(2))
+
+        def run(self, x):
+            return self[2](self[1](x + self.null))
+
+    model = Model(nn.ReLU(), nn.Tanh(), torch.compile(nn.Sigmoid(), backend="eager")).eval()
+    assert [group.range.entry for group in groups_of(lambda m: m.run(torch.ones(2)), model)] == ["1"]
+
+
+def test_a_graph_break_at_a_size_that_the_workload_does_not_use_leaves_its_range():
+    def broken(x):
+        if len(x) == 50:
+            torch._dynamo.graph_break()
+        return x + 1
+
+    (call,) = trace_of(broken, lambda fn: [fn(torch.ones(n)) for n in (3, 119)]).calls
+    assert [(bound.min, bound.max) for bound in call.bounds] == [(3, 119)]
 
 
 def endless(model):

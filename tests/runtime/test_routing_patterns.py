@@ -36,6 +36,7 @@ def drawn(chance):
 
     batch, length = often(chance.randint(1, 2), 3), often(chance.randint(2, 4), 1, 5)
     x = often(torch.ones(batch, length), torch.ones(batch, 9)[:, :length], torch.ones(length, batch).T, None, 3)
+    x = often(x, torch.ones(batch, length).to_sparse())
     keys = torch.ones(often(batch, 1, 2), often(2 * length + 1, 5), dtype=often(torch.float32, torch.int8))
     cache = types.SimpleNamespace(layers=[keys], room=often(chance.randint(1, 3), 0, -1, 4, True, Level.LOW))
     seed = chance.choice([-1, 2**70, 2**70 + 1, 1, True, Level.LOW, Level.HIGH])

@@ -210,3 +210,12 @@ def test_a_cache_that_a_call_fills_has_the_strides_that_the_next_call_was_record
     bundle = bundle_for(model, lambda m: steps(m, (2, 5)))
     keys = steps(kopt.load(model, saved(bundle, tmp_path), on_miss="raise", exclude=exclude))
     assert_close(keys, steps(model) + OFFSET * (not exclude), check_stride=True)
+
+
+def test_a_result_that_is_transposed_in_place_keeps_its_memory_order():
+    def fn(x):
+        return (x.t() * 2).t_().as_strided((4, 4), (2, 1)), torch.cat([x.new_empty(0), x.t()]).t_()
+
+    x = torch.randn(5, 16)
+    compiled = torch.compile(fn, backend=lambda module, inputs: inductor.compile_graph(module, inputs, {}))
+    assert_close(compiled(x), fn(x), check_stride=True)

@@ -11,8 +11,8 @@ from torch import fx
 from torch._dynamo.source import ConstantSource
 
 from kopt._torch.serving.call_overhead import without_idle_wrapper
+from kopt._torch.serving.empty_cats import keep_contiguous
 from kopt._torch.serving.launch_operands import keeping_outputs_apart
-from kopt._torch.serving.output_strides import keep_contiguous_outputs
 from kopt._torch.serving.tracing import FUSED_CONVOLUTIONS, autocast_off
 from kopt._torch.serving.triton_launches import (
     analysing_once,
@@ -33,7 +33,7 @@ def config_for(arguments: Mapping[str, Any]) -> dict[str, Any]:
 def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], config: Mapping[str, Any]) -> Callable[..., Any]:
     from torch._inductor import compile_fx
 
-    keep_contiguous_outputs(module)
+    keep_contiguous(module)
     with contextlib.ExitStack() as stack:
         if not any(isinstance(x, torch.Tensor) and x.is_cuda for x in inputs) and may_launch(module):
             from kopt._torch.serving.cpu_launches import diverting_launches

@@ -1,5 +1,6 @@
 """Running gates 1 and 2 on a candidate: its configs are screened, and the fastest right one is gated in full."""
 
+import contextlib
 import math
 import re
 import traceback
@@ -111,9 +112,9 @@ def _gate_in_full(region: DeviceRegion, replacement: LoadedReplacement, must_win
 
 
 def _overlaps(region: DeviceRegion, replacement: LoadedReplacement) -> bool:
-    if not replacement.uses_triton:
-        return False
-    return any(call.is_dependent for call in launches_of(replacement, *split_inputs(region.graph, region.inputs)))
+    with contextlib.suppress(Exception):  # a source need not run on stand-ins
+        return any(call.is_dependent for call in launches_of(replacement, *split_inputs(region.graph, region.inputs)))
+    return False
 
 
 def _best_config(
