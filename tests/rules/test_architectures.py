@@ -29,7 +29,7 @@ TABLE = {
     "qwen3 prefill":     ((2, 0, 0, 3, 0), FLASH, GATED, f"{ROTARY} rsqrt rsqrt"),
     "qwen3 decode":      ((0, 0, 0, 1, 0), THIN_QKV, CACHED_NORMS, THIN_GATED),
     "gemma2 prefill":    ((2, 0, 0, 5, 0), FLASH, "fused_matmul mm gelu mm mul", ROTARY),
-    "gemma2 decode":     ((0, 0, 0, 3, 0), THIN_QKV, f"{CACHED} tanh", "thin_matmul rsqrt mm gelu mm mul"),
+    "gemma2 decode":     ((0, 0, 0, 3, 0), THIN_QKV, CACHED, "thin_matmul rsqrt mm gelu mm mul"),
     "phi3 prefill":      ((2, 0, 0, 3, 0), FLASH, "fused_matmul mm silu mul", "rotary_matmul mm"),
     "phi3 decode":       ((0, 0, 0, 1, 0), CACHED, "thin_matmul rsqrt mm silu mul"),
     "glm4 prefill":      ((2, 0, 0, 5, 0), FLASH, "fused_matmul mm silu mul", "rotary_matmul stack cat"),

@@ -68,6 +68,12 @@ def test_heads_of_other_sizes_and_in_other_orders_match_float64(projection):
     assert_close(case_of(projection, tensors_for(projection, 2, 19, 21), where))
 
 
+def test_tables_whose_columns_lie_apart_match_float64():
+    tensors = tensors_for(projection := Projection(each_half), 2, 19, 21, 2)
+    tensors[1:3] = [x.mT.contiguous().mT for x in tensors[1:3]]
+    assert_close(case_of(projection, tensors))
+
+
 @pytest.mark.parametrize(
     "projection", [Projection(width=8), Projection(width=8, normed=True), Projection(size=48, width=16)]
 )

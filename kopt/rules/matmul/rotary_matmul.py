@@ -1,10 +1,12 @@
 """The products that make queries and keys, with each head's norm and rotary embedding, as one kernel."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
+from kopt.graph.ir import Tensor
 from kopt.rules.draft import Call, Draft, Role
 from kopt.rules.hardware import Gpu, tilings
 from kopt.rules.linear import Linear
@@ -75,15 +77,22 @@ def _projections(graph: RuleGraph) -> Iterator[_Projection]:
 
 def _suits(graph: RuleGraph, heads: Heads) -> bool:
     rotation, result = heads.rotation, graph.tensor(heads.rotation.result)
-    tables = graph.tensor(rotation.cos), graph.tensor(rotation.sin)
+    tables = _table(graph, rotation.cos), _table(graph, rotation.sin)
     if result.shape[-1] not in _HEAD_SIZES and (heads.norm or not _extra_width(result.shape[-1])):
         return False
     if rotation.step != power_of_two(rotation.step) and rotation.step % _NARROWEST_STRIP:
         return False
     if result.dtype != graph.tensor(heads.linear.node).dtype or not result.is_dense or result.stride[-1] != 1:
         return False
-    by_column = all((x.shape[-1], x.stride[-1]) == (rotation.width // (1 + rotation.halved), 1) for x in tables)
+    by_column = all(x.shape[-1] == rotation.width // (1 + rotation.halved) for x in tables)
     return by_column and not any(heads.strides(x)[2] for x in tables) and not (heads.norm and heads.norm.centred)
+
+
+def _table(graph: RuleGraph, number: int) -> Tensor:
+    """As the kernel reads it. One whose columns lie apart is made contiguous first."""
+    table = graph.tensor(number)
+    strides = tuple(math.prod(table.shape[axis + 1 :]) for axis in range(len(table.shape)))
+    return table if table.stride[-1] == 1 else structs.replace(table, stride=strides)
 
 
 def _extra_width(size: int) -> int:
@@ -94,7 +103,7 @@ def _extra_width(size: int) -> int:
 
 def _are_alike(graph: RuleGraph, pair: Sequence[Heads]) -> bool:
     """Whether queries and keys can share a kernel."""
-    tables = ((heads, graph.tensor(i)) for heads in pair for i in (heads.rotation.cos, heads.rotation.sin))
+    tables = ((heads, _table(graph, i)) for heads in pair for i in (heads.rotation.cos, heads.rotation.sin))
     return len({(_settings(graph, heads), x.dtype, heads.strides(x)) for heads, x in tables}) == 1
 
 
@@ -186,6 +195,7 @@ def _draft(region: Region, projection: _Projection) -> Draft:
         draft.prepare.append(region.replay([table]))
         draft.keep(region.variable(table), region.variable(table))
     draft.run.append(region.replay(table for table in tables if not region.are_weights(table)))
+    laid_out = ", ".join(region.variable(x) + ".contiguous()" * (region.tensor(x).stride[-1] != 1) for x in tables)
     left = region.variable(pair[0].linear.left)
     outs = [*(heads.rotation.result for heads in pair), *([projection.values.linear.node] if projection.values else [])]
     steps = [step // size for heads in pair for step in heads.strides(region.tensor(heads.rotation.result))]
@@ -193,8 +203,8 @@ def _draft(region: Region, projection: _Projection) -> Draft:
         tensor = region.tensor(out)
         draft.run.append(f"{region.variable(out)} = {left}.new_empty_strided({tensor.shape}, {tensor.stride})")
     arguments = [f"packed({left})", f"[{weights}]", *(f"[{', '.join(code.prepared)}]" for code in (biases, gains))]
-    arguments += [f"[{region.variables(tables)}]", f"[{region.variables(outs)}]", str(pair[0].length), str(steps)]
-    arguments += [str(pair[0].strides(region.tensor(rotation.cos))[:2]), str(pair[0].pitch // size or 1), str(size)]
+    arguments += [f"[{laid_out}]", f"[{region.variables(outs)}]", str(pair[0].length), str(steps)]
+    arguments += [str(pair[0].strides(_table(region, rotation.cos))[:2]), str(pair[0].pitch // size or 1), str(size)]
     arguments += [*map(str, (rotation.width, rotation.step, rotation.halved, norm and float(norm.eps))), "**config"]
     draft.run += [Call("rotary", arguments), region.computing(set(projection.views))]
     draft.run.append(f"return {region.variables(region.outputs)}")
