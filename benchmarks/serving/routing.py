@@ -4,10 +4,12 @@
 
 It times `generate`'s own path to a Llama's compiled code, from the view of the model to the call of that code, which is
 replaced by a function that does nothing. Dynamo's guards are not counted, since torch.compile has them too. A size that
-the router has not seen yet is matched against the bundle once, and that is timed apart.
+the router has not seen yet is matched against the bundle once, and that is timed apart. A figure is the
+median of the quickest round, since a shared host slows whole rounds.
 """
 
 import json
+import math
 import statistics
 import tempfile
 import time
@@ -28,7 +30,7 @@ from kopt.graph.environment import environment
 from kopt.runtime.load import bundle_server
 from kopt.runtime.resizing import resized
 
-_CALLS = 2000
+_CALLS, _ROUNDS = 200, 40
 
 
 def decode_steps(model: Any, groups: int) -> list[tuple[CoveredCall, kopt.Call]]:
@@ -72,11 +74,16 @@ def measure(layers: int, groups: int, folder: Path) -> dict[str, float]:
         pass
 
     with mock.patch.object(dynamo, "compile_isolated", lambda *_, **__: nothing):
-        view = bundle_server(kopt.load(model, path, on_miss="raise")).expose("", model)
+        server = bundle_server(kopt.load(model, path, on_miss="raise"))
+        view = server.expose("", model)
     covered, call = steps[-1]
     unseen = [resized(call, covered.arguments, {"batch": 2, "cache": n}) for n in range(20, 70)]
-    first, known = microseconds(view, unseen), microseconds(view, unseen[:1] * _CALLS)
-    known -= microseconds(nothing, unseen[:1] * _CALLS)
+    first = known = math.inf
+    for _ in range(_ROUNDS):
+        server.routers[""]._routes.clear()
+        idle = microseconds(nothing, unseen[:1] * _CALLS)
+        first = min(first, microseconds(view, unseen) - idle)
+        known = min(known, microseconds(view, unseen[:1] * _CALLS) - idle)
     return {"layers": layers, "groups": groups, "routing_us": round(known, 1), "new_size_us": round(first)}
 
 
