@@ -136,7 +136,7 @@ def test_it_compiles_within_shared_memory(arch, dtype):
 
 
 def test_it_passes_the_gates():
-    tensors = normal((1, 3, 6, 9), (6, 3, 3, 3), (6,))
+    tensors = normal((2, 3, 6, 9), (6, 3, 3, 3), (6,))
     assert_gated(RULE, lambda x, w, b: F.conv2d(x, w, b, padding=1).tanh(), tensors, 2, IEEE)
 
 
