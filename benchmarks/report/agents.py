@@ -20,7 +20,7 @@ def agents_section(runs: Runs) -> str:
         if found and (rules := complete({found[0]: runs[found[0]]}, [case], "bf16")):
             lines.append(_line(found[1][0], f"{times(found[1][0].speedup / rules[1][0].speedup)} the rules' speed"))
     head = ["Case", "Speedup", "Beside", "LLM calls", "Tokens", "Replies by"]
-    return table(head, lines) if lines else "Neither has been timed."
+    return table(head, lines) if lines else "These have not been timed."
 
 
 def _line(row: Row, beside: str) -> list[str]:
