@@ -3,12 +3,19 @@
 import asyncio
 import types
 
+import pytest
+
 from kopt import progress
 
 
-def test_the_estimate_follows_the_pace_of_finished_steps(monkeypatch, capsys):
+@pytest.fixture
+def clock(monkeypatch):
     clock = types.SimpleNamespace(now=0.0)
     monkeypatch.setattr(progress, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
+    return clock
+
+
+def test_the_estimate_follows_the_pace_of_finished_steps(clock, capsys):
     shown = progress.Progress(quiet=False)
 
     async def work():
@@ -33,9 +40,7 @@ def test_the_estimate_follows_the_pace_of_finished_steps(monkeypatch, capsys):
     ]
 
 
-def test_a_step_that_outlasts_its_guess_raises_the_estimate(monkeypatch, capsys):
-    clock = types.SimpleNamespace(now=0.0)
-    monkeypatch.setattr(progress, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
+def test_a_step_that_outlasts_its_guess_raises_the_estimate(clock, capsys):
     shown = progress.Progress(quiet=False)
 
     async def work():

@@ -64,7 +64,7 @@ def workloads_section(rows: Sequence[workload_rows.Row]) -> str:
     for case, machine in dict.fromkeys((row.case, row.machine) for row in rows):
         own = list({row.step: row for row in rows if (row.case, row.machine) == (case, machine)}.values())
         ms, speedups = workload_rows.medians(own), workload_rows.speedups(own)
-        rival = min((step for step in ms if step.startswith("compile")), key=ms.__getitem__, default="")
+        rival = workload_rows.baseline(ms)
         cells = [milliseconds(ms[step]) if step in ms else "" for step in ("eager", rival)]
         cells += [times(speedups.get(mode)) for mode in workload_rows.LOADED]
         notes = [f"the baseline is `{rival}`"] * bool(rival) + [f"{row.step} failed" for row in own if row.error]

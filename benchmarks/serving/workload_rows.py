@@ -1,7 +1,7 @@
 """What the benchmark of whole workloads records."""
 
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 
@@ -29,8 +29,12 @@ def medians(rows: Iterable[Row]) -> dict[str, float]:
     return {row.step: statistics.median(row.ms) for row in rows if row.ms}
 
 
+def baseline(ms: Mapping[str, float]) -> str:
+    """The step with the fastest way of using torch.compile, if any was timed."""
+    return min((step for step in ms if step.startswith("compile")), key=ms.__getitem__, default="")
+
+
 def speedups(rows: Iterable[Row]) -> dict[str, float]:
-    """In each mode, over the fastest way of using torch.compile."""
-    ms = medians(rows)
-    baselines = [value for step, value in ms.items() if step.startswith("compile")]
-    return {mode: min(baselines) / ms[mode] for mode in LOADED if baselines and mode in ms}
+    """In each mode, over the baseline."""
+    rival = baseline(ms := medians(rows))
+    return {mode: ms[rival] / ms[mode] for mode in LOADED if rival and mode in ms}

@@ -31,7 +31,7 @@ T = TypeVar("T")
 _ROOT = Path(__file__).parents[2]
 LEAST_LIMIT = 540  # seconds
 _MANY_OPS = 30  # distinct ones: from here on, compiling in parallel repays the processes that it starts
-ROUNDS, PLANS = 3, 2  # of the agents
+_ROUNDS, _PLANS = 3, 2  # of the agents
 _FOLDERS = re.compile(r"(?<![\w.])(/[\w.+@~-]+)+/")
 
 
@@ -153,7 +153,7 @@ class Measurement:
         flags += [] if variant.rules else ["--rules=none"]
         if variant.agents:
             flags += [f"--llm-batch={self._batch}", f"--llm-model={self._setup.llm_model}"]
-            flags += [f"--iterations={ROUNDS}", f"--plans={PLANS}", f"--memory-file={self._work / 'memory.json'}"]
+            flags += [f"--iterations={_ROUNDS}", f"--plans={_PLANS}", f"--memory-file={self._work / 'memory.json'}"]
         else:
             shutil.rmtree(self._work, ignore_errors=True)  # a journal would replay old timings
         start = host.seconds()

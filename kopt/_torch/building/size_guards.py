@@ -1,6 +1,6 @@
 """The sizes for which Dynamo would use a graph again."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
@@ -19,12 +19,9 @@ def guard_of(known: Sequence[tuple[Any, int | str]]) -> Guard:
     conditions = {sympy.Ge(symbol, 2, evaluate=False) for symbol in meanings}
     for env in filter(None, {size.node.shape_env for size, _ in known if isinstance(size, torch.SymInt)}):
         conditions |= {env.replace(guard.expr) for guard in env.guards}
-
-    def compiled(wanted: Iterable[tuple[Any, int | str]]) -> list[tuple[Any, int | str]]:
-        usable = (pair for pair in wanted if pair[0].free_symbols <= meanings.keys())
-        return [(compile(PythonPrinter().doprint(x), "<guard>", "eval"), value) for x, value in usable]
-
-    facts = compiled((*pairs, *((condition, 1) for condition in conditions)))
+    wanted = (*pairs, *((condition, 1) for condition in conditions))
+    usable = ((x, value) for x, value in wanted if x.free_symbols <= meanings.keys())
+    facts = [(compile(PythonPrinter().doprint(x), "<guard>", "eval"), value) for x, value in usable]
 
     def holds(evaluate: Callable[[int | str], int]) -> bool:
         values = SYMPY_INTERP | {str(symbol): evaluate(meaning) for symbol, meaning in meanings.items()}

@@ -14,16 +14,15 @@ _CATS = (torch.cat, torch.concat, torch.concatenate, torch.ops.aten.cat.default)
 
 def keep_contiguous(module: fx.GraphModule) -> None:
     """For Dynamo's graph or an ATen one. Inductor fuses the copy that this adds with its own."""
-    graph = module.graph
+    graph, clone = module.graph, torch.ops.aten.clone.default
     cats = [node for node in graph.nodes if node.target in _CATS and "out" not in node.kwargs]
-    if cats := [node for node in cats if any(map(_is_empty, node.all_input_nodes))]:
-        for node in cats:
-            with graph.inserting_after(node):
-                clone = torch.ops.aten.clone.default
-                kept = graph.call_function(clone, (node,), {"memory_format": torch.contiguous_format})
-            kept.meta = dict(node.meta)
-            for user in set(node.users) - {kept}:
-                user.replace_input_with(node, kept)
+    cats = [node for node in cats if any(map(_is_empty, node.all_input_nodes))]
+    for node in cats:
+        with graph.inserting_after(node):
+            kept = graph.call_function(clone, (), {"memory_format": torch.contiguous_format})
+        node.replace_all_uses_with(kept, propagate_meta=True)
+        kept.args = (node,)
+    if cats:
         module.recompile()
 
 

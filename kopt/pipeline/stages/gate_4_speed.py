@@ -21,7 +21,10 @@ async def time_model(
 
 
 async def time_and_report(session: Session, call: int, staged: Bundle, sample: int = 0) -> GateResult:
-    speed = await time_model(session, call, staged, sample=sample)
+    return _reported(session, call, await time_model(session, call, staged, sample=sample))
+
+
+def _reported(session: Session, call: int, speed: GateResult) -> GateResult:
     where = f" at {describe(speed.sizes)}" if speed.sizes else ""
     session.progress.say(f"Call {call}{where}: {summary(speed.timing) if speed.timing else speed.detail}")
     return speed
@@ -48,9 +51,9 @@ async def fails_at_largest(session: Session, call: int, staged: Bundle) -> GateR
     """Gate 4's verdict, if a range gains nothing even there. Gate 3 then need not go through all of its samples."""
     if len(sizes := size_products(session, call)) < 2:
         return None
-    speed = await time_model(session, call, staged, sample=(largest := sizes.index(max(sizes))))
+    speed = await time_model(session, call, staged, sample=sizes.index(max(sizes)))
     if speed.timing and judge_gain(speed).status == "failed":
-        return naming_sizes(judge_gain(await time_and_report(session, call, staged, largest)))
+        return naming_sizes(judge_gain(_reported(session, call, speed)))
     return None
 
 

@@ -1,10 +1,9 @@
 """The products that make queries and keys, with each head's norm and rotary embedding, as one kernel."""
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from kopt.graph.ir import Tensor
 from kopt.rules.draft import Call, Draft, Role
@@ -16,7 +15,7 @@ from kopt.rules.matmul.fused_matmul import configs, is_small
 from kopt.rules.matmul.groups import Operand
 from kopt.rules.matmul.heads import Heads, heads_of
 from kopt.rules.matmul.rotations import rotations
-from kopt.rules.shapes import power_of_two
+from kopt.rules.shapes import dense, power_of_two
 
 _KEYWORDS = "BM BN BK TMA WARPS STAGES"
 # A tile holds whole heads. For other sizes than these, it has 128 columns and then one of the extra widths.
@@ -91,8 +90,7 @@ def _suits(graph: RuleGraph, heads: Heads) -> bool:
 def _table(graph: RuleGraph, number: int) -> Tensor:
     """As the kernel reads it. One whose columns lie apart is made contiguous first."""
     table = graph.tensor(number)
-    strides = tuple(math.prod(table.shape[axis + 1 :]) for axis in range(len(table.shape)))
-    return table if table.stride[-1] == 1 else structs.replace(table, stride=strides)
+    return table if table.stride[-1] == 1 else dense(table.shape, table.dtype, table.device)
 
 
 def _extra_width(size: int) -> int:
