@@ -120,7 +120,7 @@ def test_its_loop_is_loads_and_multiply_adds_alone():
 
 
 def test_it_passes_the_gates():
-    tensors = normal((1, 2, 6, 9), (3, 2, 2, 2), (3,))
+    tensors = normal((2, 2, 6, 9), (3, 2, 2, 2), (3,))
     assert_gated(RULE, lambda x, w, b: F.conv2d(x, w, b, padding=1).tanh(), tensors, 2, IEEE)
 
 
