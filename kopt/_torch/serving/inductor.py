@@ -12,7 +12,7 @@ from torch._dynamo.source import ConstantSource
 
 from kopt._torch.serving.call_overhead import without_idle_wrapper
 from kopt._torch.serving.empty_cats import keep_contiguous
-from kopt._torch.serving.launch_operands import keeping_outputs_apart
+from kopt._torch.serving.launch_operands import keeping_outputs_apart, ordering_open_strides
 from kopt._torch.serving.tracing import FUSED_CONVOLUTIONS, autocast_off
 from kopt._torch.serving.triton_launches import (
     analysing_once,
@@ -62,6 +62,7 @@ def compile_aten(
         analysing_once(),
         launching_dependents(),
         keeping_outputs_apart(module),
+        ordering_open_strides(),
     ):
         compiled = compile_graph(module, inputs, _launch_settings(module) | dict(config))
     # Dynamo hides whatever a backend returns from itself, so the wrapper that does the same here only costs time.

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -19,6 +20,23 @@ def in_memory(node: fx.Node) -> fx.Node:
     # A copy that Inductor does not drop. Given a tensor in memory, the op below would alias it without saying so.
     copy = node.graph.call_function(torch.ops.aten.flip.default, (node, []))
     return node.graph.call_function(force_stride_order, (copy, strides))
+
+
+@contextlib.contextmanager
+def ordering_open_strides() -> Iterator[None]:
+    """To lower `in_memory`, torch 2.11 sorts the strides without the sizes' ranges, and fails on those of a range."""
+    from torch._inductor import inductor_prims, ir, lowering
+    from torch._inductor.virtualized import V
+
+    def lower(tensor: Any, strides: Any) -> Any:
+        return ir.ExternKernel.require_stride_order(tensor, ir.get_stride_order(strides, V.graph.sizevars.shape_env))
+
+    op = inductor_prims.force_stride_order
+    usual, lowering.lowerings[op] = lowering.lowerings[op], lower
+    try:
+        yield
+    finally:  # `mock.patch.dict` would also take back the lowerings that a compilation adds
+        lowering.lowerings[op] = usual
 
 
 def keeping_outputs_apart(module: fx.GraphModule) -> contextlib.AbstractContextManager[Any]:
