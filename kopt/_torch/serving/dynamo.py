@@ -23,6 +23,8 @@ from torch._dynamo.source import GlobalStateSource, RandomValueSource
 from torch._dynamo.types import ConvertFrameReturn
 from torch.fx import _symbolic_trace
 
+from kopt._torch.serving.closure_guards import ClosureGuard
+
 Backend = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
 Around = Callable[[Any, Any], contextlib.AbstractContextManager[Any]]
 
@@ -30,9 +32,8 @@ Around = Callable[[Any, Any], contextlib.AbstractContextManager[Any]]
 _STATIC_COMPILE_LIMIT = 64
 # From torch 2.13, Dynamo can keep one caller's graphs where no other finds them.
 _ISOLATION = {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
-# The second is on by default in torch 2.11, and misses a change to a variable that a module's function closes over.
-_STRICT_GUARDS = {"skip_nnmodule_hook_guards": False, "use_recursive_dict_tags_for_guards": False}
 _GUARD_TRICKS = (
+    "use_recursive_dict_tags_for_guards",  # hides the guards below a module
     "skip_tensor_guards_with_matching_dict_tags",  # misses that an argument is one of the model's buffers
     "use_lamba_guard_for_object_aliasing",  # is slow
 )
@@ -96,7 +97,7 @@ def compile_isolated(
         if dynamic is False:
             settings |= {"automatic_dynamic_shapes": False, "assume_static_by_default": True}
         if guard_hooks:
-            settings |= _STRICT_GUARDS
+            settings["skip_nnmodule_hook_guards"] = False
         recurrent_model = weakref.ref(model) if recurrent else None
         least = _STATIC_COMPILE_LIMIT if dynamic is False else 0
         usual = context.callback._torchdynamo_orig_backend
@@ -187,6 +188,7 @@ class _Kept:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.graphs: list[Callable[..., Any]] = []
+        self.guards: list[ClosureGuard] = []
 
 
 class _WeakBackend:
@@ -210,6 +212,7 @@ class _WeakBackend:
             hooks = _global_hooks()
             recompile_unless(lambda: _global_hooks() == hooks, "the same global module hooks")
             _drop_backward_hook_guards(module)
+            kept.guards.append(ClosureGuard())
 
         def run(*args: Any) -> Any:
             if lock:
