@@ -7,6 +7,7 @@ import importlib
 import string
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -148,24 +149,21 @@ def uncompiled(model: Any) -> Any:
     return model
 
 
-def _compiled_forward(model: Any) -> Any:
-    """As in "Optimizing inference" in transformers' docs."""
-    model.forward = torch.compile(model.forward, fullgraph=True, **GRAPHS)
-    return uncompiled(model)
-
-
-def _compiled_pipeline(pipeline: Any) -> Any:
+def _compiled_pipeline(settings: dict[str, Any], pipeline: Any) -> Any:
     for part in (pipeline.unet, pipeline.vae):
         part.to(memory_format=torch.channels_last)
-    pipeline.unet = torch.compile(pipeline.unet, fullgraph=True, **_AUTOTUNED)
-    pipeline.vae.decode = torch.compile(pipeline.vae.decode, fullgraph=True, **_AUTOTUNED)
+    pipeline.unet = torch.compile(pipeline.unet, fullgraph=True, **settings)
+    pipeline.vae.decode = torch.compile(pipeline.vae.decode, fullgraph=True, **settings)
     return pipeline
 
 
-_GENERATING = {"compile": _compiled_forward, "compile-auto": lambda model: model}
+# With a static cache, `generate` compiles its own steps. Compiling `forward` by hand fails in transformers 5.17, since
+# the cache is then allocated inside a CUDA graph.
+_GENERATING = {"compile-auto": lambda model: model}
+_DRAWING = {"compile": partial(_compiled_pipeline, _AUTOTUNED), "compile-graphs": partial(_compiled_pipeline, GRAPHS)}
 CASES = {
     "llama": Case(llama, _GENERATING),
     "bert": Case(bert, {"compile": torch.compile, "compile-graphs": lambda x: torch.compile(x, **GRAPHS)}),
     "whisper": Case(whisper, _GENERATING),
-    "diffusion": Case(diffusion, {"compile": _compiled_pipeline}),
+    "diffusion": Case(diffusion, _DRAWING),
 }
