@@ -13,9 +13,9 @@ _CASES = list(dict.fromkeys([*SERVING, *HOST]))
 
 
 def serving_section(runs: Runs) -> str:
-    """Of the last run that holds any of the set."""
-    found = (serving_tables(runs[name]) for name in sorted(runs, reverse=True))
-    return next(filter(None, found), "The serving set has not yet run on a GPU, so there are no figures.")
+    """Of each case's last row in each variant."""
+    last = {(row.problem, row.variant): row for name in sorted(runs) for row in runs[name]}
+    return serving_tables([*last.values()]) or "The serving set has not yet run on a GPU, so there are no figures."
 
 
 def serving_tables(run: Sequence[Row]) -> str:
@@ -61,14 +61,15 @@ def untuned_section(runs: Runs) -> str:
 
 def workloads_section(rows: Sequence[workload_rows.Row]) -> str:
     lines = []
-    for case, machine in dict.fromkeys((row.case, row.machine) for row in rows):
-        own = list({row.step: row for row in rows if (row.case, row.machine) == (case, machine)}.values())
+    for case, card in dict.fromkeys((row.case, row.machine.card) for row in rows):
+        own = list({row.step: row for row in rows if (row.case, row.machine.card) == (case, card)}.values())
+        commits = " and ".join(dict.fromkeys(str(row.machine.commit) for row in own))
         ms, speedups = workload_rows.medians(own), workload_rows.speedups(own)
         rival = workload_rows.baseline(ms)
         cells = [milliseconds(ms[step]) if step in ms else "" for step in ("eager", rival)]
         cells += [times(speedups.get(mode)) for mode in workload_rows.LOADED]
         notes = [f"the baseline is `{rival}`"] * bool(rival) + [f"{row.step} failed" for row in own if row.error]
-        lines.append([case, *cells, ", ".join(notes), f"{machine.card}, commit {machine.commit}"])
+        lines.append([case, *cells, ", ".join(notes), f"{card}, commit {commits}"])
     head = ["Case", "Eager", "torch.compile", "Live", "Frozen", "Notes", "Machine"]
     return table(head, lines) if lines else "They have not been timed."
 

@@ -64,25 +64,22 @@ def sets_section(runs: Runs) -> str:
 
 
 def modes_section(runs: Runs) -> str:
-    """The modes are compared only within one run. A later run may have timed the frozen mode again."""
     sets = {"KernelBench": (SETS["modes"], "float32", "live"), "bf16 models": (MODELS, "bf16", "bf16-live")}
     lines = []
-    for title, (problems, frozen, live) in sets.items():
-        latest, paired = complete(runs, problems, frozen), complete(runs, problems, live)
-        beside = paired and complete({paired[0]: runs[paired[0]]}, problems, frozen)
-        if not (latest and paired and beside):
+    for title, (problems, *variants) in sets.items():
+        frozen, live = (complete(runs, problems, variant) for variant in variants)
+        if not (frozen and live):
             continue
-        columns = latest[1], beside[1], paired[1]
-        for rows in zip(*columns, strict=True):
+        for rows in zip(frozen[1], live[1], strict=True):
             lines.append([rows[0].problem, *_modes(*(row.speedup for row in rows)), ", ".join(rows[0].rules)])
-        means = (statistics.geometric_mean(row.speedup for row in rows) for rows in columns)
-        lines.append([f"**{title}, geomean**", *_modes(*means), f"Runs {escaped(latest[0])} and {escaped(paired[0])}"])
-    head = ["Case", "Frozen", "Live", "Live kept of its run's frozen speed", "Rules in the frozen bundle"]
+        means = (statistics.geometric_mean(row.speedup for row in rows) for _, rows in (frozen, live))
+        lines.append([f"**{title}, geomean**", *_modes(*means), f"Runs {escaped(frozen[0])} and {escaped(live[0])}"])
+    head = ["Case", "Frozen", "Live", "Live over frozen", "Rules in the frozen bundle"]
     return table(head, lines) if lines else "The two modes have not been timed."
 
 
-def _modes(latest: float, frozen: float, live: float) -> list[str]:
-    return [times(latest), times(live), f"{live / frozen:.0%}"]
+def _modes(frozen: float, live: float) -> list[str]:
+    return [times(frozen), times(live), f"{live / frozen:.0%}"]
 
 
 def spot_section(runs: Runs) -> str:
