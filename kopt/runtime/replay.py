@@ -8,12 +8,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from kopt._torch.serving.call_overhead import noting_writes
 from kopt._torch.serving.cuda_graphs import CudaGraphs, may_capture
 from kopt._torch.serving.frames import Frame, Scope, same_global_state
 from kopt._torch.serving.tensors import storage_id
+from kopt._torch.serving.tracing import picker
 from kopt.runtime.fallback import CurrentCall
 from kopt.runtime.recording import Recording
 from kopt.runtime.recording_cache import RecordingCache
@@ -94,7 +95,9 @@ class ReplayedGraph:
         caches = {inputs[i].argument for i in written} - {None}
         self._movable = [i for i in given if inputs[i].argument in caches and (i in written or not inputs[i].static)]
         copied = {i for i in given if inputs[i].argument not in {None, *caches} and not inputs[i].static}
-        self._fixed = [i for i in storages if i not in copied and i not in self._movable]
+        self._fixed = picker([i for i in storages if i not in copied and i not in self._movable])
+        # Dynamo's guards hold the sizes of the model's parameters.
+        self._sized = picker([i for i, x in enumerate(args) if i in given or type(x) is not nn.Parameter])
         self.placed = [n for n, i in enumerate(given) if i not in copied]
         self.written = {n for n, i in enumerate(given) if i in written}
         self._shares_memory = len(written) > len({storages[i] for i in written})
@@ -105,9 +108,9 @@ class ReplayedGraph:
 
     def _key(self, args: Sequence[Any]) -> tuple[object, object]:
         """All that a recording fixes: sizes and the addresses that seldom change, and then those of caches."""
-        sizes = tuple([(x.shape, x.stride()) if isinstance(x, Tensor) else x for x in args])
-        fixed, movable = (tuple([args[i].data_ptr() for i in group]) for group in (self._fixed, self._movable))
-        return (self, sizes, fixed), movable
+        sizes = tuple([(x.shape, x.stride()) if isinstance(x, Tensor) else x for x in self._sized(args)])
+        fixed = tuple(map(Tensor.data_ptr, self._fixed(args)))
+        return (self, sizes, fixed), tuple([args[i].data_ptr() for i in self._movable])
 
     def _replay_or_record(self, args: Sequence[Any], given: list[int]) -> tuple[Any, Recording | None]:
         cache, current = self._replayer.cache, self._replayer.current

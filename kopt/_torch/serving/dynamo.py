@@ -23,7 +23,7 @@ from torch._dynamo.source import GlobalStateSource, RandomValueSource
 from torch._dynamo.types import ConvertFrameReturn
 from torch.fx import _symbolic_trace
 
-from kopt._torch.serving.closure_guards import ClosureGuard
+from kopt._torch.serving.skipped_guards import SkippedGuards
 
 Backend = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
 Around = Callable[[Any, Any], contextlib.AbstractContextManager[Any]]
@@ -33,7 +33,6 @@ _STATIC_COMPILE_LIMIT = 64
 # From torch 2.13, Dynamo can keep one caller's graphs where no other finds them.
 _ISOLATION = {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
 _GUARD_TRICKS = (
-    "use_recursive_dict_tags_for_guards",  # hides the guards below a module
     "skip_tensor_guards_with_matching_dict_tags",  # misses that an argument is one of the model's buffers
     "use_lamba_guard_for_object_aliasing",  # is slow
 )
@@ -188,7 +187,7 @@ class _Kept:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.graphs: list[Callable[..., Any]] = []
-        self.guards: list[ClosureGuard] = []
+        self.guards: list[SkippedGuards] = []
 
 
 class _WeakBackend:
@@ -212,7 +211,7 @@ class _WeakBackend:
             hooks = _global_hooks()
             recompile_unless(lambda: _global_hooks() == hooks, "the same global module hooks")
             _drop_backward_hook_guards(module)
-            kept.guards.append(ClosureGuard())
+            kept.guards.append(SkippedGuards())
 
         def run(*args: Any) -> Any:
             if lock:

@@ -23,6 +23,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from kopt._torch.serving import dynamo, obstacles
 from kopt._torch.serving.compiled_module import unusual_stance
+from kopt._torch.serving.skipped_guards import is_skipped_guards
 
 Scope = dict[str, Any]  # the frame's variables: `model`, `args` and `kwargs`
 
@@ -128,10 +129,14 @@ class Frame:
         kept = type(output.guards.inner)(
             guard
             for guard in output.guards
-            if not isinstance(guard.originating_source, ShapeEnvSource)
+            if not (isinstance(guard.originating_source, ShapeEnvSource) or is_skipped_guards(guard))
             and (guard.name in written or not all(map(self._is_promised, _sources(guard))))
         )
-        with mock.patch.object(output.guards, "inner", kept), mock.patch.object(output, "skip_guards_check", True):
+        with (
+            mock.patch.object(output.guards, "inner", kept),
+            mock.patch.object(output, "skip_guards_check", True),
+            torch._dynamo.config.patch(use_recursive_dict_tags_for_guards=False),
+        ):
             return _Guards(self._code, output)
 
 

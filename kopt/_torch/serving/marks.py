@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 import torch._dynamo
+import torch.compiler.config
 from torch import fx
 
 _LEFT_BY_GRAPHS = ("_dynamo_weak_dynamic_indices", "_dynamo_propagated_dynamic_indices")
@@ -36,10 +37,15 @@ def with_static_caches(backend: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     def compile_graph(module: fx.GraphModule, inputs: list[Any]) -> Any:
-        for node in module.graph.find_nodes(op="placeholder"):
+        marked = []
+        for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
             is_attribute = "]." in getattr(getattr(node, "_dynamo_source", None), "name", "")
             if is_attribute and isinstance(fake := node.meta.get("example_value"), torch.Tensor) and fake._version:
                 node.meta.setdefault("tensor_dict", {}).setdefault("_dynamo_static_input_type", "unguarded")
-        return backend(module, inputs)
+                marked.append(position)
+        # The key of AOTAutograd's cache leaves the marks out, so it would return code that was compiled without them.
+        config: Any = torch.compiler.config
+        with config.patch(cache_key_tag=config.cache_key_tag + f" static {marked}" * bool(marked)):
+            return backend(module, inputs)
 
     return compile_graph

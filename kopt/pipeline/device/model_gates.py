@@ -14,6 +14,7 @@ from msgspec import structs
 
 from kopt._torch.serving import inductor
 from kopt._torch.serving.dynamo import compile_isolated
+from kopt._torch.serving.marks import with_static_caches
 from kopt.bundle.calls import describe_call
 from kopt.bundle.schema import Bundle, GateResult
 from kopt.bundle.sizes import sizes_of
@@ -101,9 +102,11 @@ class ModelGates:
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., Any]:
-        """For this call's shapes alone, or with its range's dimensions open, as the stitched model is."""
-        arguments = self._settings.compile
-        backend = functools.partial(inductor.compile_graph, config=inductor.config_for(arguments))
+        """With the open dimensions and the static caches that the stitched model has."""
+        arguments, config = self._settings.compile, self._model.config
+        backend: Callable[..., Any] = functools.partial(inductor.compile_graph, config=config)
+        if self._model.recording and config.get("triton.cudagraphs"):
+            backend = with_static_caches(backend)
         fullgraph = bool(arguments.get("fullgraph"))
         return compile_isolated(self._spec.model, backend, False, fullgraph, self._group.call_range)
 
