@@ -3,111 +3,27 @@
 Each step runs in a process of its own and adds a row to OUTPUT. Run it again to resume, and to retry what failed.
 """
 
-import functools
-import multiprocessing
+import contextlib
 import os
 import threading
-import time
-import traceback
 from collections.abc import Callable, Collection
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import click
-import torch
-import transformers
-from msgspec import Struct, structs
+from msgspec import structs
 
-import kopt
 from benchmarks.jsonl import append_row, read_rows
-from benchmarks.serving.workload_cases import CASES, GRAPHS, uncompiled
+from benchmarks.serving import workload_steps
+from benchmarks.serving.workload_cases import CASES
 from benchmarks.serving.workload_rows import LOADED, Row, medians, speedups
+from benchmarks.serving.workload_steps import Run, Step
 from benchmarks.speed.host import Host
 from benchmarks.speed.machine import describe
-from kopt.workers.device import lock_for, using
 
-_WARM_UPS = 3  # CUDA graphs are recorded on a shape's second or third call
+_UNTIMED = ("build", "verify")
 _NEED_A_BUNDLE = ("verify", *LOADED)
-
-
-class Run(Struct, frozen=True):
-    """What all steps share. Each workload is timed `repeats` times."""
-
-    folder: Path
-    host: Host
-    repeats: int
-
-    def bundle(self, row: Row) -> Path:
-        return self.folder / f"{row.case}{'-tiny' * row.tiny}.kopt"
-
-
-def run_step(row: Row, run: Run) -> Row:
-    case, device = CASES[row.case], _device(row)
-    transformers.logging.set_verbosity_error()  # Whisper warns of its own settings in every call
-    torch.manual_seed(0)
-    spec, bundle, start = case.make(device.type, row.tiny), run.bundle(row), run.host.seconds()
-
-    def done(**found: Any) -> Row:
-        return structs.replace(row, seconds=round(run.host.seconds() - start, 1), **found)
-
-    if row.step == "build":
-        built = kopt.build(spec.model, spec.inputs, bundle, compile=GRAPHS, work_dir=run.folder / row.case)
-        return done(rules=tuple(sorted({one.origin.removeprefix("rule:") for one in built.stitch.replacements})))
-    if row.step == "verify":
-        verified = kopt.verify(spec.model, spec.inputs, bundle)
-        failures = "; ".join(gate.detail for gate in verified.evidence.gates if gate.status == "failed")
-        return done(error=None if verified.passed else f"Failed: {failures}")
-    # Past torch's limit, a baseline would fail or run eagerly.
-    with using(device), torch._dynamo.config.patch(recompile_limit=64):
-        if row.step in LOADED:
-            model = kopt.load(spec.model, bundle, frozen=row.step == "frozen", strict=True, on_miss="raise")
-            kopt.warmup(model, spec.inputs)
-        else:
-            model = (uncompiled if row.step == "eager" else case.baselines[row.step])(spec.model)
-        once = functools.partial(_ms, functools.partial(spec.inputs, model), device)
-        for _ in range(1 if row.step == "eager" else _WARM_UPS):
-            once()
-        row, before = done(), _calls(model, row)
-        with run.host.alone(), torch.compiler.set_stance("fail_on_recompile"):
-            ms = tuple(once() for _ in range(run.repeats))
-    return structs.replace(row, ms=ms, calls={path: n - before[path] for path, n in _calls(model, row).items()})
-
-
-def _device(row: Row) -> torch.device:
-    return torch.device("cpu" if row.machine.card == "CPU" else "cuda:0")
-
-
-def _ms(work: Callable[[], Any], device: torch.device) -> float:
-    begun = time.perf_counter()
-    work()
-    if device.type == "cuda":
-        torch.cuda.synchronize()
-    return round(1000 * (time.perf_counter() - begun), 3)
-
-
-def _calls(model: Any, row: Row) -> dict[str, int]:
-    return dict(kopt.status(model).calls) if row.step in LOADED else {}
-
-
-def _guarded(row: Row, run: Run) -> Row:
-    try:
-        return run_step(row, run)
-    except Exception as error:  # noqa: BLE001 - a row says what failed, and the other steps go on
-        traceback.print_exc()
-        return structs.replace(row, error=f"{type(error).__name__}: {error}"[:1000])
-
-
-def _in_new_process(row: Row, run: Run) -> Row:
-    """So that no step finds another's compiled code, patches or CUDA graphs."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        try:
-            return process.submit(_guarded, row, run).result()
-        except BrokenProcessPool:
-            with lock_for(_device(row)).held():  # or this might end the pause of another step's timing
-                run.host.resume()
-            return structs.replace(row, error="The process died.")
+_ENOUGH_MS = 8000  # for one side, since a timing stops all other work
 
 
 class _Case:
@@ -123,21 +39,42 @@ class _Case:
             self.rows.pop("build", None)
 
     def complete(self, steps: Collection[str]) -> bool:
-        """Whether all of them have passed."""
-        with ThreadPoolExecutor(len(steps) or 1) as threads:
-            build = threads.submit(self._step, "build") if "build" in steps else None
-            later = [threads.submit(self._step, step) for step in steps if step not in ("build", *_NEED_A_BUNDLE)]
+        """Whether all of them have passed. If one side is due, all are timed, since a host's speed drifts."""
+        sides = [step for step in steps if step not in _UNTIMED]
+        sides = sides if any(map(self._is_due, sides)) else []
+        with contextlib.ExitStack() as stack, ThreadPoolExecutor(len(steps) or 1) as threads:
+            processes = {side: stack.enter_context(workload_steps.own_process()) for side in sides}
+            build = threads.submit(self._untimed, "build") if "build" in steps else None
+            warming = [threads.submit(self._start, x, processes[x]) for x in sides if x not in LOADED]
+            verify = None
             if build is None or build.result():
-                later += [threads.submit(self._step, step) for step in steps if step in _NEED_A_BUNDLE]
-        return all([one.result() for one in later]) and not any(map(self._is_due, steps))
+                warming += [threads.submit(self._start, x, processes[x]) for x in sides if x in LOADED]
+                verify = threads.submit(self._untimed, "verify") if "verify" in steps else None
+            rows = [one.result() for one in warming]
+            for _ in range(self._run.repeats):
+                for i, row in enumerate(rows):
+                    if row.error is None and sum(row.ms) < _ENOUGH_MS:
+                        rows[i] = processes[row.step](workload_steps.time_once, row, self._run)
+            for row in rows:
+                self._add(row)
+            if verify:
+                verify.result()
+        return not any(map(self._is_due, steps))
 
-    def _step(self, step: str) -> bool:
+    def _untimed(self, step: str) -> bool:
         if self._is_due(step):
-            with self._turns:
-                click.echo(f"{self._blank.case}: {step}", err=True)
-                self.rows[step] = _in_new_process(structs.replace(self._blank, step=step), self._run)
-                append_row(self._output, self.rows[step])
+            with workload_steps.own_process() as process:
+                self._add(self._start(step, process))
         return not self._is_due(step)
+
+    def _start(self, step: str, process: Callable[[Step, Row, Run], Row]) -> Row:
+        with self._turns:
+            click.echo(f"{self._blank.case}: {step}", err=True)
+            return process(workload_steps.start, structs.replace(self._blank, step=step), self._run)
+
+    def _add(self, row: Row) -> None:
+        self.rows[row.step] = row
+        append_row(self._output, row)
 
     def _is_due(self, step: str) -> bool:
         return step not in self.rows or self.rows[step].error is not None

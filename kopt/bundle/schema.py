@@ -190,7 +190,8 @@ class Timing(Struct, frozen=True):
     """Paired samples. `speedup` is the median of their ratios, and `low` to `high` is its 95% interval.
 
     `temporary_bytes` is the part of `prepared_bytes` that a live model makes and frees within each call.
-    `predicted` is the speedup of a whole call that the timings of its blocks add up to.
+    `predicted` is the speedup of a whole call that the timings of its blocks, and any gain from replay, add up to.
+    For a replayed call, `device_ms` holds the baseline's time and kopt's without the host's.
     """
 
     baseline_ms: tuple[float, ...]
@@ -203,6 +204,7 @@ class Timing(Struct, frozen=True):
     prepared_bytes: int = 0
     temporary_bytes: int = 0
     predicted: float | None = None
+    device_ms: tuple[float, float] | None = None
 
 
 class GateResult(Struct, frozen=True, omit_defaults=True):

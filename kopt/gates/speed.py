@@ -1,6 +1,9 @@
 """Gate 4: two compiled models, timed in turn as a caller would see them. `speed_verdict` judges it."""
 
+import functools
 import itertools
+import operator
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,11 +14,14 @@ from msgspec import structs
 from kopt._torch.building.parallel_tuning import tune
 from kopt._torch.serving.tensors import storage_id
 from kopt.bundle.schema import GateResult
+from kopt.gates.speed_verdict import MARGIN
 from kopt.profile.timing import Clock, compare, interleave
 from kopt.runtime.snapshot import Snapshot
 
 _SECONDS = 0.75
 _LEAST_ROUNDS = 21
+# While few samples leave the verdict open, a gain would be dropped, or a tie kept, by chance.
+_MANY_ROUNDS, _LONGER = 100, 4
 _CHECKED_RUNS = (0, _LEAST_ROUNDS - 1)
 
 
@@ -48,9 +54,17 @@ class WarmModel:
 
 
 def time_models(
-    baseline: WarmModel, ours: WarmModel, state: Snapshot, device: torch.device, check: Callable[[Any], str | None]
+    baseline: WarmModel,
+    ours: WarmModel,
+    state: Snapshot,
+    device: torch.device,
+    check: Callable[[Any], str | None],
+    replayed: bool = False,
 ) -> GateResult:
-    """Passed here means only that the timed runs that were checked gave right answers."""
+    """Passed here means only that the timed runs that were checked gave right answers.
+
+    If ours is `replayed`, both are also timed on the device alone, to tell what the kernels gain from what replay does.
+    """
     clock, call = Clock(device), state.call
     wrong: list[str] = []
 
@@ -71,9 +85,27 @@ def time_models(
 
         return sample
 
-    timing = compare(*interleave([sampler(baseline), sampler(ours)], _SECONDS, _LEAST_ROUNDS))
+    samplers = [sampler(baseline), sampler(ours)]
+    timing = compare(*(samples := interleave(samplers, _SECONDS, _LEAST_ROUNDS)))
+    if timing.low < MARGIN < timing.high and len(samples[0]) < _MANY_ROUNDS:
+        timing = compare(*map(operator.add, samples, interleave(samplers, _LONGER * _SECONDS, 0)))
     state.restore()
+    if replayed and not wrong:
+        timing = structs.replace(timing, device_ms=_on_device(baseline, ours, state, clock))
     if wrong:
         return GateResult("speed", "failed", f"A timed run gave a wrong answer. {wrong[0]}")
     peaks = {"baseline_peak_bytes": baseline.peak_bytes, "kopt_peak_bytes": ours.peak_bytes}
     return GateResult("speed", "passed", timing=structs.replace(timing, **peaks))
+
+
+def _on_device(baseline: WarmModel, ours: WarmModel, state: Snapshot, clock: Clock) -> tuple[float, float]:
+    def sampler(model: WarmModel) -> Callable[[], float]:
+        def restoring(measure: Callable[..., float], *args: float) -> float:
+            ms = measure(functools.partial(model.fn, *state.call.args, **state.call.kwargs), *args)
+            state.restore()
+            return ms
+
+        return functools.partial(restoring, clock.device_ms, 2 * restoring(clock.host_ms))
+
+    theirs, own = map(statistics.median, interleave([sampler(baseline), sampler(ours)], 0.0, _LEAST_ROUNDS))
+    return round(theirs, 5), round(own, 5)

@@ -15,6 +15,20 @@ def judge_gain(measured: GateResult) -> GateResult:
     return _failed(measured, f"{summary(timing)}; it needs {MARGIN}x, with an interval above 1.")
 
 
+def is_unclear_under_replay(timing: Timing) -> bool:
+    """Our time on the device includes replay's copies, so a small loss there may still hide a gain."""
+    return timing.device_ms is not None and timing.device_ms[0] < MARGIN * timing.device_ms[1]
+
+
+def judge_beside_replay(passed: GateResult, measured: GateResult) -> GateResult:
+    """`measured` has the same call, replayed with no replacement, as its baseline."""
+    if measured.timing is None:
+        return measured
+    if measured.timing.low > 1:
+        return passed
+    return _failed(passed, f"The gain is replay's: the replacements make it {measured.timing.speedup:.2f}x as fast.")
+
+
 def judge_no_loss(measured: GateResult) -> GateResult:
     """For `verify`: at most 3% slower than the baseline."""
     timing = measured.timing

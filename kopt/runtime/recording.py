@@ -17,11 +17,16 @@ Picker = Callable[[Sequence[Tensor]], Any]
 
 
 class Recording:
-    """`copied` and `written` are positions among the tensors that `replay` is given. `used` is when it last ran."""
+    """`copied` and `written` are positions among the tensors that `replay` is given. `used` is when it last ran.
 
-    def __init__(self, captured: Captured, copied: Sequence[int], written: Collection[int], path: CallPath) -> None:
+    One that copies a cache has `left` replays, before a recording of that cache in place would have been cheaper.
+    """
+
+    def __init__(
+        self, captured: Captured, copied: Sequence[int], written: Collection[int], path: CallPath, left: float
+    ) -> None:
         self._launch, buffers, self._outputs = captured
-        self.path, self.used = path, 0
+        self.path, self.used, self.left = path, 0, left
         own = dict(zip(copied, buffers, strict=True))
         self._copies_in = _copies(own)
         self._copies_out = _copies({position: x for position, x in own.items() if position in written})
@@ -34,6 +39,7 @@ class Recording:
         for own, pick in self._copies_in:
             copy_all(own, pick(tensors))
         self._launch()
+        self.left -= 1
         for own, pick in self._copies_out:
             copy_all(pick(tensors), own)
         if self._written:

@@ -5,6 +5,7 @@ input, and replays a recording or makes one. `shortcuts` then takes later calls 
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +24,8 @@ from kopt.runtime.stitching import Compiled
 
 # Once caches of one size have come at this many addresses, one recording serves the rest, and copies them in and out.
 _MOST_ADDRESSES, _MOST_COPIED_BYTES = 8, 2**28
+# A cache that stays gets its own recording once the copies have cost about as much. These need only be roughly right.
+_RECORDING_US, _COPIES_US, _COPIED_BYTES_PER_US = 12_000, 50, 2**19
 
 
 class Replayer:
@@ -60,6 +63,7 @@ class ReplayedGraph:
     def __init__(self, replayer: Replayer, graphs: CudaGraphs, frame: Frame) -> None:
         self._replayer, self.graphs, self.frame = replayer, graphs, frame
         self.given: list[int] | None = None  # until the first run has shown what it writes
+        self._last_copied: object = None
 
     def around(self, code: Compiled) -> "ReplayedGraph":
         self._code = code
@@ -115,29 +119,43 @@ class ReplayedGraph:
     def _replay_or_record(self, args: Sequence[Any], given: list[int]) -> tuple[Any, Recording | None]:
         cache, current = self._replayer.cache, self._replayer.current
         sizes, addresses = key = self._key(args)
-        if recording := cache.recordings.get(key) or cache.recordings.get((sizes, None)):
+        recording, stays = cache.recordings.get(key), False
+        if not recording and (recording := cache.recordings.get((sizes, None))):
+            stays = recording.left <= 0
+            if stays or addresses != self._last_copied:
+                recording.left = self._worth_of_recording(args)
+            self._last_copied = addresses
+        if recording and not stays:
             current.path = recording.path
             return cache.replay(self.graphs, recording, [args[i] for i in given]), recording
         again, places = cache.meet(sizes, addresses)
-        small = sum(args[i].nbytes for i in self._movable) <= _MOST_COPIED_BYTES
-        moves = places > _MOST_ADDRESSES and small and not self._shares_memory
+        may_move = self._cache_bytes(args) <= _MOST_COPIED_BYTES and not self._shares_memory
+        moves = places > _MOST_ADDRESSES and may_move and not stays
         unchanged = same_global_state()
         outputs = self._code(*args)  # which is this call's answer, since a capture runs nothing
         if not (unchanged() and self._key(args) == key):
             self._fail("its graph changes a global mode, or an input's shape or memory")
-        elif again or moves:
+        elif again or moves or stays:
             key = sizes, None if moves else addresses
             copied = [n for n, i in enumerate(given) if n not in self.placed or (moves and i in self._movable)]
 
             def make() -> Recording:
                 captured = self.graphs.capture(self._code, args, [given[n] for n in copied])
-                return Recording(captured, copied, self.written, current.path)
+                left = self._worth_of_recording(args) if moves else math.inf
+                return Recording(captured, copied, self.written, current.path, left)
 
             try:
                 cache.record(self.graphs, key, make)
             except Exception as error:  # noqa: BLE001 - whatever it is, the code still works without a CUDA graph
                 self._fail(f"its capture failed ({type(error).__name__}: {error!s:.200})")
         return outputs, cache.recordings.get(key)
+
+    def _worth_of_recording(self, args: Sequence[Any]) -> int:
+        """In replays that copy the cache."""
+        return _RECORDING_US // (_COPIES_US + self._cache_bytes(args) // _COPIED_BYTES_PER_US)
+
+    def _cache_bytes(self, args: Sequence[Any]) -> int:
+        return sum(args[i].nbytes for i in self._movable)
 
     def _fail(self, reason: str) -> None:
         self._replayer.failed.add(self)

@@ -70,7 +70,7 @@ class Shortcuts:
             if frame.holds(scope := {"args": args, "kwargs": kwargs, "model": frame.model}):
                 numbers, tensors = way.read(scope)
                 found = way.shortcuts.get((numbers, *map(_pointer, way.placed(tensors))))
-                if found and found.fits(*tensors) and not graphs.in_users_capture():
+                if found and found.recording.left > 0 and found.fits(*tensors) and not graphs.in_users_capture():
                     outputs = self.cache.replay(graphs, found.recording, tensors)
                     return found.recording.path, frame.finish(args, kwargs, outputs)
         return None

@@ -62,3 +62,23 @@ def test_state_that_is_no_tensor_is_restored_between_timed_runs_too(monkeypatch)
     counter = WarmModel(lambda seen: seen.append(0) or len(seen), None)
     result = time_models(counter, counter, Snapshot(None, Call([])), torch.device("cpu"), lambda y: "Stale." * (y > 1))
     assert result.status == "passed"
+
+
+@pytest.mark.parametrize(("ratios", "rounds"), [([0.9, 1.2], [21, 0]), ([1.1, 1.2], [21]), ([0.9, 1.0], [21])])
+def test_more_samples_are_taken_only_while_the_verdict_is_open(monkeypatch, ratios, rounds):
+    def interleave(samplers, seconds, least):
+        asked.append(least)
+        return [ratios * 11 if least else [1.1] * 100, [1.0] * (22 if least else 100)]
+
+    asked = []
+    monkeypatch.setattr(speed, "interleave", interleave)
+    result = timed(lambda x: x.add_(1), monkeypatch)
+    assert asked == rounds and (judge_gain(result).status == "passed") == (ratios[1] > 1)
+
+
+def test_a_replayed_call_is_timed_on_the_device_from_the_same_state(monkeypatch):
+    monkeypatch.setattr(speed, "_SECONDS", -1)
+    state, seen = Snapshot(None, Call(torch.zeros(1))), []
+    model = WarmModel(lambda x: seen.append(int(x.add_(1))), None)
+    result = time_models(model, model, state, torch.device("cpu"), lambda y: None, replayed=True)
+    assert min(result.timing.device_ms) > 0 and set(seen) == {1} and len(seen) > 4 * 21

@@ -93,6 +93,22 @@ def test_caches_at_ever_new_addresses_stop_being_recorded(tmp_path, device, monk
     assert dead() is None
 
 
+def test_a_cache_that_stays_is_no_longer_copied(tmp_path, device, monkeypatch):
+    monkeypatch.setattr(replay, "_RECORDING_US", 4 * replay._COPIES_US)
+    (model, fast), caches = decoder(device, tmp_path), [Cache(device) for _ in range(16)]
+    for cache in caches[:14]:
+        for _ in range(3):
+            check_step(fast, model, cache)
+    assert recordings(fast) == 9
+    for _ in range(12):
+        for cache in caches[14:]:
+            check_step(fast, model, cache)
+    assert recordings(fast) == 11
+    with only_shortcuts():
+        for cache in caches[14:] * 3:
+            check_step(fast, model, cache)
+
+
 def test_a_write_that_leaves_no_version_is_replayed(tmp_path, device, monkeypatch):
     def fn(self, x, mean, variance):
         return nn.functional.batch_norm(self.linear(x), mean, variance, training=True)

@@ -29,7 +29,7 @@ from kopt.gates.model import ModelGate, judge_loaded
 from kopt.gates.numerics.float64_model import Float64Model
 from kopt.gates.speed import WarmModel, time_models
 from kopt.graph.weights import owned_tensors
-from kopt.runtime.load import bundle_server, load
+from kopt.runtime.load import bundle_server, load, status
 from kopt.runtime.loaded import Loaded
 from kopt.runtime.resizing import resized
 from kopt.runtime.signature import arguments_of
@@ -82,7 +82,8 @@ class ModelGates:
             other = self._load(against)[1] if against else self._baseline
             fast, ours = self._load(staged)
             gate = self._gate
-            result = time_models(other, ours, self._state, self._device, gate.check_output)
+            replayed = not against and status(fast).replayed > 0
+            result = time_models(other, ours, self._state, self._device, gate.check_output, replayed)
             store = bundle_server(fast).store
             memory = {"prepared_bytes": store.nbytes, "temporary_bytes": store.temporary_bytes}
             timing = result.timing and structs.replace(result.timing, **memory)

@@ -7,10 +7,11 @@ import math
 
 from kopt.bundle.schema import Bundle, GateResult
 from kopt.bundle.sizes import describe
-from kopt.gates.speed_verdict import judge_gain, summary
+from kopt.gates.speed_verdict import is_unclear_under_replay, judge_beside_replay, judge_gain, summary
 from kopt.pipeline.device import jobs
 from kopt.pipeline.session.session import Session
 from kopt.pipeline.stages.gate_1_2_region import naming_sizes
+from kopt.pipeline.stages.stitching import stitch
 
 
 async def time_model(
@@ -40,11 +41,19 @@ async def gate_speed(session: Session, call: int, staged: Bundle, first: GateRes
     verdicts: dict[int, GateResult] = {}
     for sample in sorted(range(len(sizes)), key=lambda i: -sizes[i]):
         speed = await time_and_report(session, call, staged, sample) if sample else first
-        if (verdict := naming_sizes(judge_gain(speed))).status == "failed":
+        if (verdict := naming_sizes(await _judge(session, call, staged, sample, speed))).status == "failed":
             larger = [i for i in sorted(verdicts) if sizes[i] > sizes[sample] and speed.timing]
             return ([verdicts[i] for i in larger], min(sizes[i] for i in larger)) if larger else ([verdict], 0)
         verdicts[sample] = verdict
     return [verdicts[i] for i in sorted(verdicts)], 0
+
+
+async def _judge(session: Session, call: int, staged: Bundle, sample: int, speed: GateResult) -> GateResult:
+    """Replay alone may beat torch.compile. So unless the kernels clearly gain too, they must beat replay alone."""
+    verdict = judge_gain(speed)
+    if verdict.status == "failed" or not speed.timing or not is_unclear_under_replay(speed.timing):
+        return verdict
+    return judge_beside_replay(verdict, await time_model(session, call, staged, stitch(session, call, []), sample))
 
 
 async def fails_at_largest(session: Session, call: int, staged: Bundle) -> GateResult | None:

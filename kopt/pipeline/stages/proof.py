@@ -127,6 +127,9 @@ def _with_prediction(speed: GateResult, choices: Sequence[Choice]) -> GateResult
     assert speed.timing
     baseline_ms = statistics.median(speed.timing.baseline_ms)
     left = baseline_ms - saved_ms(choices)
+    if speed.timing.device_ms:  # replay has changed what the host adds
+        theirs, ours = speed.timing.device_ms
+        left += (statistics.median(speed.timing.kopt_ms) - ours) - (baseline_ms - theirs)
     timing = structs.replace(speed.timing, predicted=baseline_ms / left if left > 0 else None)
     return structs.replace(speed, timing=timing)
 

@@ -76,6 +76,30 @@ def test_a_set_that_is_slower_only_in_the_whole_model_costs_one_compilation_and_
     assert [type(job) for job in device.jobs if hasattr(job, "staged")] == [jobs.GateModel, jobs.GateSpeed]
 
 
+@pytest.mark.parametrize(("word", "kept", "timings"), [("", [0, 1], 1), ("DRAGS", [], 3)])
+def test_replays_gain_does_not_carry_replacements_that_lose_and_is_part_of_the_prediction(
+    tmp_path, word, kept, timings
+):
+    class Replaying(Device):
+        def GateSpeed(self, job):
+            theirs, ours = self.model_ms(job.against), self.model_ms(job.staged)
+            if job.against:
+                return super().GateSpeed(job)
+            both = structs.replace(timing(theirs + 20, ours + 5), device_ms=(theirs, ours))
+            return GateResult("speed", "passed", timing=both)
+
+    async def work(session):
+        survey = await survey_model(session)
+        tried = [await try_source(session, one, source(2.0, word), "file:test", "") for one in survey.regions[:2]]
+        (proof,) = await prove_calls(session, survey, tried)
+        return sorted(tried.index(choice.candidate) for choice in proof.kept), proof.gates[-1].timing
+
+    device = Replaying(four_passes)
+    found, last = in_session(work, tmp_path, device, compile={"mode": "reduce-overhead"}, frozen=True)
+    assert found == kept and sum(isinstance(job, jobs.GateSpeed) for job in device.jobs) == timings
+    assert last.predicted == (pytest.approx(last.speedup) if kept else None)
+
+
 def test_a_gain_that_could_not_pass_gate_4_costs_no_compilation(tmp_path):
     device = Device(four_passes)
     assert prove(tmp_path, source(1.02), device=device) == [([], {0: "speed"})]
