@@ -5,7 +5,7 @@ Each function that makes one is also a factory for a SPEC. `tiny` shrinks a mode
 
 import importlib
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -34,7 +34,7 @@ class Case:
     """Each of the `baselines` compiles a model, and returns what the workload is given."""
 
     make: Callable[[str, bool], Spec]
-    baselines: dict[str, Callable[[Any], Any]]
+    baselines: Mapping[str, Callable[[Any], Any]]
 
 
 def llama(device: str = "cuda", tiny: bool = False) -> Spec:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch._C._dynamo.guards import TensorGuards
 from torch._dynamo.source import GlobalStateSource
-from torch._guards import Guard, Source
+from torch._guards import Guard
 
 
 class SkippedGuards:
@@ -49,7 +49,7 @@ def is_skipped_guards(guard: Guard) -> bool:
     return getattr(guard.create_fn, "func", None) is _install
 
 
-def _install(this: "weakref.ref[SkippedGuards]", sources: set[Source], builder: Any, guard: Guard) -> None:
+def _install(this: "weakref.ref[SkippedGuards]", sources: set[Any], builder: Any, guard: Guard) -> None:
     if own := this():
         members = [(getattr(source, "member", None), source) for source in sources]
         cells = (builder.get(source.base) for member, source in members if member == "cell_contents")
