@@ -4,7 +4,6 @@ import functools
 from pathlib import Path
 
 from kopt.errors import UsageError
-from kopt.gates.speed_verdict import judge_gain
 from kopt.options import Options
 from kopt.pipeline.region import Region
 from kopt.pipeline.results import CheckResult
@@ -12,7 +11,7 @@ from kopt.pipeline.session.session import Session
 from kopt.pipeline.session.setup import run_session
 from kopt.pipeline.stages.gate_1_2_region import try_source
 from kopt.pipeline.stages.gate_3_model import gate_model
-from kopt.pipeline.stages.gate_4_speed import time_model
+from kopt.pipeline.stages.gate_4_speed import judge_speed, time_model
 from kopt.pipeline.stages.selection import choose
 from kopt.pipeline.stages.stitching import stitch
 from kopt.pipeline.stages.survey import Survey, survey_model
@@ -43,7 +42,7 @@ async def check_region(session: Session, survey: Survey, region: Region, source:
         staged = stitch(session, call, choose(survey, call, [candidate]))
         gates += await gate_model(session, call, staged)
         if gates[-1].status != "failed" and session.options.speed_gate:
-            gates.append(judge_gain(await time_model(session, call, staged)))
+            gates.append(await judge_speed(session, call, staged, await time_model(session, call, staged)))
     environment = session.trace.target.environment
     return CheckResult(gates[-1].status != "failed", region.id, candidate.trial.config, environment, tuple(gates))
 

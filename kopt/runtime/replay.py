@@ -100,7 +100,7 @@ class ReplayedGraph:
         self._movable = [i for i in given if inputs[i].argument in caches and (i in written or not inputs[i].static)]
         copied = {i for i in given if inputs[i].argument not in {None, *caches} and not inputs[i].static}
         self._fixed = picker([i for i in storages if i not in copied and i not in self._movable])
-        # Dynamo's guards hold the sizes of the model's parameters.
+        # The guards hold the sizes of the model's parameters.
         self._sized = picker([i for i, x in enumerate(args) if i in given or type(x) is not nn.Parameter])
         self.placed = [n for n, i in enumerate(given) if i not in copied]
         self.written = {n for n, i in enumerate(given) if i in written}

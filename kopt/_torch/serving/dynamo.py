@@ -23,7 +23,7 @@ from torch._dynamo.source import GlobalStateSource, RandomValueSource
 from torch._dynamo.types import ConvertFrameReturn
 from torch.fx import _symbolic_trace
 
-from kopt._torch.serving.skipped_guards import SkippedGuards
+from kopt._torch.serving.skipped_guards import NO_SKIPPING, ONLY_TRACED_MODULES, SkippedGuards
 
 Backend = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
 Around = Callable[[Any, Any], contextlib.AbstractContextManager[Any]]
@@ -32,10 +32,7 @@ Around = Callable[[Any, Any], contextlib.AbstractContextManager[Any]]
 _STATIC_COMPILE_LIMIT = 64
 # From torch 2.13, Dynamo can keep one caller's graphs where no other finds them.
 _ISOLATION = {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
-_GUARD_TRICKS = (
-    "skip_tensor_guards_with_matching_dict_tags",  # misses that an argument is one of the model's buffers
-    "use_lamba_guard_for_object_aliasing",  # is slow
-)
+_SLOW_GUARD = "use_lamba_guard_for_object_aliasing"
 _serial = itertools.count()
 
 
@@ -100,12 +97,16 @@ def compile_isolated(
         recurrent_model = weakref.ref(model) if recurrent else None
         least = _STATIC_COMPILE_LIMIT if dynamic is False else 0
         usual = context.callback._torchdynamo_orig_backend
-        frames = _FrameCompiler(usual, settings, least, code, around, recurrent_model)
+        frames = _FrameCompiler(usual, functools.partial(weak.settings, settings), least, code, around, recurrent_model)
         context.callback._torchdynamo_orig_backend = frames
     compiled = context(own)
     compiled._kopt_kept = kept
     call = functools.partial(_call, compiled, weak)
     return functools.partial(lock.call, call) if lock else call
+
+
+class _Unfit(Exception):
+    """A call's first graph was chosen by guards that skipped a changed tensor. None of the model has run."""
 
 
 def _call(compiled: Callable[..., Any], backend: "_WeakBackend", /, *args: Any, **kwargs: Any) -> Any:
@@ -114,6 +115,8 @@ def _call(compiled: Callable[..., Any], backend: "_WeakBackend", /, *args: Any, 
         outer, _running.backend = _running.backend, backend
         try:
             return compiled(*args, **kwargs)
+        except _Unfit:
+            backend.may_skip_guards = False
         except RuntimeError as error:
             at_entry = len(list(traceback.walk_tb(error.__traceback__))) == 2
             if not (at_entry and "FX to symbolically trace" in str(error)):
@@ -199,6 +202,14 @@ class _WeakBackend:
         self, kept: Callable[[], Any], root: types.CodeType, lock: "_LookupLock | None", guard_hooks: bool
     ) -> None:
         self._kept, self._root, self._lock, self._guard_hooks = kept, root, lock, guard_hooks
+        self.may_skip_guards = True
+
+    def settings(self, usual: dict[str, Any], code: types.CodeType) -> dict[str, Any]:
+        """Only before its first graph can a call start again, if a skipped guard would have failed."""
+        if not self._guard_hooks:
+            return usual
+        skips = self.may_skip_guards and code is self._root and torch._dynamo.config.use_recursive_dict_tags_for_guards
+        return usual | (ONLY_TRACED_MODULES if skips else NO_SKIPPING)
 
     def __call__(self, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         kept, lock, _running.watcher = self._kept(), self._lock, None  # Dynamo may have started again
@@ -211,9 +222,14 @@ class _WeakBackend:
             hooks = _global_hooks()
             recompile_unless(lambda: _global_hooks() == hooks, "the same global module hooks")
             _drop_backward_hook_guards(module)
-            kept.guards.append(SkippedGuards())
+        skipped: Any = None
+        if self._guard_hooks and torch._dynamo.config.use_recursive_dict_tags_for_guards:
+            kept.guards.append(SkippedGuards(module))
+            skipped = weakref.ref(kept.guards[-1])
 
         def run(*args: Any) -> Any:
+            if skipped and not skipped().fit(args):
+                raise _Unfit
             if lock:
                 lock.release()
             return graph()(*args)
@@ -252,7 +268,7 @@ class _FrameCompiler:
     def __init__(
         self,
         usual: Any,
-        settings: dict[str, Any],
+        settings: Callable[[types.CodeType], dict[str, Any]],
         least: int,
         root: types.CodeType,
         around: Around | None,
@@ -276,7 +292,7 @@ class _FrameCompiler:
         if state["compilations"] >= max(torch.compiler.config.recompile_limit, self._least):
             return ConvertFrameReturn(apply_to_code=False)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(torch._dynamo.config.patch(self._settings))
+            stack.enter_context(torch._dynamo.config.patch(self._settings(frame.f_code)))
             if self._around and frame.f_code is self._root:
                 stack.enter_context(self._around(frame.f_locals["args"], frame.f_locals["kwargs"]))
             if not torch.cuda.is_available():
@@ -307,7 +323,7 @@ def watch_frame(watcher: FrameWatcher) -> None:
     """Inside a backend that `is_compiling_call`: has it told of the rest of this compilation."""
     assert _running.call_compilation
     config = torch._dynamo.config
-    _running.call_compilation.enter_context(config.patch({x: False for x in _GUARD_TRICKS if hasattr(config, x)}))
+    _running.call_compilation.enter_context(config.patch({_SLOW_GUARD: False} if hasattr(config, _SLOW_GUARD) else {}))
     _running.watcher = watcher
 
 

@@ -23,7 +23,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from kopt._torch.serving import dynamo, obstacles
 from kopt._torch.serving.compiled_module import unusual_stance
-from kopt._torch.serving.skipped_guards import is_skipped_guards
+from kopt._torch.serving.skipped_guards import NO_SKIPPING, is_skipped_guards
 
 Scope = dict[str, Any]  # the frame's variables: `model`, `args` and `kwargs`
 
@@ -135,7 +135,7 @@ class Frame:
         with (
             mock.patch.object(output.guards, "inner", kept),
             mock.patch.object(output, "skip_guards_check", True),
-            torch._dynamo.config.patch(use_recursive_dict_tags_for_guards=False),
+            torch._dynamo.config.patch(NO_SKIPPING),
         ):
             return _Guards(self._code, output)
 

@@ -1,86 +1,104 @@
-"""The changes to a model that torch 2.11's guards overlook.
+"""Making it safe for Dynamo to skip guards, as torch 2.11 does by default.
 
-It skips the guards below a module while none of the dicts there has changed, which saves half of a call's guards. But
-`nonlocal`, a new `__class__` and a parameter's new `.data` change no dict. Checking just those costs far less.
+It skips those below a module while none of the dicts there has changed, which saves over half of a call's guards. But
+`nonlocal`, a new `__class__` and a tensor's new `.data` change no dict. Looking for just those costs far less.
 """
 
+import contextlib
 import functools
 import operator
+import types
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor, fx, nn
 from torch._C._dynamo.guards import TensorGuards
 from torch._dynamo.source import GlobalStateSource
 from torch._guards import Guard
+
+NO_SKIPPING = {"use_recursive_dict_tags_for_guards": False, "skip_tensor_guards_with_matching_dict_tags": False}
+ONLY_TRACED_MODULES = {"max_saved_pointers_for_recursive_dict_tags_check": 1}
 
 
 class SkippedGuards:
     """Make it inside a backend, and keep it for as long as the graph. Dynamo's caches would keep it for ever."""
 
-    def __init__(self) -> None:
-        if torch._dynamo.config.use_recursive_dict_tags_for_guards:
-            guards = torch._guards.TracingContext.get().guards_context.dynamo_guards
-            sources = _with_bases(guard.originating_source for guard in guards)
-            guards.add(GlobalStateSource().make_guard(functools.partial(_install, weakref.ref(self), sources)))
+    def __init__(self, module: fx.GraphModule) -> None:
+        self.failed = False
+        self._modules: list[weakref.ref[nn.Module]] = []
+        self._classes: list[type] = []
+        self._cells: list[tuple[types.CellType, object]] = []
+        fakes = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+        self._fixed = [i for i, fake in enumerate(fakes) if _has_fixed_layout(fake)]
+        self._fit: Callable[..., bool] | None = None
+        guards = torch._guards.TracingContext.get().guards_context.dynamo_guards
+        sources = [guard.originating_source for guard in guards]
+        guards.add(GlobalStateSource().make_guard(functools.partial(_install, weakref.ref(self), sources)))
 
-    def note(self, cells: Iterable[Any], modules: Iterable[torch.nn.Module]) -> None:
-        self._cells = [(cell, cell.cell_contents) for cell in _distinct(cells)]
-        self._modules = _distinct(modules)
-        self._classes = list(map(type, self._modules))
-        # By their places, so that a parameter that was replaced is freed. `TensorGuards` refuses one that comes twice.
-        held = ((x, module._parameters, name) for module in self._modules for name, x in module._parameters.items())
-        places = {id(x): (own, name) for x, own, name in held if type(x) is torch.nn.Parameter}.values()
-        self._dicts, self._names = [own for own, _ in places], [name for _, name in places]
-        self._fit = TensorGuards(*self._parameters(), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    def fit(self, inputs: Sequence[Any]) -> bool:
+        """Whether the graph's tensors are of the kinds that it was first given. If not, it is never chosen again."""
+        tensors = [inputs[i] for i in self._fixed]
+        self._fit = self._fit or TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        self.failed |= not (fits := self._fit(*tensors))
+        return fits
+
+    def watch(self, values: Sequence[Any]) -> None:
+        modules = [x for x in values if isinstance(x, nn.Module)]
+        self._modules, self._classes = list(map(weakref.ref, modules)), list(map(type, modules))
+        self._cells = [(x, _contents(x)) for x in values if type(x) is types.CellType]
 
     def hold(self) -> bool:
-        for cell, value in self._cells:
-            if cell.cell_contents is not value and not _are_alike(cell.cell_contents, value):
-                return False
-        return list(map(type, self._modules)) == self._classes and self._fit(*self._parameters())
-
-    def _parameters(self) -> Iterable[Any]:
-        return map(dict.get, self._dicts, self._names)
+        """Dynamo asks this before it comes to any module. After a change, its own guards on them run in every call."""
+        modules = list(map(operator.call, self._modules))
+        if list(map(type, modules)) != self._classes or any(_contents(x) is not old for x, old in self._cells):
+            for module in modules:
+                if module is not None:  # an equal value in its dict is a change for Dynamo, and for nobody else
+                    vars(module)["_non_persistent_buffers_set"] = set(module._non_persistent_buffers_set)
+            self.watch(())
+        return not self.failed
 
 
 def is_skipped_guards(guard: Guard) -> bool:
     return getattr(guard.create_fn, "func", None) is _install
 
 
-def _install(this: "weakref.ref[SkippedGuards]", sources: set[Any], builder: Any, guard: Guard) -> None:
+def _install(this: "weakref.ref[SkippedGuards]", sources: list[Any], builder: Any, guard: Guard) -> None:
+    def hold(scope: object) -> bool:
+        return (own := this()) is not None and own.hold()
+
     if own := this():
-        members = [(getattr(source, "member", None), source) for source in sources]
-        cells = (builder.get(source.base) for member, source in members if member == "cell_contents")
-        owners = (builder.get(source.base) for member, source in members if member in _OF_MODULES)
-        own.note(cells, (x for x in owners if isinstance(x, torch.nn.Module)))
-    description = ["the same closures, classes of modules and kinds of parameters"]
-    builder.guard_manager.root.add_lambda_guard(lambda _: (own := this()) is not None and own.hold(), description, None)
+        own.watch(list({id(x): x for x in _below_modules(sources, builder)}.values()))
+    builder.guard_manager.root.add_lambda_guard(hold, ["the tensors have kept their dtypes and layouts"], None)
 
 
-# Dynamo reads one of these from every module that it calls, or takes a parameter from.
-_OF_MODULES = ("_forward_hooks", "_parameters", "__dict__")
-
-
-def _are_alike(new: object, old: object) -> bool:
-    """The graph takes a tensor as an input, so another of its kind will do."""
-    if type(new) is not type(old):
-        return False
-    if isinstance(new, torch.Tensor) and isinstance(old, torch.Tensor):
-        kind = operator.attrgetter("dtype", "device", "shape", "layout")
-        return kind(new) == kind(old) and new.stride() == old.stride()
-    return isinstance(new, int | float | str) and new == old
-
-
-def _distinct(values: Iterable[Any]) -> list[Any]:
-    return list({id(value): value for value in values}.values())
-
-
-def _with_bases(sources: Iterable[Any]) -> set[Any]:
-    found = set()
+def _below_modules(sources: list[Any], builder: Any) -> Iterator[Any]:
+    """The modules on the way to these sources, and the values on the way from there."""
+    seen: dict[Any, bool] = {}
     for source in sources:
-        while source is not None and source not in found:
-            found.add(source)
+        path = []
+        while source is not None and source not in seen:
+            path.append(source)
             source = getattr(source, "base", None)
-    return found
+        below = seen.get(source, False)
+        for step in reversed(path):
+            value = None
+            with contextlib.suppress(Exception):  # some sources, such as the global state's, name no value
+                value = builder.get(step)
+            seen[step] = below = below or isinstance(value, nn.Module)
+            if below:
+                yield value
+
+
+def _has_fixed_layout(fake: Any) -> bool:
+    """Dynamo never skips a tensor whose sizes vary."""
+    is_strided = isinstance(fake, Tensor) and fake.layout is torch.strided and not fake.is_nested
+    return is_strided and all(type(size) is int for size in (*fake.shape, *fake.stride()))
+
+
+def _contents(cell: types.CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:  # the variable is unbound
+        return cell

@@ -41,14 +41,14 @@ async def gate_speed(session: Session, call: int, staged: Bundle, first: GateRes
     verdicts: dict[int, GateResult] = {}
     for sample in sorted(range(len(sizes)), key=lambda i: -sizes[i]):
         speed = await time_and_report(session, call, staged, sample) if sample else first
-        if (verdict := naming_sizes(await _judge(session, call, staged, sample, speed))).status == "failed":
-            larger = [i for i in sorted(verdicts) if sizes[i] > sizes[sample] and speed.timing]
+        if (verdict := naming_sizes(await judge_speed(session, call, staged, speed, sample))).status == "failed":
+            larger = [i for i in sorted(verdicts) if sizes[i] > sizes[sample] and verdict.timing]
             return ([verdicts[i] for i in larger], min(sizes[i] for i in larger)) if larger else ([verdict], 0)
         verdicts[sample] = verdict
     return [verdicts[i] for i in sorted(verdicts)], 0
 
 
-async def _judge(session: Session, call: int, staged: Bundle, sample: int, speed: GateResult) -> GateResult:
+async def judge_speed(session: Session, call: int, staged: Bundle, speed: GateResult, sample: int = 0) -> GateResult:
     """Replay alone may beat torch.compile. So unless the kernels clearly gain too, they must beat replay alone."""
     verdict = judge_gain(speed)
     if verdict.status == "failed" or not speed.timing or not is_unclear_under_replay(speed.timing):
