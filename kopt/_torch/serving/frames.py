@@ -16,7 +16,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, fx
-from torch._C._dynamo.guards import GlobalStateGuard, TensorGuards
+from torch._C._dynamo.guards import GlobalStateGuard
 from torch._dynamo import bytecode_transformation, guards
 from torch._dynamo.source import ShapeEnvSource, get_local_source_name
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -202,12 +202,6 @@ def _end_of_graph_call(instructions: Sequence[Any], start: int) -> int:
         if loaded and one.opname == "CALL" and depth == 1:
             return position + 1
     raise LookupError("The graph is not called in straight code")
-
-
-def same_tensors(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Checks that others have these sizes, strides and types, in the same modes. It keeps no reference to them."""
-    check: Callable[..., bool] = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    return check
 
 
 def same_global_state() -> Callable[[], bool]:

@@ -40,7 +40,7 @@ class SkippedGuards:
     def fit(self, inputs: Sequence[Any]) -> bool:
         """Whether the graph's tensors are of the kinds that it was first given. If not, it is never chosen again."""
         tensors = [inputs[i] for i in self._fixed]
-        self._fit = self._fit or TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        self._fit = self._fit or same_tensors(tensors)
         self.failed |= not (fits := self._fit(*tensors))
         return fits
 
@@ -58,6 +58,12 @@ class SkippedGuards:
                     vars(module)["_non_persistent_buffers_set"] = set(module._non_persistent_buffers_set)
             self.watch(())
         return not self.failed
+
+
+def same_tensors(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Checks that others have these sizes, strides and types, in the same modes. It keeps no reference to them."""
+    check: Callable[..., bool] = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return check
 
 
 def is_skipped_guards(guard: Guard) -> bool:
