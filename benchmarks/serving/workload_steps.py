@@ -38,6 +38,7 @@ class Run(Struct, frozen=True):
 
 
 Step = Callable[[Row, Run], Row]
+Process = Callable[[Step, Row, Run], Row]
 
 
 def start(row: Row, run: Run) -> Row:
@@ -85,7 +86,7 @@ def time_once(row: Row, run: Run) -> Row:
 
 
 @contextlib.contextmanager
-def own_process() -> Iterator[Callable[[Step, Row, Run], Row]]:
+def own_process() -> Iterator[Process]:
     """So that no step finds another's compiled code, patches or CUDA graphs."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         yield functools.partial(_run_in, process)

@@ -6,7 +6,7 @@ Each step runs in a process of its own and adds a row to OUTPUT. Run it again to
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from benchmarks.jsonl import append_row, read_rows
 from benchmarks.serving import workload_steps
 from benchmarks.serving.workload_cases import CASES
 from benchmarks.serving.workload_rows import LOADED, Row, medians, speedups
-from benchmarks.serving.workload_steps import Run, Step
+from benchmarks.serving.workload_steps import Process, Run
 from benchmarks.speed.host import Host
 from benchmarks.speed.machine import describe
 
@@ -50,16 +50,18 @@ class _Case:
             if build is None or build.result():
                 warming += [threads.submit(self._start, x, processes[x]) for x in sides if x in LOADED]
                 verify = threads.submit(self._untimed, "verify") if "verify" in steps else None
-            rows = [one.result() for one in warming]
-            for _ in range(self._run.repeats):
-                for i, row in enumerate(rows):
-                    if row.error is None and sum(row.ms) < _ENOUGH_MS:
-                        rows[i] = processes[row.step](workload_steps.time_once, row, self._run)
-            for row in rows:
-                self._add(row)
+            self._time_in_turn([one.result() for one in warming], processes)
             if verify:
                 verify.result()
         return not any(map(self._is_due, steps))
+
+    def _time_in_turn(self, rows: list[Row], processes: Mapping[str, Process]) -> None:
+        for _ in range(self._run.repeats):
+            for i, row in enumerate(rows):
+                if row.error is None and sum(row.ms) < _ENOUGH_MS:
+                    rows[i] = processes[row.step](workload_steps.time_once, row, self._run)
+        for row in rows:
+            self._add(row)
 
     def _untimed(self, step: str) -> bool:
         if self._is_due(step):
@@ -67,7 +69,7 @@ class _Case:
                 self._add(self._start(step, process))
         return not self._is_due(step)
 
-    def _start(self, step: str, process: Callable[[Step, Row, Run], Row]) -> Row:
+    def _start(self, step: str, process: Process) -> Row:
         with self._turns:
             click.echo(f"{self._blank.case}: {step}", err=True)
             return process(workload_steps.start, structs.replace(self._blank, step=step), self._run)

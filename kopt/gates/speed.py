@@ -15,7 +15,7 @@ from kopt._torch.building.parallel_tuning import tune
 from kopt._torch.serving.tensors import storage_id
 from kopt.bundle.schema import GateResult
 from kopt.gates.speed_verdict import MARGIN
-from kopt.profile.timing import Clock, compare, interleave
+from kopt.profile.timing import Clock, compare, interleave, restored_device_times
 from kopt.runtime.snapshot import Snapshot
 
 _SECONDS = 0.75
@@ -89,23 +89,12 @@ def time_models(
     timing = compare(*(samples := interleave(samplers, _SECONDS, _LEAST_ROUNDS)))
     if timing.low < MARGIN < timing.high and len(samples[0]) < _MANY_ROUNDS:
         timing = compare(*map(operator.add, samples, interleave(samplers, _LONGER * _SECONDS, 0)))
-    state.restore()
     if replayed and not wrong:
-        timing = structs.replace(timing, device_ms=_on_device(baseline, ours, state, clock))
+        fns = [functools.partial(model.fn, *call.args, **call.kwargs) for model in (baseline, ours)]
+        theirs, own = map(statistics.median, restored_device_times(clock, fns, state.restore, 0.0, _LEAST_ROUNDS, 2))
+        timing = structs.replace(timing, device_ms=(round(theirs, 5), round(own, 5)))
+    state.restore()
     if wrong:
         return GateResult("speed", "failed", f"A timed run gave a wrong answer. {wrong[0]}")
     peaks = {"baseline_peak_bytes": baseline.peak_bytes, "kopt_peak_bytes": ours.peak_bytes}
     return GateResult("speed", "passed", timing=structs.replace(timing, **peaks))
-
-
-def _on_device(baseline: WarmModel, ours: WarmModel, state: Snapshot, clock: Clock) -> tuple[float, float]:
-    def sampler(model: WarmModel) -> Callable[[], float]:
-        def restoring(measure: Callable[..., float], *args: float) -> float:
-            ms = measure(functools.partial(model.fn, *state.call.args, **state.call.kwargs), *args)
-            state.restore()
-            return ms
-
-        return functools.partial(restoring, clock.device_ms, 2 * restoring(clock.host_ms))
-
-    theirs, own = map(statistics.median, interleave([sampler(baseline), sampler(ours)], 0.0, _LEAST_ROUNDS))
-    return round(theirs, 5), round(own, 5)

@@ -11,6 +11,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from kopt._torch.serving.ops import OpOverload, schema_of, tree_leaves
+from kopt._torch.serving.tensors import is_strided
 from kopt._torch.serving.triton_launches import functional_launch
 from kopt.graph.ir import RECURRENT, Arg, Atom, Const, Graph, Kind, Node, Ref, Tensor
 
@@ -24,7 +25,7 @@ _UNREPEATABLE = (torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_sha
 
 def tensor_type(value: Any, evaluate: Evaluate | None = None) -> Tensor | None:
     """None for anything but a dense tensor whose shape is fixed, or given by `evaluate`."""
-    if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
+    if not is_strided(value):
         return None
     shape, stride = tuple(value.shape), value.stride()
     if evaluate:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from kopt._torch.serving.tensors import is_strided
+
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -13,9 +15,7 @@ def is_opaque(tensor: Tensor) -> bool:
 
 def is_plain(value: object) -> bool:
     """Whether it is a tensor whose values lie in one storage."""
-    if not isinstance(value, Tensor) or value.layout != torch.strided:
-        return False
-    return not (value.is_meta or value.is_nested or is_opaque(value))
+    return is_strided(value) and not (value.is_meta or is_opaque(value))
 
 
 def parts(tensor: Tensor, name: str = "") -> dict[str, Tensor]:

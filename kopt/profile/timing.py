@@ -171,6 +171,24 @@ def device_times(
     return interleave(list(map(sampler, fns, hosts)), seconds, least)
 
 
+def restored_device_times(
+    clock: Clock,
+    fns: Sequence[Callable[[], object]],
+    restore: Callable[[], object],
+    seconds: float,
+    least: int,
+    lead: float = 1.0,
+) -> list[list[float]]:
+    """The same for functions that write state, with `restore` before each run. `lead` lengthens the GPU's stall."""
+
+    def after_restoring(measure: Callable[..., float], *args: Any) -> float:
+        restore()
+        return measure(*args)
+
+    pairs = [(fn, lead * after_restoring(clock.host_ms, fn)) for fn in fns]
+    return interleave([functools.partial(after_restoring, clock.device_ms, *pair) for pair in pairs], seconds, least)
+
+
 def compare(baseline: Sequence[float], candidate: Sequence[float]) -> Timing:
     """The median ratio of paired samples, with a 95% interval from order statistics, which assumes no distribution."""
     ratios = sorted(a / b for a, b in zip(baseline, candidate, strict=True))

@@ -9,7 +9,7 @@ from torch import fx
 
 from kopt._torch.serving import marks, symbolic_shapes
 from kopt._torch.serving.dynamo import Backend
-from kopt._torch.serving.tracing import FunctionalGraph
+from kopt._torch.serving.tracing import FunctionalGraph, stand_ins
 from kopt.bundle.schema import Argument, Bound, TensorType
 from kopt.bundle.sizes import Sizes, covered_sizes, evaluate, samples, sizes_of, terms
 from kopt.graph.symbolic import Symbolic
@@ -88,7 +88,7 @@ class CallRange(FixedSizes):
             return None
 
     def _guard(self, call: Call, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
-        fakes = dict(zip(map(id, inputs), symbolic_shapes.stand_ins(module), strict=True))
+        fakes = dict(zip(map(id, inputs), stand_ins(module), strict=True))
         routed, strides = list[tuple[Any, str]](), list[tuple[Any, str]]()
         unread = symbolic_shapes.numbers_among(list(fakes.values()), self._numbers)
         for tensor, wanted, inner in self._open(call):

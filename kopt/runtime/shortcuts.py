@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from kopt._torch.serving.skipped_guards import same_tensors
+from kopt._torch.serving.tensors import same_tensors
 from kopt._torch.serving.tracing import picker
 from kopt.runtime.fallback import CurrentCall
 from kopt.runtime.recording import Recording

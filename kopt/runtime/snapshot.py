@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 from triton.runtime import KernelInterface
 
-from kopt._torch.serving.tensors import version
+from kopt._torch.serving.tensors import is_strided, version
 from kopt.errors import SpecError
 from kopt.graph import tensors
 from kopt.runtime.members import Slots, members_of
@@ -43,7 +43,7 @@ class Reachable:
         if isinstance(value, Tensor):
             self.containers += [vars(value)] if whole else []  # a run may leave marks for the compiler there
             for path, part in tensors.parts(value, name).items():
-                if part.layout == torch.strided and not (part.is_meta or part.is_nested):
+                if is_strided(part) and not part.is_meta:
                     self.tensors[path] = part
             return
         if not depth or id(value) in self._seen or isinstance(value, _SHARED):

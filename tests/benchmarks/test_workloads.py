@@ -40,6 +40,7 @@ def test_a_run_resumes_retries_failures_and_compares_with_the_fastest_baseline(t
     failing.clear()
     second = run()
     assert (second.exit_code, sorted(steps)) == (0, sorted(["build", "verify", *MS]))
+    assert steps.index("build") < min(map(steps.index, ("verify", "live", "frozen")))
     assert sorted(timed[:5]) == sorted(MS) and timed == timed[:5] * 7  # in turn
     assert "live speedup 1.50x, frozen speedup 2.00x" in second.stdout
     assert (run().exit_code, steps) == (0, [])

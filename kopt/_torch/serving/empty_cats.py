@@ -4,10 +4,10 @@ In eager mode its result is contiguous. Inductor drops the empty operand and kee
 would bring a cache that the bundle does not cover.
 """
 
-from typing import Any
-
 import torch
 from torch import fx
+
+from kopt._torch.serving.tensors import is_strided
 
 _CATS = (torch.cat, torch.concat, torch.concatenate, torch.ops.aten.cat.default)
 
@@ -27,6 +27,5 @@ def keep_contiguous(module: fx.GraphModule) -> None:
 
 
 def _is_empty(node: fx.Node) -> bool:
-    value: Any = node.meta.get("example_value", node.meta.get("val"))
-    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
-    return is_dense and any(type(size) is int and size == 0 for size in value.shape)
+    value = node.meta.get("example_value", node.meta.get("val"))
+    return is_strided(value) and any(type(size) is int and size == 0 for size in value.shape)

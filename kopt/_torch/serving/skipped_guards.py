@@ -13,10 +13,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
-from torch._C._dynamo.guards import TensorGuards
+from torch import fx, nn
 from torch._dynamo.source import GlobalStateSource
 from torch._guards import Guard
+
+from kopt._torch.serving.tensors import is_strided, same_tensors
+from kopt._torch.serving.tracing import picker, stand_ins
 
 NO_SKIPPING = {"use_recursive_dict_tags_for_guards": False, "skip_tensor_guards_with_matching_dict_tags": False}
 ONLY_TRACED_MODULES = {"max_saved_pointers_for_recursive_dict_tags_check": 1}
@@ -30,8 +32,7 @@ class SkippedGuards:
         self._modules: list[weakref.ref[nn.Module]] = []
         self._classes: list[type] = []
         self._cells: list[tuple[types.CellType, object]] = []
-        fakes = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
-        self._fixed = [i for i, fake in enumerate(fakes) if _has_fixed_layout(fake)]
+        self._fixed = picker([i for i, fake in enumerate(stand_ins(module)) if _has_fixed_layout(fake)])
         self._fit: Callable[..., bool] | None = None
         guards = torch._guards.TracingContext.get().guards_context.dynamo_guards
         sources = [guard.originating_source for guard in guards]
@@ -39,7 +40,7 @@ class SkippedGuards:
 
     def fit(self, inputs: Sequence[Any]) -> bool:
         """Whether the graph's tensors are of the kinds that it was first given. If not, it is never chosen again."""
-        tensors = [inputs[i] for i in self._fixed]
+        tensors = self._fixed(inputs)
         self._fit = self._fit or same_tensors(tensors)
         self.failed |= not (fits := self._fit(*tensors))
         return fits
@@ -58,12 +59,6 @@ class SkippedGuards:
                     vars(module)["_non_persistent_buffers_set"] = set(module._non_persistent_buffers_set)
             self.watch(())
         return not self.failed
-
-
-def same_tensors(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Checks that others have these sizes, strides and types, in the same modes. It keeps no reference to them."""
-    check: Callable[..., bool] = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    return check
 
 
 def is_skipped_guards(guard: Guard) -> bool:
@@ -99,8 +94,7 @@ def _below_modules(sources: list[Any], builder: Any) -> Iterator[Any]:
 
 def _has_fixed_layout(fake: Any) -> bool:
     """Dynamo never skips a tensor whose sizes vary."""
-    is_strided = isinstance(fake, Tensor) and fake.layout is torch.strided and not fake.is_nested
-    return is_strided and all(type(size) is int for size in (*fake.shape, *fake.stride()))
+    return is_strided(fake) and all(type(size) is int for size in (*fake.shape, *fake.stride()))
 
 
 def _contents(cell: types.CellType) -> object:

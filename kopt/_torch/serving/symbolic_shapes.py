@@ -108,11 +108,6 @@ def free_strides(fake: torch.Tensor, meanings: Sequence[int | str]) -> list[tupl
     ]
 
 
-def stand_ins(module: fx.GraphModule) -> list[Any]:
-    """For the inputs of a graph of Dynamo's, with their symbolic sizes."""
-    return [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
-
-
 def dynamic_numbers(paths: Sequence[str]) -> Any:
     """What Dynamo compiles inside the block leaves the whole numbers at these paths among the arguments open."""
     sources = [torch.compiler.config.dynamic_sources, *sorted(set(map(_source_pattern, paths)))]

@@ -1,8 +1,10 @@
-"""Telling tensors' memory apart, counting writes to it, and putting a tensor's layout on other memory."""
+"""Telling tensors' kinds and memory apart, counting writes, and putting a tensor's layout on other memory."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeGuard
 
 import torch
+from torch._C._dynamo.guards import TensorGuards
 
 copy_all = torch._foreach_copy_
 
@@ -10,6 +12,17 @@ copy_all = torch._foreach_copy_
 def storage_id(tensor: torch.Tensor) -> int:
     """Equal for tensors that share memory, fake ones included."""
     return tensor.untyped_storage()._cdata
+
+
+def is_strided(value: object) -> TypeGuard[torch.Tensor]:
+    """Whether it is a tensor that has strides, as sparse and nested ones do not."""
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
+
+
+def same_tensors(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Checks that others have these sizes, strides and types, in the same modes. It keeps no reference to them."""
+    check: Callable[..., bool] = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return check
 
 
 def version(tensor: torch.Tensor) -> int:

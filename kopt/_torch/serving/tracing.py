@@ -92,6 +92,11 @@ def in_order(fn: Callable[..., Any], order: Sequence[int] | None) -> Callable[..
     return lambda *args: fn(*pick(args))
 
 
+def stand_ins(module: fx.GraphModule) -> list[Any]:
+    """For the inputs of a graph of Dynamo's, with their symbolic sizes."""
+    return [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+
+
 def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     if len(positions) < 2:
         return lambda args: [args[position] for position in positions]

@@ -20,7 +20,7 @@ from kopt.graph.replacement import LoadedReplacement
 from kopt.graph.tensors import copy
 from kopt.graph.trace import AtenGraph
 from kopt.pipeline.device.schema import RegionInputs
-from kopt.profile.timing import Clock, compare, device_times, interleave
+from kopt.profile.timing import Clock, compare, device_times, restored_device_times
 from kopt.runtime.prepared import WeightStore
 from kopt.runtime.stitching import PlacedReplacement, compile_stitched
 from kopt.workers.device import is_usable, lock_for
@@ -93,15 +93,7 @@ class DeviceRegion:
     def _times(self, fns: Sequence[Callable[[], object]], seconds: float, least: int) -> list[list[float]]:
         if not self.graph.written:
             return device_times(self.device, fns, seconds, least)
-        clock = Clock(self.device)
-
-        def after_restoring(measure: Callable[..., float], *args: Any) -> float:
-            self.restored()
-            return measure(*args)
-
-        hosts = [after_restoring(clock.host_ms, fn) for fn in fns]
-        pairs = zip(fns, hosts, strict=True)
-        return interleave([functools.partial(after_restoring, clock.device_ms, *x) for x in pairs], seconds, least)
+        return restored_device_times(Clock(self.device), fns, self.restored, seconds, least)
 
 
 _last: DeviceRegion | None = None
