@@ -118,6 +118,8 @@ def diffusion(device: str = "cuda", tiny: bool = False) -> Spec:
         requires_safety_checker=False,
     )
     pipeline.set_progress_bar_config(disable=True)
+    for part in (pipeline.unet, pipeline.vae):  # as diffusers advises, or each call would lay the weights out again
+        part.to(memory_format=torch.channels_last)
 
     def draw(pipeline: Any, prompt: str) -> torch.Tensor:
         settings = {"height": size, "width": size, "num_inference_steps": steps, "output_type": "pt"}
@@ -150,8 +152,6 @@ def uncompiled(model: Any) -> Any:
 
 
 def _compiled_pipeline(settings: dict[str, Any], pipeline: Any) -> Any:
-    for part in (pipeline.unet, pipeline.vae):
-        part.to(memory_format=torch.channels_last)
     pipeline.unet = torch.compile(pipeline.unet, fullgraph=True, **settings)
     pipeline.vae.decode = torch.compile(pipeline.vae.decode, fullgraph=True, **settings)
     return pipeline
