@@ -52,7 +52,8 @@ def llama(device: str = "cuda", tiny: bool = False) -> Spec:
     )
     model = _made(lambda: transformers.LlamaForCausalLM(config), device)
     prompts = [_ragged(1, length, vocabulary, device) for length in lengths]
-    options = _fixed_generation(new) | {"max_cache_len": max(lengths) + new, "pad_token_id": 0}
+    # Rounding may change the tokens, and must not change their number. So each step looks for an end that never comes.
+    options = _greedy(new) | {"max_cache_len": max(lengths) + new, "pad_token_id": 0, "eos_token_id": vocabulary}
     return Spec(model, lambda model: [model.generate(**prompt, **options) for prompt in prompts])
 
 
@@ -77,7 +78,8 @@ def whisper(device: str = "cuda", tiny: bool = False) -> Spec:
     halves = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}
     config = transformers.WhisperConfig(d_model=width, max_source_positions=positions, **halves)
     model = _made(lambda: transformers.WhisperForConditionalGeneration(config), device)
-    options = _fixed_generation(3 if tiny else 64)
+    new = 3 if tiny else 64
+    options = _greedy(new) | {"min_new_tokens": new}
     clips = [torch.randn(4, config.num_mel_bins, 2 * positions, device=device).bfloat16() for _ in range(3)]
     return Spec(model, lambda model: [model.generate(features, **options) for features in clips])
 
@@ -139,9 +141,8 @@ def _ragged(rows: int, length: int, vocabulary: int, device: str) -> dict[str, t
     return {"input_ids": (torch.randint(vocabulary, mask.shape) * mask).to(device), "attention_mask": mask.to(device)}
 
 
-def _fixed_generation(tokens: int) -> dict[str, Any]:
-    """Rounding may change the tokens, and must not change their number."""
-    return {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False, "cache_implementation": "static"}
+def _greedy(tokens: int) -> dict[str, Any]:
+    return {"max_new_tokens": tokens, "do_sample": False, "cache_implementation": "static"}
 
 
 def uncompiled(model: Any) -> Any:
