@@ -87,12 +87,17 @@ def word(dtype: torch.dtype) -> torch.dtype:
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
     """Equality under which NaN equals itself."""
+    return bool(compare_bits(a, b))
+
+
+def compare_bits(a: Tensor, b: Tensor) -> bool | Tensor:
+    """`same_bits` without a wait for the GPU, where the answer is a tensor."""
     if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
         return False
     if a.stride() == b.stride():
         a, b = distinct(a), distinct(b)
-    a, b = as_real(a), as_real(b)
-    return torch.equal(a.view(word(a.dtype)), b.view(word(b.dtype)))
+    a, b = (x.view(word(x.dtype)) for x in map(as_real, (a, b)))
+    return (a == b).all() if a.is_cuda else torch.equal(a, b)
 
 
 def as_real(tensor: Tensor) -> Tensor:

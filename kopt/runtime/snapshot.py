@@ -117,14 +117,15 @@ class Snapshot:
         """The tensors that are new, hold other values, or are known to be written."""
         now = Reachable(self.model, self.call).tensors
         kept = {name for name, x in now.items() if self.tensors.get(name) is x} - set(self.written or ())
-        return {name: x for name, x in now.items() if name not in kept or self._differs(name)}
+        kept.difference_update(self._differing(kept))
+        return {name: x for name, x in now.items() if name not in kept}
 
     def is_altered(self) -> bool:
         """Whether `restore` has anything to do."""
         return (
             not all(_holds(held, items) for held, items in self.contents)
             or any(_layout(tensor) != self.layouts[name] for name, tensor in self.tensors.items())
-            or any(map(self._differs, self.tensors))
+            or bool(self._differing(self.tensors))
         )
 
     def restore(self) -> None:
@@ -135,7 +136,7 @@ class Snapshot:
             if _layout(tensor) != self.layouts[name]:  # after `unsqueeze_` and the like
                 with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                     tensor.as_strided_(*self.layouts[name])
-        for name in filter(self._differs, self.tensors):
+        for name in self._differing(self.tensors):
             tensor = self.tensors[name]
             if name not in self.copies:
                 raise SpecError(
@@ -148,14 +149,23 @@ class Snapshot:
             if _version(tensor) != self.versions[name]:
                 _restored[tensor] = version(tensor), self.versions[name]
 
-    def _differs(self, name: str) -> bool:
+    def _differing(self, names: Collection[str]) -> list[str]:
+        """All comparisons are launched before any is read, since a wait for a shared GPU takes milliseconds."""
+        answers = list(map(self._is_same, names))
+        for gpu in self.gpus:
+            if waiting := {i: x for i, x in enumerate(answers) if isinstance(x, Tensor) and x.device == gpu}:
+                for i, same in zip(waiting, torch.stack(list(waiting.values())).tolist(), strict=True):
+                    answers[i] = same
+        return [name for name, same in zip(names, answers, strict=True) if not same]
+
+    def _is_same(self, name: str) -> bool | Tensor:
         tensor = self.tensors[name]
         touched = _version(tensor) != self.versions[name]
-        # Each comparison waits for the device, so a parameter that the probe saw unwritten is taken at its version.
+        # A parameter that the probe saw unwritten is taken at its version.
         trusted = self.written is not None and name not in self.written and isinstance(tensor, torch.nn.Parameter)
         if name not in self.copies or (trusted and not touched):
-            return touched
-        return not tensors.same_bits(tensor.detach().to(self.copies[name].device), self.copies[name])
+            return not touched
+        return tensors.compare_bits(tensor.detach().to(self.copies[name].device), self.copies[name])
 
 
 def _version(tensor: Tensor) -> int:
