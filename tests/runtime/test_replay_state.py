@@ -179,13 +179,35 @@ def test_nothing_is_captured_while_kernels_are_tuned(tmp_path, device):
         assert kopt.warmup(fast).replayed == 1
 
 
-def test_generate_replays_its_decode_steps(tmp_path, device):
+@pytest.mark.parametrize("stored", [True, 1, "filled"])
+def test_a_step_may_store_in_its_cache_the_flag_that_is_there(tmp_path, device, stored):
+    def step(model, x, cache):
+        cache.flags["updated"] = stored
+        return decode(model, x, cache)
+
+    def flagged():
+        vars(cache := Cache(device)).update(flags={"updated": True})
+        return cache
+
+    model, x = Net(device, step), torch.randn(1, 4, device=device)
+    fast, cache = frozen(model, (x, flagged()), tmp_path), flagged()
+    twin = copy.deepcopy(cache)
+    for before in (True, True, True, True, False, None):
+        cache.flags["updated"] = before
+        assert_close(fast(x, cache)["sum"], model(x, twin)["sum"])
+        assert cache.flags["updated"] is stored
+    assert replayed(fast) == (4 if stored is True else 0)
+
+
+@pytest.mark.parametrize("make", [small_models.llama, small_models.whisper])
+def test_generate_replays_its_decode_steps(tmp_path, device, make):
     def generate(model, seed=0):
         torch.manual_seed(seed)
-        ids = torch.randint(3, small_models.VOCABULARY, (1, 3), device=device)
-        return model.generate(ids, max_new_tokens=8, cache_implementation="static", disable_compile=True)
+        ids, sound = torch.randint(3, small_models.VOCABULARY, (1, 3)), torch.randn(1, 6, 20)
+        options = {"max_new_tokens": 8, "min_new_tokens": 8, "cache_implementation": "static", "disable_compile": True}
+        return model.generate((ids if make is small_models.llama else sound).to(device), **options)
 
-    model = small_models.llama().to(device)
+    model = make().to(device)
     bundle = bundle_for(model, generate, "mm", "def run(x, w):\n    return x @ w.T\n", GRAPHS, frozen=True)
     fast = kopt.load(model, saved(bundle, tmp_path), frozen=True, on_miss="raise")
     for seed in range(2):

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._dynamo.source import is_from_global_source
-from torch._dynamo.variables import UserDefinedObjectVariable
+from torch._dynamo import guards
+from torch._dynamo.source import get_local_source_name, is_from_global_source
+from torch._dynamo.variables import ConstDictVariable, UserDefinedObjectVariable
 from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._device import DeviceContext
@@ -24,7 +25,8 @@ def in_python(output: Any) -> str | None:
     effects = output.side_effects
     for changed in effects._get_modified_vars():
         is_new = isinstance(changed.mutation_type, AttributeMutationNew | ValueMutationNew)
-        if not (is_new or _is_put_back(changed, effects.store_attr_mutations.get(changed), output.global_scope)):
+        stores = effects.store_attr_mutations.get(changed)
+        if not (is_new or _is_put_back(changed, stores, output.global_scope) or _is_restated(changed, output)):
             return f"it changes a Python object, {changed.source.name}"
     if output.random_calls or output.pregraph_bytecode:
         return "it runs Python before its graph, as to draw a random number"
@@ -47,6 +49,21 @@ def _is_put_back(changed: Any, stores: dict[str, Any] | None, scope: dict[str, A
         if getattr(changed.value, name, stores) is not value:
             return False
     return True
+
+
+def _is_restated(changed: Any, output: Any) -> bool:
+    """Whether a dict in an argument is only given constants that it holds, as Whisper's cache is in every step.
+
+    The code that builds a replayed call's result stores them too, in case a later call's dict lacks them.
+    """
+    if type(changed) is not ConstDictVariable or get_local_source_name(changed.source) not in ("args", "kwargs"):
+        return False
+    held = eval(changed.source.name, guards._get_closure_vars() | {"L": output.local_scope})
+    items = ((key.vt, x) for key, x in changed.items.items())
+    stored = {key: x for key, x in items if changed.is_new_item(changed.original_items.get(key), x)}
+    if changed.should_reconstruct_all or not all(x.is_python_constant() for x in (*stored, *stored.values())):
+        return False
+    return all(held.get(key.as_python_constant(), stored) is x.as_python_constant() for key, x in stored.items())
 
 
 def in_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> str | None:
