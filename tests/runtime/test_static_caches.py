@@ -36,6 +36,23 @@ def test_gate_4_gives_its_baseline_the_static_cache_that_the_bundle_gets(monkeyp
     assert marks == ["unguarded"] * 2
 
 
+def test_layers_that_a_step_only_reads_stay_in_place_with_those_that_it_writes():
+    def backend(module, inputs):
+        nodes = module.graph.find_nodes(op="placeholder")
+        marked.extend(x._dynamo_source.name.partition("].")[2] for x in nodes if x.meta["tensor_dict"])
+        return module.forward
+
+    def crossed(model, x, cache, other):
+        return step(model, x, cache) + cache.cross.keys.sum() + other.keys.sum()
+
+    cache, marked = Cache("cpu"), []
+    cache.cross = Cache("cpu")
+    with torch.no_grad():
+        compile_isolated(Net("cpu", crossed), with_static_caches(backend))(torch.randn(1, 4), cache, Cache("cpu"))
+    assert {name for name in marked if "_parameters" not in name} == {"keys", "position", "cross.keys"}
+    assert marked.count("keys") == 1
+
+
 def test_code_that_was_cached_without_the_marks_is_not_reused(monkeypatch):
     def backend(module, inputs):
         return inductor.compile_graph(module, inputs, {})
