@@ -140,6 +140,8 @@ class _BlockSearch:
             result = await session.once("block", (block.fingerprint, placed), GateResult, run, final)
             if (timing := result.timing) is None:
                 session.progress.say(f"Block {block.label} could not be timed: {result.detail}")
+        if timing and self._timed:  # only the ratio is paired, and the baseline's drift can exceed what parts two sets
+            timing = structs.replace(timing, baseline_ms=self._timed[0][1].baseline_ms)
         self._timed += [(chosen, timing)] if timing else []
         return timing
 

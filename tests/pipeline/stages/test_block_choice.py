@@ -124,6 +124,18 @@ def test_a_candidate_over_several_blocks_must_beat_theirs_in_place(tmp_path, wor
     assert prove(tmp_path, device, ([device.ops[:-1]], source(2.0, words)), ("cumsum", source(9.0)))[1] == kept
 
 
+def test_a_baseline_that_drifts_between_two_trials_does_not_favour_the_slower(tmp_path):
+    class Drifting(Device):
+        def TryCandidate(self, job):
+            trial = super().TryCandidate(job)
+            ms = trial.timing.baseline_ms[0] * (1.1 if "DRIFTED" in job.source else 1)
+            return structs.replace(trial, timing=timing(ms, ms / trial.timing.speedup))
+
+    device = device_with(12, Drifting)
+    offers = ([device.ops[:-1]], source(36.0)), ([device.ops[:-1]], source(17.0, "DRIFTED"))
+    assert prove(tmp_path, device, *offers)[1] == {0: 1}
+
+
 def test_rivals_for_nearly_a_whole_model_are_not_timed_again(tmp_path):
     device = device_with(12)
     assert prove(tmp_path, device, *(([device.ops[:-1]], source(speed)) for speed in (2.0, 3.0)))[1] == {1: 1}
