@@ -24,6 +24,7 @@ OnCall = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 _untraced: Callable[[Any], Callable[..., Any]] = torch.compiler.disable
 # These call no module, and are quicker on the module itself.
 _DIRECT = ("parameters", "named_parameters", "buffers", "named_buffers", "state_dict", "load_state_dict")
+_PROPERTIES = ("device", "dtype")  # for which diffusers looks through every submodule
 # transformers would compile a step again, and keep that in the model. To spare itself compilations, it would also make
 # every static cache as long as the longest so far, so that one long request would put all later ones out of range.
 _TRANSFORMERS = {
@@ -270,5 +271,6 @@ def _view_class(kind: Any, held: frozenset[str]) -> Any:
     if not issubclass(kind, Module):
         return type(kind)(kind.__name__, (_View, kind), members)
     members.pop("forward", None)
+    members |= {name: direct(name) for name in _PROPERTIES if isinstance(getattr(kind, name, None), property)}
     members |= {name: direct(name) for name in _DIRECT} | (_TRANSFORMERS if hasattr(kind, "get_compiled_call") else {})
     return type(kind)(kind.__name__, (_ModuleView, kind), members)  # type: ignore[misc]

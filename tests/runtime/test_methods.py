@@ -272,6 +272,17 @@ def test_a_module_is_reached_through_lists_partials_and_closures_and_writes_go_t
     assert model.chosen[0][0] is model.first is model.encoder and type(model.twin) is Indirect
 
 
+def test_a_module_s_device_is_looked_up_on_the_module_itself(tmp_path):
+    class Placed(Net):
+        device = property(lambda self: [type(x) for x in self.modules()])
+
+        def placed(self):
+            return self.device
+
+    model = Placed().eval()
+    assert loaded(model, (X,), tmp_path).placed() == model.device
+
+
 def test_a_module_in_a_plain_attribute_is_an_entry_point(tmp_path):
     model = Net().eval()
     vars(model)["extra"] = nn.Sigmoid()
