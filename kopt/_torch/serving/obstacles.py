@@ -56,9 +56,10 @@ def _is_restated(changed: Any, output: Any) -> bool:
 
     The code that builds a replayed call's result stores them too, in case a later call's dict lacks them.
     """
-    if type(changed) is not ConstDictVariable or get_local_source_name(changed.source) not in ("args", "kwargs"):
+    source = changed.source
+    if type(changed) is not ConstDictVariable or get_local_source_name(source) not in ("args", "kwargs"):
         return False
-    held = eval(changed.source.name, guards._get_closure_vars() | {"L": output.local_scope})
+    held = eval(source.name, guards._get_closure_vars() | {"L": output.local_scope})
     items = ((key.vt, x) for key, x in changed.items.items())
     stored = {key: x for key, x in items if changed.is_new_item(changed.original_items.get(key), x)}
     if changed.should_reconstruct_all or not all(x.is_python_constant() for x in (*stored, *stored.values())):

@@ -15,6 +15,7 @@ from kopt.capture.model import CapturedModel
 from kopt.capture.runs import own_kernels, seeded, user_context
 from kopt.errors import FallbackWarning, IncompatibleBundle, ResourceError
 from kopt.gates.errors import failed_by
+from kopt.gates.speed_verdict import MARGIN
 from kopt.profile.timing import Clock, compare, interleave
 from kopt.runtime.load import bundle_server, load, status
 from kopt.runtime.snapshot import Snapshot
@@ -98,4 +99,7 @@ def _speed(runs: _Runs, fast: Any, baseline: Any) -> GateResult:
         tune(sampler)
     unloaded, ours, *theirs = interleave(samplers, _SECONDS, _LEAST_ROUNDS)
     detail = f"The model as it was given takes {statistics.median(unloaded):,.1f} ms."
+    if compare(ours, unloaded).low > MARGIN:  # as where a library compiles its own steps, and the host sets the pace
+        frozen = "" if runs.model.settings.frozen else ", or try frozen weights with CUDA graphs"
+        detail += f" That is faster than with this bundle, so serve it as it is{frozen}."
     return GateResult("speed", "passed", detail, timing=compare(theirs[0] if theirs else ours, ours))

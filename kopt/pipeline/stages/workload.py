@@ -23,7 +23,7 @@ async def gate_workload(session: Session, bundle: Bundle) -> list[GateResult]:
     except JobFailed as failed:
         return [GateResult("model", "failed", shorten(str(failed)), cause=failed.cause)]
     if timing := gates[-1].timing:
-        session.progress.say(f"The workload: {summary(timing)}")
+        session.progress.say(f"The workload: {summary(timing)}. {gates[-1].detail}")
     return list(gates)
 
 
