@@ -97,7 +97,7 @@ class ReplayedGraph:
         given = [i for i in storages if i in written or not inputs[i].promised]
         # What a cache only lends to this graph stays in place with the rest of it.
         caches = {inputs[i].argument for i in written} - {None}
-        self._movable = [i for i in given if inputs[i].argument in caches and (i in written or not inputs[i].static)]
+        self._movable = [i for i in given if inputs[i].argument in caches]
         copied = {i for i in given if inputs[i].argument not in {None, *caches} and not inputs[i].static}
         self._fixed = picker([i for i in storages if i not in copied and i not in self._movable])
         # The guards hold the sizes of the model's parameters.

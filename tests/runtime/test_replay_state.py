@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -179,9 +180,10 @@ def test_nothing_is_captured_while_kernels_are_tuned(tmp_path, device):
         assert kopt.warmup(fast).replayed == 1
 
 
-@pytest.mark.parametrize("stored", [True, 1, "filled"])
-def test_a_step_may_store_in_its_cache_the_flag_that_is_there(tmp_path, device, stored):
+@pytest.mark.parametrize(("stored", "reads"), [(True, True), (True, False), (1, True), ("filled", True)])
+def test_a_step_may_store_in_its_cache_the_flag_that_it_found_there(tmp_path, device, stored, reads):
     def step(model, x, cache):
+        x = x * 2 if reads and cache.flags["updated"] else x
         cache.flags["updated"] = stored
         return decode(model, x, cache)
 
@@ -192,11 +194,29 @@ def test_a_step_may_store_in_its_cache_the_flag_that_is_there(tmp_path, device, 
     model, x = Net(device, step), torch.randn(1, 4, device=device)
     fast, cache = frozen(model, (x, flagged()), tmp_path), flagged()
     twin = copy.deepcopy(cache)
-    for before in (True, True, True, True, False, None):
-        cache.flags["updated"] = before
-        assert_close(fast(x, cache)["sum"], model(x, twin)["sum"])
-        assert cache.flags["updated"] is stored
-    assert replayed(fast) == (4 if stored is True else 0)
+    with warnings.catch_warnings(action="ignore", category=kopt.FallbackWarning):
+        for before in (True, True, True, True, False, False, False):
+            cache.flags["updated"] = twin.flags["updated"] = before
+            assert_close(fast(x, cache)["sum"], model(x, twin)["sum"])
+            assert cache.flags["updated"] is stored
+    assert replayed(fast) == (2 if stored is True and reads else 0)  # never a call that changes the flag
+
+
+def test_new_caches_with_layers_that_are_only_read_stop_being_recorded(tmp_path, device):
+    def crossed(model, x, cache):
+        return decode(model, x + cache.cross.keys[0], cache)["sum"]
+
+    def request(model, heard=0):
+        caches.append(cache := Cache(device))  # kept, so that each has new addresses
+        cache.cross, cache.weight = Cache(device), torch.ones(4, device=device)
+        cache.cross.keys += heard
+        return [model(x, cache) for _ in range(4)]
+
+    model, x, caches = Net(device, crossed), torch.randn(1, 4, device=device), []
+    fast = frozen(model, request, tmp_path)
+    for heard in range(20):
+        assert_close(request(fast, heard), request(model, heard))
+    assert recordings(fast) <= replay._MOST_ADDRESSES + 1
 
 
 @pytest.mark.parametrize("make", [small_models.llama, small_models.whisper])

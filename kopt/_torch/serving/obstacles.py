@@ -54,17 +54,21 @@ def _is_put_back(changed: Any, stores: dict[str, Any] | None, scope: dict[str, A
 def _is_restated(changed: Any, output: Any) -> bool:
     """Whether a dict in an argument is only given constants that it holds, as Whisper's cache is in every step.
 
-    The code that builds a replayed call's result stores them too, in case a later call's dict lacks them.
+    The call must have read them first, since only then does Dynamo guard that a later call's dict holds them too.
     """
-    source = changed.source
+    source: Any = changed.source
     if type(changed) is not ConstDictVariable or get_local_source_name(source) not in ("args", "kwargs"):
         return False
-    held = eval(source.name, guards._get_closure_vars() | {"L": output.local_scope})
-    items = ((key.vt, x) for key, x in changed.items.items())
-    stored = {key: x for key, x in items if changed.is_new_item(changed.original_items.get(key), x)}
-    if changed.should_reconstruct_all or not all(x.is_python_constant() for x in (*stored, *stored.values())):
-        return False
-    return all(held.get(key.as_python_constant(), stored) is x.as_python_constant() for key, x in stored.items())
+    scope = guards._get_closure_vars() | {"L": output.local_scope}
+    guarded = {guard.originating_source for guard in output.guards if guard.create_fn_name() == "CONSTANT_MATCH"}
+
+    def is_same(old: Any, new: Any) -> bool:
+        is_known = old is not None and old.source in guarded and new.is_python_constant()
+        return is_known and eval(old.source.name, scope) is new.as_python_constant()
+
+    pairs = [(changed.original_items.get(key.vt), new) for key, new in changed.items.items()]
+    keeps_keys = type(eval(source.name, scope)) is dict and not changed.should_reconstruct_all
+    return keeps_keys and all(is_same(*pair) for pair in pairs if changed.is_new_item(*pair))
 
 
 def in_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> str | None:
