@@ -30,6 +30,11 @@ def llama(layers=1):
     return _made(transformers.LlamaForCausalLM, eos_token_id=None, **_widths(layers))
 
 
+def mistral(window):
+    sizes = {"sliding_window": window, "num_key_value_heads": 1, **_widths(2)}
+    return _made(transformers.MistralForCausalLM, eos_token_id=None, **sizes)
+
+
 def t5():
     sizes = {"d_model": 24, "d_kv": 12, "d_ff": 48, "num_layers": 1, "num_heads": 2}
     return _made(transformers.T5ForConditionalGeneration, decoder_start_token_id=0, eos_token_id=None, **sizes)

@@ -83,9 +83,10 @@ class ReplayedGraph:
 
     @functools.cached_property
     def read(self) -> Callable[[Scope], tuple[tuple[Any, ...], ...]]:
-        """Fetches a call's numbers, and its tensors: those that a recording is given, and then the unread ones."""
+        """Fetches a call's numbers, its counters, and its tensors: those that a recording is given, then the unread."""
         frame = self.frame
-        return frame.reader(frame.numbers, [*(frame.inputs[i] for i in self.given or ()), *frame.unread])
+        counters, given = ([frame.inputs[i] for i in positions] for positions in (frame.counted, self.given or ()))
+        return frame.reader(frame.numbers, counters, [*given, *frame.unread])
 
     def _first_run(self, args: Sequence[Any]) -> Any:
         with noting_writes() as noted:
@@ -101,7 +102,8 @@ class ReplayedGraph:
         copied = {i for i in given if inputs[i].argument not in {None, *caches} and not inputs[i].static}
         self._fixed = picker([i for i in storages if i not in copied and i not in self._movable])
         # The guards hold the sizes of the model's parameters.
-        self._sized = picker([i for i, x in enumerate(args) if i in given or type(x) is not nn.Parameter])
+        sized = (i for i, x in enumerate(args) if i in given or type(x) is not nn.Parameter)
+        self._sized = picker([i for i in sized if i not in self.frame.counted])
         self.placed = [n for n, i in enumerate(given) if i not in copied]
         self.written = {n for n, i in enumerate(given) if i in written}
         self._shares_memory = len(written) > len({storages[i] for i in written})
@@ -127,7 +129,10 @@ class ReplayedGraph:
             self._last_copied = addresses
         if recording and not stays:
             current.path = recording.path
-            return cache.replay(self.graphs, recording, [args[i] for i in given]), recording
+            outputs = cache.replay(self.graphs, recording, [args[i] for i in given])
+            if counters := self.frame.counters:
+                counters.mend(outputs, [args[i] for i in counters.positions])
+            return outputs, recording
         again, places = cache.meet(sizes, addresses)
         may_move = self._cache_bytes(args) <= _MOST_COPIED_BYTES and not self._shares_memory
         moves = places > _MOST_ADDRESSES and may_move and not stays

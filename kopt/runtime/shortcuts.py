@@ -3,7 +3,8 @@
 A shortcut is made from a call that has passed all of those, and lasts until the model may have changed. The user says
 so with `refresh`. The model's own Python can change it too, so any call that is not one pure graph ends all shortcuts.
 A method such as `generate` can do so between calls, so there only a run of equal steps on one state takes them,
-within one call of the method.
+within one call of the method. A graph with counters changes an object that the model may hold too, so its shortcuts
+never last beside another graph's.
 """
 
 import contextlib
@@ -48,6 +49,7 @@ class Shortcuts:
         self._current, self.cache = current, RecordingCache(self.forget)
         self.replayer = Replayer(self.cache, current)
         self._ready: dict[int, dict[object, list[_ToGraph]]] = {}
+        self._counting: ReplayedGraph | None = None
 
     def forget(self) -> None:
         self._ready = {}
@@ -68,10 +70,12 @@ class Shortcuts:
         for way in self._ready.get(thread, {}).get(router, ()):
             frame, graphs = way.frame, way.graph.graphs
             if frame.holds(scope := {"args": args, "kwargs": kwargs, "model": frame.model}):
-                numbers, tensors = way.read(scope)
+                numbers, counters, tensors = way.read(scope)
                 found = way.shortcuts.get((numbers, *map(_pointer, way.placed(tensors))))
                 if found and found.recording.left > 0 and found.fits(*tensors) and not graphs.in_users_capture():
                     outputs = self.cache.replay(graphs, found.recording, tensors)
+                    if frame.counters:
+                        frame.counters.mend(outputs, counters)
                     return found.recording.path, frame.finish(args, kwargs, outputs)
         return None
 
@@ -87,7 +91,9 @@ class Shortcuts:
             result = run(*args, **kwargs)
         finally:
             ran, current.graph = current.graph, None
-            if ran is None:
+            counting = ran[0] if ran and ran[0].frame.counters else None
+            if ran is None or counting is not self._counting:
+                self._counting = counting
                 self.forget()
         if ran and ran[1] and (ran[0].written or not thread):
             # If all was forgotten meanwhile, `ready` is no longer in use.
@@ -109,7 +115,7 @@ def _add(
     if not frame.holds(scope := {"args": args, "kwargs": kwargs, "model": frame.model}):
         return
     way = next((one for one in ways if one.graph is graph), None) or _ToGraph(graph)
-    numbers, tensors = way.read(scope)
+    numbers, _, tensors = way.read(scope)
     # Dynamo converts some values on their way to the graph, such as a NumPy array.
     if not all(map(operator.is_, tensors, [inputs[i] for i in graph.given or ()])):
         return

@@ -23,6 +23,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from kopt._torch.serving import dynamo, obstacles
 from kopt._torch.serving.compiled_module import unusual_stance
+from kopt._torch.serving.counters import Counters
 from kopt._torch.serving.skipped_guards import NO_SKIPPING, is_skipped_guards
 
 Scope = dict[str, Any]  # the frame's variables: `model`, `args` and `kwargs`
@@ -51,6 +52,7 @@ class Frame:
 
     `inputs` describes the graph's, and `unread` the other tensors on whose sizes Dynamo's trace depends. Its guards
     on sizes, which `holds` leaves out, still hold if the sizes of all those tensors and the `numbers` are as before.
+    If the call has `counters`, which differ each time, `holds` checks those guards too.
     """
 
     def __init__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
@@ -60,7 +62,9 @@ class Frame:
         self.obstacle: str | None = "it has a graph break"
         try:
             if dynamo.is_compiling_call() and not output.compile_subgraph_reason.graph_break:
-                self.obstacle = obstacles.in_python(output) or obstacles.in_graph(module, inputs)
+                counters = Counters(module)
+                self.obstacle = obstacles.in_python(output, counters) or obstacles.in_graph(module, inputs)
+                self.counters = counters if counters.names else None
             if not self.obstacle:
                 self._describe(module)
                 self.device = next(x.device for x in inputs if isinstance(x, Tensor))
@@ -110,7 +114,9 @@ class Frame:
         self.unread = [one for one, _ in found if one.is_tensor and not one.promised and one.source not in known]
         # All the layers of a cache have one length.
         numbers = {str(x) if ".size()[" in one.source else one: one for one, x in found if not one.is_tensor}
-        self.numbers = [one for one in numbers.values() if not one.promised]
+        self.counted = self.counters.positions if self.counters else []
+        read = [one for i, one in enumerate(self.inputs) if not one.is_tensor and i not in self.counted]
+        self.numbers = [one for one in (read if self.counters else numbers.values()) if not one.promised]
 
     def _input(self, source: Any, fake: Any, marks: dict[str, Any] | None) -> Input:
         found = _ARGUMENT.search(source.name) if get_local_source_name(source) in ("args", "kwargs") else None
@@ -129,7 +135,8 @@ class Frame:
         kept = type(output.guards.inner)(
             guard
             for guard in output.guards
-            if not (isinstance(guard.originating_source, ShapeEnvSource) or is_skipped_guards(guard))
+            if not is_skipped_guards(guard)
+            and (self.counters or not isinstance(guard.originating_source, ShapeEnvSource))
             and (guard.name in written or not all(map(self._is_promised, _sources(guard))))
         )
         with (

@@ -13,6 +13,7 @@ from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._device import DeviceContext
 
+from kopt._torch.serving.counters import Counters
 from kopt._torch.serving.ops import tree_leaves
 from kopt._torch.serving.tensors import storage_id
 
@@ -20,14 +21,19 @@ _LIBRARIES = ("aten", "prims", "kopt")
 _HIGHER_ORDER = ("triton_kernel_wrapper_mutation", "flex_attention")
 
 
-def in_python(output: Any) -> str | None:
+def in_python(output: Any, counters: Counters) -> str | None:
     """From Dynamo's record of the frame that it is compiling."""
     effects = output.side_effects
     for changed in effects._get_modified_vars():
         is_new = isinstance(changed.mutation_type, AttributeMutationNew | ValueMutationNew)
         stores = effects.store_attr_mutations.get(changed)
-        if not (is_new or _is_put_back(changed, stores, output.global_scope) or _is_restated(changed, output)):
+        is_same = is_new or _is_put_back(changed, stores, output.global_scope) or _is_restated(changed, output)
+        if not (is_same or counters.accept(changed, stores)):
             return f"it changes a Python object, {changed.source.name}"
+    counted = tuple(f".{name}" for name in counters.names)
+    for guard in output.guards if counted else ():
+        if guard.name.endswith(counted) and get_local_source_name(guard.originating_source) == "model":
+            return f"it counts in an argument, which may be the model's {guard.name}"
     if output.random_calls or output.pregraph_bytecode:
         return "it runs Python before its graph, as to draw a random number"
     if any(type(mode) is not DeviceContext for mode in output.torch_function_mode_stack):
