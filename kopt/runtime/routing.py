@@ -39,6 +39,17 @@ class _Group(NamedTuple):
     call_range: "CallRange | None"
 
 
+class _Table(NamedTuple):
+    """A group for each pattern."""
+
+    patterns: Patterns
+    groups: list[_Group]
+
+    def find(self, key: QuickKey, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Group | None:
+        number = self.patterns.find(key, args, kwargs)
+        return None if number is None else self.groups[number]
+
+
 class Router:
     """Serves `target`, which is the model or one of its modules, with the bundle's `calls` of it."""
 
@@ -60,11 +71,9 @@ class Router:
         self._stitch = backend.compiler.bundle.stitch
         self._plain = self._compile(backend.plain, self._stitch.compile.get("dynamic"))
         self._routes: dict[QuickKey, _Route] = {}  # a cache
-        grouped: dict[Pattern, list[CoveredCall]] = defaultdict(list)
-        for call in calls:
-            grouped[call.arguments, call.bounds].append(call)
-        self._patterns = Patterns(list(grouped))
-        self._groups, self._inner = [self._group(grouped[key]) for key in self._patterns.all], self._patterns.inner
+        self._calls, self._as_built = calls, self._table(calls)
+        self._inner = self._as_built.patterns.inner
+        self._by_positional: dict[int, _Table] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.serve(args, kwargs)
@@ -100,7 +109,8 @@ class Router:
         miss = self._given_up.get(group.pattern) if group and self._given_up else None
         # A bundle of examples that has nothing to apply is plain torch.compile, whatever the call.
         if group is None and (self._backend.compiler.replacements or self._stitch.workload):
-            miss = fallback.uncovered_call(self._entry, self._patterns.difference(args, kwargs))
+            patterns = [*self._as_built.patterns.all, *self._respelled(len(args)).patterns.all]
+            miss = fallback.uncovered_call(self._entry, Patterns(patterns).difference(args, kwargs))
         route = group.route if group else _Route(self._plain)
         if group and self._stitch.workload and has_odd_batch_stride(*args, *kwargs.values()):
             route = route._replace(odd_strides=True)
@@ -112,8 +122,21 @@ class Router:
         return route
 
     def _group_of(self, key: QuickKey, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Group | None:
-        number = self._patterns.find(key, args, kwargs)
-        return None if number is None else self._groups[number]
+        return self._as_built.find(key, args, kwargs) or self._respelled(len(args)).find(key, args, kwargs)
+
+    def _respelled(self, positional: int) -> _Table:
+        if positional not in self._by_positional:
+            from kopt.runtime.spellings import respelled
+
+            self._by_positional.setdefault(positional, self._table(respelled(self._calls, self.target, positional)))
+        return self._by_positional[positional]
+
+    def _table(self, calls: Sequence[CoveredCall]) -> _Table:
+        grouped: dict[Pattern, list[CoveredCall]] = defaultdict(list)
+        for call in calls:
+            grouped[call.arguments, call.bounds].append(call)
+        patterns = Patterns(list(grouped))
+        return _Table(patterns, [self._group(grouped[key]) for key in patterns.all])
 
     def _group(self, calls: list[CoveredCall]) -> _Group:
         first, call_range = calls[0], None
