@@ -116,6 +116,8 @@ def _add(
         return
     way = next((one for one in ways if one.graph is graph), None) or _ToGraph(graph)
     numbers, _, tensors = way.read(scope)
+    if frame.counters:  # the call may have set them since
+        numbers = tuple(inputs[frame.inputs.index(one)] for one in frame.numbers)
     # Dynamo converts some values on their way to the graph, such as a NumPy array.
     if not all(map(operator.is_, tensors, [inputs[i] for i in graph.given or ()])):
         return

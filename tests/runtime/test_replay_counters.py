@@ -48,6 +48,24 @@ def test_one_recording_serves_every_count_and_a_branch_on_it_is_taken(tmp_path, 
     assert recordings(fast) == 2 and not kopt.status(fast).not_replayed
 
 
+def test_a_step_may_set_an_integer_that_its_kernels_have_read(tmp_path, device):
+    def step(model, x, cache):
+        x = x * cache.slot
+        cache.count += 1
+        cache.slot = cache.count % 3 + 2
+        return decode(model, x, cache)
+
+    def slotted():
+        vars(cache := counting(device)).update(slot=7)
+        return cache
+
+    model, x, cache = Net(device, step), torch.randn(1, 4, device=device), slotted()
+    fast = frozen(model, lambda m: [m(x, one)["sum"] for one in [slotted()] * 12], tmp_path)
+    for _ in range(12):
+        check_step(fast, model, cache)
+    assert replayed(fast) >= 4
+
+
 def _read_by_a_kernel(model, x, cache):
     cache.count += 1
     return decode(model, x * cache.count, cache)
@@ -87,8 +105,9 @@ def test_another_call_sees_the_count_of_a_cache_that_the_model_holds(tmp_path, d
     assert replayed(fast) >= 6
 
 
-def test_a_step_that_reads_such_a_count_from_the_model_is_not_replayed(tmp_path, device):
-    model = Net(device, lambda self, x, cache: windowed(self, x * self.own.count, cache))
+@pytest.mark.parametrize("read", [lambda own: own.count, lambda own: getattr(own, "later", 1)])
+def test_a_step_that_reads_such_an_object_of_the_models_is_not_replayed(tmp_path, device, read):
+    model = Net(device, lambda self, x, cache: windowed(self, x * read(self.own), cache))
     model.own, x = counting(device), torch.randn(1, 4, device=device)
     fast, cache = frozen(model, (x, counting(device)), tmp_path), counting(device)
     for _ in range(4):

@@ -13,10 +13,10 @@ from torch._dynamo.variables import ConstantVariable, SymNodeVariable, UserDefin
 
 
 class Counters:
-    """`positions` are among the graph's inputs. `names` are the attributes that `accept` has let the call set."""
+    """`positions` are among the graph's inputs. `kinds` are the types of the objects that `accept` has let through."""
 
     def __init__(self, module: fx.GraphModule) -> None:
-        self.names: set[str] = set()
+        self.kinds: set[type] = set()
         inputs = module.graph.find_nodes(op="placeholder")
         self.positions = [i for i, node in enumerate(inputs) if _stays_on_host(node)]
         graph, copies = fx.Graph(), {inputs[i]: inputs[i] for i in self.positions}
@@ -33,7 +33,7 @@ class Counters:
         if not (stores and is_plain and get_local_source_name(changed.source) in ("args", "kwargs")):
             return False
         if accepted := all(map(self._is_count, stores.values())):
-            self.names.update(stores)
+            self.kinds.add(type(changed.value))
         return accepted
 
     def mend(self, outputs: list[Any], values: Sequence[int]) -> None:

@@ -64,7 +64,7 @@ class Frame:
             if dynamo.is_compiling_call() and not output.compile_subgraph_reason.graph_break:
                 counters = Counters(module)
                 self.obstacle = obstacles.in_python(output, counters) or obstacles.in_graph(module, inputs)
-                self.counters = counters if counters.names else None
+                self.counters = counters if counters.kinds else None
             if not self.obstacle:
                 self._describe(module)
                 self.device = next(x.device for x in inputs if isinstance(x, Tensor))

@@ -30,10 +30,10 @@ def in_python(output: Any, counters: Counters) -> str | None:
         is_same = is_new or _is_put_back(changed, stores, output.global_scope) or _is_restated(changed, output)
         if not (is_same or counters.accept(changed, stores)):
             return f"it changes a Python object, {changed.source.name}"
-    counted = tuple(f".{name}" for name in counters.names)
-    for guard in output.guards if counted else ():
-        if guard.name.endswith(counted) and get_local_source_name(guard.originating_source) == "model":
-            return f"it counts in an argument, which may be the model's {guard.name}"
+    for seen in effects.id_to_variable.values():
+        is_alike = type(seen) is UserDefinedObjectVariable and type(seen.value) in counters.kinds
+        if is_alike and seen.source and get_local_source_name(seen.source) == "model":
+            return f"it counts in an argument, which may be the model's {seen.source.name}"
     if output.random_calls or output.pregraph_bytecode:
         return "it runs Python before its graph, as to draw a random number"
     if any(type(mode) is not DeviceContext for mode in output.torch_function_mode_stack):
