@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
-from benchmarks.report.tables import Runs, complete, escaped, milliseconds, table, times
+from benchmarks.report.tables import Runs, complete, escaped, latest, milliseconds, table, times
 from benchmarks.serving import workload_rows
 from benchmarks.speed.rows import FAILURES, Row, Side
 from benchmarks.speed.sets import HOST, SERVING, UNTUNED
@@ -14,8 +14,7 @@ _CASES = list(dict.fromkeys([*SERVING, *HOST]))
 
 def serving_section(runs: Runs) -> str:
     """Of each case's last row in each variant."""
-    last = {(row.problem, row.variant): row for name in sorted(runs) for row in runs[name]}
-    return serving_tables([*last.values()]) or "The serving set has not yet run on a GPU, so there are no figures."
+    return serving_tables([*latest(runs).values()]) or "The serving set has not yet run on a GPU, so there are no figures."
 
 
 def serving_tables(run: Sequence[Row]) -> str:

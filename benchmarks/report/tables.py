@@ -35,6 +35,11 @@ def complete(runs: Runs, problems: Sequence[str], variant: str) -> tuple[str, li
     return None
 
 
+def latest(runs: Runs) -> dict[tuple[str, str], Row]:
+    """The last row of each problem and variant."""
+    return {(row.problem, row.variant): row for name in sorted(runs) for row in runs[name]}
+
+
 def figures(rows: Sequence[Row]) -> list[float | None]:
     """The geomean, the median, and the geomean without the top five and without constant outputs."""
     speedups = sorted(row.speedup for row in rows)
@@ -64,17 +69,19 @@ def sets_section(runs: Runs) -> str:
 
 
 def modes_section(runs: Runs) -> str:
+    """Of each case's last row in each mode."""
     sets = {"KernelBench": (SETS["modes"], "float32", "live"), "bf16 models": (MODELS, "bf16", "bf16-live")}
-    lines = []
+    lines, last = [], latest(runs)
     for title, (problems, *variants) in sets.items():
-        frozen, live = (complete(runs, problems, variant) for variant in variants)
-        if not (frozen and live):
+        if not all((problem, variant) in last for problem in problems for variant in variants):
             continue
-        for rows in zip(frozen[1], live[1], strict=True):
-            lines.append([rows[0].problem, *_modes(*(row.speedup for row in rows)), ", ".join(rows[0].rules)])
-        means = (statistics.geometric_mean(row.speedup for row in rows) for _, rows in (frozen, live))
-        lines.append([f"**{title}, geomean**", *_modes(*means), f"Runs {escaped(frozen[0])} and {escaped(live[0])}"])
-    head = ["Case", "Frozen", "Live", "Live over frozen", "Rules in the frozen bundle"]
+        modes = [[last[problem, variant] for problem in problems] for variant in variants]
+        for rows in zip(*modes, strict=True):
+            commits = " and ".join(row.machine.commit or "unknown" for row in rows)
+            lines.append([rows[0].problem, *_modes(*(row.speedup for row in rows)), ", ".join(rows[0].rules), commits])
+        means = (statistics.geometric_mean(row.speedup for row in rows) for rows in modes)
+        lines.append([f"**{title}, geomean**", *_modes(*means), "", ""])
+    head = ["Case", "Frozen", "Live", "Live over frozen", "Rules in the frozen bundle", "Commits"]
     return table(head, lines) if lines else "The two modes have not been timed."
 
 

@@ -97,11 +97,12 @@ class Row(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def speedup(self) -> float:
         """What it counts for. A kept baseline, a failure and a time-out all leave the user with torch.compile.
 
-        A real model counts as it was timed even so: kopt's replay may be faster, and so may Inductor's freezing.
+        A real model counts as it was timed even so: kopt's replay may be faster, and so may Inductor's freezing. So
+        does any case that was found slower.
         """
         if not self.times or self.outcome in FAILURES:
             return 1.0
-        return self.times.speedup if self.rules or self.times.sides else 1.0
+        return self.times.speedup if self.rules or self.times.sides or self.outcome == "slower" else 1.0
 
 
 def classify(replaced: bool, speedup: float) -> Outcome:

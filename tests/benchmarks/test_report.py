@@ -90,12 +90,14 @@ def test_a_whole_level_stands_beside_the_papers_with_its_causes_and_hours():
     assert "Not recorded" in line(paper_section({"a": [row("3-1"), *rows[1:]]}), "| 3 | kopt")
 
 
-def test_the_modes_are_compared_by_the_last_whole_run_of_each():
+def test_the_modes_are_compared_by_the_last_row_of_each_case():
     def run(speedup, variant):
         return [row(name, speedup, variant=variant) for name in SETS["models"]]
 
     runs = {"a": run(2.0, "bf16") + run(1.5, "bf16-live"), "b": run(3.0, "bf16")}
-    assert line(tables.modes_section(runs), "| bert ") == "| bert | 3.00x | 1.50x | 50% | a |"
+    runs["c"] = [row("vit", 0.9, variant="bf16-live", outcome="slower", rules=())]
+    assert line(tables.modes_section(runs), "| bert ") == "| bert | 3.00x | 1.50x | 50% | a | abc1234 and abc1234 |"
+    assert line(tables.modes_section(runs), "| vit ").startswith("| vit | 3.00x | 0.90x | 30% |")
     assert "not been timed" in tables.modes_section({"a": run(1.5, "bf16-live")[1:], "b": run(3.0, "bf16")})
 
 
