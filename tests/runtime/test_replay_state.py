@@ -256,6 +256,20 @@ def test_a_workloads_baseline_is_not_replayed(device, monkeypatch):
     assert [kopt.warmup(one).replayed > 0 for one in timed] == [True, False]
 
 
+def test_a_workload_is_timed_only_once_its_graphs_are_recorded(monkeypatch):
+    def interleave(samplers, *limits):
+        with only_shortcuts():
+            return usual(samplers, 0, 3)
+
+    fake_graphs.install(monkeypatch)
+    model, x, usual = Net("cpu"), torch.randn(3, 4), workload_gates.interleave
+    spec = kopt.Spec(model, lambda model: model(x))
+    bundle = bundle_for(model, spec.inputs, "none", compile=GRAPHS, frozen=True)
+    monkeypatch.setattr(workload_gates, "interleave", interleave)
+    gates = workload_gates.gate_workload(CapturedModel(spec, Settings(GRAPHS, 0, None, frozen=True)), bundle, True)
+    assert [gate.status for gate in gates] == ["passed", "passed"]
+
+
 def test_precompiled_code_is_replayed_without_torchs_cuda_graphs(tmp_path, device, monkeypatch):
     def compile_graph(module, inputs, config):
         assert config["triton.cudagraphs"] is False

@@ -95,8 +95,11 @@ def _speed(runs: _Runs, fast: Any, baseline: Any) -> GateResult:
     """The baseline is torch.compile's own code for the same ranges, so it is `fast` if that is live and unchanged."""
     served = [runs.model.spec.model, fast] + [baseline] * (baseline is not fast)
     samplers = list(map(runs.sampler, served))
-    for sampler in samplers * (2 if bundle_server(fast).uses_cuda_graphs else 1):
+    for sampler in samplers:
         tune(sampler)
+    # Tuning bypasses CUDA graphs, which then warm up and record. On a GPU, a library may use them by itself.
+    for sampler in samplers * (2 if bundle_server(fast).uses_cuda_graphs else runs.model.device.type == "cuda"):
+        sampler()
     unloaded, ours, *theirs = interleave(samplers, _SECONDS, _LEAST_ROUNDS)
     detail = f"The model as it was given takes {statistics.median(unloaded):,.1f} ms."
     if compare(ours, unloaded).low > MARGIN:  # as where a library compiles its own steps, and the host sets the pace
