@@ -14,7 +14,7 @@ _CASES = list(dict.fromkeys([*SERVING, *HOST]))
 
 def serving_section(runs: Runs) -> str:
     """Of each case's last row in each variant."""
-    return serving_tables([*latest(runs).values()]) or "The serving set has not yet run on a GPU, so there are no figures."
+    return serving_tables([*latest(runs).values()]) or "The serving set has not yet run on a GPU."
 
 
 def serving_tables(run: Sequence[Row]) -> str:
