@@ -189,7 +189,7 @@ def test_the_tables_join_a_build_with_its_cold_compile_and_sum_up_only_a_whole_s
     assert "| **Geomean** | live | 2.00x |" in text and "| **Median** |  |  |  | 2.00x |" in text
     part = serving_tables([*built[2:], row(SERVING[0], outcome="failed", cause="a | b"), *colds])
     assert "**" not in part and r"| llama_decode | live | 1.00x |  |  |  |  | failed: a \| b |" in part
-    assert "no figures" in serving_section({"a": [row("bert"), *colds]})
+    assert "not yet run" in serving_section({"a": [row("bert"), *colds]})
 
 
 def test_the_untuned_models_keep_their_figure_at_first_sight():

@@ -11,6 +11,7 @@ from kopt.pipeline.device import workload_gates
 def test_it_says_when_the_model_is_faster_without_the_bundle(monkeypatch, given_ms, frozen, advice):
     monkeypatch.setattr(workload_gates, "bundle_server", lambda fast: SimpleNamespace(uses_cuda_graphs=False))
     model = SimpleNamespace(spec=SimpleNamespace(model=given_ms), settings=SimpleNamespace(frozen=frozen))
+    model.device = SimpleNamespace(type="cuda")
     runs = SimpleNamespace(model=model, sampler=lambda ms: lambda: ms)
     result = workload_gates._speed(runs, 10.0, 12.0)
     assert result.timing.speedup == 1.2 and f"takes {given_ms} ms" in result.detail
