@@ -68,9 +68,13 @@ class Timer:
         return min(attempts, key=lambda attempt: attempt[1])
 
     def host_ms(self, runs: Runs) -> dict[str, float]:
-        """One after another, since a server's calls do not evict each other's code from the host's caches."""
-        each = {name: self._samples(self.clock.host_ms, {name: run}, 0.1)[name] for name, run in runs.items()}
-        return {name: statistics.median(ms) for name, ms in each.items()}
+        """In bursts, since a server's calls do not evict each other's code, and in turn, since a host drifts."""
+
+        def burst(name: str) -> float:
+            return statistics.median(self._samples(self.clock.host_ms, {name: runs[name]}, 0.0)[name])
+
+        bursts = interleave([functools.partial(burst, name) for name in runs], 0.1 * len(runs), least=3)
+        return dict(zip(runs, map(statistics.median, bursts), strict=True))
 
     def reset(self) -> None:
         self._rewind()

@@ -69,18 +69,16 @@ def time_models(
     wrong: list[str] = []
 
     def sampler(model: WarmModel) -> Callable[[], float]:
-        runs, writes = itertools.count(), True
+        runs, undo = itertools.count(), state.restore
 
         def sample() -> float:
-            nonlocal writes
+            nonlocal undo
             outputs, run = [], next(runs)
             ms = clock.call_ms(lambda: outputs.append(model.fn(*call.args, **call.kwargs)))
-            # Looking through a model's state evicts the host's caches, which can double a short call's time.
-            writes = writes and (run > 0 or state.is_altered())
+            undo = undo if run else state.undoing()
             if model is ours and run in _CHECKED_RUNS and (fault := check(outputs[0])):
                 wrong.append(fault)
-            if writes:
-                state.restore()
+            undo()
             return ms
 
         return sample

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import types
-from collections.abc import Collection, MutableMapping
+from collections.abc import Callable, Collection, MutableMapping
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 from triton.runtime import KernelInterface
 
-from kopt._torch.serving.tensors import is_strided, version
+from kopt._torch.serving.tensors import copy_all, is_strided, version
 from kopt.errors import SpecError
 from kopt.graph import tensors
 from kopt.runtime.members import Slots, members_of
@@ -120,13 +120,26 @@ class Snapshot:
         kept.difference_update(self._differing(kept))
         return {name: x for name, x in now.items() if name not in kept}
 
-    def is_altered(self) -> bool:
-        """Whether `restore` has anything to do."""
-        return (
-            not all(_holds(held, items) for held, items in self.contents)
-            or any(_layout(tensor) != self.layouts[name] for name, tensor in self.tensors.items())
-            or bool(self._differing(self.tensors))
-        )
+    def undoing(self) -> Callable[[], None]:
+        """After a run: a quick way to undo it, and each further run like it. Call `restore` after the last.
+
+        Looking through the whole state again would evict the host's caches, and slow a short call severalfold.
+        """
+        contents = [(held, items) for held, items in self.contents if not _holds(held, items)]
+        moved = any(_layout(tensor) != self.layouts[name] for name, tensor in self.tensors.items())
+        names = [] if moved else self._differing(self.tensors)
+        if moved or not all(name in self.copies and tensors.is_dense(self.tensors[name]) for name in names):
+            return self.restore
+        targets, sources = [self.tensors[name].detach() for name in names], [self.copies[name] for name in names]
+
+        def undo() -> None:
+            for held, items in contents:
+                _refill(held, items)
+            if targets:
+                with torch.inference_mode():
+                    copy_all(targets, sources)
+
+        return undo
 
     def restore(self) -> None:
         for held, items in self.contents:

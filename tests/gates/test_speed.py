@@ -49,12 +49,23 @@ def test_an_answer_that_goes_wrong_while_it_is_timed_fails(monkeypatch):
     assert (result.status, result.timing) == ("failed", None) and "It is 7." in result.detail
 
 
-def test_a_model_that_writes_nothing_is_left_alone_between_timed_runs(monkeypatch):
+@pytest.mark.parametrize("fn", [torch.sin, torch.Tensor.cos_])
+def test_the_whole_state_is_not_searched_between_timed_runs(monkeypatch, fn):
     monkeypatch.setattr(speed, "_SECONDS", -1)
-    state, restored = Snapshot(None, Call(torch.zeros(1))), []
+    state, restored = Snapshot(None, Call(x := torch.zeros(1))), []
     monkeypatch.setattr(state, "restore", lambda: restored.append(1))
-    result = time_models(*[WarmModel(torch.sin, None)] * 2, state, torch.device("cpu"), lambda y: None)
-    assert result.status == "passed" and restored == [1]
+    result = time_models(*[WarmModel(fn, None)] * 2, state, torch.device("cpu"), lambda y: None)
+    assert result.status == "passed" and restored == [1] and x == 0
+
+
+@pytest.mark.parametrize("write", [lambda x: x.add_(1), lambda x: x.unsqueeze_(0).add_(1)])
+@pytest.mark.parametrize("make", [lambda: torch.zeros(2), lambda: torch.zeros(4)[::2]])
+def test_a_check_that_restores_the_state_does_not_hide_what_a_run_writes(monkeypatch, make, write):
+    monkeypatch.setattr(speed, "_SECONDS", -1)
+    state, seen = Snapshot(None, Call(make())), []
+    model = WarmModel(lambda x: seen.append((x.ndim, int(write(x).sum()))), None)
+    time_models(model, WarmModel(model.fn, None), state, torch.device("cpu"), lambda y: state.restore())
+    assert set(seen) == {(1, 2)}
 
 
 def test_state_that_is_no_tensor_is_restored_between_timed_runs_too(monkeypatch):
