@@ -42,9 +42,12 @@ def uses_cuda_graphs(arguments: Mapping[str, Any]) -> bool:
     return by_mode or bool((arguments.get("options") or {}).get("triton.cudagraphs"))
 
 
-def replays(arguments: Mapping[str, Any], environment: Environment) -> bool:
-    """A call is then kopt's work, and faces gates 3 and 4, even where nothing in it is replaced."""
-    return environment.frozen and environment.device == "cuda" and uses_cuda_graphs(arguments)
+def replays(arguments: Mapping[str, Any], environment: Environment, steps: bool = False) -> bool:
+    """A call is then kopt's work, and faces gates 3 and 4, even where nothing in it is replaced.
+
+    With live weights, that holds only for the `steps` that a workload makes on a cache.
+    """
+    return (environment.frozen or steps) and environment.device == "cuda" and uses_cuda_graphs(arguments)
 
 
 def kind(environment: Environment) -> str:

@@ -95,7 +95,7 @@ def _ranges(bundle: Bundle) -> tuple[Range, ...]:
 async def _verify(bundle: Bundle, session: Session) -> Evidence:
     matches = match_calls(bundle, session)
     regions = _regions(bundle, session, matches)
-    matches = (baseline_calls(bundle, session) if session.replays else {}) | matches
+    matches = {i: call for i, call in baseline_calls(bundle, session).items() if session.replays(call)} | matches
     session.progress.say(f"Checking {len(regions)} replacements on their regions")
     replacements = [one for one in bundle.stitch.replacements if one.id in regions]
     started = await session.start_early(

@@ -26,7 +26,7 @@ class Backend:
     """Each function that it returns notes its path in the current call. `applied` holds ids of replacements."""
 
     def __init__(self, compiler: Compiler, fallbacks: fallback.Fallbacks, replayer: "Replayer | None") -> None:
-        self.compiler, self.fallbacks = compiler, fallbacks
+        self.compiler, self.fallbacks, self.replayer = compiler, fallbacks, replayer
         self._accept = replayer.accept if replayer else lambda module, inputs: None
         self.applied: dict[str, None] = {}
 

@@ -1,7 +1,8 @@
-"""Frozen replay: serving a call that is one graph with a CUDA graph of kopt's own.
+"""Replay: serving a call that is one graph with a CUDA graph of kopt's own.
 
 Such a graph is compiled without torch's CUDA graphs, and Dynamo calls a `ReplayedGraph` in its place. That checks every
-input, and replays a recording or makes one. `shortcuts` then takes later calls there without Dynamo.
+input, and replays a recording or makes one. If the model is frozen, `shortcuts` then takes later calls there without
+Dynamo. A live model replays only steps on a cache, for which torch would keep a graph at every address that it met.
 """
 
 import functools
@@ -9,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from kopt._torch.serving.call_overhead import noting_writes
 from kopt._torch.serving.cuda_graphs import CudaGraphs, may_capture
@@ -31,14 +32,16 @@ _RECORDING_US, _COPIES_US, _COPIED_BYTES_PER_US = 12_000, 50, 2**19
 class Replayer:
     """What the replayed graphs of one loaded model share. `failed` holds those that are no longer recorded."""
 
-    def __init__(self, cache: RecordingCache, current: CurrentCall) -> None:
-        self.cache, self.current = cache, current
+    def __init__(self, cache: RecordingCache, current: CurrentCall, frozen: bool) -> None:
+        self.cache, self.current, self.frozen = cache, current, frozen
         self.not_replayed: dict[str, None] = {}
         self.failed: set[ReplayedGraph] = set()
 
     def accept(self, module: fx.GraphModule, inputs: Sequence[Any]) -> "ReplayedGraph | None":
         """Inside a backend, before the graph is compiled. None if it is to take the ordinary path."""
         frame = Frame(module, inputs)
+        if not self.frozen and (frame.obstacle or not any(one.written and one.argument for one in frame.inputs)):
+            return None
         if frame.obstacle or not (graphs := self.cache.graphs_on(frame.device)):
             self.decline(frame.obstacle or "it is not on a GPU with torch's own allocator")
             return None
@@ -67,7 +70,7 @@ class ReplayedGraph:
 
     def around(self, code: Compiled) -> "ReplayedGraph":
         self._code = code
-        self.frame.watch()
+        self.frame.watch(self._replayer.frozen)
         return self
 
     def __call__(self, *args: Any) -> Any:
@@ -77,7 +80,7 @@ class ReplayedGraph:
         if self in replayer.failed or self.graphs.in_users_capture() or not may_capture.get():
             return self._code(*args)
         outputs, recording = self._replay_or_record(args, self.given)
-        if self not in replayer.failed:
+        if replayer.frozen and self not in replayer.failed:
             replayer.current.graph = self, recording, args
         return outputs
 
@@ -101,9 +104,8 @@ class ReplayedGraph:
         self._movable = [i for i in given if inputs[i].argument in caches]
         copied = {i for i in given if inputs[i].argument not in {None, *caches} and not inputs[i].static}
         self._fixed = picker([i for i in storages if i not in copied and i not in self._movable])
-        # The guards hold the sizes of the model's parameters.
-        sized = (i for i, x in enumerate(args) if i in given or type(x) is not nn.Parameter)
-        self._sized = picker([i for i in sized if i not in self.frame.counted])
+        # The guards hold the other sizes.
+        self._sized = picker([i for i, one in enumerate(inputs) if one.varies and i not in self.frame.counted])
         self.placed = [n for n, i in enumerate(given) if i not in copied]
         self.written = {n for n, i in enumerate(given) if i in written}
         self._shares_memory = len(written) > len({storages[i] for i in written})
@@ -114,9 +116,8 @@ class ReplayedGraph:
 
     def _key(self, args: Sequence[Any]) -> tuple[object, object]:
         """All that a recording fixes: sizes and the addresses that seldom change, and then those of caches."""
-        sizes = tuple([(x.shape, x.stride()) if isinstance(x, Tensor) else x for x in self._sized(args)])
         fixed = tuple(map(Tensor.data_ptr, self._fixed(args)))
-        return (self, sizes, fixed), tuple([args[i].data_ptr() for i in self._movable])
+        return (self, _layouts(self._sized(args)), fixed), tuple([args[i].data_ptr() for i in self._movable])
 
     def _replay_or_record(self, args: Sequence[Any], given: list[int]) -> tuple[Any, Recording | None]:
         cache, current = self._replayer.cache, self._replayer.current
@@ -136,9 +137,9 @@ class ReplayedGraph:
         again, places = cache.meet(sizes, addresses)
         may_move = self._cache_bytes(args) <= _MOST_COPIED_BYTES and not self._shares_memory
         moves = places > _MOST_ADDRESSES and may_move and not stays
-        unchanged = same_global_state()
+        unchanged, layouts = same_global_state(), _layouts(args)
         outputs = self._code(*args)  # which is this call's answer, since a capture runs nothing
-        if not (unchanged() and self._key(args) == key):
+        if not (unchanged() and _layouts(args) == layouts and self._key(args) == key):
             self._fail("its graph changes a global mode, or an input's shape or memory")
         elif again or moves or stays:
             key = sizes, None if moves else addresses
@@ -165,3 +166,7 @@ class ReplayedGraph:
     def _fail(self, reason: str) -> None:
         self._replayer.failed.add(self)
         self._replayer.decline(reason)
+
+
+def _layouts(values: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple([(x.shape, x.stride()) if isinstance(x, Tensor) else x for x in values])

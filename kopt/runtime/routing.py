@@ -153,7 +153,7 @@ class Router:
             route = _Route(self._compile(backend, False, call_range, first.recurrent), None, awaited)
         elif call_range and not first.recurrent:  # torch.compile makes no one graph of a recurrent range
             route = _Route(self._compile(self._backend.unchanged, False, call_range))
-        elif self._shortcuts:
+        elif self._backend.replayer:
             route = _Route(self._compile(self._backend.unchanged, self._stitch.compile.get("dynamic")))
         else:
             route = _Route(self._plain)

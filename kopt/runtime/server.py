@@ -19,6 +19,7 @@ from kopt.runtime.routing import Router
 from kopt.runtime.status import CallCounts, Status
 
 if TYPE_CHECKING:
+    from kopt.runtime.replay import Replayer
     from kopt.runtime.shortcuts import Shortcuts
     from kopt.runtime.views import Members
 
@@ -46,8 +47,9 @@ class BundleServer:
         self.bundle, self.owner, self.store = compiler.bundle, compiler.model, compiler.store
         self.uses_cuda_graphs = compiler.uses_cuda_graphs
         self._counts, self.fallbacks = CallCounts(), fallback.Fallbacks(compiler.options.on_miss)
-        self._shortcuts = self._replay() if self.store.frozen and self.uses_cuda_graphs else None
-        self._backend = Backend(compiler, self.fallbacks, self._shortcuts.replayer if self._shortcuts else None)
+        self._shortcuts: Shortcuts | None = None
+        replays = self.uses_cuda_graphs and (self.store.frozen or self.bundle.stitch.workload)
+        self._backend = Backend(compiler, self.fallbacks, self._replay() if replays else None)
         self.routers = {entry: self._router(entry) for entry in dict.fromkeys(("", *self.bundle.stitch.entries))}
         self.serve, self.range_of = self.routers[""].serve, self.routers[""].range_of
 
@@ -75,21 +77,27 @@ class BundleServer:
 
     def refresh(self) -> None:
         if self._shortcuts:
-            self._shortcuts.refresh()
+            self._shortcuts.forget()
+        if replayer := self._backend.replayer:
+            replayer.failed.clear()
         self.store.refresh()
 
     def status(self) -> Status:
         served = tuple(self._backend.applied), tuple(self.fallbacks.reasons), self._counts.read()
         compiled = dict(self._compiler.counts), tuple(self._compiler.not_precompiled)
-        replays = self._shortcuts.replayer.status() if self._shortcuts else {}
+        replays = self._backend.replayer.status() if self._backend.replayer else {}
         return Status(*served, self._sha256, *compiled, self.store.frozen, **replays)
 
-    def _replay(self) -> "Shortcuts":
+    def _replay(self) -> "Replayer":
+        from kopt.runtime.recording_cache import RecordingCache
+        from kopt.runtime.replay import Replayer
         from kopt.runtime.shortcuts import Shortcuts
 
-        shortcuts = Shortcuts(self.fallbacks.current)
-        self.store.readers.add(shortcuts.cache)
-        return shortcuts
+        if self.store.frozen:
+            self._shortcuts = Shortcuts(self.fallbacks.current)
+        cache = self._shortcuts.cache if self._shortcuts else RecordingCache(lambda: None)
+        self.store.readers.add(cache)
+        return Replayer(cache, self.fallbacks.current, self.store.frozen)
 
     def _router(self, entry: str) -> Router:
         target = self._model

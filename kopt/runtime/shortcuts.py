@@ -19,7 +19,7 @@ from kopt._torch.serving.tracing import picker
 from kopt.runtime.fallback import CurrentCall
 from kopt.runtime.recording import Recording
 from kopt.runtime.recording_cache import RecordingCache
-from kopt.runtime.replay import ReplayedGraph, Replayer
+from kopt.runtime.replay import ReplayedGraph
 from kopt.runtime.status import CallPath
 
 _MOST_SHORTCUTS = 1024  # to one graph
@@ -47,16 +47,11 @@ class Shortcuts:
 
     def __init__(self, current: CurrentCall) -> None:
         self._current, self.cache = current, RecordingCache(self.forget)
-        self.replayer = Replayer(self.cache, current)
         self._ready: dict[int, dict[object, list[_ToGraph]]] = {}
         self._counting: ReplayedGraph | None = None
 
     def forget(self) -> None:
         self._ready = {}
-
-    def refresh(self) -> None:
-        self.forget()
-        self.replayer.failed.clear()
 
     def interrupt(self, thread: int) -> None:
         """A method that runs on this thread may change the model."""

@@ -45,6 +45,7 @@ class Input(NamedTuple):
     promised: bool
     static: bool
     written: bool
+    varies: bool
 
 
 class Frame:
@@ -71,9 +72,12 @@ class Frame:
         except Exception as error:  # noqa: BLE001 - whatever it is, the ordinary path still works
             self.obstacle = f"it could not be examined ({type(error).__name__}: {error})"
 
-    def watch(self) -> None:
+    def watch(self, wanted: bool) -> None:
         """Once Dynamo is done, `holds` can be true, and `finish(args, kwargs, outputs)` builds the call's result."""
-        dynamo.watch_frame(self)
+        if wanted:
+            dynamo.watch_frame(self)
+        else:
+            self._output = None  # the trace holds the call's arguments
 
     def guarded(self) -> None:
         output, self._output = self._output, None
@@ -123,7 +127,7 @@ class Frame:
         argument = found[0] if found else None
         is_tensor, static = isinstance(fake, Tensor), bool(marks and marks.get("_dynamo_static_input_type"))
         written = is_tensor and bool(fake._version)
-        return Input(source.name, argument, is_tensor, self._is_promised(source), static, written)
+        return Input(source.name, argument, is_tensor, self._is_promised(source), static, written, _varies(fake))
 
     def _is_promised(self, source: Any) -> bool:
         """What a method or a hook closes over is no attribute of the model."""

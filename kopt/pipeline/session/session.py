@@ -91,9 +91,9 @@ class Session:
         """What every answer depends on besides its question."""
         return Journal.key(VERSION, self.trace.digest, self.trace.target.environment, self.model.settings)
 
-    @property
-    def replays(self) -> bool:
-        return replays(self.options.compile, self.trace.target.environment)
+    def replays(self, call: int) -> bool:
+        steps = self.trace.workload and any(one.graph.writes for one in self.trace.calls[call].graphs)
+        return replays(self.options.compile, self.trace.target.environment, steps)
 
     async def require_workers(self) -> None:
         """A GPU that admits no worker should stop a build before the model is compiled, and not at its first trial."""

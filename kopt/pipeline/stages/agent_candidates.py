@@ -155,7 +155,7 @@ class AgentSearch:
 
     async def _gain(self, call: int, proof: Proof, by_rules: Proof) -> float:
         """1 unless it is beyond the noise."""
-        if not (by_rules.kept or self._session.replays):  # then gate 4 has made this comparison
+        if not (by_rules.kept or self._session.replays(call)):  # then gate 4 has made this comparison
             return proof.speedup
         ours, theirs = (stitch(self._session, call, one.kept) for one in (proof, by_rules))
         timing = (await time_model(self._session, call, ours, theirs)).timing

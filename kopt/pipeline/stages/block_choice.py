@@ -42,7 +42,7 @@ class Selection:
 async def choose_in_blocks(session: Session, survey: Survey, call: int, candidates: Sequence[Candidate]) -> Selection:
     packer, offers = Packer(survey), everywhere(survey, call, candidates)
     # Gate 4 judges a lone site as quickly, unless the gain from replay would hide its loss.
-    if not session.options.speed_gate or sum(len(offer.sites) for offer in offers) < 2 - session.replays:
+    if not session.options.speed_gate or sum(len(offer.sites) for offer in offers) < 2 - session.replays(call):
         return Selection(packer.best(offers))
     holding = []
     if sum(offer.candidate.prepared_bytes * offer.runs for offer in offers) > packer.cap:

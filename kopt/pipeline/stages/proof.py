@@ -109,16 +109,17 @@ async def _without(session: Session, call: int, choices: Sequence[Choice], why: 
     """The call keeps the baseline's code. Gate 4 only reports what replaying that gains."""
     reason, dropped = "The baseline is kept, so there is nothing to check.", {x.candidate: why for x in choices}
     model, speed = (GateResult(gate, "skipped", reason, call=call) for gate in ("model", "speed"))
-    if not session.replays:
+    if not session.replays(call):
         return Proof([], (model, speed), dropped)
     session.progress.say(f"Call {call}: checking the replayed model")
     gates = await gate_model(session, call, staged := stitch(session, call, []))
     if gates[-1].status != "failed":
         gates.append(await time_and_report(session, call, staged) if session.options.speed_gate else speed)
     if gates[-1].status == "failed":
+        remedy = "with live weights" if session.trace.target.environment.frozen else "without CUDA graphs"
         raise IncompatibleBundle(
-            f"Call {call} fails the {gates[-1].gate} gate when it is frozen and replayed, even with no replacement, so "
-            f"no bundle was written. {gates[-1].detail}\nBuild and load it with live weights instead."
+            f"Call {call} fails the {gates[-1].gate} gate when it is replayed, even with no replacement, so no bundle "
+            f"was written. {gates[-1].detail}\nBuild and load it {remedy} instead."
         )
     return Proof([], tuple(gates), dropped)
 

@@ -1,6 +1,7 @@
 """Gates 3 and 4 over several candidates and calls, and what the journal does with failures that are the machine's."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from kopt.errors import Cause, IncompatibleBundle
 from kopt.gates.candidate import Candidate, best_first
 from kopt.gates.trial import Trial
 from kopt.pipeline.device import jobs
+from kopt.pipeline.session.session import Session
 from kopt.pipeline.stages.gate_1_2_region import try_source
 from kopt.pipeline.stages.proof import prove_calls
 from kopt.pipeline.stages.rule_candidates import try_rules
@@ -212,6 +214,14 @@ def test_a_replayed_call_faces_gates_3_and_4_with_nothing_replaced(tmp_path, sou
     assert gated == [(jobs.GateModel, {}), (jobs.GateSpeed, {})]
     with pytest.raises(IncompatibleBundle, match=r"The logits drift.\nBuild and load it with live weights"):
         prove(tmp_path / "wrong", *sources, device=Wrong(four_passes), **graphs)
+
+
+@pytest.mark.parametrize(("workload", "writes"), [(True, True), (True, False), (False, True)])
+def test_with_live_weights_only_a_workloads_step_is_a_replayed_call(workload, writes):
+    session = mock.Mock(**{"options.compile": {"mode": "reduce-overhead"}, "trace.workload": workload})
+    session.trace.target.environment = mock.Mock(frozen=False, device="cuda")
+    session.trace.calls = [mock.Mock(graphs=[mock.Mock(**{"graph.writes": {0: 1} if writes else {}})])]
+    assert Session.replays(session, 0) == (workload and writes)
 
 
 def test_a_fault_of_replay_is_not_blamed_on_each_candidate_in_turn(tmp_path):
