@@ -3,7 +3,8 @@
 import contextlib
 import logging
 import types
-from collections.abc import Callable, Collection, MutableMapping
+from collections import OrderedDict
+from collections.abc import Callable, Collection, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -17,9 +18,12 @@ from kopt.graph import tensors
 from kopt.runtime.members import Slots, members_of
 from kopt.spec import Call
 
+_Container = MutableMapping[Any, Any] | list[Any]
+
 _COPIED_BYTES = 2**28
 _DEPTH = 6  # of containers and objects below a module or an argument
 _SHARED = (type, types.ModuleType, types.FunctionType, types.MethodType, logging.Logger, KernelInterface)
+_ATOMS, _DICTS = frozenset((type(None), bool, int, float, str, set)), frozenset((dict, OrderedDict))
 _SLOTS = ("_parameters", "_buffers", "_modules")
 # For a tensor that was written and then restored: the version that it has now, and the one that it had before.
 _restored = WeakIdKeyDictionary()
@@ -30,7 +34,7 @@ class Reachable:
 
     def __init__(self, model: Any, call: Call) -> None:
         self.tensors: dict[str, Tensor] = {}
-        self.containers: list[MutableMapping[Any, Any] | list[Any]] = []
+        self.containers: list[_Container] = []
         self._seen: set[int] = set()
         for name, value in (*enumerate(call.args), *call.kwargs.items()):
             self._visit(f"argument {name}", value, _DEPTH, True)
@@ -58,8 +62,11 @@ class Reachable:
         if not isinstance(content, tuple):
             self.containers.append(content)
         for key, item in list(enumerate(content) if isinstance(content, list | tuple) else content.items()):
-            inner = name if is_module and key in _SLOTS else f"{name}.{key}"
-            self._visit(inner, item, _DEPTH if is_module else depth - 1, whole)
+            if is_module and type(item) in _DICTS and not item:  # most of a model is its modules' empty tables
+                self.containers.append(item)
+            elif type(item) not in _ATOMS:
+                inner = name if is_module and key in _SLOTS else f"{name}.{key}"
+                self._visit(inner, item, _DEPTH if is_module else depth - 1, whole)
         if content is not value and not (whole or is_module) and found == len(self.tensors):
             del self.containers[held:]
 
@@ -96,7 +103,7 @@ class Snapshot:
         self.gpus = list({tensor.device for tensor in self.tensors.values() if tensor.is_cuda})
         self.versions = {name: _version(tensor) for name, tensor in self.tensors.items()}
         self.layouts = {name: _layout(tensor) for name, tensor in self.tensors.items()}
-        self.contents = [(held, list(held if isinstance(held, list) else held.items())) for held in found.containers]
+        self.contents = [(held, _items(held) if held else ()) for held in found.containers]
         self.copies: dict[str, Tensor] = {}
         room = _COPIED_BYTES
         # Some ops write without saying so (batch norm's statistics), so small tensors are copied in any case.
@@ -125,7 +132,7 @@ class Snapshot:
 
         Looking through the whole state again would evict the host's caches, and slow a short call severalfold.
         """
-        contents = [(held, items) for held, items in self.contents if not _holds(held, items)]
+        contents = self._altered()
         moved = any(_layout(tensor) != self.layouts[name] for name, tensor in self.tensors.items())
         names = [] if moved else self._differing(self.tensors)
         if moved or not all(name in self.copies and tensors.is_dense(self.tensors[name]) for name in names):
@@ -142,9 +149,8 @@ class Snapshot:
         return undo
 
     def restore(self) -> None:
-        for held, items in self.contents:
-            if not _holds(held, items):  # so that compiled code's guards keep their fast path
-                _refill(held, items)
+        for held, items in self._altered():  # only those, so that compiled code's guards keep their fast path
+            _refill(held, items)
         for name, tensor in self.tensors.items():
             if _layout(tensor) != self.layouts[name]:  # after `unsqueeze_` and the like
                 with torch.inference_mode(tensor.is_inference()), torch.no_grad():
@@ -161,6 +167,9 @@ class Snapshot:
         for name, tensor in self.tensors.items():
             if _version(tensor) != self.versions[name]:
                 _restored[tensor] = version(tensor), self.versions[name]
+
+    def _altered(self) -> list[tuple[_Container, Sequence[Any]]]:
+        return [(held, items) for held, items in self.contents if (held or items) and not _holds(held, items)]
 
     def _differing(self, names: Collection[str]) -> list[str]:
         """All comparisons are launched before any is read, since a wait for a shared GPU takes milliseconds."""
@@ -192,7 +201,11 @@ def _layout(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
-def _holds(held: MutableMapping[Any, Any] | list[Any], items: list[Any]) -> bool:
+def _items(held: _Container) -> Sequence[Any]:
+    return list(held if isinstance(held, list) else held.items())
+
+
+def _holds(held: _Container, items: Sequence[Any]) -> bool:
     if len(held) != len(items):
         return False
     if isinstance(held, list):
@@ -200,7 +213,7 @@ def _holds(held: MutableMapping[Any, Any] | list[Any], items: list[Any]) -> bool
     return all(key in held and held[key] is value for key, value in items)
 
 
-def _refill(held: MutableMapping[Any, Any] | list[Any], items: list[Any]) -> None:
+def _refill(held: _Container, items: Sequence[Any]) -> None:
     if isinstance(held, list):
         held[:] = items
         return
