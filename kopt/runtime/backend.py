@@ -86,6 +86,15 @@ class Backend:
 
         return _replaying(graph, by_size)
 
+    def for_steps(self, backend: Callable[..., Compiled]) -> Callable[..., Compiled]:
+        """One of those above, for a workload, whose every request may bring a new cache."""
+        if not self.compiler.uses_cuda_graphs:
+            return backend
+        from kopt._torch.serving.static_caches import with_bounded_graphs, with_static_caches
+
+        backend = with_static_caches(backend)
+        return with_bounded_graphs(backend, self.replayer.note_limit) if self.replayer else backend
+
     def _why_unknown(self, covered: CoveredCall) -> str:
         from kopt.runtime.examples import current_mode
 

@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from kopt._torch.serving.call_overhead import noting_writes
 from kopt._torch.serving.cuda_graphs import CudaGraphs, may_capture
 from kopt._torch.serving.frames import Frame, Scope, same_global_state
+from kopt._torch.serving.static_caches import MOST_MOVES, writes_argument
 from kopt._torch.serving.tensors import storage_id
 from kopt._torch.serving.tracing import picker
 from kopt.runtime.fallback import CurrentCall
@@ -27,24 +28,28 @@ from kopt.runtime.stitching import Compiled
 _MOST_ADDRESSES, _MOST_COPIED_BYTES = 8, 2**28
 # A cache that stays gets its own recording once the copies have cost about as much. These need only be roughly right.
 _RECORDING_US, _COPIES_US, _COPIED_BYTES_PER_US = 12_000, 50, 2**19
+_MOST_LENT_BYTES = 2**20  # of a cache's unmarked tensors that a step only reads, for them to be copied in
+_FIRST_PAUSE = 64  # in calls, after a capture has failed. It doubles each time.
 
 
 class Replayer:
-    """What the replayed graphs of one loaded model share. `failed` holds those that are no longer recorded."""
+    """What the replayed graphs of one loaded model share. `failed` says at which call each is next recorded."""
 
     def __init__(self, cache: RecordingCache, current: CurrentCall, frozen: bool) -> None:
         self.cache, self.current, self.frozen = cache, current, frozen
         self.not_replayed: dict[str, None] = {}
-        self.failed: set[ReplayedGraph] = set()
+        self.has_accepted = False
+        self.failed: dict[ReplayedGraph, float] = {}
 
     def accept(self, module: fx.GraphModule, inputs: Sequence[Any]) -> "ReplayedGraph | None":
         """Inside a backend, before the graph is compiled. None if it is to take the ordinary path."""
-        frame = Frame(module, inputs)
-        if not self.frozen and (frame.obstacle or not any(one.written and one.argument for one in frame.inputs)):
+        if not (self.frozen or writes_argument(module)):
             return None
+        frame = Frame(module, inputs)
         if frame.obstacle or not (graphs := self.cache.graphs_on(frame.device)):
             self.decline(frame.obstacle or "it is not on a GPU with torch's own allocator")
             return None
+        self.has_accepted = True
         return ReplayedGraph(self, graphs, frame)
 
     def status(self) -> dict[str, Any]:
@@ -53,6 +58,10 @@ class Replayer:
 
     def decline(self, reason: str) -> None:
         add_reason(self.not_replayed, f"A call is not replayed, because {reason}.")
+
+    def note_limit(self) -> None:
+        reason = f"A step runs without a CUDA graph, because torch has recorded it for {MOST_MOVES} other caches."
+        add_reason(self.not_replayed, f"{reason} Reuse a cache and reset it.")
 
 
 class ReplayedGraph:
@@ -67,6 +76,7 @@ class ReplayedGraph:
         self._replayer, self.graphs, self.frame = replayer, graphs, frame
         self.given: list[int] | None = None  # until the first run has shown what it writes
         self._last_copied: object = None
+        self._calls, self._pause = 0, _FIRST_PAUSE
 
     def around(self, code: Compiled) -> "ReplayedGraph":
         self._code = code
@@ -77,10 +87,11 @@ class ReplayedGraph:
         replayer = self._replayer
         if self.given is None:
             return self._first_run(args)
-        if self in replayer.failed or self.graphs.in_users_capture() or not may_capture.get():
+        self._calls += 1
+        if self._has_failed() or self.graphs.in_users_capture() or not may_capture.get():
             return self._code(*args)
         outputs, recording = self._replay_or_record(args, self.given)
-        if replayer.frozen and self not in replayer.failed:
+        if replayer.frozen and not self._has_failed():
             replayer.current.graph = self, recording, args
         return outputs
 
@@ -91,6 +102,9 @@ class ReplayedGraph:
         counters, given = ([frame.inputs[i] for i in positions] for positions in (frame.counted, self.given or ()))
         return frame.reader(frame.numbers, counters, [*given, *frame.unread])
 
+    def _has_failed(self) -> bool:
+        return self._calls < self._replayer.failed.get(self, 0)
+
     def _first_run(self, args: Sequence[Any]) -> Any:
         with noting_writes() as noted:
             outputs = self._code(*args)
@@ -99,10 +113,12 @@ class ReplayedGraph:
         noted |= {storage for i, storage in storages.items() if inputs[i].written}
         written = {i for i, storage in storages.items() if storage in noted}
         given = [i for i in storages if i in written or not inputs[i].promised]
-        # What a cache only lends to this graph stays in place with the rest of it.
         caches = {inputs[i].argument for i in written} - {None}
-        self._movable = [i for i in given if inputs[i].argument in caches]
-        copied = {i for i in given if inputs[i].argument not in {None, *caches} and not inputs[i].static}
+        loose = [i for i in given if inputs[i].argument and i not in written and not inputs[i].static]
+        # What a cache only lends to this graph stays in place with it, unless that is little, such as the last token.
+        lent = [i for i in loose if inputs[i].argument in caches]
+        copied = set(loose).difference(lent if sum(args[i].nbytes for i in lent) > _MOST_LENT_BYTES else ())
+        self._movable = [i for i in given if inputs[i].argument in caches and i not in copied]
         self._fixed = picker([i for i in storages if i not in copied and i not in self._movable])
         # The guards hold the other sizes.
         self._sized = picker([i for i, one in enumerate(inputs) if one.varies and i not in self.frame.counted])
@@ -140,7 +156,7 @@ class ReplayedGraph:
         unchanged, layouts = same_global_state(), _layouts(args)
         outputs = self._code(*args)  # which is this call's answer, since a capture runs nothing
         if not (unchanged() and _layouts(args) == layouts and self._key(args) == key):
-            self._fail("its graph changes a global mode, or an input's shape or memory")
+            self._fail("its graph changes a global mode, or an input's shape or memory", math.inf)
         elif again or moves or stays:
             key = sizes, None if moves else addresses
             copied = [n for n, i in enumerate(given) if n not in self.placed or (moves and i in self._movable)]
@@ -153,7 +169,8 @@ class ReplayedGraph:
             try:
                 cache.record(self.graphs, key, make)
             except Exception as error:  # noqa: BLE001 - whatever it is, the code still works without a CUDA graph
-                self._fail(f"its capture failed ({type(error).__name__}: {error!s:.200})")
+                self._fail(f"its capture failed ({type(error).__name__}: {error!s:.200})", self._pause)
+                self._pause *= 2
         return outputs, cache.recordings.get(key)
 
     def _worth_of_recording(self, args: Sequence[Any]) -> int:
@@ -163,8 +180,8 @@ class ReplayedGraph:
     def _cache_bytes(self, args: Sequence[Any]) -> int:
         return sum(args[i].nbytes for i in self._movable)
 
-    def _fail(self, reason: str) -> None:
-        self._replayer.failed.add(self)
+    def _fail(self, reason: str, calls: float) -> None:
+        self._replayer.failed[self] = self._calls + calls
         self._replayer.decline(reason)
 
 

@@ -170,10 +170,9 @@ class Router:
         if (recurrent or self._stitch.workload) and self._backend.compiler.uses_cuda_graphs:
             backend = with_own_outputs(backend)
         if self._stitch.workload:
-            from kopt._torch.serving.marks import with_static_caches
             from kopt.runtime.ranges import FixedSizes
 
-            backend = with_static_caches(backend) if self._backend.compiler.uses_cuda_graphs else backend
+            backend = self._backend.for_steps(backend)
             sizes = call_range or (FixedSizes() if dynamic is False else None)
         fullgraph = bool(self._stitch.compile.get("fullgraph"))
         return dynamo.compile_isolated(self.target, backend, dynamic, fullgraph, sizes, recurrent, guard_hooks=True)

@@ -40,15 +40,18 @@ def open_server(model: Any, file: BundleFile, device: torch.device, options: Loa
 
 
 class BundleServer:
-    """`serve` takes a call of the model itself. Any other call comes through a view."""
+    """`serve` takes a call of the model itself. Any other call comes through a view.
 
-    def __init__(self, model: Any, compiler: Compiler, sha256: str | None = None) -> None:
+    Without `may_replay`, every CUDA graph is torch's own.
+    """
+
+    def __init__(self, model: Any, compiler: Compiler, sha256: str | None = None, may_replay: bool = True) -> None:
         self._model, self._compiler, self._sha256 = model, compiler, sha256
         self.bundle, self.owner, self.store = compiler.bundle, compiler.model, compiler.store
         self.uses_cuda_graphs = compiler.uses_cuda_graphs
         self._counts, self.fallbacks = CallCounts(), fallback.Fallbacks(compiler.options.on_miss)
         self._shortcuts: Shortcuts | None = None
-        replays = self.uses_cuda_graphs and (self.store.frozen or self.bundle.stitch.workload)
+        replays = may_replay and self.uses_cuda_graphs and (self.store.frozen or self.bundle.stitch.workload)
         self._backend = Backend(compiler, self.fallbacks, self._replay() if replays else None)
         self.routers = {entry: self._router(entry) for entry in dict.fromkeys(("", *self.bundle.stitch.entries))}
         self.serve, self.range_of = self.routers[""].serve, self.routers[""].range_of
@@ -74,6 +77,11 @@ class BundleServer:
     @property
     def unknown_graphs(self) -> set[str]:
         return {fingerprint for router in self.routers.values() for fingerprint in router.unknown_graphs}
+
+    @property
+    def replays(self) -> bool:
+        """Whether a graph that has been compiled so far is for kopt to replay."""
+        return bool(self._backend.replayer and self._backend.replayer.has_accepted)
 
     def refresh(self) -> None:
         if self._shortcuts:

@@ -134,10 +134,10 @@ class Snapshot:
         """
         contents = self._altered()
         moved = any(_layout(tensor) != self.layouts[name] for name, tensor in self.tensors.items())
-        names = [] if moved else self._differing(self.tensors)
+        names = [] if moved else [*{*self._differing(self.tensors), *self.copies.keys() & (self.written or ())}]
         if moved or not all(name in self.copies and tensors.is_dense(self.tensors[name]) for name in names):
             return self.restore
-        targets, sources = [self.tensors[name].detach() for name in names], [self.copies[name] for name in names]
+        targets, sources = [self.tensors[name] for name in names], [self.copies[name] for name in names]
 
         def undo() -> None:
             for held, items in contents:

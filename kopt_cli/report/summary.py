@@ -108,7 +108,7 @@ def _verdict(bundle: Bundle) -> tuple[Verdict, str]:
     calls = bundle.stitch.calls
     stitched = {i for i, call in enumerate(calls) if _is_stitched(call)}
     passed = [gate for each in bundle.evidence[:1] for gate in each.gates if gate.status == "passed"]
-    if any(replays(bundle.stitch.compile, each.environment) for each in bundle.evidence[:1]):
+    if any(replays(bundle.stitch.compile, each.environment, bundle.stitch.workload) for each in bundle.evidence[:1]):
         stitched |= {gate.call for gate in passed if gate.gate == "model" and gate.call is not None}
     if not stitched:
         return "baseline", "Baseline kept: this bundle loads as plain torch.compile"

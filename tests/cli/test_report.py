@@ -134,6 +134,14 @@ def test_the_verdict_comes_first_and_the_sections_follow_in_order(report):
     assert (found["verdict"], found["speeds"][0]["baseline_ms"], found["speeds"][0]["kopt_ms"]) == ("faster", 2.0, 1.0)
 
 
+def test_a_live_workloads_replayed_step_has_its_speed_reported_though_nothing_is_replaced(report):
+    bundle = sample_bundle()
+    stitch = replace(baseline_kept(bundle).stitch, workload=True, compile={"mode": "reduce-overhead"})
+    live = replace(bundle.evidence[0].environment, device="cuda", frozen=False)
+    bundle = replace(bundle, stitch=stitch, sources={}, evidence=(replace(bundle.evidence[0], environment=live),))
+    assert report(bundle)[1].startswith("### kopt: 2.00x the speed of torch.compile")
+
+
 ACCURATE = sample_gates()[:3]
 
 

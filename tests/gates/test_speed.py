@@ -93,3 +93,14 @@ def test_a_replayed_call_is_timed_on_the_device_from_the_same_state(monkeypatch)
     model = WarmModel(lambda x: seen.append(int(x.add_(1))), None)
     result = time_models(model, model, state, torch.device("cpu"), lambda y: None, replayed=True)
     assert min(result.timing.device_ms) > 0 and set(seen) == {1} and len(seen) > 4 * 21
+
+
+def test_a_tensor_that_each_timed_run_moves_to_new_memory_is_restored_too(monkeypatch):
+    def step(x):
+        seen.append(int(x))
+        x.data = x + 1
+
+    monkeypatch.setattr(speed, "_SECONDS", -1)
+    state, seen = Snapshot(None, Call(torch.zeros(1))), []
+    time_models(*[WarmModel(step, None)] * 2, state, torch.device("cpu"), lambda y: None)
+    assert set(seen) == {0}

@@ -2,7 +2,9 @@
 
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
+import fake_graphs
 import pytest
 import small_models
 import torch
@@ -11,7 +13,10 @@ from stitching import bundle_for, saved
 from torch import nn
 
 import kopt
-from kopt.runtime import replay
+from kopt.capture.model import CapturedModel
+from kopt.capture.schema import Settings
+from kopt.pipeline.device import workload_gates
+from kopt.runtime import recording_cache, replay
 
 pytestmark = pytest.mark.filterwarnings("ignore::kopt.FallbackWarning")
 
@@ -76,3 +81,41 @@ def test_generate_is_replayed_on_any_thread(tmp_path, device, make):
     with ThreadPoolExecutor(1) as thread:
         assert torch.equal(thread.submit(generate, fast).result(), expected)
     assert replayed(fast) >= 10
+
+
+def test_a_capture_that_failed_once_is_tried_again(tmp_path, device, monkeypatch):
+    monkeypatch.setattr(replay, "_FIRST_PAUSE", 4)
+    (model, fast), cache = live(device, tmp_path), Cache(device)
+    with mock.patch.object(recording_cache.CudaGraphs, "capture", side_effect=torch.OutOfMemoryError) as capture:
+        for _ in range(8):
+            check_step(fast, model, cache)
+    assert capture.call_count == 2
+    for _ in range(8):
+        check_step(fast, model, cache)
+    assert replayed(fast) == 2
+
+
+@pytest.mark.parametrize(("most_lent", "replays"), [(2**20, 6), (0, 0)])
+def test_a_small_input_that_comes_inside_the_cache_is_copied_in(tmp_path, device, monkeypatch, most_lent, replays):
+    monkeypatch.setattr(replay, "_MOST_LENT_BYTES", most_lent)
+    (model, fast), cache = live(device, tmp_path), Cache(device)
+    for cache.weight in [torch.rand(4, device=device) for _ in range(8)]:
+        check_step(fast, model, cache)
+    assert replayed(fast) == replays
+
+
+def test_the_workloads_baseline_is_not_replayed(tmp_path, monkeypatch):
+    def workload(model):
+        cache = Cache("cpu")
+        for _ in range(4):
+            model(x, cache)
+
+    fake_graphs.install(monkeypatch)
+    monkeypatch.setattr(workload_gates, "_SECONDS", -1)
+    model, x = Net("cpu", lambda *args: decode(*args)["sum"]), torch.randn(1, 4)
+    captured = CapturedModel(kopt.Spec(model, workload), Settings(GRAPHS, 0, None))
+    with mock.patch.object(workload_gates, "_speed", wraps=workload_gates._speed) as speed:
+        gates = workload_gates.gate_workload(captured, bundle_for(model, workload, "none", compile=GRAPHS), True)
+    _, fast, baseline = speed.call_args.args
+    assert [gate.status for gate in gates] == ["passed"] * 2
+    assert replayed(fast) > 0 == replayed(baseline) and kopt.status(baseline).calls["compiled"]

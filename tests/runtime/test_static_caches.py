@@ -1,14 +1,14 @@
 """torch records no CUDA graph for a step that writes a cache, unless it is told that the cache stays in place."""
 
 import torch
-from replaying import GRAPHS, LINEAR, Cache, Net, decode
-from stitching import bundle_for
+from replaying import GRAPHS, LINEAR, Cache, Net, check_step, decode
+from stitching import bundle_for, saved
 from torch._inductor import compile_fx
 
 import kopt
-from kopt._torch.serving import inductor
+from kopt._torch.serving import inductor, static_caches
 from kopt._torch.serving.dynamo import compile_isolated
-from kopt._torch.serving.marks import with_static_caches
+from kopt._torch.serving.static_caches import with_static_caches
 from kopt.capture.model import CapturedModel
 from kopt.capture.schema import Settings
 from kopt.pipeline.device.model_gates import ModelGates
@@ -67,3 +67,40 @@ def test_code_that_was_cached_without_the_marks_is_not_reused(monkeypatch):
         for one in backend, with_static_caches(backend):
             compile_isolated(model, one)(torch.randn(1, 4), Cache("cpu"))
     assert static[1] == static[0] + 2
+
+
+def like_torchs_graphs(module, inputs, config):
+    """Hands the code to `cudagraphify`, as Inductor does on a GPU."""
+    nodes = module.graph.find_nodes(op="placeholder")
+    static = [i for i, x in enumerate(nodes) if x.meta["tensor_dict"]]
+    written = [i for i, x in enumerate(nodes) if x.meta["example_value"]._version]
+    run = compile_fx.cudagraphify(lambda x: module.forward(*x), static_input_idxs=static, mutated_input_idxs=written)
+    return lambda *args: run(list(args))
+
+
+def test_torch_records_a_step_that_kopt_cannot_replay_for_only_so_many_caches(tmp_path, device, monkeypatch):
+    def noting(model, x, cache):
+        cache.last = [x]
+        return {"sum": step(model, x, cache), "cache": cache}
+
+    def cudagraphify(code, static_input_idxs, **options):
+        def run(inputs):
+            graphed.append(tuple(inputs[i].data_ptr() for i in static_input_idxs))
+            return graph(inputs)
+
+        graph = code if device == "cpu" else usual(code, static_input_idxs, **options)
+        return run
+
+    model, x, graphed, usual = Net(device, noting), torch.randn(1, 4, device=device), [], compile_fx.cudagraphify
+    bundle = bundle_for(model, lambda m: m(x, Cache(device))["sum"], "none", compile=GRAPHS)
+    monkeypatch.setattr(static_caches, "MOST_MOVES", 3)
+    monkeypatch.setattr(compile_fx, "cudagraphify", cudagraphify)
+    if device == "cpu":
+        monkeypatch.setattr(inductor, "compile_graph", like_torchs_graphs)
+    fast, caches = kopt.load(model, saved(bundle, tmp_path)), [Cache(device) for _ in range(9)]
+    for cache in caches * 3:
+        vars(cache).pop("last", None)
+        check_step(fast, model, cache)
+    assert (len(graphed), len(set(graphed))) == (12, 4)
+    why, limit = kopt.status(fast).not_replayed
+    assert "changes a Python object" in why and "runs without a CUDA graph" in limit

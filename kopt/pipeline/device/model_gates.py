@@ -14,7 +14,7 @@ from msgspec import structs
 
 from kopt._torch.serving import inductor
 from kopt._torch.serving.dynamo import compile_isolated
-from kopt._torch.serving.marks import with_static_caches
+from kopt._torch.serving.static_caches import with_static_caches
 from kopt.bundle.calls import describe_call
 from kopt.bundle.schema import Bundle, GateResult
 from kopt.bundle.sizes import sizes_of

@@ -17,7 +17,11 @@ from kopt.errors import FallbackWarning, IncompatibleBundle, ResourceError
 from kopt.gates.errors import failed_by
 from kopt.gates.speed_verdict import MARGIN
 from kopt.profile.timing import Clock, compare, interleave
+from kopt.runtime.compiler import Compiler
 from kopt.runtime.load import bundle_server, load, status
+from kopt.runtime.load_options import LoadOptions
+from kopt.runtime.loaded import Loaded, wrap
+from kopt.runtime.server import BundleServer
 from kopt.runtime.snapshot import Snapshot
 from kopt.spec import Call
 from kopt.workers.device import require_usable, using
@@ -40,14 +44,12 @@ def gate_workload(model: CapturedModel, bundle: Bundle, timed: bool) -> tuple[Ga
         ):
             path = Path(folder, "staged.kopt")
             options: dict[str, Any] = {"sha256": write_bundle(bundle, path), "frozen": model.settings.frozen}
-            loading = functools.partial(load, model.spec.model, path, strict=True, **options)
-            runs = _Runs(model)
-            coverage = _coverage(runs, fast := loading(on_miss="raise"))
+            runs, fast = _Runs(model), load(model.spec.model, path, strict=True, on_miss="raise", **options)
+            coverage = _coverage(runs, fast)
             if coverage.status == "failed" or not timed:
                 return (coverage,)
-            is_plain = not (bundle.sources or model.settings.frozen)
-            warnings.filterwarnings("ignore", ".* was timed only with frozen weights")
-            return coverage, _speed(runs, fast, fast if is_plain else loading(exclude=bundle.sources, frozen=False))
+            is_plain = not (bundle.sources or model.settings.frozen or bundle_server(fast).replays)
+            return coverage, _speed(runs, fast, fast if is_plain else _baseline(model, bundle, fast))
     except ResourceError:
         raise
     except Exception as error:  # noqa: BLE001 - a gate that throws has failed
@@ -91,8 +93,16 @@ def _coverage(runs: _Runs, fast: Any) -> GateResult:
     return GateResult("model", "passed", "No call of the workload missed.")
 
 
+def _baseline(model: CapturedModel, bundle: Bundle, fast: Loaded) -> Loaded:
+    """It has torch.compile's own code and CUDA graphs, for the same ranges."""
+    options = LoadOptions(fast._kopt_options.bundles, exclude=tuple(bundle.sources))
+    server = BundleServer(model.spec.model, Compiler(model.owner, bundle, options), may_replay=False)
+    vars(baseline := wrap(model.spec.model, options))["_kopt_server"] = server
+    return baseline
+
+
 def _speed(runs: _Runs, fast: Any, baseline: Any) -> GateResult:
-    """The baseline is torch.compile's own code for the same ranges, so it is `fast` if that is live and unchanged."""
+    """The baseline is `fast` itself, if nothing in that is replaced or replayed."""
     served = [runs.model.spec.model, fast] + [baseline] * (baseline is not fast)
     samplers = list(map(runs.sampler, served))
     for sampler in samplers:
