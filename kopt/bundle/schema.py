@@ -46,8 +46,8 @@ class Argument(Struct, frozen=True, omit_defaults=True):
 class Form(Struct, frozen=True, omit_defaults=True):
     """How to make a value that is like one of a call's. `type` is its class, as `module:name`.
 
-    A container or an object has `items`, and a constant has `text`. A tensor has the type of the leaf at its path, and
-    as `text` the path of an earlier leaf that is the same tensor, if there is one.
+    A container or an object has `items`, and a constant or a class has `text`. A tensor has the type of the leaf at its
+    path, and as `text` the path of an earlier leaf that is the same tensor, if there is one.
     """
 
     type: str

@@ -33,8 +33,9 @@ class _Describer:
         return tuple((name, self._form(f"{prefix}{name}", value, depth)) for name, value in members)
 
     def _form(self, path: str, value: Any, depth: int) -> Form:
-        kind = type(value)
-        name = f"{kind.__module__}:{kind.__qualname__}"
+        name = _name_of(kind := type(value))
+        if isinstance(value, type):
+            return Form(_name_of(type), _name_of(value))
         if isinstance(value, torch.Tensor):
             first = self._first_paths.setdefault(id(value), path)
             known = path in self._tensors and kind is torch.Tensor
@@ -63,6 +64,10 @@ class _Describer:
         functions = [getattr(self._model, "__func__", self._model), *{type(module).forward for module in modules}]
         constants = [x.__code__.co_consts for x in functions if hasattr(x, "__code__")]
         return {x for x in _strings([constants, *map(vars, modules)], 4) if x.isidentifier()}
+
+
+def _name_of(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
 
 
 def _strings(value: Any, depth: int) -> Iterator[str]:

@@ -229,6 +229,11 @@ class _Recorder:
 
     def _refuse_too_many(self, entry: str, arguments: tuple[Argument, ...]) -> None:
         if len(self.kinds) >= MOST_KINDS:
+            if len({gaps(kind.first) for kind in self.kinds.values()}) > MOST_KINDS // 2:
+                raise SpecError(
+                    f"The workload makes over {MOST_KINDS} distinct calls, because it keeps cutting a cache back, as "
+                    "speculative decoding does. No range holds such calls, so leave them out of the workload."
+                )
             others = [
                 (kind.first, ()) for kind in self.kinds.values() if kind.entry == entry and kind.first != arguments
             ]

@@ -80,6 +80,8 @@ class _Maker:
             return self.made.get(form.text, self.made[path])
         if form.type == "builtins:NoneType":
             return None
+        if form.type == "builtins:type":
+            return _loaded_class(form.text, path)
         return self._instance(_loaded_class(form.type, path), form.text, self.items(f"{path}.", form.items))
 
     def _instance(self, kind: Any, text: str, items: dict[Any, Any]) -> Any:

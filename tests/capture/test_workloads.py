@@ -267,6 +267,7 @@ def endless(model):
         (lambda: None, "The workload fails: TypeError"),
         (lambda model: [model(scale=i / 2) for i in range(10**9)], "over 32 distinct calls.*scale: it is 16.0"),
         (lambda model: [model(*(torch.ones(2 + n**k % 97) for k in range(1, 6))) for n in range(40)], "5 sizes vary"),
+        (lambda model: [model(Batch(torch.ones(2, n + 1)[:, :n])) for n in range(2, 99)], "speculative decoding"),
         (endless, "over 100 calls"),
     ],
 )

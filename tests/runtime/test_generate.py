@@ -56,6 +56,21 @@ def test_other_prompts_sampling_and_streaming_are_optimised_without_compiling(tm
     assert [path for path, count in kopt.status(fast).calls.items() if count] == ["optimised"]
 
 
+def test_a_loop_of_the_users_own_is_warmed_up_though_its_cache_holds_a_class(tmp_path):
+    import transformers
+
+    @torch.no_grad()
+    def loop(model):
+        ids, cache = torch.tensor([[5, 6, 7]]), transformers.DynamicCache()
+        return [ids := model(ids, past_key_values=cache).logits[:, -1:].argmax(-1) for _ in range(3)]
+
+    model = small_models.llama()
+    fast = kopt.load(model, saved(bundle_for(model, loop, "mm", PRODUCT), tmp_path), strict=True, on_miss="raise")
+    kopt.warmup(fast)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert loop(fast) == loop(model)
+
+
 def test_transformers_does_not_compile_the_loaded_model_again(tmp_path):
     import transformers
 
