@@ -19,10 +19,11 @@ _POOL_GROWTH, _POOL_SLACK = 3, 2**26  # the blocks that small calls have left ar
 class RecordingCache:
     """`on_drop` is called whenever a recording goes."""
 
-    def __init__(self, on_drop: Callable[[], None]) -> None:
+    def __init__(self) -> None:
         self.recordings: dict[object, Recording] = {}
         self.replays = 0
-        self._on_drop, self._lock = on_drop, threading.Lock()
+        self.on_drop: Callable[[], None] = lambda: None
+        self._lock = threading.Lock()
         self._devices: dict[torch.device, CudaGraphs] = {}
         self._pool_bytes: dict[CudaGraphs, int] = {}
         self._met: dict[int, dict[int, None]] = {}
@@ -73,7 +74,7 @@ class RecordingCache:
             kept[key].used = self.replays + 1
             if len(kept) > _MOST_RECORDINGS:
                 del kept[min(kept, key=lambda one: kept[one].used)]
-                self._on_drop()
+                self.on_drop()
             size = graphs.nbytes()
             self._largest = max(self._largest, size - self._pool_bytes.get(graphs, 0))
             self._pool_bytes = self._pool_bytes | {graphs: size}
@@ -84,7 +85,7 @@ class RecordingCache:
     def forget(self) -> None:
         """Drops every recording. The store asks for this when it frees prepared weights."""
         self.recordings = {}
-        self._on_drop()
+        self.on_drop()
 
     def _renew(self) -> None:
         self.forget()

@@ -35,8 +35,8 @@ _FIRST_PAUSE = 64  # in calls, after a capture has failed. It doubles each time.
 class Replayer:
     """What the replayed graphs of one loaded model share. `failed` says at which call each is next recorded."""
 
-    def __init__(self, cache: RecordingCache, current: CurrentCall, frozen: bool) -> None:
-        self.cache, self.current, self.frozen = cache, current, frozen
+    def __init__(self, current: CurrentCall, frozen: bool) -> None:
+        self.cache, self.current, self.frozen = RecordingCache(), current, frozen
         self.not_replayed: dict[str, None] = {}
         self.has_accepted = False
         self.failed: dict[ReplayedGraph, float] = {}
@@ -153,9 +153,10 @@ class ReplayedGraph:
         again, places = cache.meet(sizes, addresses)
         may_move = self._cache_bytes(args) <= _MOST_COPIED_BYTES and not self._shares_memory
         moves = places > _MOST_ADDRESSES and may_move and not stays
-        unchanged, layouts = same_global_state(), _layouts(args)
+        tensors = [args[i] for i in given]
+        unchanged, layouts = same_global_state(), _layouts(tensors)
         outputs = self._code(*args)  # which is this call's answer, since a capture runs nothing
-        if not (unchanged() and _layouts(args) == layouts and self._key(args) == key):
+        if not (unchanged() and _layouts(tensors) == layouts and self._key(args) == key):
             self._fail("its graph changes a global mode, or an input's shape or memory", math.inf)
         elif again or moves or stays:
             key = sizes, None if moves else addresses

@@ -50,9 +50,10 @@ class BundleServer:
         self.bundle, self.owner, self.store = compiler.bundle, compiler.model, compiler.store
         self.uses_cuda_graphs = compiler.uses_cuda_graphs
         self._counts, self.fallbacks = CallCounts(), fallback.Fallbacks(compiler.options.on_miss)
-        self._shortcuts: Shortcuts | None = None
         replays = may_replay and self.uses_cuda_graphs and (self.store.frozen or self.bundle.stitch.workload)
-        self._backend = Backend(compiler, self.fallbacks, self._replay() if replays else None)
+        self._shortcuts: Shortcuts | None
+        replayer, self._shortcuts = self._replay() if replays else (None, None)
+        self._backend = Backend(compiler, self.fallbacks, replayer)
         self.routers = {entry: self._router(entry) for entry in dict.fromkeys(("", *self.bundle.stitch.entries))}
         self.serve, self.range_of = self.routers[""].serve, self.routers[""].range_of
 
@@ -96,16 +97,13 @@ class BundleServer:
         replays = self._backend.replayer.status() if self._backend.replayer else {}
         return Status(*served, self._sha256, *compiled, self.store.frozen, **replays)
 
-    def _replay(self) -> "Replayer":
-        from kopt.runtime.recording_cache import RecordingCache
+    def _replay(self) -> "tuple[Replayer, Shortcuts | None]":
         from kopt.runtime.replay import Replayer
         from kopt.runtime.shortcuts import Shortcuts
 
-        if self.store.frozen:
-            self._shortcuts = Shortcuts(self.fallbacks.current)
-        cache = self._shortcuts.cache if self._shortcuts else RecordingCache(lambda: None)
-        self.store.readers.add(cache)
-        return Replayer(cache, self.fallbacks.current, self.store.frozen)
+        replayer = Replayer(self.fallbacks.current, self.store.frozen)
+        self.store.readers.add(replayer.cache)
+        return replayer, Shortcuts(replayer) if replayer.frozen else None
 
     def _router(self, entry: str) -> Router:
         target = self._model

@@ -16,10 +16,8 @@ from torch import Tensor
 
 from kopt._torch.serving.tensors import same_tensors
 from kopt._torch.serving.tracing import picker
-from kopt.runtime.fallback import CurrentCall
 from kopt.runtime.recording import Recording
-from kopt.runtime.recording_cache import RecordingCache
-from kopt.runtime.replay import ReplayedGraph
+from kopt.runtime.replay import ReplayedGraph, Replayer
 from kopt.runtime.status import CallPath
 
 _MOST_SHORTCUTS = 1024  # to one graph
@@ -45,8 +43,9 @@ class _ToGraph:
 class Shortcuts:
     """For one loaded model. `thread` is 0 for a call that the user makes, and else that of the method which does."""
 
-    def __init__(self, current: CurrentCall) -> None:
-        self._current, self.cache = current, RecordingCache(self.forget)
+    def __init__(self, replayer: Replayer) -> None:
+        self._current, self.cache = replayer.current, replayer.cache
+        self.cache.on_drop = self.forget
         self._ready: dict[int, dict[object, list[_ToGraph]]] = {}
         self._counting: ReplayedGraph | None = None
 

@@ -57,7 +57,7 @@ def replayed(fast):
 
 
 def recordings(fast):
-    return fast._kopt_server._shortcuts.cache._recorded
+    return fast._kopt_server._backend.replayer.cache._recorded
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import fake_graphs
 import pytest
 import small_models
 import torch
-from replaying import GRAPHS, LINEAR, Cache, Net, check_step, decode, replayed
+from replaying import GRAPHS, LINEAR, Cache, Net, check_step, decode, recordings, replayed
 from stitching import bundle_for, saved
 from torch import nn
 
@@ -34,7 +34,7 @@ def test_caches_at_ever_new_addresses_stop_being_recorded(tmp_path, device, op):
     for cache in caches:
         for _ in range(3):
             check_step(fast, model, cache)
-    assert fast._kopt_server._backend.replayer.cache._recorded == replay._MOST_ADDRESSES + 1
+    assert recordings(fast) == replay._MOST_ADDRESSES + 1
     assert replayed(fast) >= 70
     dead = weakref.ref(cache.keys.untyped_storage())
     del caches, cache
