@@ -1,5 +1,6 @@
 """A region on a worker's device: its captured inputs, Inductor's code for it, and timing against that."""
 
+import contextlib
 import functools
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +10,8 @@ import torch
 
 from kopt._torch.building.parallel_tuning import tune
 from kopt._torch.serving import inductor
+from kopt._torch.serving.cuda_graphs import CudaGraphs
+from kopt.bundle.compat import uses_cuda_graphs
 from kopt.bundle.schema import Timing
 from kopt.capture import tensor_files
 from kopt.gates.harness.region_runs import own_copies
@@ -40,7 +43,7 @@ class DeviceRegion:
             contents = [tensor_files.read(path) for path in region.files]
         self.inputs = [tensor_files.restore(raw, self.graph.tensor(i), device) for i, raw in enumerate(contents)]
         self._working = own_copies(self.graph, self.inputs)
-        # A region is timed on the device alone, which CUDA graphs would not change.
+        self._as_graph = uses_cuda_graphs(region.settings.compile) and CudaGraphs.serves(device)
         self._config = inductor.config_for(region.settings.compile) | {"triton.cudagraphs": False}
         if device.type == "cuda" and len(self.graph.nodes) > _MANY_NODES:
             self._config["compile_threads"] = _COMPILERS
@@ -78,7 +81,7 @@ class DeviceRegion:
 
     def time_against_baseline(self, stitched: Callable[..., Any], closely: bool = False) -> Timing:
         """A slow region gets so few pairs that the interval spans them all, and one stall would hide any gain."""
-        fns = [functools.partial(fn, *self._working) for fn in (self.baseline, stitched)]
+        fns = self._as_served([self.baseline, stitched])
         timing = compare(*self._times(fns, seconds=0.1, least=_ENOUGH_PAIRS if closely else _FEW_PAIRS))
         if timing.low <= 1 < timing.speedup and len(timing.kopt_ms) < _ENOUGH_PAIRS:
             return compare(*self._times(fns, seconds=0.1, least=_ENOUGH_PAIRS))
@@ -89,6 +92,14 @@ class DeviceRegion:
         # Nothing has shown yet that `prepare` leaves the weights alone, and later candidates share them.
         run = functools.partial(replacement.run, data, replacement.prepare(list(map(copy, weights))))
         return statistics.median(self._times([run], seconds=0.02, least=3)[0])
+
+    def _as_served(self, codes: Sequence[Callable[..., Any]]) -> Sequence[Callable[[], object]]:
+        """A CUDA graph shortens each gap between launches, so without one, fewer launches would seem to gain more."""
+        if self._as_graph:
+            graphs = CudaGraphs(self.device)
+            with contextlib.suppress(RuntimeError):  # some code cannot be captured
+                return [graphs.capture(code, self._working, ())[0] for code in codes]
+        return [functools.partial(code, *self._working) for code in codes]
 
     def _times(self, fns: Sequence[Callable[[], object]], seconds: float, least: int) -> list[list[float]]:
         if not self.graph.written:

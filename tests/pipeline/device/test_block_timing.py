@@ -1,9 +1,11 @@
 """Timing a real block, which writes a cache, with candidates inside it."""
 
+import pytest
 import torch
 from pretend import survey_of, timing
 
 import kopt
+from kopt._torch.serving.cuda_graphs import CudaGraphs
 from kopt.capture.model import CapturedModel
 from kopt.capture.schema import Settings
 from kopt.gates.candidate import Candidate
@@ -29,11 +31,18 @@ class Layer(torch.nn.Linear):
         return x @ self.cache
 
 
-def test_equal_blocks_that_write_a_cache_are_one_contest_and_can_be_timed_again_and_again(tmp_path):
-    settings = Settings({}, 0, None)
-    model = CapturedModel(
-        kopt.Spec(torch.nn.Sequential(*(Layer() for _ in range(3))).eval(), (torch.ones(1, 8),)), settings
-    )
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_equal_blocks_that_write_a_cache_are_one_contest_and_can_be_timed_again_and_again(
+    tmp_path, monkeypatch, device
+):
+    def capture(*args):
+        captured.append(usual(*args))
+        return captured[-1]
+
+    captured, usual, settings = [], CudaGraphs.capture, Settings({"mode": "reduce-overhead"}, 0, None)
+    monkeypatch.setattr(CudaGraphs, "capture", capture)
+    layers = torch.nn.Sequential(*(Layer() for _ in range(3))).to(device).eval()
+    model = CapturedModel(kopt.Spec(layers, (torch.ones(1, 8, device=device),)), settings)
     trace = model.trace()
     survey = survey_of(trace, Profile((((),),), (({},),), Ceilings(1e6, 1e9, 0.001)))
     cutter = survey.cutters[0, 0]
@@ -52,5 +61,6 @@ def test_equal_blocks_that_write_a_cache_are_one_contest_and_can_be_timed_again_
     (placed,) = contest.placed(contest.offers)
     result = time_block(inputs, [placed])
     assert result.status == "passed" and len(result.timing.kopt_ms) > 8, result.detail
+    assert len(captured) == (2 if device == "cuda" else 0)
     broken = Placed("def run(*inputs):\n    raise ValueError('a slip')\n", placed.pinned, placed.sites)
     assert "a slip" in time_block(inputs, [broken]).detail
