@@ -190,8 +190,8 @@ class Timing(Struct, frozen=True):
     """Paired samples. `speedup` is the median of their ratios, and `low` to `high` is its 95% interval.
 
     `temporary_bytes` is the part of `prepared_bytes` that a live model makes and frees within each call.
-    `predicted` is the speedup of a whole call that the timings of its blocks, and any gain from replay, add up to.
-    For a replayed call, `device_ms` holds the baseline's time and kopt's without the host's.
+    `predicted` is the speedup of a whole call that the timings of its blocks, and of the host's part, add up to.
+    With CUDA graphs, `device_ms` holds the baseline's time and kopt's without the host's.
     """
 
     baseline_ms: tuple[float, ...]

@@ -59,14 +59,15 @@ def time_models(
     state: Snapshot,
     device: torch.device,
     check: Callable[[Any], str | None],
-    replayed: bool = False,
+    on_device: bool = False,
 ) -> GateResult:
     """Passed here means only that the timed runs that were checked gave right answers.
 
-    If ours is `replayed`, both are also timed on the device alone, to tell what the kernels gain from what replay does.
+    With `on_device`, both are also timed there alone, to tell what the kernels gain from what changes on the host.
     """
     clock, call = Clock(device), state.call
     wrong: list[str] = []
+    undos: list[Callable[[], None]] = []
 
     def sampler(model: WarmModel) -> Callable[[], float]:
         runs, undo = itertools.count(), state.restore
@@ -75,7 +76,8 @@ def time_models(
             nonlocal undo
             outputs, run = [], next(runs)
             ms = clock.call_ms(lambda: outputs.append(model.fn(*call.args, **call.kwargs)))
-            undo = undo if run else state.undoing()
+            if not run:
+                undos.append(undo := state.undoing())
             if model is ours and run in _CHECKED_RUNS and (fault := check(outputs[0])):
                 wrong.append(fault)
             undo()
@@ -87,9 +89,14 @@ def time_models(
     timing = compare(*(samples := interleave(samplers, _SECONDS, _LEAST_ROUNDS)))
     if timing.low < MARGIN < timing.high and len(samples[0]) < _MANY_ROUNDS:
         timing = compare(*map(operator.add, samples, interleave(samplers, _LONGER * _SECONDS, 0)))
-    if replayed and not wrong:
+
+    def undo_either() -> None:
+        for undo in undos:
+            undo()
+
+    if on_device and not wrong:
         fns = [functools.partial(model.fn, *call.args, **call.kwargs) for model in (baseline, ours)]
-        theirs, own = map(statistics.median, restored_device_times(clock, fns, state.restore, 0.0, _LEAST_ROUNDS, 2))
+        theirs, own = map(statistics.median, restored_device_times(clock, fns, undo_either, 0.0, _LEAST_ROUNDS, 2))
         timing = structs.replace(timing, device_ms=(round(theirs, 5), round(own, 5)))
     state.restore()
     if wrong:

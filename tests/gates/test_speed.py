@@ -87,11 +87,11 @@ def test_more_samples_are_taken_only_while_the_verdict_is_open(monkeypatch, rati
     assert asked == rounds and (judge_gain(result).status == "passed") == (ratios[1] > 1)
 
 
-def test_a_replayed_call_is_timed_on_the_device_from_the_same_state(monkeypatch):
+def test_a_call_is_timed_on_the_device_from_the_same_state(monkeypatch):
     monkeypatch.setattr(speed, "_SECONDS", -1)
     state, seen = Snapshot(None, Call(torch.zeros(1))), []
     model = WarmModel(lambda x: seen.append(int(x.add_(1))), None)
-    result = time_models(model, model, state, torch.device("cpu"), lambda y: None, replayed=True)
+    result = time_models(model, model, state, torch.device("cpu"), lambda y: None, on_device=True)
     assert min(result.timing.device_ms) > 0 and set(seen) == {1} and len(seen) > 4 * 21
 
 

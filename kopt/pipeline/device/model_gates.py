@@ -16,6 +16,7 @@ from kopt._torch.serving import inductor
 from kopt._torch.serving.dynamo import compile_isolated
 from kopt._torch.serving.static_caches import with_static_caches
 from kopt.bundle.calls import describe_call
+from kopt.bundle.compat import uses_cuda_graphs
 from kopt.bundle.schema import Bundle, GateResult
 from kopt.bundle.sizes import sizes_of
 from kopt.bundle.writer import write_bundle
@@ -29,7 +30,7 @@ from kopt.gates.model import ModelGate, judge_loaded
 from kopt.gates.numerics.float64_model import Float64Model
 from kopt.gates.speed import WarmModel, time_models
 from kopt.graph.weights import owned_tensors
-from kopt.runtime.load import bundle_server, load, status
+from kopt.runtime.load import bundle_server, load
 from kopt.runtime.loaded import Loaded
 from kopt.runtime.resizing import resized
 from kopt.runtime.signature import arguments_of
@@ -82,8 +83,8 @@ class ModelGates:
             other = self._load(against)[1] if against else self._baseline
             fast, ours = self._load(staged)
             gate = self._gate
-            replayed = not against and status(fast).replayed > 0
-            result = time_models(other, ours, self._state, self._device, gate.check_output, replayed)
+            on_device = not against and self._device.type == "cuda" and uses_cuda_graphs(self._settings.compile)
+            result = time_models(other, ours, self._state, self._device, gate.check_output, on_device)
             store = bundle_server(fast).store
             memory = {"prepared_bytes": store.nbytes, "temporary_bytes": store.temporary_bytes}
             timing = result.timing and structs.replace(result.timing, **memory)

@@ -50,8 +50,8 @@ async def gate_speed(session: Session, call: int, staged: Bundle, first: GateRes
 
 async def judge_speed(session: Session, call: int, staged: Bundle, speed: GateResult, sample: int = 0) -> GateResult:
     """Replay alone may beat torch.compile. So unless the kernels clearly gain too, they must beat replay alone."""
-    verdict = judge_gain(speed)
-    if verdict.status == "failed" or not speed.timing or not is_unclear_under_replay(speed.timing):
+    verdict, unclear = judge_gain(speed), speed.timing and is_unclear_under_replay(speed.timing)
+    if verdict.status == "failed" or not (unclear and session.replays(call)):
         return verdict
     return judge_beside_replay(verdict, await time_model(session, call, staged, stitch(session, call, []), sample))
 

@@ -128,7 +128,7 @@ def _with_prediction(speed: GateResult, choices: Sequence[Choice]) -> GateResult
     assert speed.timing
     baseline_ms = statistics.median(speed.timing.baseline_ms)
     left = baseline_ms - saved_ms(choices)
-    if speed.timing.device_ms:  # replay has changed what the host adds
+    if speed.timing.device_ms:  # replay and kopt's checks change what the host adds
         theirs, ours = speed.timing.device_ms
         left += (statistics.median(speed.timing.kopt_ms) - ours) - (baseline_ms - theirs)
     timing = structs.replace(speed.timing, predicted=baseline_ms / left if left > 0 else None)

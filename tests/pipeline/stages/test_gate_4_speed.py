@@ -30,3 +30,8 @@ def test_a_slow_size_is_left_to_the_baseline_and_a_wrong_one_fails_the_range(mon
     monkeypatch.setattr(gate_4_speed, "time_model", mock.AsyncMock(side_effect=at_smaller))
     verdicts, found = asyncio.run(gate_4_speed.gate_speed(mock.Mock(), 0, None, timed(2.0, (2.0, 1.0))))
     assert ([verdict.status for verdict in verdicts], found) == ([status], least)
+
+
+def test_a_call_that_is_not_replayed_is_judged_by_its_whole_time_alone():
+    session, speed = mock.Mock(replays=lambda call: False), timed(2.0, (1.0, 1.0))
+    assert asyncio.run(gate_4_speed.judge_speed(session, 0, None, speed)) == speed and not session.gate.called
