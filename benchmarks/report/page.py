@@ -26,6 +26,7 @@ def render(root: Path) -> dict[Path, str]:
     stitching = [json.loads(line) for line in (results / "stitching.jsonl").read_text().splitlines()]
     sections = {
         "sets": tables.sets_section(runs),
+        "panel_builds": tables.panel_builds_section(runs),
         "serving": serving_section(runs),
         "untuned": untuned_section(runs),
         "workloads": workloads_section(read_rows(results / "workloads.jsonl", workload_rows.Row)),

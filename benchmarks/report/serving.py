@@ -32,8 +32,8 @@ def serving_tables(run: Sequence[Row]) -> str:
     builds, ratios = [], {}
     for row in built:
         costs = [""] * 3
-        if row.cold and row.build_s and (cold := colds.get(row.problem)):
-            ratios[row.problem] = (seconds := row.build_s - cold.load_s) / cold.compile_s
+        if row.cold and row.busy_s and (cold := colds.get(row.problem)):
+            ratios[row.problem] = (seconds := row.busy_s - cold.load_s) / cold.compile_s
             costs = [f"{seconds:.0f} s", f"{cold.compile_s:.0f} s", times(ratios[row.problem])]
         gains = [times(row.predicted), times(row.gated)]
         gains.append(f"{row.predicted / row.gated - 1:+.1%}" if row.predicted and row.gated else "")

@@ -1,6 +1,7 @@
 """The tables of docs/benchmarks.md, as Markdown. A run is the rows of one results file."""
 
 import html
+import math
 import re
 import statistics
 from collections import Counter
@@ -66,6 +67,24 @@ def sets_section(runs: Runs) -> str:
         listed = {(row.problem, VARIANTS[row.variant].title, row.outcome, escaped(row.cause)): 0 for row in failures}
         text += "\n\n" + table(["Problem", "Variant", "Outcome", "Cause"], listed)
     return text
+
+
+def panel_builds_section(runs: Runs) -> str:
+    """A problem without a cold build counts as endless, so a part of the panel cannot flatter the median."""
+    panel, rows = (
+        SETS["panel"],
+        (row for name in sorted(runs) for row in runs[name] if row.variant in ("float32", "build")),
+    )
+    built = {row.problem: row.busy_s for row in rows if row.problem in panel and row.cold and row.busy_s}
+    median = statistics.median(built.get(problem, math.inf) for problem in panel)
+    if median == math.inf:
+        return "The panel has too few cold builds for a median."
+    if len(built) == len(panel):
+        return f"The panel's median cold build is {median:.0f} s."
+    return (
+        f"The panel's median cold build is at most {median:.0f} s. "
+        f"{len(built)} of its {len(panel)} problems were built, and the others count as slower than all of those."
+    )
 
 
 def modes_section(runs: Runs) -> str:

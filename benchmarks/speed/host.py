@@ -9,6 +9,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from benchmarks.speed.processes import below
+
 
 class Host(Struct, frozen=True):
     """A run is the processes below `runner`. The file `pauses` has a line for each time that they were stopped."""
@@ -21,7 +23,7 @@ class Host(Struct, frozen=True):
         """Hold the device's lock, so that no process is stopped with it or in the middle of a timing of its own."""
         stopped, start = set[int](), time.monotonic()
         try:
-            while others := _below(self.runner) - stopped - {os.getpid()}:  # one may have forked meanwhile
+            while others := below(self.runner) - stopped - {os.getpid()}:  # one may have forked meanwhile
                 stopped |= others
                 _send(signal.SIGSTOP, others)
             yield
@@ -34,23 +36,12 @@ class Host(Struct, frozen=True):
 
     def resume(self) -> None:
         """For when a timing's process cannot be relied on to do so."""
-        _send(signal.SIGCONT, _below(self.runner))
+        _send(signal.SIGCONT, below(self.runner))
 
     def seconds(self) -> float:
         """A clock that stands still while the run's processes do."""
         path = Path(self.pauses)
         return time.monotonic() - sum(map(float, path.read_text().split() if path.exists() else ()))
-
-
-def _below(root: int) -> set[int]:
-    parents = {}
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, IndexError):  # it has just ended
-            parents[int(pid)] = int(Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2].split()[1])
-    found = {root}
-    while children := {child for child, parent in parents.items() if parent in found} - found:
-        found |= children
-    return found - {root}
 
 
 def _send(number: int, pids: Iterable[int]) -> None:

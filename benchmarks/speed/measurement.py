@@ -19,6 +19,7 @@ from msgspec import Struct
 import kopt
 from benchmarks.speed import cold_compile
 from benchmarks.speed.host import Host
+from benchmarks.speed.processes import BusyClock
 from benchmarks.speed.rows import NOISE, Cold, Machine, Row, Times, classify
 from benchmarks.speed.schedule import Size, Task
 from benchmarks.speed.sets import VARIANTS
@@ -81,7 +82,7 @@ class Measurement:
         self._found: dict[str, Any] = {"cold": not self._caches.exists()}
         # Each of its turns on the device waits for a turn of every other case.
         self._limit = setup.limit or max(LEAST_LIMIT, round(max(4, setup.jobs) * task.seconds))
-        self._step = ""
+        self._step, self._busy_s = "", 0.0  # of the latest process
         self.short_of_memory = False
 
     async def measure(self) -> Row:
@@ -108,7 +109,8 @@ class Measurement:
         shutil.rmtree(self._caches, ignore_errors=True)
         graphs = bool(self._case.cuda_graphs)
         request = cold_compile.Request(self._case.spec, self._options(graphs))
-        cold = await self._ask("cold_compile", request, Cold)
+        load_s = await self._ask("cold_compile", request, float)
+        cold = Cold(round(load_s, 1), round(self._busy_s - load_s, 1))
         self._found |= {"outcome": "compiled", "cold": True, "cuda_graphs": graphs, "torch_compile": cold}
 
     async def _measure(self) -> None:
@@ -117,7 +119,9 @@ class Measurement:
         known = self._usual is not None and VARIANTS[self._case.variant].has_usual_baseline
         if not self._resume():
             await self._build(graphs)
-        if known and not self._found["rules"]:
+        if not VARIANTS[self._case.variant].timed:
+            self._found["outcome"] = "compiled"
+        elif known and not self._found["rules"]:
             self._found["outcome"] = "fallback"
         else:
             await self._compare(self._found["cuda_graphs"], try_other=self._case.cuda_graphs is None and not known)
@@ -159,6 +163,7 @@ class Measurement:
         start = host.seconds()
         await self._kopt("build", f"--vendor={variant.vendor}", "-o", str(self._bundle), *flags)
         self._found.setdefault("build_s", round(host.seconds() - start, 1))
+        self._found.setdefault("busy_s", round(self._busy_s, 1))
         bundle = kopt.inspect(self._bundle)
         rules = sorted({one.origin.removeprefix("rule:") for one in bundle.stitch.replacements})
         blind = any(gate.blind for gate in bundle.evidence[0].gates if gate.gate == "model")
@@ -209,7 +214,9 @@ class Measurement:
                 start_new_session=True,
             )
             try:
-                printed, _ = await process.communicate()
+                with BusyClock(process.pid).running() as clock:
+                    printed, _ = await process.communicate()
+                self._busy_s = clock.seconds
             finally:
                 if process.returncode is None:
                     self._setup.host.resume()  # a stopped process would not notice its parent's end

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from kopt.bundle.schema import LlmUse
 
-# The first three are the KernelOPT paper's categories. The last is that of a row that only times torch.compile.
+# The first three are the KernelOPT paper's categories. The last is that of a row that times no call.
 Outcome = Literal["optimised", "matched", "fallback", "slower", "failed", "timeout", "compiled"]
 FAILURES = ("failed", "timeout")
 NOISE = 0.03
@@ -37,7 +37,7 @@ class Side(Struct, frozen=True, omit_defaults=True):
 
 
 class Cold(Struct, frozen=True):
-    """Seconds to import and make the model, and then for torch.compile to compile and tune it from empty caches."""
+    """Busy seconds to import and make the model, and then for torch.compile to compile and tune it with no cache."""
 
     load_s: float
     compile_s: float
@@ -67,6 +67,7 @@ class Times(Struct, frozen=True, omit_defaults=True):
 class Row(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """`build_s` is the first build's time, and `cold` says that its caches were empty. `wall_s` covers every step.
 
+    `busy_s` is the part of `build_s` in which the build was not just waiting for other cases.
     `device_s` is the case's share of the run's time: each second is split evenly among the cases that were running.
     An `invariant` problem has no product and calls no library, so TF32 and `--vendor keep` change nothing.
     `gated` is the speedup that the build's gate 4 measured, and `predicted` the one that the build expected there.
@@ -82,6 +83,7 @@ class Row(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cuda_graphs: bool = False
     times: Times | None = None
     build_s: float | None = None
+    busy_s: float | None = None
     cold: bool = False
     torch_compile: Cold | None = None
     predicted: float | None = None

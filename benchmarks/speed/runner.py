@@ -98,6 +98,8 @@ async def run_queue(
 def _summary(row: Row) -> str:
     if row.torch_compile:
         return f"{row.torch_compile.compile_s} s"
+    if row.outcome == "compiled":
+        return f"{row.busy_s} s"
     about = ", ".join(row.rules) if row.outcome == "optimised" else row.cause
     return f"{row.speedup:.2f}x, {row.outcome}, {row.wall_s} s: {about}"
 

@@ -13,7 +13,8 @@ _TUNED = {"max_autotune_pointwise": True, "coordinate_descent_tuning": True}
 class Variant(Struct, frozen=True):
     """`options` go to torch.compile on both sides. Unless it is `live`, the bundle is built and loaded frozen.
 
-    A variant that `builds` nothing times a cold torch.compile instead. `agents` are asked through batch files.
+    A variant that `builds` nothing times a cold torch.compile instead, and one that is not `timed` ends with its build.
+    `agents` are asked through batch files.
     """
 
     title: str
@@ -22,6 +23,7 @@ class Variant(Struct, frozen=True):
     tf32: bool = False
     live: bool = False
     builds: bool = True
+    timed: bool = True
     rules: bool = True
     agents: bool = False
 
@@ -38,6 +40,7 @@ VARIANTS = {
     "bf16": Variant("bf16", _TUNED),
     "bf16-live": Variant("bf16, live", _TUNED, live=True),
     "compile": Variant("a cold torch.compile", _TUNED, builds=False),
+    "build": Variant("float32, the build alone", _TUNED, timed=False),
     "agents": Variant("float32, agents alone", _TUNED, rules=False, agents=True),
     "bf16-agents": Variant("bf16, rules and agents", _TUNED, agents=True),
     "full": Variant("full max-autotune", {"max_autotune": True, "coordinate_descent_tuning": True}),
@@ -90,7 +93,7 @@ SETS = {
     "drawn": [problem for problems in DRAWN.values() for problem in problems],
 }
 MODEL_VARIANTS = ["bf16", "bf16-live", "bf16-agents", "full", "compile"]
-PROBLEM_VARIANTS = ["float32", "live", "tf32", "vendor-keep", "agents", "full"]
+PROBLEM_VARIANTS = ["float32", "live", "tf32", "vendor-keep", "agents", "full", "build"]
 
 # Their outputs do not depend on their inputs.
 CONSTANT = {"2-23", "2-80", "2-83"}

@@ -14,16 +14,17 @@ from bundles import sample_bundle
 from msgspec import structs
 
 from benchmarks.report.serving import serving_section, serving_tables, untuned_section, workloads_section
+from benchmarks.report.tables import panel_builds_section
 from benchmarks.serving import workload_rows
 from benchmarks.serving.build_depth import compilations
-from benchmarks.speed import timing
+from benchmarks.speed import processes, timing
 from benchmarks.speed.cases import expand, model_case
 from benchmarks.speed.host import Host
 from benchmarks.speed.kernels import covered, profile_kernels, summarise
 from benchmarks.speed.measurement import Measurement, Setup
 from benchmarks.speed.rows import Cold, Kernels, Machine, Row, Side, Times
 from benchmarks.speed.schedule import Size, Task
-from benchmarks.speed.sets import SERVING, UNTUNED
+from benchmarks.speed.sets import SERVING, SETS, UNTUNED
 from kopt.bundle.schema import GateResult, Timing
 from kopt.bundle.writer import write_bundle
 from kopt.capture.spec_loader import load_spec
@@ -146,6 +147,24 @@ def test_a_builds_clock_leaves_out_the_pauses(tmp_path, monkeypatch):
     assert Host(os.getpid(), str(tmp_path / "pauses")).seconds() == 6
 
 
+def test_a_busy_clock_counts_no_wait_and_counts_work_side_by_side_once(monkeypatch):
+    second = os.sysconf("SC_CLK_TCK")
+    # Each second: one process works, two do, none does, a child ends and goes to its parent, and one works for a half.
+    trees = [[1, 0], [2, 1], [2, 1], [3], [3.5]]
+    stats = ({pid: [b"0"] * 11 + [b"%d" % (used * second)] for pid, used in enumerate(tree)} for tree in trees)
+    monkeypatch.setattr(processes, "_tree", lambda root: next(stats))
+    monkeypatch.setattr(processes, "time", SimpleNamespace(monotonic=iter(range(9)).__next__))
+    clock = processes.BusyClock(0)
+    assert [clock.read() or clock.seconds for _ in trees] == [1, 2, 2, 2, 2.5]
+
+
+def test_the_panels_median_build_is_a_bound_until_every_problem_has_one():
+    rows = [row(name, variant="float32", cold=True, busy_s=float(i + 1)) for i, name in enumerate(SETS["panel"])]
+    assert "too few" in panel_builds_section({"a": rows[:25]})
+    assert "30 of its 50" in (part := panel_builds_section({"a": rows[2:32]})) and "at most 28 s" in part
+    assert "is 26 s" in panel_builds_section({"a": rows})
+
+
 @pytest.mark.parametrize(
     ("cut", "steps"), [("build", ["build", "build", "timing"]), ("timing", ["build", "timing", "timing"])]
 )
@@ -179,7 +198,7 @@ def test_a_case_that_was_cut_off_keeps_its_finished_build_or_starts_cold_again(t
 
 def test_the_tables_join_a_build_with_its_cold_compile_and_sum_up_only_a_whole_set():
     built = [
-        row(name, 2.0 ** (i - 4), build_s=50.0, cold=True, predicted=1.3, gated=1.25) for i, name in enumerate(SERVING)
+        row(name, 2.0 ** (i - 4), busy_s=50.0, cold=True, predicted=1.3, gated=1.25) for i, name in enumerate(SERVING)
     ]
     colds = [row(name, variant="compile", torch_compile=Cold(10.0, 20.0), times=None) for name in SERVING]
     text = serving_tables([*built, *colds, row("bert_single", 100.0)])
