@@ -216,7 +216,7 @@ class Measurement:
             try:
                 with BusyClock(process.pid).running() as clock:
                     printed, _ = await process.communicate()
-                self._busy_s = clock.seconds
+                self._busy_s = clock.seconds()
             finally:
                 if process.returncode is None:
                     self._setup.host.resume()  # a stopped process would not notice its parent's end

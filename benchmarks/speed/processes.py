@@ -1,12 +1,15 @@
 """What Linux says of a process and of those below it."""
 
-import asyncio
 import contextlib
+import math
 import os
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
+
+import numpy
 
 _INTERVAL = 0.5  # seconds
 _PARENT, _TICKS = 1, slice(11, 15)  # among the fields of `stat`. The ticks include those of children that have ended.
@@ -19,27 +22,33 @@ class BusyClock:
     """
 
     def __init__(self, root: int) -> None:
-        self.seconds = 0.0
-        self._root, self._read_at, self._used = root, time.monotonic(), 0.0
+        self._root, self._used = root, 0.0
+        self._readings = [(time.monotonic(), 0.0)]
 
     @contextlib.contextmanager
     def running(self) -> Iterator[Self]:
-        async def keep_reading() -> None:
-            while True:
-                await asyncio.sleep(_INTERVAL)
+        def keep_reading() -> None:
+            while not done.wait(_INTERVAL):
                 self.read()
 
-        task = asyncio.create_task(keep_reading())
+        done, thread = threading.Event(), threading.Thread(target=keep_reading)
+        thread.start()
         try:
             yield self
         finally:
-            task.cancel()
+            done.set()
+            thread.join()
 
     def read(self) -> None:
         ticks = sum(int(one) for fields in _tree(self._root).values() for one in fields[_TICKS])
-        now, used = time.monotonic(), ticks / os.sysconf("SC_CLK_TCK")
-        self.seconds += max(0.0, min(now - self._read_at, used - self._used))
-        self._read_at, self._used = now, used
+        now, used, (then, seconds) = time.monotonic(), ticks / os.sysconf("SC_CLK_TCK"), self._readings[-1]
+        self._readings.append((now, seconds + max(0.0, min(now - then, used - self._used))))
+        self._used = used
+
+    def seconds(self, until: float = math.inf) -> float:
+        """`until` is a time of `time.monotonic`."""
+        times, seconds = zip(*self._readings, strict=True)
+        return float(numpy.interp(until, times, seconds))
 
 
 def below(root: int) -> set[int]:

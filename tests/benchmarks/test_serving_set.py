@@ -155,7 +155,7 @@ def test_a_busy_clock_counts_no_wait_and_counts_work_side_by_side_once(monkeypat
     monkeypatch.setattr(processes, "_tree", lambda root: next(stats))
     monkeypatch.setattr(processes, "time", SimpleNamespace(monotonic=iter(range(9)).__next__))
     clock = processes.BusyClock(0)
-    assert [clock.read() or clock.seconds for _ in trees] == [1, 2, 2, 2, 2.5]
+    assert [clock.read() or clock.seconds() for _ in trees] == [1, 2, 2, 2, 2.5] and clock.seconds(1.5) == 1.5
 
 
 def test_the_panels_median_build_is_a_bound_until_every_problem_has_one():
