@@ -109,7 +109,7 @@ class Session:
         """Starts trials, and returns once they need the model no more."""
         self._background += (tasks := list(map(asyncio.create_task, trials)))
         await asyncio.sleep(0)
-        await asyncio.gather(*self._tensors.tasks.values(), return_exceptions=True)  # the trials report those
+        await self._tensors.saved()
         return tasks
 
     def compile_ahead(self, calls: Iterable[int], staged: Bundle | None = None) -> None:
@@ -117,6 +117,7 @@ class Session:
 
         async def compile_each() -> None:
             for call in itertools.takewhile(lambda _: self._gates_run == started, list(calls)[:MOST_AHEAD]):
+                await self._tensors.saved()  # or workers would wait for a whole compilation
                 await self.on_model(jobs.CompileAhead(self.model, call, staged))
 
         started, exports = self._gates_run, len(self._tensors.tasks)

@@ -26,6 +26,11 @@ class SavedTensors:
             self.tasks[region.fingerprint] = asyncio.create_task(self._files(region))
         return asyncio.shield(self.tasks[region.fingerprint])
 
+    async def saved(self) -> None:
+        """Waits for all that have been asked for. Those who asked get any error."""
+        if self.tasks:
+            await asyncio.wait(self.tasks.values())
+
     async def _files(self, region: Region) -> tuple[str, ...]:
         first = region.sites[0]
         run, nodes = (first.call, first.graph, first.sample), first.inputs

@@ -39,3 +39,21 @@ def test_regions_share_a_run_and_no_tensor_is_saved_twice():
 def test_a_tensor_that_cannot_be_saved_fails_only_its_own_regions():
     (found,), _ = save([region(1), region(1, 2), region(3)], broken=2)
     assert [isinstance(files, JobFailed) for files in found] == [False, True, False]
+
+
+def test_one_can_wait_for_all_that_is_being_saved_whatever_fails():
+    finished = []
+
+    async def export(run, files):
+        await asyncio.sleep(0.01)
+        finished.extend(files)
+        raise JobFailed("It has no storage.")
+
+    async def main():
+        await (tensors := SavedTensors(Path("tensors"), export)).saved()
+        asked = tensors.files(region(1))
+        await tensors.saved()
+        assert 1 in finished
+        await asyncio.gather(asked, return_exceptions=True)
+
+    asyncio.run(main())
