@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from kopt._torch.serving.dynamo import recompile_unless
+from kopt._torch.serving.graph_trees import in_turn
 from kopt._torch.serving.tensors import storage_id
 from kopt.bundle.compat import mismatch
 from kopt.bundle.schema import CoveredCall
@@ -144,14 +145,16 @@ def with_own_outputs(backend: Callable[..., Compiled]) -> Callable[..., Compiled
         compiled = backend(module, inputs)
         if getattr(compiled, "has_own_outputs", False):
             return compiled
+        device = next((x.device for x in inputs if isinstance(x, Tensor) and x.is_cuda), None)
         made: list[bool] = []  # which outputs are no view of an input, which is the same in every call
 
         def run(*args: Any) -> list[Any]:
-            outputs = compiled(*args)
-            if not made:
-                given = {storage_id(x) for x in args if isinstance(x, Tensor)}
-                made[:] = [isinstance(x, Tensor) and storage_id(x) not in given for x in outputs]
-            return [x.clone() if is_made else x for x, is_made in zip(outputs, made, strict=True)]
+            with in_turn(device):
+                outputs = compiled(*args)
+                if not made:
+                    given = {storage_id(x) for x in args if isinstance(x, Tensor)}
+                    made[:] = [isinstance(x, Tensor) and storage_id(x) not in given for x in outputs]
+                return [x.clone() if is_made else x for x, is_made in zip(outputs, made, strict=True)]
 
         return run
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kopt._torch.serving import dynamo
+from kopt._torch.serving.graph_trees import on_any_thread
 from kopt.bundle.schema import CoveredCall
 from kopt.runtime import fallback
 from kopt.runtime.backend import Backend, with_own_outputs
@@ -167,8 +168,8 @@ class Router:
         recurrent: bool = False,
     ) -> Callable[..., Any]:
         sizes: dynamo.OpenSizes | None = call_range
-        if (recurrent or self._stitch.workload) and self._backend.compiler.uses_cuda_graphs:
-            backend = with_own_outputs(backend)
+        if self._backend.compiler.uses_cuda_graphs:
+            backend = on_any_thread(with_own_outputs(backend) if recurrent or self._stitch.workload else backend)
         if self._stitch.workload:
             from kopt.runtime.ranges import FixedSizes
 

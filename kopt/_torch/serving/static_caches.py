@@ -1,9 +1,7 @@
 """Steps that write a cache, under torch's own CUDA graphs."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.compiler.config
@@ -11,8 +9,7 @@ from torch import fx
 from torch._dynamo.source import get_local_source_name
 
 from kopt._torch.serving.dynamo import Backend
-
-Boxed = Callable[[list[Any]], Any]
+from kopt._torch.serving.graph_trees import Admits, admitting
 
 MOST_MOVES = 128  # the graphs that torch may record of one step, beyond one for each size
 
@@ -50,46 +47,21 @@ def with_bounded_graphs(backend: Backend, on_limit: Callable[[], None]) -> Backe
     Past the limit, a step on such a cache runs without one, and calls `on_limit`.
     """
 
-    def compile_graph(module: fx.GraphModule, inputs: list[Any]) -> Any:
-        from torch._inductor import compile_fx
+    def rule(cache: Sequence[int]) -> Admits | None:
+        sizes, places = set[object](), set[int]()
 
-        bounded = functools.partial(_bounded, compile_fx.cudagraphify, on_limit)
-        with mock.patch.object(compile_fx, "cudagraphify", bounded):
-            return backend(module, inputs)
+        def admits(inputs: list[Any], size: object) -> bool:
+            sizes.add(size)
+            place = hash((size, *[inputs[i].data_ptr() for i in cache]))
+            if fits := place in places or len(places) < len(sizes) + MOST_MOVES:
+                places.add(place)
+            else:
+                on_limit()
+            return fits
 
-    return compile_graph
+        return admits if cache else None
 
-
-def _bounded(
-    cudagraphify: Callable[..., Boxed],
-    on_limit: Callable[[], None],
-    code: Boxed,
-    static_input_idxs: Sequence[int] = (),
-    **options: Any,
-) -> Boxed:
-    from torch._inductor.utils import align_inputs_from_check_idxs
-
-    graphed = cudagraphify(code, static_input_idxs, **options)
-    written = options.get("mutated_input_idxs", ())
-    cache = sorted({*static_input_idxs} & {*written})
-    numbers: list[int] | None = None
-    sizes, places = set[object](), set[int]()
-
-    def run(inputs: list[Any]) -> Any:
-        nonlocal numbers
-        if numbers is None:
-            numbers = [i for i, x in enumerate(inputs) if isinstance(x, int)]
-        sizes.add(size := tuple([inputs[i] for i in numbers]))
-        place = hash((size, *[inputs[i].data_ptr() for i in cache]))
-        if place in places or len(places) < len(sizes) + MOST_MOVES:
-            places.add(place)
-            return graphed(inputs)
-        on_limit()
-        # The kernels count on the graph's wrapper to align these.
-        copied = {i for i, x in enumerate(inputs) if isinstance(x, torch.Tensor)} - {*static_input_idxs}
-        return align_inputs_from_check_idxs(code, list(copied), written)(inputs)
-
-    return run if cache else graphed
+    return admitting(backend, rule)
 
 
 def _is_written(node: fx.Node) -> bool:
