@@ -2,7 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
 import torch
 from replaying import GRAPHS, LINEAR, Net
 from stitching import bundle_for, saved
@@ -30,22 +29,22 @@ def test_a_thread_runs_a_size_once_before_torch_may_capture_it_there(monkeypatch
     assert calls(1, 2, 2) == ["graph", "plain", "graph"]
 
 
-@pytest.mark.gpu
-def test_new_threads_record_libraries_calls_and_new_sizes(tmp_path):
+def test_new_threads_record_libraries_calls_and_new_sizes(tmp_path, device):
     def image(side):
-        return torch.randn(2, 8, side, side, device="cuda")
+        return torch.randn(2, 8, side, side, device=device)
 
     def check(*sides):
         for x in map(image, sides):
             with torch.no_grad():
                 torch.testing.assert_close(fast(x), model(x), atol=1e-2, rtol=1e-2)
 
-    model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4)).cuda().eval()
+    model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4))
+    model.to(device).eval()
     fast = kopt.load(model, saved(bundle_for(model, (image(8),), "none", compile=GRAPHS), tmp_path))
     check(8)
     on_new_thread(check, 8, 8, 8)
-    with pytest.warns(kopt.FallbackWarning):
-        on_new_thread(check, 9, 9, 9)
+    on_new_thread(check, 9, 9, 9)
+    assert kopt.status(fast).calls == {"optimised": 0, "compiled": 7, "eager": 0}
 
 
 def test_a_workloads_calls_from_threads_and_streams_get_their_own_answers(tmp_path, device):
