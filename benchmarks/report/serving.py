@@ -35,6 +35,8 @@ def serving_tables(run: Sequence[Row]) -> str:
         if row.cold and row.busy_s and (cold := colds.get(row.problem)):
             ratios[row.problem] = (seconds := row.busy_s - cold.load_s) / cold.compile_s
             costs = [f"{seconds:.0f} s", f"{cold.compile_s:.0f} s", times(ratios[row.problem])]
+        elif not row.predicted:
+            continue
         gains = [times(row.predicted), times(row.gated)]
         gains.append(f"{row.predicted / row.gated - 1:+.1%}" if row.predicted and row.gated else "")
         builds.append([row.problem, _MODES[row.variant], *costs, row.side_by_side, *gains, ", ".join(row.rules)])
@@ -43,7 +45,7 @@ def serving_tables(run: Sequence[Row]) -> str:
     call_head = ["Case", "Mode", "Speedup", "Call", "In kernels", "Launches", "Host", "Notes"]
     build_head = ["Case", "Mode", "Cold build", "Cold torch.compile", "Ratio", "Builds at once"]
     build_head += ["Predicted", "Gate 4", "Error", "Rules"]
-    return f"{table(call_head, calls)}\n\n{table(build_head, builds)}"
+    return "\n\n".join(table(head, lines) for head, lines in ((call_head, calls), (build_head, builds)) if lines)
 
 
 def untuned_section(runs: Runs) -> str:
@@ -86,5 +88,7 @@ def _call(row: Row) -> list[str]:
 
 
 def _figures(side: Side) -> list[str]:
-    kernels = [milliseconds(side.kernels.ms), str(side.kernels.launches)] if side.kernels else ["", ""]
-    return [milliseconds(side.ms), *kernels, f"{side.host_us:.0f} us"]
+    """A profile that is longer than the call was disturbed, and only its count of launches holds."""
+    kernels, launches = side.kernels, str(side.kernels.launches) if side.kernels else ""
+    in_kernels = milliseconds(kernels.ms) if kernels and kernels.ms <= side.ms else ""
+    return [milliseconds(side.ms), in_kernels, launches, f"{side.host_us:.0f} us"]

@@ -211,6 +211,12 @@ def test_the_tables_join_a_build_with_its_cold_compile_and_sum_up_only_a_whole_s
     assert "not yet run" in serving_section({"a": [row("bert"), *colds]})
 
 
+def test_a_profile_that_outlasts_its_call_gives_no_time_and_a_build_without_figures_no_row():
+    sides = SIDES | {"kopt": structs.replace(SIDES["kopt"], ms=1.0)}
+    text = serving_tables([row("vae", times=Times(3.0, 1.0, 3.0, (1, 9), 0, sides=sides))])
+    assert "| 3.00 ms to 1.00 ms |  | 211 to 81 |" in text and "Cold build" not in text
+
+
 def test_the_untuned_models_keep_their_figure_at_first_sight():
     runs = {name: [row(case, speedup) for case in UNTUNED] for name, speedup in (("b", 1.5), ("c", 2.0), ("d", 3.0))}
     text = untuned_section(runs | {"a": [row(UNTUNED[0], 9.0)]})
